@@ -1,0 +1,1 @@
+"""Policies and callbacks, usable by name once registered. See docs/plugins.md."""

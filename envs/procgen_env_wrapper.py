@@ -1,0 +1,37 @@
+"""The default env, and the one-game env that wrappers from 2020 were written around."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gym
+import numpy as np
+from ray.tune.registry import register_env
+
+from procgen_kit.experiment.options import Options, takes
+from procgen_kit.sampling.batched import BatchedEnv, BatchedProcgen
+from procgen_kit.sampling.single import Frame, ProcgenEnv
+
+
+@takes(Options)  # No keys but the game's own, so that any other is refused as a typo.
+def create(config: Mapping[str, Any]) -> BatchedEnv:
+    return BatchedProcgen(config)
+
+
+class ProcgenEnvWrapper(gym.Env):
+    """One game, with the old `gym` API: `reset` gives a frame, and `step` four values."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.config = config
+        self.env = ProcgenEnv(config)
+        self.observation_space = gym.spaces.Box(0, 255, self.env.observation_space.shape, np.uint8)
+        self.action_space = gym.spaces.Discrete(15)
+
+    def reset(self) -> Frame:
+        return self.env.reset()[0]
+
+    def step(self, action: int) -> tuple[Frame, float, bool, dict[str, Any]]:
+        frame, reward, ended, _, info = self.env.step(action)
+        return frame, reward, ended, info
+
+
+register_env("procgen_env_wrapper", create)

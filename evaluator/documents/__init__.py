@@ -1,0 +1,1 @@
+"""Files that people type, read with their line numbers, and files that programs store."""

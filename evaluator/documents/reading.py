@@ -1,0 +1,142 @@
+"""Read YAML and JSON as people write them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evaluator.documents.document import Document, Keys
+from evaluator.documents.errors import InputError
+from evaluator.documents.settings import fold
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 50_000  # After aliases are expanded.
+MAX_DEPTH = 32
+
+_TAG = "tag:yaml.org,2002:"
+_DECIMAL = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?$")
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML follows YAML 1.1, where `5e-4` is text, `010` is 8 and `2020-12-01` is a date."""
+
+    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
+        if kind is yaml.ScalarNode and implicit[0] and _DECIMAL.match(value):
+            return "!decimal"
+        tag: str = super().resolve(kind, value, implicit)
+        return f"{_TAG}str" if tag in (f"{_TAG}timestamp", f"{_TAG}value") else tag
+
+
+def _decimal(text: str) -> int | float:
+    """`8e6` is the whole number that its writer had in mind; `8.0` stays a float."""
+    text = text.replace("_", "")
+    if text.lstrip("+-").isdigit():
+        return int(text)
+    number = float(text)
+    return int(number) if "e" in text.lower() and number.is_integer() else number
+
+
+class _Builder:
+    """Turns YAML's nodes into plain data, noting each key's line."""
+
+    def __init__(self, loader: _Loader, origin: str) -> None:
+        self._loader, self._origin, self._values = loader, origin, 0
+        self.places: dict[Keys, str] = {}
+
+    def build(self, node: yaml.Node, path: Keys = (), depth: int = 0) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(
+                f"{self._at(node)}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels, "
+                "with aliases expanded. Look for an alias that repeats or contains itself."
+            )
+        if node.tag == f"{_TAG}map":
+            return self._mapping(node, path, depth + 1)
+        if node.tag == f"{_TAG}seq":
+            return [
+                self.build(item, (*path, str(i)), depth + 1) for i, item in enumerate(node.value)
+            ]
+        if node.tag == "!decimal":
+            return _decimal(node.value)
+        if node.tag.removeprefix(_TAG) not in ("str", "int", "float", "bool", "null"):
+            raise InputError(f"{self._at(node)}: the tag {node.tag!r} is not supported. Remove it.")
+        return self._loader.construct_object(node)
+
+    def _mapping(self, node: yaml.Node, path: Keys, depth: int) -> dict[Any, Any]:
+        merged: dict[Any, Any] = {}
+        own: dict[Any, Any] = {}
+        # Merges go first, so that the mapping's own keys have the last word on their lines.
+        for key_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            if key_node.tag == f"{_TAG}merge":
+                merged |= self._merge(value_node, path, depth)
+                continue
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise InputError(f"{self._at(key_node)}: a key should be a plain name.")
+            key = self.build(key_node)
+            inner = (*path, fold(key))
+            earlier, self.places[inner] = self.places.get(inner), self._at(key_node)
+            value = self.build(value_node, inner, depth)
+            if own.setdefault(key, value) not in (value,):
+                raise InputError(
+                    f"{self._at(key_node)}: {key!r} has another value at {earlier}. Keep one."
+                )
+        return merged | own
+
+    def _merge(self, node: yaml.Node, path: Keys, depth: int) -> dict[Any, Any]:
+        merged: dict[Any, Any] = {}
+        for part in reversed(node.value if isinstance(node, yaml.SequenceNode) else [node]):
+            if not isinstance(part, yaml.MappingNode):
+                raise InputError(f"{self._at(part)}: `<<` merges a mapping, such as `<<: *base`.")
+            merged |= self.build(part, path, depth)
+        return merged
+
+    def _at(self, node: yaml.Node) -> str:
+        return f"{self._origin}:{node.start_mark.line + 1}"
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Document:
+    try:
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        builder = _Builder(loader, origin)
+        return Document(builder.build(node) if node else None, origin, builder.places)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        began = error.context_mark
+        context = f" ({error.context}, from line {began.line + 1})" if began else ""
+        tab = "\\t" in str(error.problem)
+        fix = "Use spaces, not tabs." if tab else "Check the indentation, colons and brackets."
+        raise InputError(f"{origin}:{line}: not YAML: {error.problem}{context}. {fix}") from None
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{origin}: not text ({error.reason}). Save it as UTF-8.") from None
+    except (ValueError, KeyError, RecursionError) as error:
+        raise InputError(f"{origin}: not YAML that can be read ({error}). Simplify it.") from None
+
+
+def read_yaml(path: Path) -> Document:
+    return parse_yaml(_read(path), str(path))
+
+
+def read_json(path: Path) -> Document:
+    try:
+        return Document(json.loads(_read(path)), str(path))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}:{error.lineno}: not JSON: {error.msg}. "
+            "Look for a stray or missing comma or quote, here or on the line above."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not JSON ({error}). Save it as UTF-8 text.") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: larger than {MAX_BYTES:,} bytes. Is it the right file?")
+    return content

@@ -1,0 +1,66 @@
+"""Stored files: written atomically, and stamped with a format and its version."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from evaluator.documents.errors import InputError
+
+
+@contextmanager
+def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole or not at all. A durable one survives a power cut."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    version: int
+
+    def stamp(self, content: Mapping[str, Any]) -> dict[str, Any]:
+        return {"format": self.name, "version": self.version, **content}
+
+    def unstamp(self, stored: Any, path: Path) -> dict[str, Any]:
+        """The content of `stored`, which was read from `path`, if it is of this format."""
+        if not isinstance(stored, dict) or stored.get("format") != self.name:
+            raise InputError(f"{path}: not a {self.name} file. Check the path.")
+        if stored.get("version") not in range(1, self.version + 1):
+            raise InputError(
+                f"{path}: version {stored.get('version')} of the {self.name} format, and this "
+                f"release reads up to {self.version}. Upgrade procgen-kit."
+            )
+        return {key: value for key, value in stored.items() if key not in ("format", "version")}
+
+    def claims(self, path: Path) -> bool:
+        """Whether `path` begins as a file of this format does. It may still be damaged."""
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return json.dumps(self.name).encode() in file.read(200)
+
+    def write(self, path: Path, content: Mapping[str, Any], durable: bool = True) -> None:
+        with atomic_file(path, durable) as file:
+            file.write(json.dumps(self.stamp(content), indent=1).encode() + b"\n")
+
+    def read(self, path: Path) -> dict[str, Any]:
+        try:
+            stored = json.loads(path.read_bytes())
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+        except ValueError:
+            raise InputError(f"{path}: damaged, or not a {self.name} file.") from None
+        return self.unstamp(stored, path)

@@ -1,0 +1,1 @@
+"""The one interface to Procgen's games, and OpenAI's engine behind it."""

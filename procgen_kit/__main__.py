@@ -1,0 +1,3 @@
+from procgen_kit.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The `procgen-kit` command: one thin module for each subcommand."""

@@ -1,0 +1,106 @@
+"""Arguments that several commands share, and what they default to."""
+
+import argparse
+import math
+import os
+from pathlib import Path
+
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
+from evaluator.rules.manifest import MANIFEST, read_manifest
+from procgen_kit.experiment.file import read_experiment
+
+
+def non_negative(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise argparse.ArgumentTypeError(f"should be a number, 0 or more, not {text!r}")
+    return number
+
+
+def whole(text: str, least: int = 0) -> int:
+    """Takes `8e6` and `8_000_000` too."""
+    try:
+        number = int(text) if text.isdigit() else float(text)
+    except ValueError:
+        number = math.nan
+    if not (number >= least and float(number).is_integer()):
+        raise argparse.ArgumentTypeError(f"should be a whole number, {least} or more, not {text!r}")
+    return int(number)
+
+
+def positive(text: str) -> int:
+    return whole(text, least=1)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="change one of the experiment's keys, as in config.lr=1e-4; may be repeated",
+    )
+
+
+def add_experiment(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-f",
+        "--config-file",
+        type=Path,
+        dest="file",
+        help="the experiment (default: $EXPERIMENT, or the one that aicrowd.json names)",
+    )
+    parser.add_argument(
+        "--experiment-name",
+        metavar="NAME",
+        help="which of the file's experiments, or another name to keep its runs under",
+    )
+    parser.add_argument(
+        "--local-dir",
+        type=Path,
+        metavar="DIR",
+        help="where runs are kept (default: $OUTPUTS_DIR, or outputs/)",
+    )
+
+
+def submission_folder(options: argparse.Namespace) -> Path:
+    if options.submission:
+        return Path(options.submission).resolve()
+    for folder in [Path.cwd(), *Path.cwd().parents]:
+        if (folder / MANIFEST).exists():
+            return folder
+    raise InputError(f"no {MANIFEST} here or above. Run this inside a submission's folder.")
+
+
+def experiment_file(options: argparse.Namespace) -> Path:
+    """A relative path is looked for from the current folder, and then from the submission's."""
+    submission = submission_folder(options)
+    if given := options.file or os.environ.get("EXPERIMENT"):
+        inside = submission / given
+        return shown(inside) if inside.exists() and not Path(given).exists() else Path(given)
+    path = submission / read_manifest(shown(submission)).experiment
+    if not path.is_file():
+        raise InputError(
+            f"{shown(submission / MANIFEST)}: experiment is {str(shown(path))!r}, and there is no "
+            "such file. Name one from experiments/."
+        )
+    return shown(path)
+
+
+def chosen_experiment(options: argparse.Namespace) -> tuple[str, Document]:
+    return read_experiment(experiment_file(options), options.experiment_name)
+
+
+def outputs_folder(options: argparse.Namespace) -> Path:
+    given = options.local_dir or os.environ.get("OUTPUTS_DIR")
+    return Path(given or submission_folder(options) / "outputs").resolve()
+
+
+def shown(path: Path) -> Path:
+    """`path` as short as it can be said from the current folder, without `..`."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

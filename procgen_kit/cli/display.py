@@ -1,0 +1,134 @@
+"""Show progress: a bar on a terminal, and plain lines elsewhere."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Self, TextIO
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.progress import Progress
+
+_PLAIN_EVERY_S = 10.0
+_RAYS_OWN = (":actor_name:", ":task_name:", ":job_id:")  # What Ray writes for its log monitor.
+
+
+def plain_console(file: TextIO | None = None) -> Console:
+    """A console on which users' text stays text: brackets and colons are not read as markup."""
+    return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class Display:
+    """It writes to a copy of standard output, so it goes on working while that is redirected."""
+
+    def __init__(self, plain: bool = False) -> None:
+        sys.stdout.flush()
+        self._file = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
+        console = plain_console(self._file)
+        live = console.is_interactive and not plain
+        self._console = console
+        self._live = (
+            Live(
+                console=console,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+                refresh_per_second=4,
+            )
+            if live
+            else None
+        )
+        self._said_at, self._said, self._topic = time.monotonic(), "", ""
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+        self._file.close()
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def show(self, done: float | None, status: str, topic: str = "") -> None:
+        """As plain lines, `status` appears every few seconds and whenever the `topic` changes."""
+        if self._live:
+            row = Table.grid(padding=(0, 1))
+            row.add_row(ProgressBar(1, done or 0, width=12, pulse=done is None), Text(status))
+            self._live.update(row)
+            return
+        due = topic != self._topic or time.monotonic() - self._said_at >= _PLAIN_EVERY_S
+        if due and status != self._said:  # At a debugger's prompt, nothing moves.
+            self._said_at, self._said, self._topic = time.monotonic(), status, topic
+            self.say(status)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def describe(progress: Progress, experiment: Experiment) -> tuple[float | None, str]:
+    """How much of the run is done, if that can be known, and its status line."""
+    if progress.phase == "starting":
+        return None, "Starting the trial"
+    stop = experiment.stop
+    limit = f"/{stop.timesteps_total:,}" if stop.timesteps_total else ""
+    parts = [f"{progress.steps:,}{limit} steps", f"{progress.phase} {progress.phase_done:.0%}"]
+    if progress.steps_per_second:
+        parts.append(f"{progress.steps_per_second:,.0f} steps/s")
+    if progress.mean_return is not None:
+        score = experiment.config.env_config.score_range.score(progress.mean_return)
+        parts.append(f"return {progress.mean_return:.2f}, score {score:.3f}")
+    if progress.seconds_left is None:
+        return None, " | ".join(parts)
+    parts.append(f"{duration(progress.seconds_left)} left")
+    return progress.seconds / (progress.seconds + progress.seconds_left), " | ".join(parts)
+
+
+@contextmanager
+def watching(run: RunFolder, experiment: Experiment, display: Display) -> Iterator[None]:
+    """Show the run's progress, and what its process prints, from a thread."""
+    finished = threading.Event()
+    run.output_log.touch()
+
+    def watch(position: int) -> None:
+        last = False
+        while not last:
+            last = finished.wait(0.2)
+            lines, position = _new_lines(run.output_log, position)
+            for line in lines:
+                if not line.startswith(_RAYS_OWN):
+                    display.say(line)
+            progress = Progress.read(run)
+            if progress.phase not in ("stopped", "failed"):
+                topic = "starting" if progress.phase == "starting" else "training"
+                display.show(*describe(progress, experiment), topic)
+
+    thread = threading.Thread(target=watch, args=(run.output_log.stat().st_size,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+def _new_lines(path: Path, position: int) -> tuple[list[str], int]:
+    with path.open("rb") as file:
+        file.seek(position)
+        whole_lines, newline, _ = file.read().rpartition(b"\n")
+    return whole_lines.decode(errors="replace").splitlines(), position + len(whole_lines + newline)

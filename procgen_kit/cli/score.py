@@ -1,0 +1,25 @@
+"""Print the scores of several games' rollouts, and their mean.
+
+examples:
+  procgen-kit score outputs/impala-baseline
+  procgen-kit score coinrun.json bigfish.json
+"""
+
+import argparse
+from pathlib import Path
+
+from procgen_kit.cli.display import plain_console
+from procgen_kit.reports.scores import find_rollouts, score_tables
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", type=Path, nargs="+", metavar="PATH", help="rollouts' files, or folders of them"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    console = plain_console()
+    for part in score_tables(find_rollouts(options.paths)):
+        console.print(part)
+    return 0

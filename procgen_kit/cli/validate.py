@@ -1,0 +1,34 @@
+"""Check an experiment file, and load the plugins that it names.
+
+examples:
+  procgen-kit validate experiments/smoke.yaml
+  procgen-kit validate experiments/smoke.yaml --set config.lr=1e-4 --show
+"""
+
+import argparse
+from pathlib import Path
+
+import yaml
+
+from procgen_kit.cli import arguments
+from procgen_kit.experiment.experiment import check
+from procgen_kit.experiment.file import with_overrides
+from procgen_kit.plugins.catalogue import Catalogue
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, nargs="?", help="default: the one that would be trained")
+    parser.add_argument("--experiment-name", metavar="NAME", help="which of the file's experiments")
+    arguments.add_overrides(parser)
+    parser.add_argument("--show", action="store_true", help="print every setting, defaults too")
+
+
+def run(options: argparse.Namespace) -> int:
+    name, document = arguments.chosen_experiment(options)
+    catalogue = Catalogue(arguments.submission_folder(options))
+    experiment = check(name, with_overrides(document, options.overrides), catalogue)
+    if options.show:
+        print(yaml.safe_dump({name: experiment.resolved()}, sort_keys=False), end="")
+    else:
+        print(f"Valid. {experiment}")
+    return 0

@@ -1,0 +1,1 @@
+"""An experiment file, read once into a typed object."""

@@ -1,0 +1,49 @@
+"""Which settings may change when a run goes on from a checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from evaluator.documents.document import Document, Keys
+from evaluator.documents.errors import InputError
+from procgen_kit.experiment.experiment import Experiment, check
+from procgen_kit.plugins.catalogue import Catalogue
+
+_SHAPE_OF_STATE: list[Keys] = [("run",), ("env",), ("config", "model")]
+_IDENTITY_OF_RUN: list[Keys] = [("config", "env_config"), ("config", "seed")]
+
+
+def allowed_changes(
+    before: dict[str, Any],
+    now: Experiment,
+    document: Document,
+    catalogue: Catalogue,
+    same_run: bool,
+) -> list[str]:
+    """Describe each setting that differs from `before`. Refuse those that cannot be applied."""
+    with suppress(InputError):  # So that a key added since then counts as having had its default.
+        before = check(now.name, Document(before, "the earlier run"), catalogue).resolved()
+    fixed = _SHAPE_OF_STATE + [("config", key) for key in now.config.FIXED_ON_RESUME]
+    fixed += _IDENTITY_OF_RUN if same_run else []
+    allowed, refused = [], []
+    for keys, old, new in _differences(before, now.resolved(), ()):
+        key = ".".join(keys)
+        if any(keys[: len(prefix)] == prefix for prefix in fixed):
+            flag = "--resume" if same_run else "--restore"
+            refused.append(
+                f"{document.where(*keys)}: {key} was {old!r} and is now {new!r}, which {flag} "
+                f"cannot apply. Put it back, or start a new run without {flag}."
+            )
+        else:
+            allowed.append(f"{key}: {old!r} -> {new!r}")
+    if refused:
+        raise InputError("\n".join(refused))
+    return allowed
+
+
+def _differences(old: Any, new: Any, keys: Keys) -> Iterator[tuple[Keys, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), (*keys, key))
+    elif old != new:
+        yield keys, old, new

@@ -1,0 +1,148 @@
+"""The typed experiment, and the check that makes one from a document."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, create_model, field_validator
+
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
+from evaluator.documents.settings import Settings
+from evaluator.games.settings import GameSettings
+from procgen_kit.experiment.options import declared_options
+from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig, ModelConfig
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.scan import Kind
+
+
+class Stop(Settings):
+    """Training ends at whichever of these comes first."""
+
+    timesteps_total: PositiveInt | None = 8_000_000
+    time_total_s: PositiveFloat | None = None
+    training_iteration: PositiveInt | None = None
+    episode_reward_mean: float | None = None
+
+
+class Outline(Settings):
+    """What can be checked without importing a plugin."""
+
+    run: str
+    env: str = "procgen_env_wrapper"
+    stop: Stop = Stop()
+    checkpoint_freq: NonNegativeInt = 1
+    checkpoint_at_end: bool = True
+    keep_checkpoints_num: PositiveInt | None = 5
+    config: dict[str, Any]
+
+    @field_validator("checkpoint_at_end")
+    @classmethod
+    def _always_saves(cls, wanted: bool) -> bool:
+        if not wanted:
+            raise ValueError(
+                "checkpoint_at_end cannot be false: every run ends with one. Remove it."
+            )
+        return wanted
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    run: str
+    env: str
+    stop: Stop
+    checkpoint_freq: int
+    keep_checkpoints_num: int | None
+    config: AlgorithmSettings
+
+    def __str__(self) -> str:
+        game, model = self.config.env_config, self.config.model.custom_model
+        return (
+            f"{self.name}: {self.run} with {model} on {game.env_name} "
+            f"({game.distribution_mode}, {game.levels})"
+        )
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting, defaults included, as plain data in the file's own shape."""
+        return {
+            "run": self.run,
+            "env": self.env,
+            "stop": self.stop.model_dump(mode="json"),
+            "checkpoint_freq": self.checkpoint_freq,
+            "keep_checkpoints_num": self.keep_checkpoints_num,
+            "config": self.config.model_dump(mode="json"),
+        }
+
+
+def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
+    """The experiment in `document`, with its plugins loaded, or an `InputError`."""
+    outline = document.read_as(Outline)
+    document.section("config", "env_config").read_as(EnvConfig)  # Quick, so before the imports.
+    document = _with_plugins_resolved(document, outline, catalogue)
+    outline = document.read_as(Outline)
+
+    algorithm = catalogue.load(Kind.ALGORITHM, outline.run)
+    if not hasattr(algorithm, "Settings"):
+        raise InputError(
+            f"{document.where('run')}: {outline.run!r} cannot keep to the kit's limits. "
+            "Make it a subclass of procgen_kit.rllib.batched.BatchedAlgorithm."
+        )
+    section = document.section("config")
+    section = _with_declared_options(
+        section, section.read_as(algorithm.Settings), outline.env, catalogue
+    )
+    config: AlgorithmSettings = section.read_as(algorithm.Settings)
+    limit, envs = outline.stop.timesteps_total, config.num_envs_per_env_runner
+    if limit and limit < envs:
+        raise InputError(
+            f"{document.where('stop', 'timesteps_total')}: timesteps_total is {limit}, "
+            f"but {envs} games step together. Raise it to {envs} or more."
+        )
+    return Experiment(
+        name,
+        outline.run,
+        outline.env,
+        outline.stop,
+        outline.checkpoint_freq,
+        outline.keep_checkpoints_num,
+        config,
+    )
+
+
+def _with_plugins_resolved(document: Document, outline: Outline, catalogue: Catalogue) -> Document:
+    """`document` with each plugin's name as the plugin spells it. Names every missing one."""
+    model = document.section("config", "model").read_as(ModelConfig).custom_model
+    wanted = [
+        (Kind.ALGORITHM, ("run",), outline.run),
+        (Kind.ENV, ("env",), outline.env),
+        (Kind.MODEL, ("config", "model", "custom_model"), model),
+        (Kind.CALLBACKS, ("config", "callbacks"), document.section("config", "callbacks").data),
+    ]
+    problems = []
+    for kind, keys, name in wanted:
+        if name is None:
+            continue
+        try:
+            document = document.replacing(keys, catalogue.resolve(kind, str(name)))
+        except InputError as problem:
+            problems.append(f"{document.where(*keys)}: {problem}")
+    if problems:
+        raise InputError("\n".join(problems))
+    return document
+
+
+def _with_declared_options(
+    config: Document, settings: AlgorithmSettings, env: str, catalogue: Catalogue
+) -> Document:
+    """`config` with the options of each plugin that declares them checked and filled in."""
+    if options := declared_options(catalogue.load(Kind.MODEL, settings.model.custom_model)):
+        keys = ("model", "custom_model_config")
+        checked = config.section(*keys).read_as(options)
+        config = config.replacing(keys, checked.model_dump(mode="json"))
+    if options := declared_options(catalogue.load(Kind.ENV, env)):
+        section, env_config = config.section("env_config"), settings.env_config
+        given = replace(section, data=env_config.game.model_dump() | env_config.own_options)
+        # With the game's keys among the valid ones, `num_level` is offered `num_levels`.
+        checked = given.read_as(create_model("EnvOptions", __base__=(options, GameSettings)))
+        config = config.replacing(["env_config"], checked.model_dump(mode="json"))
+    return config

@@ -1,0 +1,133 @@
+"""The keys of `config` that every algorithm has, under RLlib's names where it has them."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from evaluator.documents.settings import Settings, fold
+from evaluator.games.settings import GameSettings
+
+_any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_may_be_blank = BeforeValidator(lambda value: {} if value is None else value)
+Auto = Annotated[Literal["auto"], _any_case]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Points = tuple[tuple[NonNegativeFloat, NonNegativeFloat], ...]
+
+
+def _in_order(points: Points) -> Points:
+    times = [time for time, _ in points]
+    if not times or times != sorted(set(times)):
+        raise ValueError("a schedule lists [when, value] pairs in order: [[0, 5e-4], [8e6, 0]].")
+    return points
+
+
+Schedule = Annotated[Points, AfterValidator(_in_order)]
+"""Straight lines between `[when, value]` points, and level before the first and after the last."""
+
+
+class EnvConfig(GameSettings):
+    """The game's settings, and whatever else the env's creator takes."""
+
+    model_config = ConfigDict(extra="allow")
+    FILLED_IN: ClassVar = ("rollout", "return_min", "return_blind", "return_max")
+
+    @property
+    def game(self) -> GameSettings:
+        return GameSettings(**{key: getattr(self, key) for key in GameSettings.model_fields})
+
+    @property
+    def own_options(self) -> dict[str, Any]:
+        extra = self.model_extra or {}
+        return {key: value for key, value in extra.items() if key not in self.FILLED_IN}
+
+
+class ModelConfig(Settings):
+    custom_model: str = "impala_cnn_torch"
+    custom_model_config: Annotated[dict[str, Any], _may_be_blank] = Field(default_factory=dict)
+
+
+class AlgorithmSettings(Settings):
+    """Subclass this to give an algorithm keys of its own. docs/experiments.md describes these."""
+
+    FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = ()
+    """Keys of a subclass that shape its saved state, and so cannot change within a run."""
+
+    env_config: EnvConfig
+    model: ModelConfig = ModelConfig()
+    callbacks: str | None = None
+    seed: NonNegativeInt | None = None
+
+    num_envs_per_env_runner: PositiveInt = 64
+    rollout_fragment_length: PositiveInt = 256
+    train_batch_size: PositiveInt | None = Field(None, exclude=True)
+
+    normalize_rewards: bool = False
+    reward_norm_gamma: Fraction = 0.99
+    clip_rewards: PositiveFloat | None = None
+
+    lr: NonNegativeFloat = 5e-4
+    lr_schedule: Schedule | None = None
+    schedule_by: Annotated[Literal["steps", "seconds"], _any_case] = "steps"
+
+    evaluation_interval: PositiveInt | None = None
+    evaluation_duration: PositiveInt = 64
+    metrics_num_episodes_for_smoothing: PositiveInt = 100
+
+    framework: Annotated[Literal["torch"], _any_case] = "torch"
+    num_env_runners: int = 0
+    num_cpus_for_main_process: PositiveInt | Auto = "auto"
+    num_gpus: Fraction | Auto = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], _any_case] = "auto"
+    micro_batch_size: PositiveInt | Auto | None = "auto"
+    channels_last: bool = True
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs_per_env_runner * self.rollout_fragment_length
+
+    @field_validator("num_env_runners")
+    @classmethod
+    def _one_process(cls, runners: int) -> int:
+        if runners:
+            raise ValueError(
+                "num_env_runners should be 0: one process steps all the games in one call. "
+                "To play more at once, raise num_envs_per_env_runner."
+            )
+        return runners
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fragment_from_batch(cls, given: Any) -> Any:
+        """As in RLlib, `train_batch_size` sets the fragment's length if that is absent or auto."""
+        if not isinstance(given, dict):
+            return given
+        values = {fold(key): value for key, value in given.items()}
+        if fold(values.get("rollout_fragment_length", "auto")) != "auto":
+            return given
+        given = {key: given[key] for key in given if fold(key) != "rollout_fragment_length"}
+        default = cls.model_fields["num_envs_per_env_runner"].default
+        match values.get("train_batch_size"), values.get("num_envs_per_env_runner", default):
+            case (int(size) | float(size), int(envs) | float(envs)) if envs >= 1:
+                given["rollout_fragment_length"] = max(1, size // envs)
+        return given
+
+    @model_validator(mode="after")
+    def _batch_adds_up(self) -> Self:
+        if self.train_batch_size not in (None, self.batch_size):
+            raise ValueError(
+                f"train_batch_size is {self.train_batch_size}, but num_envs_per_env_runner × "
+                f"rollout_fragment_length is {self.num_envs_per_env_runner} × "
+                f"{self.rollout_fragment_length} = {self.batch_size}. Change or remove it."
+            )
+        return self

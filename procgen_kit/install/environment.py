@@ -1,0 +1,97 @@
+"""Bring a virtual environment up to date. When it already is, this costs a few file reads."""
+
+import fcntl
+import hashlib
+import importlib.util
+import json
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+from evaluator.documents.errors import Failure, InputError, suggestion
+from evaluator.games import library
+
+_STAMP = "procgen-kit.json"
+_LOCK = "procgen-kit.lock"
+_LOG = "procgen-kit.log"
+
+
+def ensure(submission: Path, folder: Path, extras: set[str]) -> None:
+    project = tomllib.loads((submission / "pyproject.toml").read_text())["project"]
+    offered = project["optional-dependencies"]
+    for extra in extras - set(offered):
+        raise InputError(f"no extra named {extra!r}. {suggestion(extra, offered)}")
+    needs = hashlib.sha256(json.dumps([project["dependencies"], offered]).encode())
+    for name in ("constraints.txt", "requirements.txt"):
+        if (submission / name).exists():
+            needs.update((submission / name).read_bytes())
+
+    if not _missing(folder, needs.hexdigest(), extras):
+        return
+    library.check_host()
+    _claim(folder)
+    with (folder / _LOCK).open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another run.sh may be at the same work.
+        if _missing(folder, needs.hexdigest(), extras):
+            extras |= set(_stamp(folder).get("extras", ())) & set(offered)
+            _install(submission, folder, extras)
+            stamp = {"needs": needs.hexdigest(), "extras": sorted(extras)}
+            (folder / _STAMP).write_text(json.dumps(stamp))
+
+
+def _stamp(folder: Path) -> dict[str, str | list[str]]:
+    try:
+        stamp: dict[str, str | list[str]] = json.loads((folder / _STAMP).read_text())
+    except (OSError, ValueError):
+        return {}
+    return stamp
+
+
+def _missing(folder: Path, needs: str, extras: set[str]) -> bool:
+    stamp = _stamp(folder)
+    whole = stamp.get("needs") == needs and (folder / "bin" / "python").exists()
+    return not (whole and extras <= set(stamp["extras"]))
+
+
+def _claim(folder: Path) -> None:
+    """Refuse, before any download, what would fail later or overwrite someone's files."""
+    fix = "Name another in PROCGEN_KIT_VENV."
+    if not importlib.util.find_spec("ensurepip"):
+        package = "python{}.{}-venv".format(*sys.version_info)
+        raise Failure(f"This Python cannot make environments. Run: sudo apt-get install {package}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        names = {path.name for path in folder.iterdir()}
+        if names and not names & {"pyvenv.cfg", _LOCK}:
+            raise InputError(f"{folder}: this folder holds other files. {fix}")
+        (folder / _LOCK).touch()
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. {fix}") from None
+
+
+def _install(submission: Path, folder: Path, extras: set[str]) -> None:
+    python, log = folder / "bin" / "python", folder / _LOG
+    with_extras = f" with {', '.join(sorted(extras))}" if extras else ""
+    _say(f"Setting up {folder}{with_extras}. The first time takes a few minutes.")
+    if not (python.exists() and (folder / "bin" / "pip").exists()):
+        python.unlink(missing_ok=True)  # A link to a Python that has gone.
+        venv.create(folder, with_pip=True, symlinks=True)
+
+    _say(f"Installing Ray, PyTorch and the rest at their pinned versions (log: {log})")
+    pip = [str(python), "-m", "pip", "install", "--constraint", "constraints.txt", "--editable"]
+    pip.append(f".[{','.join(sorted(extras))}]" if extras else ".")
+    if (submission / "requirements.txt").exists():
+        pip += ["--requirement", "requirements.txt"]
+    with log.open("w") as output:
+        if subprocess.run(pip, cwd=submission, stdout=output, stderr=output).returncode:
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
+            raise Failure(f"{tail}\npip failed. Mend what it says above, and run this again.")
+
+    if subprocess.run([python, "-P", "-m", "evaluator.games.library"]).returncode:
+        raise Failure("The engine is not set up. Mend what it says above, and run this again.")
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

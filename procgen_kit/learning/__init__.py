@@ -1,0 +1,1 @@
+"""The maths of learning, and how a network is run. Nothing here knows of Ray."""

@@ -1,0 +1,102 @@
+"""Load a submission's plugins by name."""
+
+import importlib
+import os
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from evaluator.documents.errors import InputError, suggestion
+from evaluator.games.library import import_quietly
+from procgen_kit.plugins.blame import blame
+from procgen_kit.plugins.scan import Kind, plugin_files, registrations
+
+_CALLBACKS: dict[str, type] = {}
+
+
+def register_callbacks(name: str, callbacks: type) -> None:
+    """Make a `Callbacks` subclass usable as `config.callbacks: name`."""
+    _CALLBACKS[name] = callbacks
+
+
+class Catalogue:
+    def __init__(self, submission: Path) -> None:
+        self.submission = submission
+        self._files = plugin_files(submission)
+        self._found: dict[Kind, dict[str, dict[Path, int]]] = {k: defaultdict(dict) for k in Kind}
+        for path in self._files:
+            for kind, name, line in registrations(path):
+                self._found[kind][name][path] = line
+        if str(submission) not in sys.path[:1]:
+            sys.path.insert(0, str(submission))
+
+    def load(self, kind: Kind, name: str) -> Any:
+        return _registered(kind, self.resolve(kind, name))
+
+    def resolve(self, kind: Kind, name: str) -> str:
+        """Import the plugin called `name`, in any letter case, and return its own spelling."""
+        if spelt := _match(name, list(self._found[kind])):
+            self._import_registrar(kind, spelt)
+            if spelt in _registered_names(kind):
+                return spelt
+        # The name may be computed, or sit in a file too broken to scan.
+        broken = [problem for path in self._files if (problem := self._import(path))]
+        names = _registered_names(kind)
+        if registered := _match(name, names):
+            return registered
+        lines = [f"no {kind} named {name!r}. {suggestion(name, names)}"]
+        lines += [
+            f"  It may be in a file that fails to load: {each}" for each in dict.fromkeys(broken)
+        ]
+        raise InputError("\n".join(lines))
+
+    def _import_registrar(self, kind: Kind, name: str) -> None:
+        files = self._found[kind][name]
+        if len(files) > 1:
+            places = " and ".join(
+                f"{os.path.relpath(path, self.submission)}:{line}" for path, line in files.items()
+            )
+            raise InputError(f"the {kind} {name!r} is registered at {places}. Rename one.")
+        if problem := self._import(next(iter(files))):
+            raise InputError(f"the {kind} {name!r} fails to load: {problem}")
+
+    def _import(self, path: Path) -> str | None:
+        """Import `path`, and return what is wrong with it, if anything."""
+        import_quietly("gym")
+        parts = path.relative_to(self.submission).with_suffix("").parts
+        try:
+            importlib.import_module(".".join(parts).removesuffix(".__init__"))
+        except (Exception, SystemExit) as error:
+            return blame(error, self.submission)
+        return None
+
+
+def _match(name: str, names: list[str]) -> str | None:
+    return name if name in names else next((n for n in names if n.lower() == name.lower()), None)
+
+
+def _tune_category(kind: Kind) -> tuple[Any, str]:
+    from ray.tune import registry
+
+    categories = {
+        Kind.MODEL: registry.RLLIB_MODEL,
+        Kind.ENV: registry.ENV_CREATOR,
+        Kind.ALGORITHM: registry.TRAINABLE_CLASS,
+    }
+    return registry._global_registry, categories[kind]
+
+
+def _registered_names(kind: Kind) -> list[str]:
+    if kind is Kind.CALLBACKS:
+        return list(_CALLBACKS)
+    registry, category = _tune_category(kind)
+    # Tune cannot list its registry. Entries wait in the first of these until Ray starts.
+    return [name for of, name in [*registry._to_flush, *registry._registered] if of == category]
+
+
+def _registered(kind: Kind, name: str) -> Any:
+    if kind is Kind.CALLBACKS:
+        return _CALLBACKS[name]
+    registry, category = _tune_category(kind)
+    return registry.get(category, name)

@@ -1,0 +1,47 @@
+"""Find plugins' names by reading their syntax, so that only the files in use get imported."""
+
+import ast
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+
+FOLDERS = ("models", "envs", "algorithms")
+
+
+class Kind(Enum):
+    """A kind of plugin, valued by the function that registers one."""
+
+    MODEL = "register_custom_model"
+    ENV = "register_env"
+    ALGORITHM = "register_trainable"
+    CALLBACKS = "register_callbacks"
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+def plugin_files(submission: Path) -> list[Path]:
+    """Every Python file in the plugin folders, but for hidden ones such as editors' backups."""
+    return [
+        path
+        for folder in FOLDERS
+        for path in sorted((submission / folder).rglob("*.py"))
+        if not any(part.startswith(".") for part in path.relative_to(submission).parts)
+    ]
+
+
+def registrations(path: Path) -> Iterator[tuple[Kind, str, int]]:
+    """The kind, name and line of each registration in `path` whose name is written out."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError, OSError):
+        return  # Importing it says what is wrong, if an experiment turns out to need it.
+    kinds = {kind.value: kind for kind in Kind}
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Call):
+            continue
+        function = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        named = [word.value for word in node.keywords if word.arg in ("name", "model_name")]
+        match node.args or named:
+            case [ast.Constant(value=str(name)), *_] if function in kinds:
+                yield kinds[function], name, node.lineno

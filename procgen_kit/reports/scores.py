@@ -1,0 +1,53 @@
+"""The table of several games' rollouts."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from evaluator.documents.errors import InputError
+from evaluator.rules.ranges import GAMES
+from evaluator.scoring.estimates import Estimate
+from procgen_kit.runs.rollouts import ROLLOUT, Rollout
+
+
+def find_rollouts(paths: Iterable[Path]) -> list[Rollout]:
+    """The files among `paths`, and every rollout at any depth in the folders among them."""
+    files: dict[Path, Path] = {}
+    for path in paths:
+        found = list(filter(ROLLOUT.claims, path.rglob("*.json"))) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path}: no rollout here. Make one with ./run.sh --rollout.")
+        files |= {file.resolve(): file for file in found}
+    return [Rollout.read(file) for file in files.values()]
+
+
+def score_tables(rollouts: Iterable[Rollout]) -> Iterator[Table | str]:
+    """For each experiment, a table with one rollout a game, and its footnotes."""
+    by_experiment: dict[str, list[Rollout]] = defaultdict(list)
+    for rollout in rollouts:
+        by_experiment[rollout.experiment].append(rollout)
+    for name, group in sorted(by_experiment.items()):
+        # The latest and not the best, which would reward playing again and again.
+        group.sort(key=lambda rollout: (not rollout.caveats, rollout.finished))
+        chosen = dict(sorted({rollout.game.env_name: rollout for rollout in group}.items()))
+        yield name
+        yield _table(chosen)
+        for game, rollout in chosen.items():
+            yield from (f"{game} is not the rules' score: {each}." for each in rollout.caveats)
+        if left_out := len(group) - len(chosen):
+            yield f"Each game's latest rollout by the rules is shown; {left_out} more left out."
+
+
+def _table(rollouts: dict[str, Rollout]) -> Table:
+    table = Table("game", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in ("trained steps", "episodes", "return", "score"):
+        table.add_column(heading, justify="right")
+    for game, each in rollouts.items():
+        steps, episodes = f"{each.trained_steps:,}", f"{len(each.returns):,}"
+        table.add_row(game, steps, episodes, f"{each.mean_return:.2f}", f"{each.score:.3f}")
+    mean = Estimate.mean_of([each.score for each in rollouts.values()])
+    table.add_row(f"mean ({len(rollouts)} of {len(GAMES)})", "", "", "", f"{mean:.3f}")
+    return table

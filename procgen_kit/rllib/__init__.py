@@ -1,0 +1,1 @@
+"""All that touches RLlib and Tune."""

@@ -1,0 +1,254 @@
+"""The mixin on every algorithm: it holds the games, the budget, the stop signal and checkpoints.
+
+Tune tests its limits only between iterations, leaves start-up out of its clock, saves nothing on
+Ctrl-C, and pickles. So all of that is done here, and Tune's own state is disposable.
+"""
+
+import math
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.tune import PlacementGroupFactory
+
+from evaluator.documents.errors import Failure
+from evaluator.games.engine import LocalSource
+from evaluator.games.interface import BudgetSpent
+from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.learning.hardware import prepare_process
+from procgen_kit.learning.randomness import (
+    Stream,
+    generator_states,
+    load_generator_states,
+    seed_all,
+    seeds,
+)
+from procgen_kit.plugins.blame import blame
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.scan import Kind
+from procgen_kit.rllib.config import rllib_config
+from procgen_kit.rllib.job import Job
+from procgen_kit.runs.callbacks import Callbacks, CustomMetrics
+from procgen_kit.runs.checkpoints import Checkpoint, write_checkpoint
+from procgen_kit.runs.logs import redirect
+from procgen_kit.runs.metrics import MetricsLog
+from procgen_kit.runs.progress import Progress
+from procgen_kit.runs.pulse import Pulse, Stopped
+from procgen_kit.runs.tally import Tally, summarise
+from procgen_kit.sampling.building import (
+    build_env,
+    describe_path,
+    load_wrapper_states,
+    wrapper_states,
+)
+from procgen_kit.sampling.rewards import with_training_rewards
+from procgen_kit.sampling.unseen import play_unseen_levels
+
+
+class KitAlgorithm(Algorithm):
+    """Put it first among a class's bases, before one of RLlib's own algorithms."""
+
+    Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
+    """The keys that the experiment's `config` may have."""
+
+    def __init__(self, config: dict[str, Any], **tune_arguments: Any) -> None:
+        self.job: Job = config["job"]
+        self.settings: Any = self.job.experiment.config
+        if self.job.own_process:
+            redirect(self.job.run.output_log, self.job.run.errors_log)
+        with self._reporting_failure():
+            prepare_process(self.job.cpus)
+            seed_all(seeds(self.job.seed, Stream.LEARNING))
+            self._catalogue = Catalogue(self.job.submission)
+            saved = Checkpoint.open(self.job.checkpoint).state() if self.job.checkpoint else None
+            self._open_games(saved["tally"] if saved else {})
+            config = rllib_config(
+                type(self), self.job.experiment, self._catalogue, self.env, self.job.gpus
+            )
+            super().__init__(self.configure(config), **tune_arguments)
+            name = self.settings.callbacks
+            self.hooks = (self._catalogue.load(Kind.CALLBACKS, name) if name else Callbacks)(self)
+            self._custom = CustomMetrics()
+            if saved:
+                self.load_state_dict(saved)
+            self._metrics_log = MetricsLog(self.job.run.path, self.tally.steps)
+            self._pulse = Pulse(self.job.run, self.job.experiment.stop, self.tally, self._source)
+            device = self.get_policy().device
+            print(f"Sampling: {describe_path(self.env)}")
+            print(f"Network: {device}, {self.job.cpus} threads, {self.get_policy().network.tuning}")
+
+    def configure(self, config: Any) -> Any:
+        """Finish RLlib's `AlgorithmConfig`, which holds the spaces, the model and `settings`."""
+        return config
+
+    @classmethod
+    def playing_policy_class(cls, config: Any) -> Any:
+        """The policy that rollout loads a checkpoint into."""
+        return cls.get_default_policy_class(config)
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:
+        return PlacementGroupFactory([{"CPU": config["job"].cpus, "GPU": config["job"].gpus}])
+
+    def step(self) -> dict[str, Any]:
+        """One batch, its row of metrics, and a checkpoint if one is due."""
+        with self._reporting_failure():
+            steps_before, seconds_before = self.tally.steps, self.tally.seconds
+            reason, extras = self._train_one_batch()
+            row: dict[str, Any] = {}
+            if self.tally.steps > steps_before:
+                self.tally.iteration += 1
+                self._batch_steps = self.tally.steps - steps_before
+                row = self._row(extras, self.tally.seconds - seconds_before)
+                self._metrics_log.append(row)
+            reason = reason or self._pulse.reason_to_stop(self._batch_steps)
+            every = self.job.experiment.checkpoint_freq
+            if reason or (every and self.tally.iteration % every == 0):
+                self._save()
+            if reason:
+                self._metrics_log.close()
+                self._pulse.report("stopped", reason=reason)
+            return row | {"done": reason is not None}
+
+    def beat(self, phase: str, done: float) -> None:
+        """Call often from long work: it moves the progress bar, and is where training can stop."""
+        episodes = self._source.take_episodes()
+        self.tally.add(episodes)
+        for episode in episodes:
+            self._custom.add(self.hooks.on_episode_end(episode))
+        self._pulse.beat(phase, done)
+
+    def before_learning(self, batch: Mapping[str, Any]) -> None:
+        """Show `batch` to the callbacks."""
+        self._custom.add(self.hooks.on_batch(batch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a checkpoint holds. Extend it, and `load_state_dict`, to save more."""
+        return {
+            "policy": self.get_policy().state_dict(),
+            "wrappers": wrapper_states(self.env),
+            "callbacks": {self.settings.callbacks: self.hooks.state_dict()},
+            "tally": self.tally.state_dict(),
+            "generators": generator_states(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.get_policy().load_state_dict(state["policy"])
+        if self.settings.callbacks in state["callbacks"]:
+            self.hooks.load_state_dict(state["callbacks"][self.settings.callbacks])
+        load_wrapper_states(self.env, state["wrappers"])
+        if self.job.same_run:  # A new run keeps its own seed.
+            load_generator_states(state["generators"])
+
+    def _open_games(self, counters: dict[str, Any]) -> None:
+        settings, job = self.settings, self.job
+        if not job.same_run:  # It may be on another game.
+            counters = counters | {"recent": ()}
+        steps, envs = counters.get("steps", 0), settings.num_envs_per_env_runner
+        left = (job.experiment.stop.timesteps_total or math.inf) - steps
+        # Seeded by the step too, or each resume would replay the run's first levels.
+        self._source = LocalSource(
+            seeds(job.seed, Stream.LEVELS, steps), left, threads=job.cpus - 1 if job.gpus else 0
+        )
+        self.tally = Tally(
+            self._source, job.started, settings.metrics_num_episodes_for_smoothing, counters
+        )
+        self._creator = self._catalogue.load(Kind.ENV, job.experiment.env)
+        env = build_env(self._creator, settings.env_config, self._source, envs, rollout=False)
+        self.env = with_training_rewards(env, settings)
+        # Batches are whole, unless the limit is too small for even one.
+        limit = job.experiment.stop.timesteps_total or settings.batch_size
+        self.fragment_length = min(settings.rollout_fragment_length, limit // envs)
+        self._batch_steps = self.fragment_length * envs
+
+    def _train_one_batch(self) -> tuple[str | None, dict[str, Any]]:
+        """Why it was cut short, if it was, and its sections of the row."""
+        if reason := self._pulse.reason_to_stop(self._batch_steps):
+            return reason, {}
+        self._pulse.begin_batch()
+        by_steps = self.settings.schedule_by == "steps"
+        self.get_policy().now = self.tally.steps if by_steps else self.tally.seconds
+        extras: dict[str, Any] = {}
+        try:
+            learnt = super().step()["info"]["learner"]["default_policy"]["learner_stats"]
+            extras["learner"] = {name: float(value) for name, value in learnt.items()}
+            self._check_finite(extras["learner"])
+            every = self.settings.evaluation_interval
+            if every and (self.tally.iteration + 1) % every == 0:
+                extras["evaluation"] = self._test()
+        except Stopped as stopped:
+            self._check_finite({})
+            return stopped.reason, extras
+        except BudgetSpent:
+            return "timesteps_total", extras
+        return None, extras
+
+    def _test(self) -> dict[str, Any]:
+        episodes = play_unseen_levels(
+            self._creator,
+            self.settings,
+            wrapper_states(self.env),
+            self.get_policy().act,
+            seeds(self.job.seed, Stream.TESTS, self.tally.steps),
+            lambda done: self.beat("testing", done),
+        )
+        return summarise(episodes, self.settings.env_config.score_range)
+
+    def _row(self, extras: dict[str, Any], seconds: float) -> dict[str, Any]:
+        row = {
+            "training_iteration": self.tally.iteration,
+            "timesteps_total": self.tally.steps,
+            "time_total_s": self.tally.seconds,
+            "time_this_iter_s": seconds,
+            "steps_per_second": self._batch_steps / seconds,
+            "episodes_total": self.tally.episodes,
+            **summarise(self.tally.recent, self.settings.env_config.score_range),
+            **extras,
+        }
+        self._custom.add(self.hooks.on_result(row | {"custom_metrics": self._custom.means()}))
+        custom, self._custom = self._custom, CustomMetrics()
+        return row | {"custom_metrics": custom.means()}
+
+    def _check_finite(self, statistics: dict[str, float]) -> None:
+        bad = [
+            name
+            for name, value in statistics.items()
+            if "loss" in name and not math.isfinite(value)
+        ]
+        if not all(torch.isfinite(w).all() for w in self.get_policy().model.parameters()):
+            bad.append("the weights")
+        if bad:
+            raise Failure(
+                f"NaN or infinity in {', '.join(bad)} at step {self.tally.steps:,}. "
+                "Try a lower lr or `precision: fp32`, and check what your wrappers return."
+            )
+
+    def _save(self) -> None:
+        began, experiment, run = time.monotonic(), self.job.experiment, self.job.run
+        path = run.checkpoint_path(self.tally.steps)
+        if not path.exists():
+            write_checkpoint(
+                path, experiment.name, experiment.resolved(), self.tally.steps, self.state_dict()
+            )
+        if keep := experiment.keep_checkpoints_num:
+            for old in run.checkpoints()[:-keep]:
+                old.unlink()
+        self._pulse.save_seconds = max(self._pulse.save_seconds, time.monotonic() - began)
+
+    def _setup_logdir(self) -> None:
+        self._logdir = str(self.job.run.path)  # Or RLlib would make a folder in ~/ray_results.
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        """Leave one plain line for the command to show, in place of Ray's nested tracebacks."""
+        try:
+            yield
+        except Exception as error:
+            with self.job.run.errors_log.open("a") as log:
+                traceback.print_exc(file=log)
+            Progress("failed", reason=blame(error, self.job.submission)).write(self.job.run)
+            raise

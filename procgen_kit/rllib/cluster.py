@@ -1,0 +1,86 @@
+"""Start an embedded Ray, or join a cluster, and leave nothing behind."""
+
+import functools
+import logging
+import os
+import secrets
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import services
+from ray.tune.registry import _global_registry
+
+from evaluator.documents.errors import Failure
+from procgen_kit.rllib.environment import worker_variables
+
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@contextmanager
+def ray_session(address: str | None, submission: Path, cpus: int, gpus: int) -> Iterator[str]:
+    """An embedded Ray with `cpus` and `gpus`, or the cluster at `address`.
+
+    Yields a folder for Tune's own files, which is removed at the end.
+    """
+    older = set(psutil.Process().children(recursive=True))
+    with ExitStack() as stack:
+        # Plugins' registrations move into Ray when it starts, and would be lost when it stops.
+        stack.callback(_global_registry._to_flush.update, dict(_global_registry._to_flush))
+        scratch = stack.enter_context(_short_scratch_folder())
+        if address:
+            _join(address, submission)
+        else:
+            stack.enter_context(mock.patch.dict(os.environ, worker_variables(submission)))
+            _start(scratch, cpus, gpus)
+        stack.callback(_shut_down, older)
+        yield scratch
+
+
+def _join(address: str, submission: Path) -> None:
+    try:
+        ray.init(address, runtime_env={"env_vars": worker_variables(submission)}, **_QUIET)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise Failure(
+            f"--ray-address {address}: could not join a Ray cluster there ({error}). "
+            "Check the address, or leave the flag out to train on this machine."
+        ) from None
+
+
+def _start(scratch: str, cpus: int, gpus: int) -> None:
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Or Ray writes one to ~/.ray.
+    # In a process group of their own, Ray's processes miss the SIGTERM that `timeout` or a closing
+    # terminal sends to the whole command, and so live to save. They still die with this process.
+    apart = functools.partial(subprocess.Popen, process_group=0)
+    with mock.patch.object(services, "ConsolePopen", apart):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            include_dashboard=False,
+            object_store_memory=100 * 2**20,  # Batches never leave the trial's process.
+            _temp_dir=scratch,
+            **_QUIET,
+        )
+
+
+def _short_scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Ray puts Unix sockets deep inside it, and a socket's whole path must fit in 107 bytes."""
+    parent = tempfile.gettempdir()
+    short = parent if len(os.fsencode(parent)) <= 24 else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="ray-", dir=short, ignore_cleanup_errors=True)
+
+
+def _shut_down(older: set[psutil.Process]) -> None:
+    """`ray.shutdown` does not wait for its workers, and knows nothing of a plugin's children."""
+    started = set(psutil.Process().children(recursive=True)) - older
+    ray.shutdown()
+    for process in started:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(started, timeout=1)

@@ -1,0 +1,36 @@
+"""From an experiment to RLlib's `AlgorithmConfig`."""
+
+import copy
+from typing import Any
+
+from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.scan import Kind
+from procgen_kit.sampling.batched import BatchedEnv
+
+
+def rllib_config(
+    algorithm: Any, experiment: Experiment, catalogue: Catalogue, env: BatchedEnv, gpus: float
+) -> Any:
+    """RLlib gets the env's spaces but not the env, and no seed: the kit does the seeding."""
+    settings = experiment.config
+    model = {
+        "custom_model": catalogue.load(Kind.MODEL, settings.model.custom_model),
+        "custom_model_config": copy.deepcopy(settings.model.custom_model_config),
+    }
+    config = algorithm.get_default_config()
+    config.exploration_config = config.exploration_config or {"type": "StochasticSampling"}
+    (
+        config.api_stack(
+            enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
+        )
+        .framework("torch")
+        .environment(observation_space=env.observation_space, action_space=env.action_space)
+        .env_runners(num_env_runners=0)
+        .resources(num_gpus=gpus)
+        .training(model=model, lr=settings.lr)
+        .experimental(_disable_preprocessor_api=True)  # It would flatten frames to float32.
+        .debugging(log_sys_usage=False)
+    )
+    config.settings = settings
+    return config

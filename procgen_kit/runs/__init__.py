@@ -1,0 +1,1 @@
+"""A run's folder: its record, metrics, checkpoints, progress and rollouts."""

@@ -1,0 +1,52 @@
+"""Hooks that add a user's own numbers to a run's metrics."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
+
+from evaluator.games.interface import Episode
+
+__all__ = ["Callbacks", "CustomMetrics", "Episode", "Numbers"]
+
+Numbers = Mapping[str, SupportsFloat] | None
+
+
+class Callbacks:
+    """Override any hook, and return numbers by name. Each one's mean over a batch is logged."""
+
+    def __init__(self, algorithm: Any) -> None:
+        self.algorithm = algorithm
+
+    def on_episode_end(self, episode: Episode) -> Numbers:
+        """`episode` has a `raw_return`, its length in `steps`, and the `slot` of its env."""
+        return None
+
+    def on_batch(self, batch: Mapping[str, Any]) -> Numbers:
+        """`batch` is the `SampleBatch` that is about to be learnt from."""
+        return None
+
+    def on_result(self, result: Mapping[str, Any]) -> Numbers:
+        """`result` is the row that is about to be written to `metrics.jsonl`."""
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to keep in a checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+class CustomMetrics:
+    """Gathers what the hooks return during one batch."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[float]] = defaultdict(list)
+
+    def add(self, numbers: Numbers) -> None:
+        for name, value in (numbers or {}).items():
+            self._values[str(name)].append(float(value))
+
+    def means(self) -> dict[str, float]:
+        return {name: statistics.fmean(values) for name, values in self._values.items()}

@@ -1,0 +1,125 @@
+"""Checkpoints: one `.npz` file of arrays and JSON. Loading one runs no pickled code."""
+
+import json
+import math
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.storing import Format, atomic_file
+
+CHECKPOINT = Format("procgen-kit checkpoint", 1)
+_INDEX = "index.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a checkpoint says of itself. Reading this much loads no arrays, and no torch."""
+
+    path: Path
+    name: str
+    experiment: dict[str, Any]
+    steps: int
+    _state: Any
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise zipfile.BadZipFile
+                index = CHECKPOINT.unstamp(json.loads(archive.read(_INDEX)), path)
+            return cls(path, index["name"], index["experiment"], index["steps"], index["state"])
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError, OSError):
+            raise InputError(
+                f"{path}: damaged, or not a procgen-kit checkpoint. "
+                "Name a `step-*.npz` file of a run; to fall back on the one before, move this away."
+            ) from None
+
+    def state(self) -> dict[str, Any]:
+        try:
+            with np.load(self.path, allow_pickle=False) as arrays:
+                state: dict[str, Any] = _decode(self._state, arrays)
+        except (KeyError, ValueError) as error:
+            raise InputError(f"{self.path}: not a sound checkpoint ({error}).") from None
+        return state
+
+
+def write_checkpoint(
+    path: Path, name: str, experiment: dict[str, Any], steps: int, state: dict[str, Any]
+) -> None:
+    arrays: dict[str, NDArray[Any]] = {}
+    index = {"name": name, "experiment": experiment, "steps": steps}
+    index["state"] = _encode(state, "state", arrays)
+    path.parent.mkdir(exist_ok=True)
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_INDEX, json.dumps(CHECKPOINT.stamp(index)))
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _encode(value: Any, where: str, arrays: dict[str, NDArray[Any]]) -> Any:
+    """`value` as JSON, where an object of one key marks each thing that JSON lacks."""
+    import torch
+
+    def kept(array: NDArray[Any]) -> str:
+        key = where
+        while key in arrays:
+            key += "'"
+        arrays[key] = array
+        return key
+
+    match value:
+        case torch.Tensor(dtype=torch.bfloat16):
+            return {"bf16": kept(value.detach().float().cpu().numpy())}
+        case torch.Tensor():
+            return {"tensor": kept(value.detach().cpu().numpy())}
+        case np.ndarray() if not value.dtype.hasobject:
+            return {"array": kept(value)}
+        case np.bool_() | np.integer() | np.floating():
+            return _encode(value.item(), where, arrays)
+        case float() if not math.isfinite(value):
+            return {"float": str(value)}
+        case None | bool() | int() | float() | str():
+            return value
+        case list() | tuple():
+            items = [_encode(item, f"{where}/{i}", arrays) for i, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        case Mapping():
+            pairs = [
+                [_encode(key, where, arrays), _encode(item, f"{where}/{key}", arrays)]
+                for key, item in value.items()
+            ]
+            return {"dict": pairs}
+    raise Failure(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Have state_dict() "
+        "return numbers, text, arrays and tensors, in lists, tuples and dicts."
+    )
+
+
+def _decode(value: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    import torch
+
+    match value:
+        case {"bf16": key}:
+            return torch.from_numpy(arrays[key]).bfloat16()
+        case {"tensor": key}:
+            return torch.from_numpy(arrays[key])
+        case {"array": key}:
+            return arrays[key]
+        case {"float": text}:
+            return float(text)
+        case {"tuple": items}:
+            return tuple(_decode(items, arrays))
+        case {"dict": pairs}:
+            return {_decode(key, arrays): _decode(item, arrays) for key, item in pairs}
+        case list():
+            return [_decode(item, arrays) for item in value]
+    return value

@@ -1,0 +1,72 @@
+"""A run's metrics: one JSON line a batch, and the same numbers as TensorBoard events."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from evaluator.documents.storing import atomic_file
+
+METRICS_VERSION = 1
+
+
+class MetricsLog:
+    def __init__(self, folder: Path, from_step: int) -> None:
+        """Rows past `from_step` are of work that no checkpoint kept, and are set aside."""
+        from tensorboardX import SummaryWriter
+
+        self._path = folder / "metrics.jsonl"
+        self._path.touch()
+        self._set_aside(from_step)
+        self._events = SummaryWriter(str(folder), purge_step=from_step + 1)
+
+    def append(self, row: dict[str, Any]) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps({"version": METRICS_VERSION, **_finite(row)}) + "\n")
+        for name, value in _scalars(row):
+            self._events.add_scalar(name, value, row["timesteps_total"])
+        self._events.flush()
+
+    def close(self) -> None:
+        self._events.close()
+
+    def _set_aside(self, from_step: int) -> None:
+        kept: list[bytes] = []
+        undone: list[bytes] = []
+        for line in self._path.read_bytes().splitlines():
+            row = _parse(line)
+            (kept if row and row["timesteps_total"] <= from_step else undone).append(line + b"\n")
+        if undone:
+            with self._path.with_name("metrics.undone.jsonl").open("ab") as file:
+                file.writelines(undone)
+        with atomic_file(self._path) as rewritten:
+            rewritten.writelines(kept)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The rows so far, less a line that is torn or still being written."""
+    return list(filter(None, map(_parse, (folder / "metrics.jsonl").read_bytes().splitlines())))
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        row: dict[str, Any] = json.loads(line)
+    except ValueError:
+        return None
+    return row
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and strict readers refuse Python's."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _scalars(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in row.items():
+        if isinstance(value, dict):
+            yield from _scalars(value, f"{prefix}{key}/")
+        elif isinstance(value, int | float) and math.isfinite(value):
+            yield f"{prefix}{key}", value

@@ -1,0 +1,30 @@
+"""`progress.json`: what training is doing now, for the command that shows it and waits for it."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from evaluator.documents.storing import Format
+from procgen_kit.runs.folder import RunFolder
+
+PROGRESS = Format("procgen-kit progress", 1)
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str = "starting"
+    """starting, sampling, learning, testing, and at last stopped or failed."""
+    phase_done: float = 0.0
+    steps: int = 0
+    seconds: float = 0.0
+    steps_per_second: float | None = None
+    seconds_left: float | None = None
+    mean_return: float | None = None
+    reason: str | None = None
+    """The key of `stop` that ended the run, or `interrupted`; for a failure, what went wrong."""
+
+    def write(self, run: RunFolder) -> None:
+        PROGRESS.write(run.path / "progress.json", dataclasses.asdict(self), durable=False)
+
+    @classmethod
+    def read(cls, run: RunFolder) -> "Progress":
+        return cls(**PROGRESS.read(run.path / "progress.json"))

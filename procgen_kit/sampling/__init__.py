@@ -1,0 +1,1 @@
+"""Envs and their wrappers, the sampler, and playing whole episodes."""

@@ -1,0 +1,68 @@
+"""Build an experiment's env from its creator, and save and load its wrappers' state."""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from evaluator.documents.errors import InputError
+from evaluator.games.interface import GameSource
+from procgen_kit.experiment.settings import EnvConfig
+from procgen_kit.sampling.batched import BatchedEnv
+from procgen_kit.sampling.opening import opening_from
+from procgen_kit.sampling.single import EnvLoop
+
+Creator = Callable[[dict[str, Any]], Any]
+
+
+def build_env(
+    creator: Creator, config: EnvConfig, source: GameSource, count: int, rollout: bool
+) -> BatchedEnv:
+    """`count` envs: one call of a creator that gives a batch, or `count` of one that does not."""
+    filled = config.model_dump() | dataclasses.asdict(config.score_range) | {"rollout": rollout}
+    with opening_from(source, count):
+        env = creator(copy.deepcopy(filled))
+        if not isinstance(env, BatchedEnv) and source.slots == 1:
+            env = EnvLoop([env, *(creator(copy.deepcopy(filled)) for _ in range(count - 1))])
+    if not isinstance(env, BatchedEnv) or source.slots != count:
+        raise InputError(
+            f"the env creator opened {source.slots} games and returned a {type(env).__name__}. "
+            "It should return batched wrappers around one BatchedProcgen(config), or one-env "
+            "wrappers around one ProcgenEnv(config) or ProcgenEnvWrapper(config)."
+        )
+    return env
+
+
+def describe_path(env: BatchedEnv) -> str:
+    if any(isinstance(layer, EnvLoop) for layer in _layers(env)):
+        return f"{env.num_envs} envs with one engine each, in a Python loop (the slower path)"
+    return f"{env.num_envs} envs in one engine call (the batched path)"
+
+
+def wrapper_states(env: BatchedEnv) -> dict[str, list[Any]]:
+    """The `state_dict()` of each wrapper that has one, by its class's name."""
+    return {name: [each.state_dict() for each in layers] for name, layers in _stateful(env).items()}
+
+
+def load_wrapper_states(env: BatchedEnv, states: dict[str, list[Any]]) -> None:
+    """A wrapper with no saved state starts afresh. With more envs than before, states repeat."""
+    for name, layers in _stateful(env).items():
+        if saved := states.get(name):
+            for i, layer in enumerate(layers):
+                layer.load_state_dict(copy.deepcopy(saved[i % len(saved)]))
+
+
+def _stateful(env: BatchedEnv) -> dict[str, list[Any]]:
+    by_name = defaultdict(list)
+    for layer in _layers(env):
+        if hasattr(type(layer), "state_dict"):  # Of the type: gym's wrappers forward attributes.
+            by_name[type(layer).__name__].append(layer)
+    return by_name
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    yield env
+    inner = vars(env).get("env")
+    for each in env.envs if isinstance(env, EnvLoop) else [] if inner is None else [inner]:
+        yield from _layers(each)

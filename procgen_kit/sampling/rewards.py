@@ -1,0 +1,52 @@
+"""The rewards that training sees. Logged returns are counted beneath these, and stay raw."""
+
+import dataclasses
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.learning.moments import Moments
+from procgen_kit.sampling.batched import BatchedEnv, BatchedWrapper, Transition
+
+
+class NormaliseRewards(BatchedWrapper):
+    """Divides rewards by the running deviation of each env's discounted return."""
+
+    def __init__(self, env: BatchedEnv, gamma: float) -> None:
+        super().__init__(env)
+        self._gamma = gamma
+        self._moments = Moments()
+        self._returns = np.zeros(env.num_envs)  # Not saved: a resumed run starts new episodes.
+
+    def step(self, actions: NDArray[np.int64]) -> Transition:
+        observations, rewards, ends = self.env.step(actions)
+        self._returns = self._gamma * self._returns + rewards
+        self._moments = self._moments.including(self._returns)
+        self._returns[ends] = 0
+        return observations, rewards / math.sqrt(self._moments.variance + 1e-8), ends
+
+    def state_dict(self) -> dict[str, float]:
+        return dataclasses.asdict(self._moments)
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._moments = Moments(**state)
+
+
+class ClipRewards(BatchedWrapper):
+    def __init__(self, env: BatchedEnv, bound: float) -> None:
+        super().__init__(env)
+        self._bound = bound
+
+    def step(self, actions: NDArray[np.int64]) -> Transition:
+        observations, rewards, ends = self.env.step(actions)
+        return observations, np.clip(rewards, -self._bound, self._bound), ends
+
+
+def with_training_rewards(env: BatchedEnv, settings: AlgorithmSettings) -> BatchedEnv:
+    if settings.normalize_rewards:
+        env = NormaliseRewards(env, settings.reward_norm_gamma)
+    if settings.clip_rewards:
+        env = ClipRewards(env, settings.clip_rewards)
+    return env

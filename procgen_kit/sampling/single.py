@@ -1,0 +1,86 @@
+"""One game at a time, for plain `gym` and Gymnasium wrappers: the slower path."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluator.documents.errors import InputError
+from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS
+from procgen_kit.sampling.batched import BatchedEnv, Observations, Transition
+from procgen_kit.sampling.opening import open_games
+
+Frame = NDArray[np.uint8]
+
+
+class ProcgenEnv(gymnasium.Env[Frame, int]):
+    """One game, with Gymnasium's API.
+
+    The engine shows no final frame: the one that comes with `terminated` opens the next episode,
+    and `reset` returns it again. Levels follow from the experiment's seed, not from `reset`'s.
+    """
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._games = open_games(config, count=1)
+        self.observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
+        self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Frame, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self._games.reset()[0].copy(), {}
+
+    def step(self, action: int) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
+        frames, rewards, ends = self._games.step([action])
+        return frames[0].copy(), rewards.item(), ends.item(), False, {}
+
+
+class EnvLoop(BatchedEnv):
+    """One-env wrappers, of the old four-value API or the new, made to look like a batch."""
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self.envs = envs
+        self.num_envs = len(envs)
+        self.observation_space = _as_gymnasium(envs[0].observation_space)
+        self.action_space = gymnasium.spaces.Discrete(envs[0].action_space.n)
+
+    def reset(self) -> Observations:
+        return _stack(self.observation_space, [_reset(env) for env in self.envs])
+
+    def step(self, actions: NDArray[np.int64]) -> Transition:
+        observations = []
+        rewards, ends = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
+        for i, (env, action) in enumerate(zip(self.envs, actions.tolist(), strict=True)):
+            observation, rewards[i], *over, _ = env.step(action)
+            ends[i] = any(over)
+            observations.append(_reset(env) if ends[i] else observation)
+        return _stack(self.observation_space, observations), rewards, ends
+
+
+def _stack(space: gymnasium.Space[Any], observations: list[Any]) -> Observations:
+    if isinstance(space, gymnasium.spaces.Dict):
+        return {key: _stack(part, [o[key] for o in observations]) for key, part in space.items()}
+    return np.stack(observations)
+
+
+def _reset(env: Any) -> Any:
+    match env.reset():
+        case tuple((observation, dict())):
+            return observation
+        case observation:
+            return observation
+
+
+def _as_gymnasium(space: Any) -> gymnasium.Space[Any]:
+    """The old `gym`'s spaces have the same names and attributes, but RLlib refuses them."""
+    match type(space).__name__:
+        case "Box":
+            return gymnasium.spaces.Box(space.low, space.high, dtype=space.dtype.type)
+        case "Discrete":
+            return gymnasium.spaces.Discrete(space.n)
+        case "Dict":
+            return gymnasium.spaces.Dict({k: _as_gymnasium(v) for k, v in space.spaces.items()})
+    raise InputError(f"an observation space is a Box, a Discrete or a Dict of them, not {space}.")

@@ -1,0 +1,94 @@
+#!/usr/bin/env bash
+# The one way in. It sets itself up on first use, so there is nothing to activate.
+set -euo pipefail
+
+usage() {
+  cat <<'END'
+usage: ./run.sh --train [ARGS]             train the experiment
+       ./run.sh --rollout [ARGS]           play its latest checkpoint, and print the score
+       ./run.sh --train --rollout [ARGS]   one, then the other
+       ./run.sh --test [--all] [ARGS]      run the tests; --all adds the extras and the slow ones
+       ./run.sh --setup [EXTRA...]         only install (extras: tensorflow, aws, test, lint)
+       ./run.sh COMMAND [ARGS]             any procgen-kit command: validate, score, ...
+
+Add --help after --train, --rollout or a command for its ARGS.
+
+  EXPERIMENT          the experiment's file (default: the one that aicrowd.json names)
+  CHECKPOINT          what --rollout plays (default: the experiment's latest)
+  EPISODES            how many episodes it plays (default: 5)
+  OUTPUTS_DIR         where runs are kept (default: outputs/)
+  PROCGEN_KIT_VENV    where the Python environment goes (default: .venv/)
+  PROCGEN_KIT_PYTHON  the Python to make it from (default: 3.11 or 3.12, from PATH)
+END
+}
+
+here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd -P)
+venv=${PROCGEN_KIT_VENV:-$here/.venv}
+[[ $venv == /* ]] || venv=$PWD/$venv
+python=$venv/bin/python
+# This folder's files come first, even in an environment that another copy made.
+export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} PROCGEN_KIT_SUBMISSION=$here
+
+suitable_python() {
+  local candidate candidates=(python3 python3.12 python3.11)
+  [[ -z ${PROCGEN_KIT_PYTHON:-} ]] || candidates=("$PROCGEN_KIT_PYTHON")
+  for candidate in "$python" "${candidates[@]}"; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  echo "procgen-kit needs Python 3.11 or 3.12, and found neither among: ${candidates[*]}." >&2
+  echo "Install one (sudo apt-get install python3.12-venv, or uv python install 3.12)," >&2
+  echo "and if it is not on PATH, name it in PROCGEN_KIT_PYTHON." >&2
+  return 1
+}
+
+set_up() {
+  local base
+  base=$(suitable_python)
+  "$base" -P -m procgen_kit.install "$here" "$venv" "$@"
+}
+
+case ${1:---help} in
+  -h | --help)
+    usage
+    exit
+    ;;
+  --setup)
+    set_up "${@:2}"
+    echo "Ready: $venv"
+    exit
+    ;;
+  --test)
+    extras=(test)
+    [[ " $* " != *" --all "* ]] || extras+=(tensorflow aws)
+    set_up "${extras[@]}"
+    cd "$here"
+    exec "$python" -m pytest "${@:2}"
+    ;;
+  --version | [!-]*)
+    set_up
+    exec "$python" -P -m procgen_kit "$@"
+    ;;
+esac
+
+train='' rollout='' rest=()
+for argument in "$@"; do
+  case $argument in
+    --train) train=1 ;;
+    --rollout) rollout=1 ;;
+    *) rest+=("$argument") ;;
+  esac
+done
+
+if [[ -z $train$rollout ]]; then
+  echo "run.sh: say what to do with '$1': add --train or --rollout." >&2
+  usage >&2
+  exit 2
+fi
+set_up
+if [[ $train ]]; then
+  exec "$python" "$here/train.py" "${rest[@]}" ${rollout:+--rollout}
+fi
+exec "$python" "$here/rollout.py" "${rest[@]}"

@@ -1,0 +1,10 @@
+#!/usr/bin/env python3
+"""The same as `procgen-kit train`, on the submission that holds this file. Try --help."""
+
+import sys
+from pathlib import Path
+
+from procgen_kit.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]], submission=Path(__file__).parent))
