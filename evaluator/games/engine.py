@@ -40,6 +40,9 @@ class Engine(Games):
             count, rand_seed=seed, num_threads=threads, **options
         )
         self._engine._reuse_arrays = True  # Procgen does not pass this option on to gym3.
+        # cffi looks a function up under a lock. If the garbage collector closed an old engine while
+        # a new one held that lock, the process would hang; so the look-up is done now.
+        self._engine._c_lib.libenv_close  # noqa: B018
         self.frames = self._receive().frames
 
     def _send(self, actions: NDArray[np.int32]) -> None:

@@ -114,6 +114,11 @@ class KitAlgorithm(Algorithm):
                 self._pulse.report("stopped", reason=reason)
             return row | {"done": reason is not None}
 
+    def cleanup(self) -> None:
+        super().cleanup()
+        self._metrics_log.close()
+        self._source.close()
+
     def beat(self, phase: str, done: float) -> None:
         """Call often from long work: it moves the progress bar, and is where training can stop."""
         episodes = self._source.take_episodes()

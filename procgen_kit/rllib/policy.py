@@ -1,12 +1,12 @@
 """The base of hand-written policies, and the thin `ModelV2` over a plain network."""
 
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import torch
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
-from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.torch_policy import TorchPolicy
 from torch import Tensor, nn
 
@@ -47,6 +47,14 @@ class ActorCritic(TorchModelV2, nn.Module):
         return self._values.reshape(-1)
 
 
+class _InputDict(UserDict[str, Any]):
+    """A `SampleBatch` would lose `is_training` when `ModelV2` copies it."""
+
+    @property
+    def is_training(self) -> bool:
+        return self["is_training"]
+
+
 def network_of(policy: Any) -> Network:
     """Call this after the policy's `__init__`, which on CUDA replaces the model with a copy."""
     model = policy.model
@@ -57,9 +65,7 @@ def network_of(policy: Any) -> Network:
         )
 
     def forward(columns: Columns) -> tuple[Tensor, Tensor]:
-        inputs = SampleBatch(
-            {key: columns[key] for key in MODEL_INPUTS}, _is_training=model.training
-        )
+        inputs = _InputDict({key: columns[key] for key in MODEL_INPUTS}, is_training=model.training)
         logits, _ = model(inputs, [], None)
         return logits, model.value_function().reshape(-1)
 

@@ -5,12 +5,27 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.env.vector_env import VectorEnv
+from ray.rllib.env.vector_env import VectorEnv, VectorEnvWrapper
 
 from procgen_kit.learning.network import rows
 from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.rllib.policy import BatchedPolicy
 from procgen_kit.sampling.batched import BatchedEnv
+
+
+class _StepWhenPolled(VectorEnvWrapper):
+    """RLlib sends a batch's next actions before it hands the batch over. Stepping then would spend
+    steps that the last batch has no room for, so the step waits until its result is asked for."""
+
+    _actions: Any = None
+
+    def send_actions(self, actions: Any) -> None:
+        self._actions = actions
+
+    def poll(self) -> Any:
+        if self._actions is not None:
+            super().send_actions(self._actions)
+        return super().poll()
 
 
 class VectorAdapter(VectorEnv):
@@ -33,6 +48,9 @@ class VectorAdapter(VectorEnv):
         never = [False] * self.num_envs
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         return self._split(observations), rewards.tolist(), ends.tolist(), never, infos
+
+    def to_base_env(self, *args: Any, **kwargs: Any) -> _StepWhenPolled:
+        return _StepWhenPolled(self)
 
     def _split(self, observations: Any) -> list[Any]:
         self._observations = [rows(observations, i) for i in range(self.num_envs)]
@@ -78,6 +96,7 @@ class StockAlgorithm(KitAlgorithm):
         return super().training_step()
 
     def learning_from(self, count: int) -> None:
+        self._check_finite({})  # On the next pass, torch would raise an error of its own.
         self.beat(
             "learning", min(1, self._rows_learnt / self._rows_sampled / self.config.num_epochs)
         )

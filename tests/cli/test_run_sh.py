@@ -1,0 +1,215 @@
+"""`run.sh` as a user runs it: real processes, real Ray, and a copy of the kit."""
+
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.metrics import read_metrics
+
+ENDLESS = "--set=stop.timesteps_total=1e9"
+
+DROPPED_IN = {
+    "models/mine/__init__.py": "",
+    "models/mine/layers.py": "WIDTH = 8\n",
+    "models/mine/net.py": """\
+from ray.rllib.models import ModelCatalog
+from models.impala_cnn_torch import ImpalaCNN
+from .layers import WIDTH
+
+class Mine(ImpalaCNN):
+    def build(self, space, num_actions, **options):
+        print("my model is", WIDTH, "wide")
+        return super().build(space, num_actions, channels=[WIDTH])
+
+ModelCatalog.register_custom_model("mine", Mine)
+""",
+    "envs/mine.py": """\
+import gym
+from ray.tune import registry
+from envs.procgen_env_wrapper import ProcgenEnvWrapper
+
+registry.register_env("mine", lambda config: gym.Wrapper(ProcgenEnvWrapper(config)))
+""",
+    "envs/unused.py": "raise SystemExit('imported though unused')\n",
+    "algorithms/broken.py": "def (\n",
+}
+
+
+def latest_run(submission):
+    return next(iter(RunFolder.newest_first(submission.path / "outputs" / "tiny")), None)
+
+
+def wait_until_saved(submission, process, wait_for):
+    wait_for(lambda: process.poll() is not None or list(submission.path.glob("outputs/**/*.npz")))
+    assert process.poll() is None, process.communicate()[0]
+    return latest_run(submission)
+
+
+def test_dropped_in_plugins_train_under_tune_and_roll_out(submission, root, tmp_path):
+    for name, text in DROPPED_IN.items():
+        submission.write(name, text)
+    copied = (root / "algorithms/batched_ppo.py").read_text().replace('"BatchedPPO"', '"MyPPO"')
+    submission.write("algorithms/my_ppo.py", copied)
+    home, long_tmp = tmp_path / "home", tmp_path / ("t" * 60)
+    home.mkdir(), long_tmp.mkdir()
+
+    status, printed = submission.run(
+        *("--rollout", "--train", "--greedy", "--set=run=MyPPO", "--set=env=mine"),
+        *("--set=config.model.custom_model=mine", "--set=config.callbacks=example_callbacks"),
+        EPISODES="2",
+        OUTPUTS_DIR="kept here",
+        HOME=str(home),
+        TMPDIR=str(long_tmp),
+    )
+    assert status == 0, printed
+    assert submission.survivors() == []
+    assert printed.count("my model is 8 wide") == 2 and "slower path" in printed
+    assert re.search(r"2 episodes: return \S+ ± \S+, score \S+ ± ", printed)
+    assert not re.search(r"(?i)warning|deprecat|traceback|unmaintained|pid=|INFO", printed), printed
+    (run,) = (submission.path / "kept here" / "tiny").iterdir()
+    assert 0 <= read_metrics(run)[-1]["custom_metrics"]["idle_actions"] <= 1
+    assert list(home.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
+def test_a_signal_to_the_whole_command_saves_and_exits(submission, wait_for, number):
+    # An update without end: the bar must move, and the signal be heard, inside it.
+    process = submission.start("--train", "--rollout", "--set=config.num_epochs=1e6")
+    for line in process.stdout:
+        if "| learning" in line:
+            break
+    listening = {
+        connection.laddr.ip.removeprefix("::ffff:")
+        for each in submission.survivors()
+        for connection in each.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+    assert listening == {"127.0.0.1"}
+    os.killpg(process.pid, number)
+    printed = process.communicate(timeout=120)[0]
+    assert process.returncode == 128 + number, printed
+    assert "Add --resume" in printed and "Playing" not in printed
+    assert submission.survivors() == []
+    (path,) = latest_run(submission).checkpoints()
+    assert Checkpoint.open(path).state()["policy"]["optimizers"][0][0]["step"] > 0
+
+
+def test_after_kill_9_nothing_survives_and_the_run_goes_on(submission, wait_for):
+    process = submission.start("--train", ENDLESS, "--set=checkpoint_freq=7")
+    run = wait_until_saved(submission, process, wait_for)
+    process.kill()
+    wait_for(lambda: not submission.survivors(), seconds=60)
+
+    limit = Checkpoint.open(run.checkpoints()[-1]).steps + 128
+    status, printed = submission.run(
+        "--train", "--resume", "--debug", f"--set=stop.timesteps_total={limit}"
+    )
+    assert status == 0, printed
+    steps = [row["timesteps_total"] for row in read_metrics(run.path)]
+    assert steps == list(range(64, limit + 1, 64))
+
+
+def test_a_broken_plugin_names_its_file_and_line(submission):
+    submission.write("envs/typo.py", "register_env('typo', None)\nx = (\n")
+    submission.write("models/bad.py", "\nimport nothing_here\nregister_custom_model('bad', 0)\n")
+    submission.write("algorithms/twin.py", "register_trainable('BatchedPPO', 0)\n")
+    status, printed = submission.run(
+        "validate", "--set=env=typo", "--set=config.model.custom_model=bad"
+    )
+    assert status == 2 and "Traceback" not in printed
+    assert "envs/typo.py:2: SyntaxError" in printed
+    assert "models/bad.py:2: ModuleNotFoundError: No module named 'nothing_here'" in printed
+    assert re.search(r"algorithms/batched_ppo.py:\d+ and algorithms/twin.py:1. Rename", printed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("1 / 0", "algorithms/faulty.py:8: ZeroDivisionError"),
+        ("os.kill(os.getpid(), 9)", "the training process died"),
+    ],
+)
+def test_a_fault_in_the_trial_is_told_in_a_line(submission, fault, message):
+    submission.write(
+        "algorithms/faulty.py",
+        f"""\
+import os
+from procgen_kit.plugins.catalogue import register_callbacks
+from procgen_kit.runs.callbacks import Callbacks
+
+class Faulty(Callbacks):
+    def on_result(self, result):
+        if result["training_iteration"] == 2:
+            {fault}
+
+register_callbacks("faulty", Faulty)
+""",
+    )
+    status, printed = submission.run("--train", "--rollout", "--set=config.callbacks=faulty")
+    assert status == 1 and message in printed and "Traceback" not in printed, printed
+    assert re.search(r"Last good checkpoint: .*step-000000064.npz", printed)
+    assert submission.survivors() == []
+
+
+@pytest.mark.slow
+def test_the_smoke_experiment_shows_a_bar_on_a_terminal_and_ends_with_a_score(submission):
+    ours, theirs = pty.openpty()
+    variables = {"EXPERIMENT": "experiments/smoke.yaml", "TERM": "xterm", "COLUMNS": "120"}
+    command = [submission.path / "run.sh", "--train", "--rollout"]
+    shown = b""
+    with subprocess.Popen(command, env=submission.env | variables, stdout=theirs, cwd="/") as kit:
+        os.close(theirs)
+        with suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    assert kit.returncode == 0
+    assert re.search(r"━.*/1,024 steps \| learning \d+% \| [\d,]+ steps/s", shown.decode())
+    assert re.search(r"5 episodes: return .*, score ", shown.decode())
+
+
+@pytest.mark.slow
+def test_rllibs_ppo_trains_on_a_running_cluster_as_it_does_alone(submission, train, root):
+    code = (
+        "import ray; from procgen_kit.rllib.cluster import *\n"
+        "with ray_session(None, Path.cwd(), 1, 0):\n"
+        "    print(ray.get_runtime_context().gcs_address, flush=True); input()"
+    )
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a test's own"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=root, env=os.environ | token, **pipes
+    ) as cluster:
+        address = cluster.stdout.readline().strip()
+        status, printed = submission.run(
+            "--train", "--set=run=PPO", "--ray-address", address, **token
+        )
+        cluster.communicate("\n")
+    assert status == 0, printed
+    there, here = latest_run(submission), train("run=PPO").job.run
+    assert read_metrics(there.path)[-1]["learner"] == read_metrics(here.path)[-1]["learner"]
+
+
+def test_run_sh_passes_on_arguments_and_the_exit_status(submission):
+    assert submission.run("--rollout", "no such $file") == (
+        2,
+        "no such $file: no checkpoint here. Train first (./run.sh --train), "
+        "or name a checkpoint file or a run's folder.\n",
+    )
+    status, printed = submission.run("--resume")
+    assert status == 2 and "add --train or --rollout" in printed
+    assert "--restore" in submission.run("--train", "--help")[1]
+    assert not Path(submission.path, "outputs").exists()

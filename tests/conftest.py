@@ -1,0 +1,210 @@
+"""Fixtures for all the tests. They use the real engine, real RLlib and real processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from procgen_kit.rllib.environment import before_importing_ray
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too small to share out.
+for variable in ("EXPERIMENT", "CHECKPOINT", "EPISODES", "OUTPUTS_DIR", "PROCGEN_KIT_SUBMISSION"):
+    os.environ.pop(variable, None)
+before_importing_ray()
+
+settings.register_profile("kit", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("kit")
+
+ROOT = Path(__file__).resolve().parents[1]
+
+TINY = """\
+tiny:
+  run: BatchedPPO
+  stop:
+    timesteps_total: 256
+  config:
+    seed: 1
+    env_config:
+      env_name: starpilot
+    model:
+      custom_model_config: {channels: [4, 4], hidden_size: 16}
+    num_envs_per_env_runner: 4
+    rollout_fragment_length: 16
+    num_epochs: 2
+    minibatch_size: 32
+    num_gpus: 0
+    precision: fp32
+"""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """An experiment file that trains in a second."""
+    path = tmp_path / "tiny.yaml"
+    path.write_text(TINY)
+    return path
+
+
+@pytest.fixture(scope="session")
+def catalogue():
+    from procgen_kit.plugins.catalogue import Catalogue
+
+    return Catalogue(ROOT)
+
+
+@pytest.fixture
+def experiment_from(tiny, catalogue):
+    """`experiment_from("config.lr=0")` is the tiny experiment, checked, with those overrides."""
+    from procgen_kit.experiment.experiment import check
+    from procgen_kit.experiment.file import read_experiment, with_overrides
+
+    def make(*overrides, path=tiny):
+        name, document = read_experiment(path)
+        return check(name, with_overrides(document, overrides), catalogue)
+
+    return make
+
+
+@pytest.fixture
+def build(tiny, catalogue, tmp_path):
+    """`build(*overrides)` is a real RLlib algorithm for the tiny experiment, in this process."""
+    from procgen_kit.experiment.file import read_experiment
+    from procgen_kit.rllib.job import Job
+    from procgen_kit.rllib.training import build_here
+    from procgen_kit.runs.starting import Request, new_run, resumed_run
+
+    built = []
+
+    def make(*overrides, resume=False, restore=None):
+        request = Request(*read_experiment(tiny), list(overrides), tmp_path / "runs")
+        start = resumed_run(request, catalogue) if resume else new_run(request, catalogue, restore)
+        start.record(time.time())
+        checkpoint = start.checkpoint and start.checkpoint.path
+        job = Job(start.experiment, ROOT, start.run, start.seed, time.time(), checkpoint)
+        built.append(build_here(job))
+        return built[-1]
+
+    yield make
+    for algorithm in built:
+        algorithm.stop()
+
+
+@pytest.fixture
+def train(build):
+    """Like `build`, and trained to its end."""
+
+    def make(*overrides, **how):
+        algorithm = build(*overrides, **how)
+        while not algorithm.train()["done"]:
+            pass
+        return algorithm
+
+    return make
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Run a command in this process. Gives its exit status and all that it printed."""
+    from procgen_kit.cli.main import main
+
+    monkeypatch.setenv("OUTPUTS_DIR", str(tmp_path / "outputs"))
+
+    def run(*arguments):
+        capfd.readouterr()
+        try:
+            status = main([str(each) for each in arguments], submission=ROOT)
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capfd.readouterr())
+
+    return run
+
+
+class Submission:
+    """A copy of the starter kit that a test may edit, and whose real commands it may run."""
+
+    def __init__(self, path):
+        self.path = path
+        self.env = {**os.environ, "PROCGEN_KIT_VENV": sys.prefix, "PYTHONPATH": ""}
+        self._started = []
+        for name in ("procgen_kit", "evaluator", "models", "envs", "algorithms", "experiments"):
+            shutil.copytree(ROOT / name, path / name)
+        for pattern in ("aicrowd.json", "run.sh", "*.py", "pyproject.toml", "*.txt"):
+            for file in ROOT.glob(pattern):
+                shutil.copy(file, path)
+        self.write("experiments/tiny.yaml", TINY)
+        self.write("aicrowd.json", '{"experiment": "experiments/tiny.yaml"}')
+
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(text)
+
+    def start(self, *arguments, **variables):
+        process = psutil.Popen(
+            [self.path / "run.sh", *map(str, arguments)],
+            cwd=self.path,
+            env=self.env | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        self._started.append(process)
+        return process
+
+    def run(self, *arguments, **variables):
+        process = self.start(*arguments, **variables)
+        output, _ = process.communicate(timeout=600)
+        return process.returncode, output
+
+    def survivors(self):
+        """The processes still alive in the session of any command that was started."""
+        sessions, alive = {process.pid for process in self._started}, []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) in sessions and process.status() != "zombie":
+                    alive.append(process)
+        return alive
+
+
+@pytest.fixture
+def submission(tmp_path):
+    copy = Submission(tmp_path / "my submission")
+    yield copy
+    for process in copy.survivors():
+        with suppress(psutil.Error):
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def wait_for():
+    def wait(condition, seconds=300):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.05)
+        return result
+
+    return wait

@@ -1,0 +1,88 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from evaluator.games import library
+from evaluator.games.engine import LocalSource
+from evaluator.games.interface import BudgetSpent, RuleBroken
+from evaluator.games.settings import GAMES_BY_MODE, GameSettings
+from evaluator.rules.ranges import GAMES
+
+
+def source(seed=0, **options):
+    return LocalSource(np.random.SeedSequence(seed), **options)
+
+
+def test_the_games_are_the_engines_own():
+    assert list(GAMES) == library.load().env.ENV_NAMES
+
+
+@pytest.mark.parametrize("mode", GAMES_BY_MODE)
+def test_every_mode_that_is_accepted_runs(mode):
+    for game in GAMES_BY_MODE[mode]:
+        games = source().open(GameSettings(env_name=game, distribution_mode=mode), 2)
+        frames, _, _ = games.step([4, 4])
+        assert frames.shape == (2, 64, 64, 3) and frames.dtype == np.uint8 and frames.any()
+
+
+def test_a_mode_that_would_abort_the_engine_is_refused():
+    with pytest.raises(ValueError, match="bigfish has no memory distribution_mode"):
+        GameSettings(env_name="bigfish", distribution_mode="memory")
+
+
+def test_episodes_are_recorded_by_slot_across_engines():
+    account, rng = source(), np.random.default_rng(0)
+    engines = [account.open(GameSettings(env_name="starpilot"), count) for count in (1, 3)]
+    totals, lengths, expected = np.zeros(4), np.zeros(4, int), []
+    for _ in range(300):
+        steps = [games.step(rng.integers(15, size=games.count)) for games in engines]
+        totals += np.concatenate([step.rewards for step in steps])
+        lengths += 1
+        for slot in np.flatnonzero(np.concatenate([step.ends for step in steps])):
+            expected.append((slot, totals[slot], lengths[slot]))
+            totals[slot] = lengths[slot] = 0
+    assert any(raw_return > 0 for _, raw_return, _ in expected)
+    assert [(e.slot, e.raw_return, e.steps) for e in account.take_episodes()] == expected
+    assert (account.steps, account.take_episodes()) == (1200, [])
+
+
+def test_the_step_that_would_pass_the_limit_is_not_taken():
+    account = source(step_limit=10)
+    games = account.open(GameSettings(env_name="bigfish"), 4)
+    games.step([0] * 4), games.step([0] * 4)
+    with pytest.raises(BudgetSpent):
+        games.step([0] * 4)
+    assert (account.steps, account.budget().steps) == (8, 2)
+
+
+@pytest.mark.parametrize("actions", [[-1, 0], [0, 15], [0.0, 1.0], [0], [2**32, 0]])
+def test_a_bad_action_is_refused(actions):
+    with pytest.raises(RuleBroken, match="action"):
+        source().open(GameSettings(env_name="bigfish"), 2).step(actions)
+
+
+def test_a_reset_in_mid_episode_is_refused():
+    games = source().open(GameSettings(env_name="bigfish"), 1)
+    games.reset(), games.step([4])
+    with pytest.raises(RuleBroken, match="mid-episode"):
+        games.reset()
+
+
+def test_levels_follow_the_seed_and_threads_change_nothing():
+    def frames(seed, threads):
+        games = source(seed, threads=threads).open(GameSettings(env_name="maze"), 4)
+        return games.step([1] * 4).frames.tobytes()
+
+    assert frames(1, threads=0) == frames(1, threads=2) != frames(2, threads=0)
+
+
+def test_a_users_own_procgen_is_preferred(root, tmp_path):
+    (tmp_path / "procgen" / ".build").mkdir(parents=True)
+    (tmp_path / "procgen" / "__init__.py").touch()
+    (tmp_path / "procgen" / ".build" / "libenv.so").write_bytes(b"abc")
+    code = "from evaluator.games.library import *; print(library_hash())"
+    path = {"PYTHONPATH": f"{tmp_path}:{root}"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=path, text=True)
+    assert printed.startswith("ba7816bf8f01cfea")  # The SHA-256 of "abc".

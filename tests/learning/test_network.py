@@ -1,0 +1,124 @@
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from models.impala_cnn_torch import Impala, ImpalaOptions, Stage
+from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.learning.hardware import Tuning, choose_tuning, resources
+from procgen_kit.learning.network import Network
+
+CPU = torch.device("cpu")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def settings(**keys):
+    return AlgorithmSettings(env_config={"env_name": "maze"}, **keys)
+
+
+def network_for(model, tuning, device=CPU):
+    return Network(model, lambda columns: model(columns["obs"]), device, tuning)
+
+
+def gradient(model):
+    return torch.cat([weight.grad.reshape(-1).cpu() for weight in model.parameters()])
+
+
+@pytest.mark.parametrize(
+    ("tuning", "device", "tolerance"),
+    [
+        (Tuning(micro_batch_size=1), "cpu", 1e-5),
+        (Tuning(micro_batch_size=7), "cpu", 1e-5),  # The last piece is short.
+        (Tuning(micro_batch_size=99, channels_last=False), "cpu", 1e-5),
+        (Tuning(micro_batch_size=7, bf16=True), "cpu", 0.1),
+        pytest.param(Tuning(), "cuda", 0.02, marks=needs_cuda),
+    ],
+)
+def test_the_tuned_gradient_is_the_plain_one(tuning, device, tolerance):
+    torch.manual_seed(0)
+    plain = Impala((16, 16, 3), 15, ImpalaOptions(channels=(8, 8), hidden_size=16))
+    tuned = copy.deepcopy(plain).to(device)
+    frames, targets = torch.randint(256, (24, 16, 16, 3), dtype=torch.uint8), torch.rand(24) + 1
+    logits, values = plain(frames)
+    expected = ((values - targets) ** 2 + logits.logsumexp(-1)).mean()
+    expected.backward()
+
+    network = network_for(tuned, tuning, torch.device(device))
+
+    def loss(columns):
+        logits, values = network(columns)
+        return {"total_loss": (values - columns["targets"]) ** 2 + logits.logsumexp(-1)}
+
+    for _ in range(2):  # Gradients must not pile up across minibatches.
+        means = network.backward(loss, network.load({"obs": frames, "targets": targets}))
+    assert means["total_loss"].item() == pytest.approx(expected.item(), rel=tolerance)
+    assert (gradient(tuned) - gradient(plain)).norm() < tolerance * gradient(plain).norm()
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_each_epoch_sees_every_row_once(shuffle):
+    torch.manual_seed(0)
+    batch = {"row": torch.arange(50), "obs": {"twice": 2 * torch.arange(50)}}
+    found = list(network_for(nn.Identity(), Tuning()).minibatches(batch, 16, 2, shuffle))
+    first, second = torch.cat([each["row"] for each in found]).view(2, 50).tolist()
+    assert [len(each["row"]) for each in found] == [13, 13, 12, 12] * 2
+    assert sorted(first) == sorted(second) == list(range(50)) != first
+    assert (first != second) == shuffle
+    assert all(torch.equal(each["obs"]["twice"], 2 * each["row"]) for each in found)
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
+
+    def forward(self, x):
+        out = self.layers(x)
+        return out, out[:, 0]
+
+
+def test_acting_is_in_evaluation_mode_and_learning_is_not():
+    network, rows = network_for(Noisy(), Tuning()), np.random.default_rng(0).random((8, 4), "f")
+    network.backward(lambda c: {"total_loss": network(c)[1]}, network.load({"obs": rows}))
+    assert network.model.layers[1].num_batches_tracked == 1
+    among_others, alone = network.act({"obs": rows})[0][:1], network.act({"obs": rows[:1]})[0]
+    torch.testing.assert_close(among_others, alone)
+
+
+def test_a_model_with_batch_norm_is_never_split():
+    assert choose_tuning(settings(micro_batch_size=8), Noisy(), CPU).micro_batch_size is None
+    assert choose_tuning(settings(micro_batch_size=8), nn.Linear(1, 1), CPU).micro_batch_size == 8
+
+
+def test_bf16_is_chosen_only_where_the_cpu_has_it():
+    in_hardware = bool({"avx512_bf16", "amx_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
+    assert choose_tuning(settings(), Noisy(), CPU).bf16 == in_hardware
+    assert not choose_tuning(settings(precision="fp32"), Noisy(), CPU).bf16
+
+
+def test_an_experiment_never_asks_for_more_than_the_machine_has():
+    assert resources(settings(num_cpus_for_main_process=8, num_gpus=1), cpus=2, gpus=0) == (2, 0)
+    assert resources(settings(num_cpus_for_main_process=3), cpus=4, gpus=2) == (3, 1)
+    assert resources(settings(num_cpus_for_main_process=1, num_gpus=0), cpus=4, gpus=1) == (1, 0)
+
+
+def test_the_baselines_network_has_its_size_and_initial_weights():
+    torch.manual_seed(0)
+    model = Impala((64, 64, 3), 15, ImpalaOptions())
+    assert sum(weight.numel() for weight in model.parameters()) == 626_256
+    assert not any(p.any() for name, p in model.named_parameters() if "bias" in name)
+    glorot_bound = (6 / (2048 + 256)) ** 0.5
+    assert model.hidden.weight.abs().max().item() == pytest.approx(glorot_bound, rel=1e-3)
+    head = model.policy_head.weight / 0.01
+    torch.testing.assert_close(head @ head.T, torch.eye(15), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("side", "padding"), [(8, (0, 1)), (7, (1, 1))])
+def test_pooling_pads_as_tensorflow_does(side, padding):
+    stage, x = Stage(1, 1), torch.randn(1, 1, side, side)
+    stage.conv, stage.blocks = nn.Identity(), nn.Identity()
+    padded = nn.functional.pad(x, padding * 2, value=-torch.inf)
+    assert torch.equal(stage(x), nn.functional.max_pool2d(padded, 3, 2))

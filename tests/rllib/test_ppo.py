@@ -1,0 +1,143 @@
+"""Both PPOs, as real RLlib algorithms on a real game."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.ppo.ppo_torch_policy import PPOTorchPolicy
+from ray.rllib.policy.sample_batch import SampleBatch
+from ray.rllib.policy.torch_policy import TorchPolicy
+from torch.distributions import Categorical
+
+from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.sampling.sampler import Cursor
+
+both = pytest.mark.parametrize("run", ["run=BatchedPPO", "run=PPO"])
+
+
+def weights(algorithm):
+    return torch.cat([w.detach().reshape(-1) for w in algorithm.get_policy().model.parameters()])
+
+
+def plain_update(network, batch, epochs, lr):
+    """The recipe, one step at a time, on the whole batch. Returns each epoch's loss."""
+    envs, rows = 4, len(batch["actions"])
+    gains = np.zeros(rows)
+    for i in reversed(range(rows)):
+        goes_on, last = not batch["terminateds"][i], i + envs >= rows
+        following = batch["values_bootstrapped"][i] if last else batch["vf_preds"][i + envs]
+        error = batch["rewards"][i] + 0.999 * goes_on * following - batch["vf_preds"][i]
+        gains[i] = error + (0 if last else 0.999 * 0.95 * goes_on * gains[i + envs])
+    targets, gains = gains + batch["vf_preds"], (gains - gains.mean()) / (gains.std() + 1e-8)
+
+    adam, totals = torch.optim.Adam(network.parameters(), lr=lr, eps=1e-5), []
+    for _ in range(epochs):
+        total = 0
+        for i, (logits, value) in enumerate(zip(*network(torch.tensor(batch["obs"])), strict=True)):
+            new = Categorical(logits=logits)
+            old = Categorical(logits=torch.tensor(batch["action_dist_inputs"][i]))
+            ratio = new.probs[batch["actions"][i]] / old.probs[batch["actions"][i]]
+            gain, target, old_value = map(float, (gains[i], targets[i], batch["vf_preds"][i]))
+            policy_loss = max(-gain * ratio, -gain * min(max(ratio, 0.8), 1.2))
+            held = min(max(value, old_value - 0.2), old_value + 0.2)
+            value_loss = 0.5 * max((value - target) ** 2, (held - target) ** 2)
+            total += (policy_loss + 0.5 * value_loss - 0.01 * new.entropy()) / rows
+        adam.zero_grad()
+        total.backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+        adam.step()
+        totals.append(total.item())
+    return totals
+
+
+def test_the_whole_update_is_the_recipes(build):
+    algorithm = build(
+        *("config.rollout_fragment_length=12", "config.minibatch_size=48"),
+        *("config.num_epochs=4", "config.micro_batch_size=20", "config.lr=5e-3"),
+    )
+    assert isinstance(algorithm, Algorithm) and isinstance(algorithm.get_policy(), TorchPolicy)
+    batch, rng = (
+        {key: value.copy() for key, value in algorithm.sample().items()},
+        np.random.default_rng(0),
+    )
+    # So short a batch has no ends and no rewards, and the policy would not reach its clip.
+    batch["terminateds"], batch["rewards"] = rng.random(48) < 0.2, rng.random(48, "f")
+    batch["action_dist_inputs"] += rng.normal(0, 0.2, (48, 15)).astype("f")
+    network = algorithm.get_policy().model.network
+    plain, before = copy.deepcopy(network), weights(algorithm)
+
+    totals = plain_update(plain, batch, epochs=4, lr=5e-3)
+    stats = algorithm.get_policy().learn_on_batch(SampleBatch(batch))["learner_stats"]
+
+    assert stats["total_loss"] == pytest.approx(np.mean(totals), rel=1e-4)
+    assert 0.1 < stats["clip_fraction"] < 0.9 and stats["grad_gnorm"] > 0.5
+    expected = torch.cat([weight.detach().reshape(-1) for weight in plain.parameters()])
+    assert (weights(algorithm) - expected).norm() < 0.01 * (before - expected).norm()
+
+
+def test_rllibs_ppo_clips_the_values_move_and_not_its_error(build):
+    algorithm = build("run=PPO", "config.vf_clip_param=0.2")
+    policy = algorithm.get_policy()
+    assert isinstance(policy, PPOTorchPolicy)
+    inputs = Cursor(algorithm.env).inputs
+    frames = torch.tensor(inputs["obs"])
+    logits, values = policy.act(inputs)
+
+    def learn(old_values):
+        columns = {"obs": frames, "actions": torch.zeros(4).long(), "advantages": torch.zeros(4)}
+        columns |= {"action_dist_inputs": logits, "action_logp": logits.log_softmax(-1)[:, 0]}
+        columns |= {"vf_preds": old_values, "value_targets": values + 10}
+        policy.model.zero_grad()
+        policy.loss(policy.model, policy.dist_class, SampleBatch(columns)).backward()
+        head = policy.model.network.value_head
+        return policy.model.tower_stats["mean_vf_loss"].item(), head.bias.grad.item()
+
+    assert learn(values) == pytest.approx((100, -20), rel=1e-4)
+    assert learn(values - 1) == pytest.approx((10.8**2, 0), abs=1e-3)
+
+
+@both
+def test_a_learning_rate_scheduled_to_0_stops_the_weights(build, run):
+    algorithm = build(run, "config.lr_schedule=[[0, 1e-3], [128, 0]]")
+    moved = []
+    for _ in range(4):
+        before = weights(algorithm)
+        algorithm.train()
+        moved.append(not torch.equal(before, weights(algorithm)))
+    assert moved == [True, True, False, False]
+    rates = [row["learner"]["cur_lr"] for row in read_metrics(algorithm.job.run.path)]
+    assert rates == pytest.approx([1e-3, 5e-4, 0, 0])
+
+
+@both
+def test_schedules_can_follow_the_clock(train, run):
+    algorithm = train(
+        run, "config.schedule_by=seconds", "config.entropy_coeff_schedule=[[0, 0], [1e4, 1]]"
+    )
+    *_, earlier, last = read_metrics(algorithm.job.run.path)
+    now = last["learner"]["entropy_coeff"] * 1e4
+    assert earlier["time_total_s"] <= now <= last["time_total_s"]
+
+
+@both
+def test_the_same_seed_gives_the_same_run(train, run):
+    first, again, other = (train(run, f"config.seed={seed}") for seed in (1, 1, 2))
+    assert torch.equal(weights(first), weights(again))
+    assert not torch.equal(weights(first), weights(other))
+
+
+@both
+def test_metrics_have_their_usual_names_in_json_and_tensorboard(train, run):
+    run_folder = train(run, "stop.timesteps_total=640").job.run.path
+    rows = read_metrics(run_folder)
+    assert [row["timesteps_total"] for row in rows] == list(range(64, 641, 64))
+    last = rows[-1]
+    assert last["episodes_total"] > 0
+    assert last["score"] == pytest.approx((last["episode_reward_mean"] - 2.5) / 61.5)
+    names = ("kl", "entropy", "clip_fraction", "vf_explained_var", "grad_gnorm", "cur_lr")
+    assert all(isinstance(last["learner"][name], float) for name in names)
+    assert last["learner"]["kl"] > 0
+    (events,) = run_folder.glob("events.out.tfevents.*")
+    assert events.read_bytes().count(b"learner/clip_fraction") == 10

@@ -1,0 +1,197 @@
+from collections import Counter
+
+import gym
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+from envs.procgen_env_wrapper import ProcgenEnvWrapper
+from evaluator.documents.errors import InputError
+from evaluator.games.engine import LocalSource
+from evaluator.games.interface import BudgetSpent
+from evaluator.games.settings import LEVELS
+from procgen_kit.experiment.settings import EnvConfig
+from procgen_kit.learning.network import count_rows
+from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
+from procgen_kit.sampling.building import (
+    build_env,
+    describe_path,
+    load_wrapper_states,
+    wrapper_states,
+)
+from procgen_kit.sampling.episodes import play
+from procgen_kit.sampling.rewards import ClipRewards, NormaliseRewards
+from procgen_kit.sampling.sampler import Sampler
+from procgen_kit.sampling.single import ProcgenEnv
+from procgen_kit.sampling.unseen import unseen_levels
+
+SEED = 3
+
+
+def opened(creator=BatchedProcgen, count=4, limit=np.inf, **config):
+    source = LocalSource(np.random.SeedSequence(SEED), limit)
+    config = EnvConfig(**{"env_name": "starpilot", **config})
+    return build_env(creator, config, source, count, rollout=False), source
+
+
+def at_random(inputs):
+    count = count_rows(inputs)
+    return torch.zeros(count, 15), torch.rand(count)
+
+
+def sampler_of(env, act=at_random):
+    torch.manual_seed(0)
+    return Sampler(env, act, lambda done: None)
+
+
+def test_rewards_are_divided_by_the_deviation_of_every_discounted_return_so_far():
+    raw, scaled = opened()[0], ClipRewards(NormaliseRewards(opened()[0], gamma=0.99), 10)
+    rng, returns, history, clipped, ended = np.random.default_rng(0), [0.0] * 4, [], 0, 0
+    for _ in range(300):
+        actions = rng.integers(15, size=4)
+        _, rewards, ends = raw.step(actions)
+        returns = [0.99 * before + float(r) for before, r in zip(returns, rewards, strict=True)]
+        history += returns
+        # The stream starts with a sample of mean 0 and variance 1, of weight 1e-4.
+        weight = len(history) + 1e-4
+        mean = sum(history) / weight
+        variance = (sum((x - mean) ** 2 for x in history) + 1e-4 * (1 + mean**2)) / weight
+        expected = rewards / np.sqrt(variance + 1e-8)
+        returns = [0.0 if end else each for each, end in zip(returns, ends, strict=True)]
+        np.testing.assert_allclose(scaled.step(actions)[1], np.minimum(expected, 10), rtol=1e-5)
+        clipped, ended = clipped + (expected > 10).sum(), ended + ends.sum()
+    assert clipped and ended
+
+
+def test_a_batch_is_what_the_engine_gave_in_order_across_batches():
+    def brightness(inputs):
+        return at_random(inputs)[0], torch.tensor(inputs["obs"].mean((1, 2, 3)), dtype=torch.float)
+
+    sampler, twin = sampler_of(opened()[0], brightness), opened()[0]
+    frames, starts, previous, ended = twin.reset(), np.ones(4, bool), np.zeros(4), 0
+    for _ in range(2):
+        batch = sampler.sample(80)
+        assert batch["obs"].shape == (80, 4, 64, 64, 3) and batch["obs"].dtype == np.uint8
+        for t in range(80):
+            assert (batch["obs"][t] == frames).all()
+            assert (batch["episode_starts"][t] == starts).all()
+            assert (batch["prev_actions"][t] == previous).all()
+            np.testing.assert_allclose(batch["vf_preds"][t], frames.mean((1, 2, 3)), rtol=1e-6)
+            frames, rewards, starts = twin.step(batch["actions"][t])
+            previous, ended = batch["actions"][t] * ~starts, ended + starts.sum()
+            assert (batch["rewards"][t] == rewards).all()
+            assert (batch["terminateds"][t] == starts).all()
+            following = batch["values_bootstrapped"][t]
+            np.testing.assert_allclose(following, frames.mean((1, 2, 3)), rtol=1e-6)
+    assert ended
+
+
+def test_a_batch_is_cut_short_when_the_steps_run_out():
+    sampler = sampler_of(opened(limit=22)[0])
+    assert sampler.sample(16)["rewards"].shape == (5, 4)
+    with pytest.raises(BudgetSpent):
+        sampler.sample(16)
+
+
+def test_each_env_plays_its_fixed_share_however_short_the_others_episodes():
+    env, source = opened()
+    ended, asked = [], []
+    source.on_step = lambda games, step: ended.extend(np.flatnonzero(step.ends))
+
+    def act(inputs):
+        asked.append(count_rows(inputs))
+        return at_random(inputs)
+
+    episodes = play(env, source, act, 30, seed=np.random.SeedSequence(0))
+    assert Counter(episode.slot for episode in episodes) == {0: 8, 1: 8, 2: 7, 3: 7}
+    assert Counter(ended[:30]) != Counter(episode.slot for episode in episodes)
+    assert (asked[0], asked[-1]) == (4, 1)  # Finished envs cost the network nothing.
+
+
+class OldStyle(gym.Wrapper):
+    """Gives signed observations in a Dict, inflates rewards, and counts its steps."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.count = 0
+        frame = gym.spaces.Box(-128, 127, (64, 64, 3), np.int16)
+        self.observation_space = gym.spaces.Dict({"frame": frame})
+
+    def reset(self):
+        return {"frame": self.env.reset().astype(np.int16) - 128}
+
+    def step(self, action):
+        frame, reward, done, info = self.env.step(action)
+        self.count += 1
+        return {"frame": frame.astype(np.int16) - 128}, reward + 100, done, info
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def old_style(config):
+    return gym.Wrapper(OldStyle(ProcgenEnvWrapper(config)))
+
+
+def test_an_old_gym_wrapper_works_on_the_slower_path_and_cannot_change_returns():
+    env, source = opened(old_style, count=2)
+    batch = sampler_of(env).sample(200)
+    assert "slower path" in describe_path(env) and "batched path" in describe_path(opened()[0])
+    assert isinstance(env.observation_space, gymnasium.spaces.Dict)
+    assert batch["obs"]["frame"].shape == (200, 2, 64, 64, 3) and batch["obs"]["frame"].min() < 0
+    episodes = source.take_episodes()
+    assert len(episodes) == batch["terminateds"].sum() > 0
+    assert batch["rewards"].min() >= 100 > max(episode.raw_return for episode in episodes)
+    assert (batch["obs"]["frame"][0, 0] != batch["obs"]["frame"][0, 1]).any()
+
+
+def test_a_gymnasium_wrapper_is_reset_at_each_episodes_end():
+    env, _ = opened(lambda c: gymnasium.wrappers.FrameStackObservation(ProcgenEnv(c), 2), count=2)
+    batch = sampler_of(env).sample(200)
+    opening = batch["obs"][batch["episode_starts"]]
+    assert len(opening) > 2 and (opening[:, 0] == opening[:, 1]).all()
+    assert (batch["obs"][:, :, 0] != batch["obs"][:, :, 1]).any()
+
+
+def test_wrappers_state_carries_over_to_any_number_of_envs():
+    env, _ = opened(old_style, count=2)
+    sampler_of(env).sample(5)
+    more, _ = opened(old_style, count=3)
+    load_wrapper_states(more, wrapper_states(env))
+    assert wrapper_states(more) == {"OldStyle": [{"count": 5}] * 3}
+
+
+def test_a_creator_gets_its_own_filled_in_copy_on_each_call():
+    seen = []
+
+    def creator(config):
+        seen.append((config.pop("rollout"), config["mine"].pop(), config["return_min"]))
+        assert (config["return_blind"], config["return_max"]) == (-1.5, 32.4)
+        return ProcgenEnv(config)
+
+    opened(creator, count=3, env_name="fruitbot", mine=["kept"], return_min=0)
+    assert seen == [(False, "kept", -12)] * 3
+
+
+@pytest.mark.parametrize(
+    "creator",
+    [
+        lambda config: gymnasium.make("CartPole-v1"),
+        lambda config: gym.Wrapper(BatchedProcgen(config)),
+        lambda config: BatchedProcgen(config) and BatchedWrapper(BatchedProcgen(config)),
+    ],
+)
+def test_a_creator_that_does_not_wrap_the_kits_games_once_is_refused(creator):
+    with pytest.raises(InputError, match="the env creator opened"):
+        opened(creator)
+
+
+@pytest.mark.parametrize("start", [0, 5, LEVELS - 200])
+def test_unseen_levels_miss_the_training_levels(start):
+    test = unseen_levels(EnvConfig(env_name="maze", start_level=start, num_levels=200)).game
+    assert test.start_level >= start + 200 or test.start_level + test.num_levels <= start
+    assert test.num_levels > 1e9

@@ -1,0 +1,76 @@
+"""Imports run one way, and the heavy ones are late."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+ROOMS = {
+    "evaluator": ["documents", "rules", "games", "scoring"],
+    "procgen_kit": [
+        *("install", "plugins", "experiment", "learning", "sampling"),
+        *("runs", "rllib", "reports", "cli"),
+    ],
+}
+PLUGINS = ("models", "envs", "algorithms")
+HEAVY = ("ray", "torch", "tensorflow")
+
+
+def imports(folder):
+    """(file, module) for every import, at any depth, in the files beneath `folder`."""
+    found = []
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                found += [(path, alias.name) for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                found += [(path, f"{node.module}.{alias.name}") for alias in node.names]
+    assert found
+    return found
+
+
+def offenders(folder, forbidden):
+    prefixes = tuple(f"{name}." for name in forbidden)
+    return [(path, name) for path, name in imports(folder) if f"{name}.".startswith(prefixes)]
+
+
+def test_the_judge_needs_no_learning_library_and_nothing_of_the_kit(root):
+    assert offenders(root / "evaluator", [*HEAVY, "procgen_kit", *PLUGINS]) == []
+
+
+def test_the_kit_imports_no_plugin(root):
+    assert offenders(root / "procgen_kit", PLUGINS) == []
+
+
+@pytest.mark.parametrize("folder", PLUGINS)
+def test_plugins_keep_out_of_the_judge(root, folder):
+    assert offenders(root / folder, ["evaluator"]) == []
+
+
+@pytest.mark.parametrize("package", ROOMS)
+def test_a_room_imports_only_the_rooms_before_it(root, package):
+    rooms = ROOMS[package]
+    assert {path.parent.name for path in (root / package).glob("*/__init__.py")} == set(rooms)
+    for i, room in enumerate(rooms):
+        assert offenders(root / package / room, [f"{package}.{r}" for r in rooms[i + 1 :]]) == []
+
+
+def test_only_one_room_touches_rllib(root):
+    rooms = {path.parent.name for path, _ in offenders(root / "procgen_kit", ["ray.rllib"])}
+    assert rooms == {"rllib"}
+
+
+def test_the_command_line_loads_without_ray_or_torch(root):
+    code = f"import sys, procgen_kit.cli.main; print(set({HEAVY}) & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True) == "set()\n"
+
+
+@pytest.mark.slow
+def test_a_torch_experiment_does_not_import_tensorflow_though_it_is_installed(root):
+    code = (
+        "import importlib.util, sys; from procgen_kit.cli.main import main; main(['validate']);"
+        "print(bool(importlib.util.find_spec('tensorflow')), 'tensorflow' in sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
+    assert output.splitlines()[-1] == "True False"

@@ -1,0 +1,66 @@
+"""The manual's examples run, and its lists are whole."""
+
+import importlib
+import re
+
+import pytest
+
+from algorithms.batched_ppo import PPOSettings
+from algorithms.rllib_ppo import StockPPOSettings
+from evaluator.games.settings import GameSettings
+from procgen_kit.experiment.experiment import Outline, Stop
+
+
+@pytest.fixture
+def with_examples(submission, root):
+    page = (root / "docs/plugins.md").read_text()
+    for name, text in re.findall(r"```\w+\n# (\S+/\S+)\n(.*?)```", page, re.DOTALL):
+        submission.write(name, text)
+    return submission
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        "less_sky",
+        pytest.param("death_penalty", marks=pytest.mark.slow),
+        pytest.param("grey", marks=pytest.mark.slow),
+    ],
+)
+def test_the_plugins_page_trains_and_rolls_out(with_examples, env):
+    status, printed = with_examples.run(
+        "--train", "--rollout", "-f", "experiments/mine.yaml", "--debug", f"--set=env={env}"
+    )
+    assert status == 0, printed
+    assert "Reinforce with small_cnn" in printed and "5 episodes: return" in printed
+    (metrics,) = with_examples.path.glob("outputs/mine/*/metrics.jsonl")
+    assert metrics.read_text().count('"mean_value"') == 4
+
+
+def test_every_key_is_described(root):
+    page = (root / "docs/experiments.md").read_text()
+    kinds = (Outline, Stop, GameSettings, PPOSettings, StockPPOSettings)
+    keys = {key for kind in kinds for key in kind.key_names()}
+    assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", page)] == []
+
+
+def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):
+    rows = re.findall(
+        r"^\| `(\w+\.[\w.]+)` \| (.*) \|$", (root / "docs/reference.md").read_text(), re.M
+    )
+    public = {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
+    assert all(hasattr(importlib.import_module(module), name) for module, name in public)
+
+    sources = [
+        path for folder in ("models", "envs", "algorithms") for path in root.glob(f"{folder}/*.py")
+    ]
+    text = "\n".join(path.read_text() for path in [*sources, root / "docs/plugins.md"])
+    lines = re.findall(r"^from (procgen_kit\.\w+\.\w+) import ([\w, ]+)", text, re.M)
+    used = {(module, name.strip()) for module, names in lines for name in names.split(",")}
+    assert used and used <= public
+
+
+def test_links_lead_somewhere(root):
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page}: {target}"
