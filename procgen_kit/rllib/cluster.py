@@ -37,7 +37,7 @@ def ray_session(address: str | None, submission: Path, cpus: int, gpus: int) -> 
             _join(address, submission)
         else:
             stack.enter_context(mock.patch.dict(os.environ, worker_variables(submission)))
-            _start(scratch, cpus, gpus)
+            _start(scratch, stack.enter_context(_doomed_process_group(scratch)), cpus, gpus)
         stack.callback(_shut_down, older)
         yield scratch
 
@@ -52,11 +52,21 @@ def _join(address: str, submission: Path) -> None:
         ) from None
 
 
-def _start(scratch: str, cpus: int, gpus: int) -> None:
+@contextmanager
+def _doomed_process_group(scratch: str) -> Iterator[int]:
+    """A process group that is killed when this process lets go of it, by `kill -9` too.
+
+    Left alone, some of Ray's processes outlive their driver by over a minute. In a group of its
+    own, Ray also misses the SIGTERM that `timeout` sends to the whole command, and lives to save.
+    """
+    at_end_of_input = ["sh", "-c", 'read -r _; rm -rf -- "$0"; kill -KILL 0', scratch]
+    with subprocess.Popen(at_end_of_input, stdin=subprocess.PIPE, process_group=0) as leader:
+        yield leader.pid
+
+
+def _start(scratch: str, group: int, cpus: int, gpus: int) -> None:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Or Ray writes one to ~/.ray.
-    # In a process group of their own, Ray's processes miss the SIGTERM that `timeout` or a closing
-    # terminal sends to the whole command, and so live to save. They still die with this process.
-    apart = functools.partial(subprocess.Popen, process_group=0)
+    apart = functools.partial(subprocess.Popen, process_group=group)
     with mock.patch.object(services, "ConsolePopen", apart):
         ray.init(
             "local",

@@ -110,7 +110,7 @@ def test_after_kill_9_nothing_survives_and_the_run_goes_on(submission, wait_for)
     process = submission.start("--train", ENDLESS, "--set=checkpoint_freq=7")
     run = wait_until_saved(submission, process, wait_for)
     process.kill()
-    wait_for(lambda: not submission.survivors(), seconds=60)
+    wait_for(lambda: not submission.survivors(), seconds=30)
 
     limit = Checkpoint.open(run.checkpoints()[-1]).steps + 128
     status, printed = submission.run(
