@@ -14,7 +14,7 @@ from torch import Tensor
 
 from procgen_kit.experiment.settings import AlgorithmSettings, Fraction, Schedule
 from procgen_kit.learning import losses
-from procgen_kit.learning.advantages import advantages, explained_variance, standardised
+from procgen_kit.learning.advantages import advantages, explained_variance, standardized
 from procgen_kit.learning.network import Columns, averaged, clip_gradients
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.rllib.batched import BatchedAlgorithm
@@ -66,7 +66,7 @@ class PPOPolicy(BatchedPolicy):
             batch, s.minibatch_size, s.num_epochs, s.shuffle_batch_per_epoch
         ):
             if s.standardize_advantages:
-                minibatch["advantages"] = standardised(minibatch["advantages"])
+                minibatch["advantages"] = standardized(minibatch["advantages"])
             stats = self.network.backward(self.losses, minibatch)
             stats["grad_gnorm"] = clip_gradients(self.model, s.grad_clip)
             self.adam.step()

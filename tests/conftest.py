@@ -90,7 +90,6 @@ def experiment_from(tiny, catalogue):
 @pytest.fixture
 def build(tiny, catalogue, tmp_path):
     """`build(*overrides)` is a real RLlib algorithm for the tiny experiment, in this process."""
-    from procgen_kit.experiment.file import read_experiment
     from procgen_kit.rllib.job import Job
     from procgen_kit.rllib.training import build_here
     from procgen_kit.runs.starting import Request, new_run, resumed_run
@@ -98,7 +97,7 @@ def build(tiny, catalogue, tmp_path):
     built = []
 
     def make(*overrides, resume=False, restore=None):
-        request = Request(*read_experiment(tiny), list(overrides), tmp_path / "runs")
+        request = Request(tiny, None, list(overrides), tmp_path / "runs")
         start = resumed_run(request, catalogue) if resume else new_run(request, catalogue, restore)
         start.record(time.time())
         checkpoint = start.checkpoint and start.checkpoint.path

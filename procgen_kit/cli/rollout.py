@@ -9,18 +9,12 @@ examples:
 import argparse
 import os
 import secrets
-import time
 from pathlib import Path
 
-from evaluator import __version__
-from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
-from evaluator.games.library import library_hash
 from procgen_kit.cli import arguments
 from procgen_kit.cli.arguments import shown
 from procgen_kit.cli.display import Display
-from procgen_kit.experiment.experiment import Experiment, check
-from procgen_kit.experiment.file import with_overrides
 from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.runs.checkpoints import Checkpoint
@@ -28,11 +22,6 @@ from procgen_kit.runs.folder import dated_names, find_checkpoint
 from procgen_kit.runs.rollouts import Rollout
 
 _DEFAULT_EPISODES = 5
-_ALL_LEVELS = [
-    "config.env_config.num_levels=0",
-    "config.env_config.start_level=0",
-    "config.env_config.use_sequential_levels=false",
-]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a checkpoint or a run's folder (default: $CHECKPOINT, or the experiment's latest)",
     )
     add_play_arguments(parser)
+    parser.add_argument(
+        "--seed", type=arguments.whole, metavar="N", help="fixes the levels and actions played"
+    )
+    parser.add_argument("--debug", action="store_true", help="let errors keep their tracebacks")
     arguments.add_overrides(parser)
     arguments.add_experiment(parser)
 
@@ -63,9 +56,6 @@ def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--video-dir", type=Path, metavar="DIR", help="film up to 8 episodes, as MP4"
     )
-    parser.add_argument(
-        "--seed", type=arguments.whole, metavar="N", help="fixes the levels and actions played"
-    )
     actions = parser.add_mutually_exclusive_group()
     actions.add_argument(
         "--temperature",
@@ -83,7 +73,7 @@ def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
 
 
 def first_play_argument(options: argparse.Namespace) -> str | None:
-    names = ("episodes", "steps", "out", "video_dir", "seed", "temperature")
+    names = ("episodes", "steps", "out", "video_dir", "temperature")
     given = (name for name in names if getattr(options, name) is not None)
     return next((f"--{name.replace('_', '-')}" for name in given), None)
 
@@ -117,8 +107,9 @@ def play(
 ) -> None:
     checkpoint = Checkpoint.open(path)
     print(f"Playing {shown(path)}, trained for {checkpoint.steps:,} steps", flush=True)
-    document = with_overrides(Document(checkpoint.experiment, str(path)), _ALL_LEVELS + overrides)
-    result = _played(checkpoint, check(checkpoint.name, document, catalogue), options, catalogue)
+    result = _played(checkpoint, overrides, options, catalogue)
+    if options.video_dir:
+        print(f"The videos are in {options.video_dir}")
     game, count = result.game, len(result.returns)
     print(
         f"{game.env_name} ({game.distribution_mode}, {game.levels}), {count:,} episodes: "
@@ -134,47 +125,27 @@ def play(
 
 
 def _played(
-    checkpoint: Checkpoint,
-    experiment: Experiment,
-    options: argparse.Namespace,
-    catalogue: Catalogue,
+    checkpoint: Checkpoint, overrides: list[str], options: argparse.Namespace, catalogue: Catalogue
 ) -> Rollout:
-    from procgen_kit.rllib.playing import Play, play_checkpoint
-    from procgen_kit.sampling.videos import Camera
+    from procgen_kit.rllib.playing import Play, roll_out
 
-    game, wanted = experiment.config.env_config.game, options.episodes
-    camera = Camera(options.video_dir, game.env_name) if options.video_dir else None
-    with Display() as display:
+    wanted = options.episodes
+    with Display(plain=options.debug) as display:
         how = Play(
             wanted,
             secrets.randbits(31) if options.seed is None else options.seed,
             1.0 if options.temperature is None else options.temperature,
             options.steps,
-            camera,
+            options.video_dir,
             lambda done: display.show(done / wanted, f"{done:,}/{wanted:,} episodes"),
         )
         try:
-            episodes = play_checkpoint(checkpoint, experiment, catalogue, how)
+            return roll_out(checkpoint, overrides, catalogue, how)
         except Exception as error:
-            raise Failure(f"Rollout failed: {blame(error, catalogue.submission)}") from None
-    if not episodes:
-        raise InputError(f"--steps {options.steps}: no episode ended in so few. Raise it.")
-    if camera:
-        print(f"Filmed {len(camera.videos)} episodes into {options.video_dir}")
-    return Rollout(
-        experiment=checkpoint.name,
-        checkpoint=str(checkpoint.path.resolve()),
-        trained_steps=checkpoint.steps,
-        game=game,
-        temperature=how.temperature,
-        seed=how.seed,
-        episodes_wanted=wanted,
-        returns=tuple(episode.raw_return for episode in episodes),
-        lengths=tuple(episode.steps for episode in episodes),
-        finished=time.time(),
-        kit_version=__version__,
-        engine_sha256=library_hash(),
-    )
+            if options.debug or isinstance(error, Failure):
+                raise
+            why = blame(error, catalogue.submission)
+            raise Failure(f"Rollout failed: {why}\nAdd --debug for the traceback.") from None
 
 
 def _default_out(checkpoint: Path, game: str) -> Path:

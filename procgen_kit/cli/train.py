@@ -7,6 +7,7 @@ examples:
 """
 
 import argparse
+import shlex
 import signal
 import time
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.logs import redirected
 from procgen_kit.runs.progress import Progress
 from procgen_kit.runs.pulse import INTERRUPTED
-from procgen_kit.runs.starting import Request, Start, new_run, resumed_run
+from procgen_kit.runs.starting import Request, Start, named_run, new_run, resumed_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     origin.add_argument(
         "--restore", type=Path, metavar="CHECKPOINT", help="start a new run from this checkpoint"
+    )
+    parser.add_argument(
+        "--seed", type=arguments.whole, metavar="N", help="sets config.seed, and the rollout's"
     )
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--ray-address", metavar="ADDRESS", help="train on a running Ray cluster")
@@ -76,13 +80,18 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _start(options: argparse.Namespace, catalogue: Catalogue) -> Start:
-    name, document = arguments.chosen_experiment(options)
-    request = Request(name, document, options.overrides, arguments.outputs_folder(options) / name)
+    run, name = named_run(Path(options.resume)) if options.resume else None, options.experiment_name
+    if run:  # It knows its own experiment.
+        record = run.record()
+        options.file, name = options.file or shown(Path(record["file"])), name or record["name"]
+    seed = [] if options.seed is None else [f"config.seed={options.seed}"]
+    file, outputs = arguments.experiment_file(options), arguments.outputs_folder(options)
+    request = Request(file, name, options.overrides + seed, outputs)
     with Display(plain=options.debug) as display:
-        display.show(None, f"Checking {name} and loading its plugins", topic="checking")
+        display.show(None, f"Checking {file} and loading its plugins", topic="checking")
         if options.resume is None:
             return new_run(request, catalogue, options.restore)
-        return resumed_run(request, catalogue, Path(options.resume) if options.resume else None)
+        return resumed_run(request, catalogue, run)
 
 
 def _announce(start: Start) -> None:
@@ -92,6 +101,8 @@ def _announce(start: Start) -> None:
         print(f"Going on from step {start.checkpoint.steps:,}: {shown(start.checkpoint.path)}")
     for change in start.changes:
         print(f"Changed {change}")
+    for note in start.experiment.notes:
+        print(f"Note: {note}")
 
 
 def _train(job: Job, options: argparse.Namespace) -> None:
@@ -113,9 +124,10 @@ def _train(job: Job, options: argparse.Namespace) -> None:
 def _conclude(progress: Progress, start: Start) -> None:
     where = f"at {progress.steps:,} steps, after {duration(progress.seconds)}"
     if progress.reason == INTERRUPTED:
-        print(f"Interrupted {where}. Add --resume to go on.")
+        folder = shlex.quote(str(shown(start.run.path)))
+        print(f"Interrupted {where}. To go on: ./run.sh --train --resume {folder}")
     elif start.checkpoint and progress.steps == start.checkpoint.steps:
-        print(f"Already at stop.{progress.reason}. Raise it with --set to train further.")
+        print(f"Already at stop.{progress.reason}. To go on, raise it by a batch or more.")
     else:
         print(f"Reached stop.{progress.reason} {where}.")
     print(f"Checkpoint: {shown(start.run.checkpoints()[-1])}", flush=True)

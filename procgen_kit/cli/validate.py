@@ -6,6 +6,7 @@ examples:
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import yaml
@@ -27,6 +28,8 @@ def run(options: argparse.Namespace) -> int:
     name, document = arguments.chosen_experiment(options)
     catalogue = Catalogue(arguments.submission_folder(options))
     experiment = check(name, with_overrides(document, options.overrides), catalogue)
+    for note in experiment.notes:
+        print(f"Note: {note}", file=sys.stderr)
     if options.show:
         print(yaml.safe_dump({name: experiment.resolved()}, sort_keys=False), end="")
     else:

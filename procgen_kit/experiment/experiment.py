@@ -1,12 +1,14 @@
 """The typed experiment, and the check that makes one from a document."""
 
-from dataclasses import dataclass, replace
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, create_model, field_validator
 
 from evaluator.documents.document import Document
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.settings import Settings
 from evaluator.games.settings import GameSettings
 from procgen_kit.experiment.options import declared_options
@@ -54,6 +56,8 @@ class Experiment:
     checkpoint_freq: int
     keep_checkpoints_num: int | None
     config: AlgorithmSettings
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """What is allowed, but may not be what was meant."""
 
     def __str__(self) -> str:
         game, model = self.config.env_config, self.config.model.custom_model
@@ -106,7 +110,16 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
         outline.checkpoint_freq,
         outline.keep_checkpoints_num,
         config,
+        tuple(_likely_typos(section, config.env_config)),
     )
+
+
+def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
+    """A user's env may take any key, but `num_level: 200` would silently train on all levels."""
+    for key in env_config.own_options:
+        for meant in difflib.get_close_matches(key, GameSettings.model_fields, n=1, cutoff=0.9):
+            place = config.where("env_config", key)
+            yield f"{place}: {key!r} goes to your env, not to the game. Did you mean {meant!r}?"
 
 
 def _with_plugins_resolved(document: Document, outline: Outline, catalogue: Catalogue) -> Document:
@@ -135,10 +148,15 @@ def _with_declared_options(
     config: Document, settings: AlgorithmSettings, env: str, catalogue: Catalogue
 ) -> Document:
     """`config` with the options of each plugin that declares them checked and filled in."""
-    if options := declared_options(catalogue.load(Kind.MODEL, settings.model.custom_model)):
-        keys = ("model", "custom_model_config")
-        checked = config.section(*keys).read_as(options)
-        config = config.replacing(keys, checked.model_dump(mode="json"))
+    model = catalogue.load(Kind.MODEL, settings.model.custom_model)
+    keys = ("model", "custom_model_config")
+    if options := declared_options(model):
+        filled_in = config.section(*keys).read_as(options).model_dump(mode="json")
+        config = config.replacing(keys, filled_in)
+    elif hasattr(model, "option_names") and (names := model.option_names()) is not None:
+        for key in set(settings.model.custom_model_config) - set(names):
+            problem = f"the model's build() has no option {key!r}. {suggestion(key, names)}"
+            raise InputError(f"{config.where(*keys, key)}: {problem}")
     if options := declared_options(catalogue.load(Kind.ENV, env)):
         section, env_config = config.section("env_config"), settings.env_config
         given = replace(section, data=env_config.game.model_dump() | env_config.own_options)

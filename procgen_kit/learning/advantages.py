@@ -17,7 +17,7 @@ def advantages(rewards: Tensor, values: Tensor, discounts: Tensor, lam: float) -
     return estimates
 
 
-def standardised(values: Tensor) -> Tensor:
+def standardized(values: Tensor) -> Tensor:
     """Shifted and scaled to a mean of 0 and a deviation of 1."""
     return (values - values.mean()) / (values.std(correction=0) + 1e-8)
 

@@ -12,6 +12,8 @@ from evaluator.rules.ranges import GAMES
 from evaluator.scoring.estimates import Estimate
 from procgen_kit.runs.rollouts import ROLLOUT, Rollout
 
+_ENOUGH = 100  # Episodes. A quick look, for a video say, must not displace a real measurement.
+
 
 def find_rollouts(paths: Iterable[Path]) -> list[Rollout]:
     """The files among `paths`, and every rollout at any depth in the folders among them."""
@@ -28,17 +30,19 @@ def score_tables(rollouts: Iterable[Rollout]) -> Iterator[Table | str]:
     """For each experiment, a table with one rollout a game, and its footnotes."""
     by_experiment: dict[str, list[Rollout]] = defaultdict(list)
     for rollout in rollouts:
-        by_experiment[rollout.experiment].append(rollout)
+        by_experiment[f"{rollout.experiment}, trained on {rollout.trained_on.levels}"].append(
+            rollout
+        )
     for name, group in sorted(by_experiment.items()):
         # The latest and not the best, which would reward playing again and again.
-        group.sort(key=lambda rollout: (not rollout.caveats, rollout.finished))
+        group.sort(key=lambda r: (not r.caveats, min(len(r.returns), _ENOUGH), r.finished))
         chosen = dict(sorted({rollout.game.env_name: rollout for rollout in group}.items()))
         yield name
         yield _table(chosen)
         for game, rollout in chosen.items():
             yield from (f"{game} is not the rules' score: {each}." for each in rollout.caveats)
         if left_out := len(group) - len(chosen):
-            yield f"Each game's latest rollout by the rules is shown; {left_out} more left out."
+            yield f"One rollout of each game is shown, and {left_out} more left out."
 
 
 def _table(rollouts: dict[str, Rollout]) -> Table:

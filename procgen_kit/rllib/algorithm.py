@@ -5,10 +5,7 @@ Ctrl-C, and pickles. So all of that is done here, and Tune's own state is dispos
 """
 
 import math
-import time
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -27,17 +24,16 @@ from procgen_kit.learning.randomness import (
     seed_all,
     seeds,
 )
-from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.plugins.scan import Kind
 from procgen_kit.rllib.config import rllib_config
 from procgen_kit.rllib.job import Job
-from procgen_kit.runs.callbacks import Callbacks, CustomMetrics
-from procgen_kit.runs.checkpoints import Checkpoint, write_checkpoint
+from procgen_kit.runs.callbacks import Callbacks
+from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.logs import redirect
-from procgen_kit.runs.metrics import MetricsLog
-from procgen_kit.runs.progress import Progress
+from procgen_kit.runs.progress import reporting_failure
 from procgen_kit.runs.pulse import Pulse, Stopped
+from procgen_kit.runs.recorder import Recorder
 from procgen_kit.runs.tally import Tally, summarise
 from procgen_kit.sampling.building import (
     build_env,
@@ -60,7 +56,7 @@ class KitAlgorithm(Algorithm):
         self.settings: Any = self.job.experiment.config
         if self.job.own_process:
             redirect(self.job.run.output_log, self.job.run.errors_log)
-        with self._reporting_failure():
+        with reporting_failure(self.job.run, self.job.submission):
             prepare_process(self.job.cpus)
             seed_all(seeds(self.job.seed, Stream.LEARNING))
             self._catalogue = Catalogue(self.job.submission)
@@ -72,10 +68,9 @@ class KitAlgorithm(Algorithm):
             super().__init__(self.configure(config), **tune_arguments)
             name = self.settings.callbacks
             self.hooks = (self._catalogue.load(Kind.CALLBACKS, name) if name else Callbacks)(self)
-            self._custom = CustomMetrics()
             if saved:
                 self.load_state_dict(saved)
-            self._metrics_log = MetricsLog(self.job.run.path, self.tally.steps)
+            self._recorder = Recorder(self.job.run, self.job.experiment, self.tally, self.hooks)
             self._pulse = Pulse(self.job.run, self.job.experiment.stop, self.tally, self._source)
             device = self.get_policy().device
             print(f"Sampling: {describe_path(self.env)}")
@@ -96,40 +91,35 @@ class KitAlgorithm(Algorithm):
 
     def step(self) -> dict[str, Any]:
         """One batch, its row of metrics, and a checkpoint if one is due."""
-        with self._reporting_failure():
+        with reporting_failure(self.job.run, self.job.submission):
             steps_before, seconds_before = self.tally.steps, self.tally.seconds
-            reason, extras = self._train_one_batch()
+            reason, sections = self._train_one_batch()
             row: dict[str, Any] = {}
             if self.tally.steps > steps_before:
-                self.tally.iteration += 1
                 self._batch_steps = self.tally.steps - steps_before
-                row = self._row(extras, self.tally.seconds - seconds_before)
-                self._metrics_log.append(row)
+                seconds = self.tally.seconds - seconds_before
+                row = self._recorder.write_row(self._batch_steps, seconds, sections)
             reason = reason or self._pulse.reason_to_stop(self._batch_steps)
-            every = self.job.experiment.checkpoint_freq
-            if reason or (every and self.tally.iteration % every == 0):
-                self._save()
+            if reason or self._recorder.checkpoint_due:
+                self._pulse.allow_for_saving(self._recorder.write_checkpoint(self.state_dict))
             if reason:
-                self._metrics_log.close()
+                self._recorder.close()
                 self._pulse.report("stopped", reason=reason)
             return row | {"done": reason is not None}
 
     def cleanup(self) -> None:
         super().cleanup()
-        self._metrics_log.close()
+        self._recorder.close()
         self._source.close()
 
     def beat(self, phase: str, done: float) -> None:
         """Call often from long work: it moves the progress bar, and is where training can stop."""
-        episodes = self._source.take_episodes()
-        self.tally.add(episodes)
-        for episode in episodes:
-            self._custom.add(self.hooks.on_episode_end(episode))
+        self._recorder.episodes_ended(self._source.take_episodes())
         self._pulse.beat(phase, done)
 
     def before_learning(self, batch: Mapping[str, Any]) -> None:
         """Show `batch` to the callbacks."""
-        self._custom.add(self.hooks.on_batch(batch))
+        self._recorder.batch_sampled(batch)
 
     def state_dict(self) -> dict[str, Any]:
         """All that a checkpoint holds. Extend it, and `load_state_dict`, to save more."""
@@ -165,9 +155,9 @@ class KitAlgorithm(Algorithm):
         self._creator = self._catalogue.load(Kind.ENV, job.experiment.env)
         env = build_env(self._creator, settings.env_config, self._source, envs, rollout=False)
         self.env = with_training_rewards(env, settings)
-        # Batches are whole, unless the limit is too small for even one.
-        limit = job.experiment.stop.timesteps_total or settings.batch_size
-        self.fragment_length = min(settings.rollout_fragment_length, limit // envs)
+        self.fragment_length = settings.rollout_fragment_length
+        if steps + left < settings.batch_size:  # Batches are whole, if the limit has room for one.
+            self.fragment_length = max(1, int(left // envs))
         self._batch_steps = self.fragment_length * envs
 
     def _train_one_batch(self) -> tuple[str | None, dict[str, Any]]:
@@ -177,20 +167,20 @@ class KitAlgorithm(Algorithm):
         self._pulse.begin_batch()
         by_steps = self.settings.schedule_by == "steps"
         self.get_policy().now = self.tally.steps if by_steps else self.tally.seconds
-        extras: dict[str, Any] = {}
+        sections: dict[str, Any] = {}
         try:
             learnt = super().step()["info"]["learner"]["default_policy"]["learner_stats"]
-            extras["learner"] = {name: float(value) for name, value in learnt.items()}
-            self._check_finite(extras["learner"])
+            sections["learner"] = {name: float(value) for name, value in learnt.items()}
+            self._check_finite(sections["learner"])
             every = self.settings.evaluation_interval
             if every and (self.tally.iteration + 1) % every == 0:
-                extras["evaluation"] = self._test()
+                sections["evaluation"] = self._test()
         except Stopped as stopped:
             self._check_finite({})
-            return stopped.reason, extras
+            return stopped.reason, sections
         except BudgetSpent:
-            return "timesteps_total", extras
-        return None, extras
+            return "timesteps_total", sections
+        return None, sections
 
     def _test(self) -> dict[str, Any]:
         episodes = play_unseen_levels(
@@ -202,21 +192,6 @@ class KitAlgorithm(Algorithm):
             lambda done: self.beat("testing", done),
         )
         return summarise(episodes, self.settings.env_config.score_range)
-
-    def _row(self, extras: dict[str, Any], seconds: float) -> dict[str, Any]:
-        row = {
-            "training_iteration": self.tally.iteration,
-            "timesteps_total": self.tally.steps,
-            "time_total_s": self.tally.seconds,
-            "time_this_iter_s": seconds,
-            "steps_per_second": self._batch_steps / seconds,
-            "episodes_total": self.tally.episodes,
-            **summarise(self.tally.recent, self.settings.env_config.score_range),
-            **extras,
-        }
-        self._custom.add(self.hooks.on_result(row | {"custom_metrics": self._custom.means()}))
-        custom, self._custom = self._custom, CustomMetrics()
-        return row | {"custom_metrics": custom.means()}
 
     def _check_finite(self, statistics: dict[str, float]) -> None:
         bad = [
@@ -232,28 +207,5 @@ class KitAlgorithm(Algorithm):
                 "Try a lower lr or `precision: fp32`, and check what your wrappers return."
             )
 
-    def _save(self) -> None:
-        began, experiment, run = time.monotonic(), self.job.experiment, self.job.run
-        path = run.checkpoint_path(self.tally.steps)
-        if not path.exists():
-            write_checkpoint(
-                path, experiment.name, experiment.resolved(), self.tally.steps, self.state_dict()
-            )
-        if keep := experiment.keep_checkpoints_num:
-            for old in run.checkpoints()[:-keep]:
-                old.unlink()
-        self._pulse.save_seconds = max(self._pulse.save_seconds, time.monotonic() - began)
-
     def _setup_logdir(self) -> None:
         self._logdir = str(self.job.run.path)  # Or RLlib would make a folder in ~/ray_results.
-
-    @contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
-        """Leave one plain line for the command to show, in place of Ray's nested tracebacks."""
-        try:
-            yield
-        except Exception as error:
-            with self.job.run.errors_log.open("a") as log:
-                traceback.print_exc(file=log)
-            Progress("failed", reason=blame(error, self.job.submission)).write(self.job.run)
-            raise

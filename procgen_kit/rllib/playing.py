@@ -1,23 +1,39 @@
 """Load a checkpoint's policy, and play it. No Ray process is started."""
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from evaluator import __version__
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
 from evaluator.games.engine import LocalSource
-from evaluator.games.interface import Episode, Games, Step
-from procgen_kit.experiment.experiment import Experiment
+from evaluator.games.interface import Episode
+from evaluator.games.library import library_hash
+from procgen_kit.experiment.experiment import Experiment, check
+from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.learning.hardware import local_hardware, prepare_process, resources
 from procgen_kit.learning.randomness import Stream, seed_all, seeds
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.plugins.scan import Kind
 from procgen_kit.rllib.config import rllib_config
 from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sampling.batched import BatchedEnv
 from procgen_kit.sampling.building import build_env, load_wrapper_states
 from procgen_kit.sampling.episodes import MOST_ENVS, play
+from procgen_kit.sampling.videos import Camera
+
+_ALL_LEVELS = [
+    "config.env_config.num_levels=0",
+    "config.env_config.start_level=0",
+    "config.env_config.use_sequential_levels=false",
+]
 
 
 @dataclass(frozen=True)
@@ -26,11 +42,36 @@ class Play:
     seed: int
     temperature: float = 1.0
     step_limit: int | None = None
-    camera: Callable[[Games, Step], None] | None = None
+    video_folder: Path | None = None
     on_step: Callable[[int], None] = lambda episodes_done: None
 
 
-def play_checkpoint(
+def roll_out(
+    checkpoint: Checkpoint, overrides: list[str], catalogue: Catalogue, how: Play
+) -> Rollout:
+    """On all levels, unless `overrides` say otherwise."""
+    trained = Document(checkpoint.experiment, str(checkpoint.path))
+    experiment = check(checkpoint.name, with_overrides(trained, _ALL_LEVELS + overrides), catalogue)
+    if not (episodes := _episodes(checkpoint, experiment, catalogue, how)):
+        raise InputError(f"--steps {how.step_limit}: no episode ended in so few. Raise it.")
+    return Rollout(
+        experiment=checkpoint.name,
+        checkpoint=str(checkpoint.path.resolve()),
+        trained_steps=checkpoint.steps,
+        trained_on=trained.section("config", "env_config").read_as(EnvConfig).game,
+        game=experiment.config.env_config.game,
+        temperature=how.temperature,
+        seed=how.seed,
+        episodes_wanted=how.episodes,
+        returns=tuple(episode.raw_return for episode in episodes),
+        lengths=tuple(episode.steps for episode in episodes),
+        finished=time.time(),
+        kit_version=__version__,
+        engine_sha256=library_hash(),
+    )
+
+
+def _episodes(
     checkpoint: Checkpoint, experiment: Experiment, catalogue: Catalogue, how: Play
 ) -> list[Episode]:
     cpus, gpus = resources(experiment.config, *local_hardware())
@@ -38,7 +79,8 @@ def play_checkpoint(
     seed_all(seeds(how.seed, Stream.LEARNING))
     seed, limit = seeds(how.seed, Stream.ROLLOUT), how.step_limit or math.inf
     with closing(LocalSource(seed, limit, threads=cpus - 1 if gpus else 0)) as source:
-        source.on_step = how.camera
+        if how.video_folder:
+            source.on_step = Camera(how.video_folder, experiment.config.env_config.env_name)
         creator, envs = catalogue.load(Kind.ENV, experiment.env), min(how.episodes, MOST_ENVS)
         env = build_env(creator, experiment.config.env_config, source, envs, rollout=True)
         state = checkpoint.state()

@@ -1,5 +1,6 @@
 """The base of hand-written policies, and the thin `ModelV2` over a plain network."""
 
+import inspect
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
@@ -36,6 +37,14 @@ class ActorCritic(TorchModelV2, nn.Module):
     def build(self, *args: Any, **options: Any) -> nn.Module:
         """`build(observation_space, num_actions, **custom_model_config)` makes the network."""
         raise NotImplementedError(f"{type(self).__name__} needs a build() method.")
+
+    @classmethod
+    def option_names(cls) -> list[str] | None:
+        """The options that `build` takes, or None if it takes any."""
+        parameters = list(inspect.signature(cls.build).parameters.values())
+        if any(each.kind is each.VAR_KEYWORD for each in parameters):
+            return None
+        return [each.name for each in parameters[3:]]
 
     def forward(
         self, input_dict: Mapping[str, Any], state: list[Tensor], seq_lens: Tensor | None

@@ -1,5 +1,6 @@
 """What RLlib's own algorithms need in order to run on the kit's games, within its limits."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,7 @@ class VectorAdapter(VectorEnv):
         return _StepWhenPolled(self)
 
     def _split(self, observations: Any) -> list[Any]:
+        observations = copy.deepcopy(observations)  # RLlib keeps them; a wrapper may reuse them.
         self._observations = [rows(observations, i) for i in range(self.num_envs)]
         return self._observations
 

@@ -1,9 +1,14 @@
 """`progress.json`: what training is doing now, for the command that shows it and waits for it."""
 
 import dataclasses
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from evaluator.documents.storing import Format
+from procgen_kit.plugins.blame import blame
 from procgen_kit.runs.folder import RunFolder
 
 PROGRESS = Format("procgen-kit progress", 1)
@@ -28,3 +33,15 @@ class Progress:
     @classmethod
     def read(cls, run: RunFolder) -> "Progress":
         return cls(**PROGRESS.read(run.path / "progress.json"))
+
+
+@contextmanager
+def reporting_failure(run: RunFolder, submission: Path) -> Iterator[None]:
+    """Leave one plain line for the command to show, in place of Ray's nested tracebacks."""
+    try:
+        yield
+    except Exception as error:
+        with run.errors_log.open("a") as log:
+            traceback.print_exc(file=log)
+        Progress("failed", reason=blame(error, submission)).write(run)
+        raise

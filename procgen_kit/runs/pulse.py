@@ -22,8 +22,7 @@ class Stopped(BaseException):
 
 class Pulse:
     def __init__(self, run: RunFolder, stop: Stop, tally: Tally, source: GameSource) -> None:
-        self.save_seconds = 0.5
-        """The longest that a checkpoint has taken to write, or a guess."""
+        self._save_seconds = 0.5  # The longest that a checkpoint has taken to write, or a guess.
         self._run, self._stop, self._tally, self._source = run, stop, tally, source
         self._last_beat = self._last_report = tally.seconds
         self._gaps = [0.0, 0.0]  # The longest between beats, in the last batch and in this one.
@@ -33,6 +32,9 @@ class Pulse:
     def begin_batch(self) -> None:
         self._batch_starts.append((self._tally.seconds, self._tally.steps))
         self._gaps = [self._gaps[1], 0.0]
+
+    def allow_for_saving(self, seconds: float) -> None:
+        self._save_seconds = max(self._save_seconds, seconds)
 
     def beat(self, phase: str, done: float) -> None:
         """Note that `done` of `phase` is behind. Raises `Stopped` if training must end here."""
@@ -86,7 +88,7 @@ class Pulse:
 
     def _out_of_time(self) -> bool:
         """Whether going on to the next beat might leave too little time to save."""
-        return self._seconds_allowed() <= 2 * (max(self._gaps) + self.save_seconds)
+        return self._seconds_allowed() <= 2 * (max(self._gaps) + self._save_seconds)
 
     def _rate(self, done: float) -> float | None:
         """Steps a second over whole batches; during the first, projected from its update so far."""

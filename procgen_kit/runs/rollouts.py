@@ -17,6 +17,7 @@ class Rollout(Settings):
     experiment: str
     checkpoint: str
     trained_steps: int
+    trained_on: GameSettings
     game: GameSettings
     temperature: float
     seed: int

@@ -11,7 +11,7 @@ from evaluator.documents.settings import fold
 from evaluator.games.library import library_hash
 from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check
-from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.file import read_experiment, with_overrides
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.folder import RunFolder, find_checkpoint
@@ -20,15 +20,16 @@ from procgen_kit.runs.progress import Progress
 
 @dataclass(frozen=True)
 class Request:
-    name: str
-    document: Document
+    file: Path
+    name: str | None
+    """Which of the file's experiments, or another name for it."""
     overrides: list[str]
-    runs: Path
-    """The folder of this experiment's runs."""
+    outputs: Path
 
 
 @dataclass(frozen=True)
 class Start:
+    file: Path
     experiment: Experiment
     run: RunFolder
     seed: int
@@ -43,6 +44,7 @@ class Start:
         self.run.write_record(
             {
                 "name": self.experiment.name,
+                "file": str(self.file.resolve()),
                 "experiment": self.experiment.resolved(),
                 "overrides": self.overrides,
                 "seed": self.seed,
@@ -56,45 +58,59 @@ class Start:
 
 def new_run(request: Request, catalogue: Catalogue, restore: Path | None = None) -> Start:
     checkpoint = Checkpoint.open(find_checkpoint(restore)) if restore else None
-    document = with_overrides(request.document, request.overrides)
-    experiment, changes = check(request.name, document, catalogue), []
+    name, document = read_experiment(request.file, request.name)
+    document = with_overrides(document, request.overrides)
+    experiment, changes = check(name, document, catalogue), []
     if checkpoint:
         changes = allowed_changes(
             checkpoint.experiment, experiment, document, catalogue, same_run=False
         )
         _check_steps_remain(checkpoint, experiment, document)
     seed = experiment.config.seed
-    run = RunFolder.create(request.runs, experiment.config.env_config.env_name)
+    run = RunFolder.create(request.outputs / name, experiment.config.env_config.env_name)
     seed = secrets.randbits(31) if seed is None else seed
-    return Start(experiment, run, seed, request.overrides, checkpoint, changes)
+    return Start(request.file, experiment, run, seed, request.overrides, checkpoint, changes)
 
 
-def resumed_run(request: Request, catalogue: Catalogue, folder: Path | None = None) -> Start:
+def resumed_run(request: Request, catalogue: Catalogue, run: RunFolder | None = None) -> Start:
     """The run's earlier `--set` flags still hold, beneath the new ones."""
-    run = RunFolder(folder.resolve()) if folder else _latest_run(request)
+    name, document = read_experiment(request.file, request.name)
+    run = run or _latest_run(request.outputs / name, document, request.overrides)
     record = run.record()
     overrides = [
         *(o for o in record["overrides"] if o not in request.overrides),
         *request.overrides,
     ]
-    document = with_overrides(request.document, overrides)
+    document = with_overrides(document, overrides)
     experiment = check(record["name"], document, catalogue)
     changes = allowed_changes(record["experiment"], experiment, document, catalogue, same_run=True)
     # A restored run that was killed before its own first checkpoint starts as it did before.
     path = run.checkpoints()[-1] if run.checkpoints() else record["started_from"]
     checkpoint = Checkpoint.open(Path(path)) if path else None
-    return Start(experiment, run, record["seed"], overrides, checkpoint, changes)
+    return Start(request.file, experiment, run, record["seed"], overrides, checkpoint, changes)
 
 
-def _latest_run(request: Request) -> RunFolder:
+def named_run(folder: Path) -> RunFolder:
+    """The run in `folder`; or, if that is an experiment's, the latest run in it."""
+    run = RunFolder(folder.resolve())
+    return run if (folder / "run.json").exists() else _resumable(run.path)[0]
+
+
+def _resumable(folder: Path) -> list[RunFolder]:
+    """Newest first. A run that failed before it saved anything has nothing to go on from."""
+    runs = RunFolder.newest_first(folder)
+    if runs := [run for run in runs if run.checkpoints() or Progress.read(run).phase != "failed"]:
+        return runs
+    raise InputError(f"{folder}: no run to resume. Leave out --resume to start one.")
+
+
+def _latest_run(folder: Path, document: Document, overrides: list[str]) -> RunFolder:
     """The latest run of the game that is asked for, or failing that, of any game."""
-    runs = RunFolder.newest_first(request.runs)
-    if not runs:
-        raise InputError(f"{request.runs}: no run to resume. Leave out --resume to start one.")
+    runs = _resumable(folder)
     for run in runs:
         record = run.record()
-        document = with_overrides(request.document, record["overrides"] + request.overrides)
-        game = document.section("config", "env_config", "env_name").data
+        asked = with_overrides(document, record["overrides"] + overrides)
+        game = asked.section("config", "env_config", "env_name").data
         if fold(game) == record["experiment"]["config"]["env_config"]["env_name"]:
             return run
     return runs[0]

@@ -17,7 +17,7 @@ Transition = tuple[Observations, NDArray[np.float32], NDArray[np.bool_]]
 
 
 class BatchedEnv(ABC):
-    """N envs. The spaces are those of one env; the caller may keep the arrays that it is given."""
+    """N envs. The spaces are those of one env."""
 
     num_envs: int
     observation_space: gymnasium.Space[Any]
@@ -33,7 +33,10 @@ class BatchedEnv(ABC):
 
 
 class BatchedProcgen(BatchedEnv):
-    """The games themselves: [N, 64, 64, 3] `uint8` frames, and raw rewards."""
+    """The games themselves: [N, 64, 64, 3] `uint8` frames, and raw rewards.
+
+    Each call gives new arrays, which a wrapper may keep or change.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._games = open_games(config)

@@ -46,11 +46,13 @@ def wrapper_states(env: BatchedEnv) -> dict[str, list[Any]]:
 
 
 def load_wrapper_states(env: BatchedEnv, states: dict[str, list[Any]]) -> None:
-    """A wrapper with no saved state starts afresh. With more envs than before, states repeat."""
+    """With more envs than before, the states repeat."""
     for name, layers in _stateful(env).items():
-        if saved := states.get(name):
-            for i, layer in enumerate(layers):
-                layer.load_state_dict(copy.deepcopy(saved[i % len(saved)]))
+        if not (saved := states.get(name)):
+            print(f"Note: the checkpoint has no state for the wrapper {name}, which starts afresh.")
+            continue
+        for i, layer in enumerate(layers):
+            layer.load_state_dict(copy.deepcopy(saved[i % len(saved)]))
 
 
 def _stateful(env: BatchedEnv) -> dict[str, list[Any]]:

@@ -11,7 +11,7 @@ from procgen_kit.learning.moments import Moments
 from procgen_kit.sampling.batched import BatchedEnv, BatchedWrapper, Transition
 
 
-class NormaliseRewards(BatchedWrapper):
+class NormalizeRewards(BatchedWrapper):
     """Divides rewards by the running deviation of each env's discounted return."""
 
     def __init__(self, env: BatchedEnv, gamma: float) -> None:
@@ -46,7 +46,7 @@ class ClipRewards(BatchedWrapper):
 
 def with_training_rewards(env: BatchedEnv, settings: AlgorithmSettings) -> BatchedEnv:
     if settings.normalize_rewards:
-        env = NormaliseRewards(env, settings.reward_norm_gamma)
+        env = NormalizeRewards(env, settings.reward_norm_gamma)
     if settings.clip_rewards:
         env = ClipRewards(env, settings.clip_rewards)
     return env

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.actions import choose
-from procgen_kit.learning.network import Columns, rows
+from procgen_kit.learning.network import Columns, count_rows, rows
 from procgen_kit.sampling.batched import BatchedEnv
 
 Act = Callable[[Columns], tuple[torch.Tensor, torch.Tensor]]
@@ -53,7 +53,7 @@ class Sampler:
         taken = 0
         try:
             while taken < length:
-                self._store(self._step(), taken, length)
+                self._step(taken, length)
                 taken += 1
                 self._on_step(taken / length)
         except BudgetSpent:
@@ -64,24 +64,26 @@ class Sampler:
         following = np.concatenate([batch["vf_preds"][1:], last_values.numpy()[None]])
         return batch | {"values_bootstrapped": following}
 
-    def _step(self) -> Columns:
+    def _step(self, t: int, length: int) -> None:
         inputs = self._cursor.inputs
         logits, values = self._act(inputs)
         actions = choose(logits).numpy()
-        rewards, ends = self._cursor.advance(actions)
-        return inputs | {
+        choice = {
             "actions": actions,
             "action_dist_inputs": logits.numpy(),
             "vf_preds": values.numpy(),
-            "rewards": rewards,
-            "terminateds": ends,
         }
+        self._store(inputs | choice, t, length)  # Before the step: a wrapper may reuse its array.
+        rewards, ends = self._cursor.advance(actions)
+        self._store({"rewards": rewards, "terminateds": ends}, t, length)
 
-    def _store(self, step: Columns, t: int, length: int) -> None:
+    def _store(self, columns: Columns, t: int, length: int) -> None:
         def allocate(array: NDArray[Any]) -> NDArray[Any]:
             return np.empty((length, *array.shape), array.dtype)
 
-        if not self._buffers or len(self._buffers["actions"]) < length:
-            self._buffers = tree.map_structure(allocate, step)
-        for buffer, array in zip(tree.flatten(self._buffers), tree.flatten(step), strict=True):
-            buffer[t] = array
+        for name, column in columns.items():
+            if name not in self._buffers or count_rows(self._buffers[name]) < length:
+                self._buffers[name] = tree.map_structure(allocate, column)
+            buffers = tree.flatten(self._buffers[name])
+            for buffer, array in zip(buffers, tree.flatten(column), strict=True):
+                buffer[t] = array

@@ -15,7 +15,6 @@ class Camera:
     """Set as a source's `on_step`, it films the first episode of each of the first few slots."""
 
     def __init__(self, folder: Path, game: str) -> None:
-        self.videos: list[Path] = []
         self._folder, self._game = folder, game
         self._reels: dict[int, list[NDArray[np.uint8]]] = {slot: [] for slot in range(MOST_VIDEOS)}
 
@@ -40,4 +39,3 @@ class Camera:
         for frame in frames:
             writer.send(frame)
         writer.close()
-        self.videos.append(path)

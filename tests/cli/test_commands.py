@@ -90,8 +90,9 @@ def test_training_in_one_process_then_rolling_out_reports_raw_returns(cli, tiny,
 
 
 def test_a_finished_run_resumes_to_a_plain_answer(cli, tiny):
-    cli("train", "-f", tiny, "--debug")
-    status, printed = cli("train", "-f", tiny, "--debug", "--resume", "--set", "config.lr=1e-4")
+    assert ", seed 7\n" in cli("train", "-f", tiny, "--debug", "--seed", "7")[1]
+    folder = tiny.parent / "outputs" / "tiny"  # It knows its file: the default is another.
+    status, printed = cli("train", "--debug", "--resume", folder, "--set", "config.lr=1e-4")
     assert status == 0
     assert "Changed config.lr: 0.0005 -> 0.0001" in printed
     assert "Already at stop.timesteps_total" in printed
@@ -102,18 +103,24 @@ def test_score_shows_each_games_latest_rollout_by_the_rules_and_their_mean(cli, 
     (tmp_path / "all").mkdir()
     (tmp_path / "all" / "other.json").write_text("[]")
     for i, (game, returns, levels) in enumerate(
-        [("coinrun", [10] * 5, 0), ("coinrun", [0, 10, 10, 10, 10], 0), ("maze", [5] * 5, 9)]
+        [
+            ("coinrun", [10] * 5, 0),
+            ("coinrun", [0, 10, 10, 10, 10], 0),
+            ("maze", [5] * 5, 9),
+            ("coinrun", [10], 0),
+        ]
     ):
         changes = {"game": {"env_name": game, "num_levels": levels}, "returns": returns}
+        changes |= {"episodes_wanted": len(returns)}
         changes |= {"finished": i, "experiment": "[bold]mine:smile:"}
         Rollout(**real | changes).write(tmp_path / "all" / f"{i}.json")
     status, printed = cli("score", tmp_path / "all")
     lines = [" ".join(line.split()) for line in printed.splitlines()]
-    assert status == 0 and lines[0] == "[bold]mine:smile:"
+    assert status == 0 and lines[0] == "[bold]mine:smile:, trained on levels 0 to 0"
     assert "coinrun 256 5 8.00 ± 2.00 0.600 ± 0.400" in lines
     assert "mean (2 of 16) 0.300 ± 0.200" in lines
     assert "maze is not the rules' score: levels 0 to 8 only." in lines
-    assert "1 more left out" in printed
+    assert "2 more left out" in printed
 
 
 @pytest.mark.parametrize(

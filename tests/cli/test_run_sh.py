@@ -100,7 +100,7 @@ def test_a_signal_to_the_whole_command_saves_and_exits(submission, wait_for, num
     os.killpg(process.pid, number)
     printed = process.communicate(timeout=120)[0]
     assert process.returncode == 128 + number, printed
-    assert "Add --resume" in printed and "Playing" not in printed
+    assert "--train --resume outputs/tiny/starpilot-" in printed and "Playing" not in printed
     assert submission.survivors() == []
     (path,) = latest_run(submission).checkpoints()
     assert Checkpoint.open(path).state()["policy"]["optimizers"][0][0]["step"] > 0

@@ -132,6 +132,21 @@ def test_a_users_model_and_env_get_their_options_untouched(experiment_from):
     assert config.model.custom_model_config == {"Width": 800}
 
 
+class NamedOptions(ImpalaCNN):
+    def build(self, observation_space, num_actions, width=8):
+        return super().build(observation_space, num_actions, channels=[width])
+
+
+def test_typos_in_undeclared_options_are_caught_where_they_can_be(experiment_from):
+    ModelCatalog.register_custom_model("named", NamedOptions)
+    register_env("own_env", BatchedProcgen)
+    with pytest.raises(InputError, match=r"no option 'widht'\. Did you mean 'width'"):
+        experiment_from("config.model={custom_model: named, custom_model_config: {widht: 3}}")
+    own = ("env=own_env", "config.env_config.num_level=200", "config.env_config.num_frames=2")
+    (note,) = experiment_from(*own).notes
+    assert "'num_level' goes to your env, not to the game. Did you mean 'num_levels'?" in note
+
+
 def test_an_env_that_declares_options_has_them_checked_and_filled_in(experiment_from):
     register_env("declared_env", declared_env)
     assert experiment_from("env=declared_env").config.env_config.own_options == {"frames": 4}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from procgen_kit.learning import losses
 from procgen_kit.learning.actions import choose
-from procgen_kit.learning.advantages import advantages, explained_variance, standardised
+from procgen_kit.learning.advantages import advantages, explained_variance, standardized
 from procgen_kit.learning.moments import Moments
 from procgen_kit.learning.schedules import scheduled
 
@@ -41,8 +41,8 @@ def test_with_lambda_1_an_advantage_is_the_return_less_the_value():
 
 
 def test_standardising_uses_the_populations_deviation_and_survives_one_sample():
-    assert standardised(torch.tensor([1.0, 3.0])).tolist() == pytest.approx([-1, 1])
-    assert standardised(torch.tensor([5.0])).tolist() == [0]
+    assert standardized(torch.tensor([1.0, 3.0])).tolist() == pytest.approx([-1, 1])
+    assert standardized(torch.tensor([5.0])).tolist() == [0]
 
 
 def test_explained_variance():

@@ -260,6 +260,14 @@ def test_a_resume_finds_the_run_of_the_game_asked_for(build):
     assert build("config.env_config.env_name=maze", resume=True).job.run == maze
 
 
+def test_a_run_that_failed_to_start_is_not_the_one_resumed(train, build):
+    good = train("stop.timesteps_total=16").job.run
+    with pytest.raises(ValueError, match="takes one"):
+        build("env=in_a_dict")
+    resumed = train("stop.timesteps_total=40", resume=True)
+    assert (resumed.job.run, saved_steps(resumed)) == (good, [16, 40])
+
+
 def test_a_restore_starts_a_new_run_which_may_be_on_another_game(train, build):
     first = train()
     with pytest.raises(InputError, match="Raise timesteps_total to 320"):

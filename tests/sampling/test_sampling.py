@@ -21,7 +21,7 @@ from procgen_kit.sampling.building import (
     wrapper_states,
 )
 from procgen_kit.sampling.episodes import play
-from procgen_kit.sampling.rewards import ClipRewards, NormaliseRewards
+from procgen_kit.sampling.rewards import ClipRewards, NormalizeRewards
 from procgen_kit.sampling.sampler import Sampler
 from procgen_kit.sampling.single import ProcgenEnv
 from procgen_kit.sampling.unseen import unseen_levels
@@ -46,7 +46,7 @@ def sampler_of(env, act=at_random):
 
 
 def test_rewards_are_divided_by_the_deviation_of_every_discounted_return_so_far():
-    raw, scaled = opened()[0], ClipRewards(NormaliseRewards(opened()[0], gamma=0.99), 10)
+    raw, scaled = opened()[0], ClipRewards(NormalizeRewards(opened()[0], gamma=0.99), 10)
     rng, returns, history, clipped, ended = np.random.default_rng(0), [0.0] * 4, [], 0, 0
     for _ in range(300):
         actions = rng.integers(15, size=4)
@@ -64,11 +64,22 @@ def test_rewards_are_divided_by_the_deviation_of_every_discounted_return_so_far(
     assert clipped and ended
 
 
-def test_a_batch_is_what_the_engine_gave_in_order_across_batches():
+class ReusesItsArray(BatchedWrapper):
+    def reset(self):
+        self.frames = self.env.reset()
+        return self.frames
+
+    def step(self, actions):
+        self.frames[:], rewards, ends = self.env.step(actions)
+        return self.frames, rewards, ends
+
+
+@pytest.mark.parametrize("wrap", [BatchedWrapper, ReusesItsArray])
+def test_a_batch_is_what_the_engine_gave_in_order_across_batches(wrap):
     def brightness(inputs):
         return at_random(inputs)[0], torch.tensor(inputs["obs"].mean((1, 2, 3)), dtype=torch.float)
 
-    sampler, twin = sampler_of(opened()[0], brightness), opened()[0]
+    sampler, twin = sampler_of(wrap(opened()[0]), brightness), opened()[0]
     frames, starts, previous, ended = twin.reset(), np.ones(4, bool), np.zeros(4), 0
     for _ in range(2):
         batch = sampler.sample(80)
@@ -157,12 +168,14 @@ def test_a_gymnasium_wrapper_is_reset_at_each_episodes_end():
     assert (batch["obs"][:, :, 0] != batch["obs"][:, :, 1]).any()
 
 
-def test_wrappers_state_carries_over_to_any_number_of_envs():
+def test_wrappers_state_carries_over_to_any_number_of_envs(capsys):
     env, _ = opened(old_style, count=2)
     sampler_of(env).sample(5)
     more, _ = opened(old_style, count=3)
     load_wrapper_states(more, wrapper_states(env))
     assert wrapper_states(more) == {"OldStyle": [{"count": 5}] * 3}
+    load_wrapper_states(more, {"ItsOldName": [{"count": 1}]})
+    assert "no state for the wrapper OldStyle" in capsys.readouterr().out
 
 
 def test_a_creator_gets_its_own_filled_in_copy_on_each_call():
