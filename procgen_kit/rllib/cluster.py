@@ -7,7 +7,7 @@ import secrets
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -33,11 +33,12 @@ def ray_session(address: str | None, submission: Path, cpus: int, gpus: int) -> 
         # Plugins' registrations move into Ray when it starts, and would be lost when it stops.
         stack.callback(_global_registry._to_flush.update, dict(_global_registry._to_flush))
         scratch = stack.enter_context(_short_scratch_folder())
-        if address:
-            _join(address, submission)
-        else:
-            stack.enter_context(mock.patch.dict(os.environ, worker_variables(submission)))
-            _start(scratch, stack.enter_context(_doomed_process_group(scratch)), cpus, gpus)
+        with chdir(submission):  # Ray puts its driver's folder first on the workers' path.
+            if address:
+                _join(address, submission)
+            else:
+                stack.enter_context(mock.patch.dict(os.environ, worker_variables(submission)))
+                _start(scratch, stack.enter_context(_doomed_process_group(scratch)), cpus, gpus)
         stack.callback(_shut_down, older)
         yield scratch
 

@@ -10,7 +10,7 @@ import procgen_kit
 _DEFAULTS = {
     "PYTHONUNBUFFERED": "1",  # So that what a plugin prints in a worker is shown at once.
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # A plugin's relative paths mean the same as under --debug.
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # So that a plugin's relative paths start at the submission.
     "RLLIB_TEST_NO_TF_IMPORT": "1",  # RLlib imports TensorFlow whenever it can, for 20 s.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The kit writes its own metrics,
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # and saves on Ctrl-C.
