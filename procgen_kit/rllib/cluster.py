@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import secrets
+import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ def ray_session(address: str | None, submission: Path, cpus: int, gpus: int) -> 
     Yields a folder for Tune's own files, which is removed at the end.
     """
     older = set(psutil.Process().children(recursive=True))
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
         # Plugins' registrations move into Ray when it starts, and would be lost when it stops.
         stack.callback(_global_registry._to_flush.update, dict(_global_registry._to_flush))
@@ -40,6 +42,7 @@ def ray_session(address: str | None, submission: Path, cpus: int, gpus: int) -> 
                 stack.enter_context(mock.patch.dict(os.environ, worker_variables(submission)))
                 _start(scratch, stack.enter_context(_doomed_process_group(scratch)), cpus, gpus)
         stack.callback(_shut_down, older)
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own, which does not save.
         yield scratch
 
 
