@@ -106,7 +106,10 @@ def _explain(kind: type[Settings], path: Keys, errors: list[ErrorDetails]) -> st
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
     wanted = " or ".join(dict.fromkeys(map(_wanted, errors)))
-    return f"{key or 'this'} should {wanted}, not {error['input']!r:.60}."
+    hint = " Write a number as 1e6 or 1_000_000." * (
+        error["type"] in ("int_parsing", "float_parsing")
+    )
+    return f"{key or 'this'} should {wanted}, not {error['input']!r:.60}.{hint}"
 
 
 def _wanted(error: ErrorDetails) -> str:

@@ -1,5 +1,6 @@
 """Stored files: written atomically, and stamped with a format and its version."""
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,17 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def held(folder: Path, busy: str) -> Iterator[None]:
+    """Hold `folder` against other commands. The kernel frees it however this process ends."""
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{folder}: {busy}. Stop that command first.") from None
+        yield
 
 
 @dataclass(frozen=True)

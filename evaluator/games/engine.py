@@ -1,12 +1,14 @@
 """Games that run in this process."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evaluator.games import library
-from evaluator.games.interface import Games, GameSource, Step
+from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, Games, GameSource, RuleBroken, Step
 from evaluator.games.settings import GameSettings
 
 
@@ -23,29 +25,64 @@ class LocalSource(GameSource):
         self._seeds = np.random.default_rng(seed)
         self._threads = threads
 
+    def open_onto(self, settings: GameSettings, frames: NDArray[np.uint8]) -> Games:
+        """One game for each row of `frames`, which the engine then draws straight into."""
+        return self._adopt(self._engine(settings, frames))
+
     def _open(self, settings: GameSettings, count: int) -> Games:
-        threads = self._threads if count > 1 else 0
-        return Engine(self, settings, count, int(self._seeds.integers(2**31)), threads)
+        return self._engine(settings, np.zeros((count, *FRAME_SHAPE), np.uint8))
+
+    def _engine(self, settings: GameSettings, frames: NDArray[np.uint8]) -> Games:
+        threads = self._threads if len(frames) > 1 else 0
+        return Engine(self, settings, frames, int(self._seeds.integers(2**31)), threads)
+
+
+@functools.cache
+def _drawing_onto(base: type) -> type:
+    class DrawingOnto(base):  # type: ignore[misc]
+        def __init__(self, frames: NDArray[np.uint8], **options: Any) -> None:
+            self._frames = frames
+            super().__init__(len(frames), **options)
+
+        def _numpy_aligned(self, shape: tuple[int, ...], dtype: Any) -> Any:
+            """gym3 gets each of the engine's buffers from here."""
+            is_frames = shape == self._frames.shape
+            return self._frames if is_frames else super()._numpy_aligned(shape, dtype)
+
+        def _allocate_array(self, num: int, dtype: Any) -> Any:
+            # gym3 hands cffi a memoryview, and Python crashes if it collects those in a cycle.
+            array = self._numpy_aligned((num,), dtype)
+            return array, self._ffi.from_buffer(array)
+
+    return DrawingOnto
 
 
 class Engine(Games):
     def __init__(
-        self, source: GameSource, settings: GameSettings, count: int, seed: int, threads: int
+        self,
+        source: GameSource,
+        settings: GameSettings,
+        frames: NDArray[np.uint8],
+        seed: int,
+        threads: int,
     ) -> None:
-        super().__init__(source, settings, count)
+        super().__init__(source, settings, len(frames))
         options = {key: getattr(settings, key) for key in GameSettings.model_fields}
         if settings.distribution_mode == "exploration":  # That mode is one fixed level.
             del options["num_levels"], options["start_level"]
-        self._engine = library.load().ProcgenGym3Env(
-            count, rand_seed=seed, num_threads=threads, **options
-        )
+        kind = _drawing_onto(library.load().ProcgenGym3Env)
+        self._engine = kind(frames, rand_seed=seed, num_threads=threads, **options)
         self._engine._reuse_arrays = True  # Procgen does not pass this option on to gym3.
         # cffi looks a function up under a lock. If the garbage collector closed an old engine while
         # a new one held that lock, the process would hang; so the look-up is done now.
         self._engine._c_lib.libenv_close  # noqa: B018
         self.frames = self._receive().frames
 
-    def _send(self, actions: NDArray[np.int32]) -> None:
+    def _send(self, actions: NDArray[np.integer]) -> None:
+        values = actions.tolist()
+        if min(values) < 0 or max(values) >= NUM_ACTIONS:  # The engine takes -1 as a free reset.
+            bad = next(value for value in values if value not in range(NUM_ACTIONS))
+            raise RuleBroken(f"action {bad} is outside 0..{NUM_ACTIONS - 1}.")
         self._engine.act(actions)
 
     def _receive(self) -> Step:

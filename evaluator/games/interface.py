@@ -45,6 +45,15 @@ class Budget(NamedTuple):
     seconds: float = math.inf
 
 
+def shares(episodes: int, slots: int) -> NDArray[np.int64]:
+    """How many of `episodes` each slot plays.
+
+    They are fixed beforehand: taking the first to finish would favour short episodes, which in
+    most games are the bad ones.
+    """
+    return episodes // slots + (np.arange(slots) < episodes % slots)
+
+
 class GameSource(ABC):
     """Opens games, and keeps one account for all of them."""
 
@@ -60,9 +69,11 @@ class GameSource(ABC):
     def _open(self, settings: GameSettings, count: int) -> "Games": ...
 
     def open(self, settings: GameSettings, count: int) -> "Games":
-        games = self._open(settings, count)
+        return self._adopt(self._open(settings, count))
+
+    def _adopt(self, games: "Games") -> "Games":
         self._opened.append(games)
-        self.slots += count
+        self.slots += games.count
         return games
 
     def budget(self) -> Budget:
@@ -73,6 +84,10 @@ class GameSource(ABC):
         """The episodes that have ended since the last call."""
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def release(self, games: "Games") -> None:
+        self._opened.remove(games)
+        games.close()
 
     def close(self) -> None:
         while self._opened:
@@ -87,12 +102,11 @@ class Games(ABC):
 
     def __init__(self, source: GameSource, settings: GameSettings, count: int) -> None:
         self.settings, self.count, self.first_slot = settings, count, source.slots
-        self.episode_steps = np.zeros(count, np.int64)
-        self._returns = np.zeros(count, np.float64)
-        self._source = source
+        self._source, self._clock = source, 0
+        self._began, self._returns = [0] * count, [0.0] * count
 
     @abstractmethod
-    def _send(self, actions: NDArray[np.int32]) -> None: ...
+    def _send(self, actions: NDArray[np.integer]) -> None: ...
 
     @abstractmethod
     def _receive(self) -> Step: ...
@@ -101,23 +115,33 @@ class Games(ABC):
     def close(self) -> None: ...
 
     def send(self, actions: ArrayLike) -> None:
-        checked = self._checked(np.asarray(actions))
+        actions = np.asarray(actions)
+        if actions.shape != (self.count,) or actions.dtype.kind not in "iu":
+            raise ValueError(
+                f"actions should be {self.count} whole numbers, "
+                f"not {actions.dtype} of shape {actions.shape}."
+            )
         if self._source.steps + self.count > self._source._step_limit:
             raise BudgetSpent
-        self._send(checked)
+        self._send(actions)
         self._source.steps += self.count
 
     def receive(self) -> Step:
-        step = self._receive()
+        try:
+            step = self._receive()
+        except BudgetSpent:  # A server's refusal comes with its reply.
+            self._source.steps -= self.count
+            raise
         self.frames = step.frames
-        self._returns += step.rewards
-        self.episode_steps += 1
+        self._clock += 1
+        # Rewards and ends are rare, and the engine has just emptied the caches: visiting the few
+        # that there are costs less than waking NumPy's arithmetic.
+        for i in step.rewards.nonzero()[0].tolist():
+            self._returns[i] += step.rewards.item(i)
         for i in step.ends.nonzero()[0].tolist():
-            episode = Episode(
-                self.first_slot + i, self._returns.item(i), self.episode_steps.item(i)
-            )
+            episode = Episode(self.first_slot + i, self._returns[i], self._clock - self._began[i])
             self._source._episodes.append(episode)
-            self._returns[i] = self.episode_steps[i] = 0
+            self._returns[i], self._began[i] = 0.0, self._clock
         if self._source.on_step:
             self._source.on_step(self, step)
         return step
@@ -128,22 +152,9 @@ class Games(ABC):
 
     def reset(self) -> NDArray[np.uint8]:
         """The frames already there: a game restarts by itself, and may not be restarted early."""
-        if self.episode_steps.any():
+        if min(self._began) < self._clock:
             raise RuleBroken(
                 "reset() was called in mid-episode, which the rules forbid. "
                 "Call it only before the first step or after an episode's end."
             )
         return self.frames
-
-    def _checked(self, actions: NDArray[np.generic]) -> NDArray[np.int32]:
-        if actions.shape != (self.count,) or actions.dtype.kind not in "iu":
-            raise RuleBroken(
-                f"actions should be {self.count} whole numbers, "
-                f"not {actions.dtype} of shape {actions.shape}."
-            )
-        values = actions.tolist()
-        # The engine would take -1 as a free reset.
-        if min(values) < 0 or max(values) >= NUM_ACTIONS:
-            bad = next(value for value in values if value not in range(NUM_ACTIONS))
-            raise RuleBroken(f"action {bad} is outside 0..{NUM_ACTIONS - 1}.")
-        return actions.astype(np.int32)

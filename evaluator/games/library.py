@@ -21,6 +21,9 @@ from types import ModuleType
 
 from evaluator.documents.errors import Failure
 
+SERVER_VARIABLE = "PROCGEN_KIT_SERVER"
+"""The judge sets this to the env server's socket."""
+
 _WHEELS = """\
 procgen==0.10.7 --hash=sha256:4b594d14e42f0f2166e59a9e294477b906eb99c90c3343b570b7124cbc865f53
 gym3==0.3.3 --hash=sha256:bacc0e124f8ce5e1d8a9dceb85725123332954f13ef4e226133506597548838a
@@ -92,7 +95,16 @@ def import_quietly(name: str) -> ModuleType:
         return importlib.import_module(name)
 
 
+def under_judge() -> bool:
+    return bool(os.environ.get(SERVER_VARIABLE))
+
+
 def load() -> ModuleType:
+    if under_judge():
+        raise Failure(
+            "a local engine is refused under the judge, whose server must count every step. "
+            "Open games through BatchedProcgen or ProcgenEnv, inside your env's creator."
+        )
     locate()
     return import_quietly("procgen")
 

@@ -6,6 +6,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from evaluator.documents.settings import Settings, one_of
 from evaluator.rules.ranges import GAMES, ScoreRange, score_range
+from evaluator.rules.rules import Rules
 
 LEVELS = 2**31 - 1
 
@@ -62,6 +63,11 @@ class GameSettings(Settings):
         if self.start_level + self.num_levels > LEVELS:
             raise ValueError(f"start_level + num_levels is past the last level, {LEVELS:,}.")
         return self
+
+    @classmethod
+    def by_rules(cls, rules: Rules, game: str, training: bool) -> Self:
+        levels = rules.training_levels if training else 0
+        return cls(env_name=game, distribution_mode=rules.distribution_mode, num_levels=levels)
 
     @property
     def score_range(self) -> ScoreRange:

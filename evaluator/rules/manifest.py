@@ -1,7 +1,6 @@
 """`aicrowd.json`: what a submission says about itself."""
 
 from pathlib import Path
-from typing import Any
 
 from pydantic import ConfigDict
 
@@ -12,13 +11,17 @@ MANIFEST = "aicrowd.json"
 
 
 class Manifest(Settings):
-    # AIcrowd's own keys (`challenge_id`, `grader_id`, `docker_build`) pass unread.
+    # AIcrowd's own keys (`challenge_id`, `authors` and so on) pass unread.
     model_config = ConfigDict(extra="ignore")
 
     experiment: str = "experiments/impala-baseline.yaml"
-    authors: Any = ()
-    description: str = ""
+    debug: bool = False
+    """Judge by the smoke preset."""
+    gpu: bool = True
+    """If false, judge on the instance that has none."""
 
 
 def read_manifest(submission: Path) -> Manifest:
-    return read_json(submission / MANIFEST).read_as(Manifest)
+    """An agent that is not built on the kit may do without one."""
+    path = submission / MANIFEST
+    return read_json(path).read_as(Manifest) if path.exists() else Manifest()

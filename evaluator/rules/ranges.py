@@ -50,3 +50,9 @@ def score_range(game: str, mode: str = "easy") -> ScoreRange:
     if mode == "easy":
         return ScoreRange(least, easy_blind, easy_max)
     return ScoreRange(least, hard_blind, hard_max)
+
+
+def longest_episode(game: str) -> int:
+    """The step at which the engine ends an episode, if nothing else has."""
+    exceptions = {"bigfish": 6000, "bossfight": 4000, "plunder": 4000, "leaper": 500, "maze": 500}
+    return exceptions.get(game, 1000)

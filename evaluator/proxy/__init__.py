@@ -1,0 +1,1 @@
+"""Games in a server process, which is the referee, and the agent's client."""

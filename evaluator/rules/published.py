@@ -1,0 +1,22 @@
+"""What the published PPO baseline earned, to set beside a result."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evaluator.documents.reading import read_yaml
+
+
+@functools.cache
+def _curves() -> Any:
+    return read_yaml(Path(__file__).with_name("published.yaml")).data
+
+
+def published_return(game: str, track: str, steps: int) -> float | None:
+    """On the straight line between the published points; None outside them."""
+    points = _curves()["steps"]
+    if not points[0] <= steps <= points[-1]:
+        return None
+    return float(np.interp(steps, points, _curves()[track][game]))

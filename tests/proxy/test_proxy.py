@@ -1,0 +1,239 @@
+"""A real server process, and real clients."""
+
+import os
+import random
+import socket
+import time
+from contextlib import ExitStack, closing
+
+import gymnasium
+import numpy as np
+import pytest
+
+from evaluator.documents.errors import Failure
+from evaluator.games import library
+from evaluator.games.engine import LocalSource
+from evaluator.games.interface import BudgetSpent, RuleBroken
+from evaluator.games.settings import GameSettings
+from evaluator.proxy import client
+from evaluator.proxy.protocol import MAX_MESSAGE, Kind, header, message, short_path
+from evaluator.proxy.remote import RemoteSource
+from evaluator.proxy.serving import RunningServer
+from evaluator.proxy.terms import Terms
+from evaluator.rules.ranges import GAMES
+
+SECRET = 12345
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Start a server, deeper than a socket's path may be, and put this process under it."""
+    (deep := tmp_path / ("d" * 120)).mkdir()
+    library.load()
+
+    def start(game="starpilot", steps=None, episodes=None, seconds=600, **settings):
+        terms = Terms(
+            phase="rollout" if episodes else "train",
+            game=GameSettings(env_name=game, **settings),
+            seed=0,
+            steps=steps,
+            episodes=episodes,
+            seconds=seconds,
+            grace_seconds=10,
+            max_envs=8,
+        )
+        monkeypatch.setenv(library.SERVER_VARIABLE, str(deep / "socket"))
+        return stack.enter_context(RunningServer(deep / "socket", terms, SECRET))
+
+    with ExitStack() as stack:
+        yield start
+
+
+def local_twin(count, **settings):
+    return LocalSource(np.random.SeedSequence(SECRET)).open(GameSettings(**settings), count)
+
+
+ONE_STEP_EPISODES = {"game": "jumper", "start_level": 5, "num_levels": 1}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ONE_STEP_EPISODES,
+        {"game": "starpilot"},
+        *(pytest.param({"game": g}, marks=pytest.mark.slow) for g in GAMES if g != "starpilot"),
+    ],
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_the_proxy_gives_what_the_engine_gives(serve, settings):
+    engine_settings = {"env_name" if key == "game" else key: v for key, v in settings.items()}
+    twin, rng = local_twin(2, **engine_settings), np.random.default_rng(0)
+    server, envs = serve(**settings), client.make_vec(2)
+    assert (envs.reset()[0] == twin.frames).all()
+    episodes = []
+    while len(episodes) < 2:
+        actions = rng.integers(15, size=2)
+        for proxied, direct in zip(envs.step(actions), twin.step(actions), strict=False):
+            assert proxied.dtype == direct.dtype and (proxied == direct).all()
+        episodes += twin._source.take_episodes()
+    account = server.finish()
+    assert (account.steps, account.returns) == (
+        twin._source.steps,
+        tuple(e.raw_return for e in episodes),
+    )
+    assert (episodes[0].steps == 1) == (settings is ONE_STEP_EPISODES)
+
+
+def test_the_clients_keep_to_their_apis_and_see_no_level(serve):
+    server = serve(**ONE_STEP_EPISODES)
+    envs, new, old = client.make_vec(3), client.make(), client.make("gym")
+    assert envs.metadata["autoreset_mode"] is gymnasium.vector.AutoresetMode.SAME_STEP
+    assert envs.reset(seed=1)[0] in envs.observation_space
+    assert envs.step(envs.action_space.sample())[4] == {}
+    for _ in range(2):
+        assert new.reset()[0] in new.observation_space and old.reset().shape == (64, 64, 3)
+        assert (new.step(4)[1:], old.step(4)[1:]) == ((0, True, False, {}), (0, True, {}))
+    assert client.terms().game.score_range.return_max == 10
+    assert str(SECRET) not in client.terms().model_dump_json()
+    assert server.finish().violation is None
+
+
+def test_all_clients_share_one_budget(serve):
+    server, many, one = serve(steps=10), client.make_vec(4), client.make()
+    many.step([0] * 4), one.step(0), many.step([0] * 4)
+    assert client.budget().steps == 1 and 0 < client.budget().seconds < 600
+    with pytest.raises(BudgetSpent):
+        many.step([0] * 4)
+    with pytest.raises(BudgetSpent):
+        one.step(0)
+    assert client.budget().steps == 0 and client.budget().seconds <= 5
+    account = server.finish()
+    assert (account.steps, account.ended_by, account.violation) == (9, "steps", None)
+
+
+def test_no_step_is_taken_after_the_time(serve, wait_for):
+    server = serve(seconds=0.01)
+    wait_for(lambda: server.account.ended_by == "time")
+    with pytest.raises(BudgetSpent):
+        client.make().step(0)
+    assert (server.finish().steps, server.account.seconds) == (0, 0.01)
+
+
+def test_wishes_change_nothing_and_envs_are_limited(serve):
+    twin, server = local_twin(8, env_name="starpilot"), serve()
+    envs = client.make_vec(8, num_levels=1, use_backgrounds=False)
+    assert (envs.reset()[0] == twin.frames).all()
+    with pytest.raises(Failure, match="at most 8 envs"):
+        client.make()
+    envs.close()
+    client.make().step(0)
+    assert server.finish().ignored == ("num_levels", "use_backgrounds")
+
+
+def test_a_rollouts_episodes_are_fixed_beforehand(serve):
+    """Racing one slot ahead, abandoning it and reconnecting gain nothing."""
+    source, settings = (
+        LocalSource(np.random.SeedSequence(SECRET)),
+        GameSettings(env_name="starpilot"),
+    )
+    expected = []
+    for twin, share in zip([source.open(settings, 1) for _ in range(2)], (3, 2), strict=True):
+        episodes = []
+        while len(episodes) < share:
+            twin.step([9])
+            episodes += source.take_episodes()
+        expected += [episode.raw_return for episode in episodes]
+
+    server, first, second = serve(episodes=5), client.make(slots=2), client.make(slots=99)
+    with pytest.raises(Failure, match="declared 2 envs"):
+        client.make()
+    frame = [first.step(9) for _ in range(10)][-1][0]
+    first.close()
+    again = client.make()
+    assert (again.reset()[0] == frame).all()
+    for _ in range(1500):
+        again.step(9)
+    assert not again.live and second.live
+    while second.live:
+        second.step(9)
+    account = server.finish()
+    assert (account.returns, account.ended_by) == (tuple(expected), "episodes")
+    assert len(set(expected)) > 1
+
+
+def test_the_servers_own_time_is_not_charged_in_rollout(serve):
+    server = serve("bossfight", episodes=1000)
+    envs, began = client.make_vec(8), (client.budget().seconds, time.monotonic())
+    for _ in range(100):
+        envs.step([4] * 8)
+    charged, waited = began[0] - client.budget().seconds, time.monotonic() - began[1]
+    assert 0 < charged < waited - 0.001
+    assert server.finish().steps == 800
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("deed", "why"),
+    [
+        (lambda envs: envs.step([0, -1]), "action -1 is outside"),
+        (lambda envs: envs.step([0, 2**32]), "outside 0..14"),
+        (lambda envs: (envs.step([0, 0]), envs.reset()), "mid-episode"),
+        (lambda envs: envs.get_state(), "saved or loaded"),
+    ],
+)
+def test_a_broken_rule_is_refused_and_recorded_by_the_server(serve, deed, why):
+    server, envs = serve(), client.make_vec(2)
+    with pytest.raises(RuleBroken, match=why):
+        deed(envs)
+    with pytest.raises(RuleBroken):
+        client.make().step(0)
+    assert why in server.finish().violation
+
+
+def test_every_malformed_message_is_answered_and_none_takes_a_step(serve):
+    server, rng = serve(), random.Random(0)
+    bodies = [b"", b"[]", b"{", b"\xff", b"[" * 9000, b'{"count": true}', b'{"count": -1}']
+    requests = [b"", b"\1", header(Kind.HELLO) + bytes(MAX_MESSAGE), header(Kind.SET_STATE)]
+    requests += [header(Kind.OPEN) + body for body in bodies]
+    requests += [header(Kind.STEP) + bytes(size) for size in (0, 3, 8, 40_000)]
+    requests += [bytes([rng.choice([0, 2, 255])]) + rng.randbytes(20) for _ in range(50)]
+    requests += [bytes([1, rng.randrange(8, 256)]) + rng.randbytes(20) for _ in range(50)]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw:
+        with short_path(server.address) as path:
+            raw.connect(path)
+        for opened in (False, True):
+            for request in requests:
+                raw.send(request)
+                assert raw.recv(MAX_MESSAGE)[:2] == header(Kind.BROKEN), request[:20]
+            if not opened:
+                raw.send(message(Kind.OPEN, count=1))
+                _, (board,), _, _ = socket.recv_fds(raw, MAX_MESSAGE, 1)
+    with pytest.raises(PermissionError):
+        os.ftruncate(board, 0)
+    os.close(board)
+    assert server.finish().steps == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_client_used_after_a_fork_fails_at_once(serve):
+    server, env = serve(), client.make()
+    if not (child := os.fork()):
+        try:
+            env.step(0)
+        except Failure as failure:
+            os._exit(7 if "before a fork" in str(failure) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    env.step(0)
+    assert server.finish().steps == 1
+
+
+def test_under_the_judge_a_local_engine_is_refused_and_a_dead_server_hangs_nobody(serve):
+    server = serve()
+    with pytest.raises(Failure, match="local engine is refused under the judge"):
+        local_twin(1, env_name="maze")
+    with closing(RemoteSource()) as source:
+        server.process.kill()
+        with pytest.raises(Failure, match="env server"):
+            source.budget()
