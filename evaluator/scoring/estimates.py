@@ -26,6 +26,15 @@ class Estimate:
         error = math.hypot(*errors) / len(errors) if len(errors) == len(estimates) else None
         return cls(statistics.fmean(each.mean for each in estimates), error)
 
+    def less(self, other: "Estimate") -> "Estimate":
+        """The difference from an independent estimate."""
+        error = (
+            None
+            if self.error is None or other.error is None
+            else math.hypot(self.error, other.error)
+        )
+        return Estimate(self.mean - other.mean, error)
+
     def scored(self, score_range: ScoreRange) -> "Estimate":
         """This estimate of a return, as one of a score."""
         error = None if self.error is None else self.error / score_range.width

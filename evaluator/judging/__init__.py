@@ -1,0 +1,1 @@
+"""One game's training and rollout; an evaluation of many; its folder."""

@@ -1,0 +1,69 @@
+"""Judge a submission on every game and seed that its folder does not yet hold."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from evaluator.judging.folder import EvaluationFolder, remove
+from evaluator.judging.game import fault, judge_game
+from evaluator.judging.phase import CANCELLED
+from evaluator.judging.results import GameResult
+from evaluator.judging.task import Task
+from evaluator.limits.memory import GIB
+from evaluator.limits.seat import host_memory
+from evaluator.rules.rules import Rules
+
+Executor = Callable[[Task], GameResult]
+"""Runs `judge_game` somewhere, and waits for it. Once `CANCELLED` is set it raises `Cancelled`."""
+
+_GIB_PER_SHARED_GAME = 3
+
+
+def default_jobs(rules: Rules) -> int:
+    """One game at a time, so that its times mean something, unless the rules say otherwise."""
+    if not rules.share_host:
+        return 1
+    by_memory = host_memory() // (_GIB_PER_SHARED_GAME * GIB)
+    return max(1, min(len(os.sched_getaffinity(0)), by_memory, len(rules.games) * rules.seeds))
+
+
+@contextmanager
+def judging(
+    folder: EvaluationFolder,
+    environment: Path,
+    jobs: int,
+    isolate: bool,
+    executor: Executor = judge_game,
+    jobs_per_host: int | None = None,
+) -> Iterator[Callable[[], bool]]:
+    """Judge the unfinished games in the background. Yields a test of whether all are done.
+
+    Leaving the block early ends the games under way, and leaves them with no result.
+    """
+    record, pairs = folder.record(), folder.unfinished()
+    sharing = jobs_per_host or min(jobs, len(pairs))
+
+    def judge(game: str, seed: int) -> None:
+        task = Task(folder, record, game, seed, environment, sharing, isolate)
+        try:
+            result = executor(task)
+        except Exception as error:  # The machine that it ran on was lost, say.
+            result = fault(task, error)
+        folder.write_result(result)
+
+    for pair in pairs:
+        (folder.game(*pair) / "result.json").unlink(missing_ok=True)  # An evaluator's fault.
+        (folder.game(*pair) / "progress.json").unlink(missing_ok=True)
+    CANCELLED.clear()
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        futures = [pool.submit(judge, *pair) for pair in pairs]
+        yield lambda: all(future.done() for future in futures)
+        for future in futures:
+            future.result()
+    finally:
+        CANCELLED.set()
+        pool.shutdown(cancel_futures=True)
+        remove(folder.prepared)

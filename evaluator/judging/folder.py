@@ -1,0 +1,161 @@
+"""An evaluation's folder. docs/formats.md describes its files."""
+
+import hashlib
+import secrets
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from evaluator import __version__
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
+from evaluator.documents.settings import Settings
+from evaluator.documents.storing import Format
+from evaluator.judging.results import RESULT, GameResult, Verdict
+from evaluator.judging.snapshot import Files, commit_of, select_files
+from evaluator.proxy.serving import HOME
+from evaluator.rules.rules import Rules
+
+EVALUATION = Format("procgen-kit evaluation", 1)
+PROGRESS = Format("procgen-kit game progress", 1)
+
+
+class Plan(Settings):
+    """All that makes two results comparable. A folder holds the results of one plan."""
+
+    rules: Rules
+    experiment: str
+    code_sha256: str
+    evaluator_sha256: str
+
+    @classmethod
+    def of(cls, files: Files, rules: Rules, experiment: str) -> "Plan":
+        digests = {"code_sha256": files.digest(), "evaluator_sha256": _own_files().digest()}
+        return cls(rules=rules, experiment=experiment, **digests)
+
+    @property
+    def short_name(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:8]
+
+    @property
+    def pairs(self) -> list[tuple[str, int]]:
+        """Every game and seed."""
+        return [(game, seed) for seed in range(self.rules.seeds) for game in self.rules.games]
+
+    def differences(self, other: "Plan") -> list[str]:
+        found = [
+            f"rules ({key})" for key, value in self.rules if value != getattr(other.rules, key)
+        ]
+        names = {"experiment": "experiment", "code_sha256": "code", "evaluator_sha256": "evaluator"}
+        return found + [names[key] for key in names if getattr(self, key) != getattr(other, key)]
+
+
+class Record(Settings):
+    plan: Plan
+    commit: str | None
+    evaluator_version: str
+    left_out: tuple[str, ...]
+    secret: str
+    """Each game's levels follow from it, so agents must not see it."""
+
+
+@dataclass(frozen=True)
+class EvaluationFolder:
+    path: Path
+
+    @property
+    def snapshot(self) -> Path:
+        """The submission's files, as they were."""
+        return self.path / "snapshot"
+
+    @property
+    def prepared(self) -> Path:
+        """The snapshot after `run.sh --setup`, which each game gets a copy of."""
+        return self.path / "prepared"
+
+    @property
+    def judge(self) -> Path:
+        """Holds a copy of the `evaluator` package, from which servers and wardens run."""
+        return self.path / "judge"
+
+    def game(self, game: str, seed: int) -> Path:
+        return self.path / "games" / f"{game}-{seed}"
+
+    def record(self) -> Record:
+        path = self.path / "evaluation.json"
+        if not path.exists():
+            raise InputError(f"{self.path}: not an evaluation's folder. Check the path.")
+        return Document(EVALUATION.read(path), str(path)).read_as(Record)
+
+    def claim(self) -> None:
+        """Make the folder, or check that it is an evaluation's and may be written to."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            names = {path.name for path in self.path.iterdir()}
+            if names and ".evaluation" not in names:
+                raise InputError(f"{self.path}: holds other files. Name a new folder with --out.")
+            (self.path / ".evaluation").touch()
+            (self.path / ".gitignore").write_text("*\n")  # It holds a secret, and checkpoints.
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}. Name another with --out.") from None
+
+    def begin(self, plan: Plan, files: Files) -> Record:
+        """Take the snapshot; or, if there is one, check that it is of the same plan."""
+        if (self.path / "evaluation.json").exists():
+            record = self.record()
+            if differences := plan.differences(record.plan):
+                raise InputError(
+                    f"{self.path}: holds results of other {', '.join(differences)}, which cannot "
+                    "be mixed with these. Name a new folder with --out."
+                )
+            return record
+        for half_made in (self.snapshot, self.judge):
+            remove(half_made)
+        copies = files.copy_to(self.snapshot), _own_files().copy_to(self.judge / "evaluator")
+        if [each.digest() for each in copies] != [plan.code_sha256, plan.evaluator_sha256]:
+            raise InputError(f"{files.root}: changed while it was being copied. Run this again.")
+        record = Record(
+            plan=plan,
+            commit=commit_of(files.root),
+            evaluator_version=__version__,
+            left_out=tuple(files.left_out),
+            secret=secrets.token_hex(16),
+        )
+        EVALUATION.write(self.path / "evaluation.json", record.model_dump(mode="json"))
+        return record
+
+    def result(self, game: str, seed: int) -> GameResult | None:
+        path = self.game(game, seed) / "result.json"
+        return Document(RESULT.read(path), str(path)).read_as(GameResult) if path.exists() else None
+
+    def write_result(self, result: GameResult) -> None:
+        path = self.game(result.game, result.seed) / "result.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        RESULT.write(path, result.model_dump(mode="json"))
+
+    def unfinished(self) -> list[tuple[str, int]]:
+        """The games with no result, and those that the evaluator itself failed."""
+        results = {pair: self.result(*pair) for pair in self.record().plan.pairs}
+        return [p for p, r in results.items() if not r or r.verdict is Verdict.EVALUATOR_FAULT]
+
+    def progress(self, game: str, seed: int) -> dict[str, Any] | None:
+        with suppress(InputError):
+            return PROGRESS.read(self.game(game, seed) / "progress.json")
+        return None
+
+
+def _own_files() -> Files:
+    return select_files(HOME / "evaluator", most_mb=30)
+
+
+def remove(folder: Path) -> None:
+    """Remove a folder of the evaluator's own making, whatever modes an agent has left in it."""
+    if not folder.exists():
+        return
+    waiting = [folder]
+    while waiting:
+        (inner := waiting.pop()).chmod(0o700)
+        waiting += [each for each in inner.iterdir() if each.is_dir() and not each.is_symlink()]
+    shutil.rmtree(folder)

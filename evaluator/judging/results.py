@@ -1,0 +1,63 @@
+"""The result of one game and seed."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from evaluator.documents.settings import Settings
+from evaluator.documents.storing import Format
+from evaluator.rules.ranges import ScoreRange
+
+RESULT = Format("procgen-kit result", 1)
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    UNTRAINED = "ok, but untrained"
+    TIMED_OUT = "timed out"
+    OUT_OF_MEMORY = "out of memory"
+    CRASHED = "crashed"
+    RULE_BROKEN = "rule broken"
+    EVALUATOR_FAULT = "evaluator's fault"
+
+    @property
+    def passed(self) -> bool:
+        return self in (Verdict.OK, Verdict.UNTRAINED)
+
+
+class Usage(Settings):
+    """What one phase took. docs/judge.md defines each quantity."""
+
+    steps: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    wall_seconds: float = 0.0
+    peak_memory_gib: float = 0.0
+    peak_gpu_memory_gib: float | None = None
+    exit_status: int | None = None
+    """None if the judge had to end it."""
+
+
+class GameResult(Settings):
+    game: str
+    seed: int
+    verdict: Verdict
+    detail: str = ""
+    log_tail: tuple[str, ...] = ()
+    returns: tuple[float, ...] = ()
+    """Of the episodes that count. After a failure, of those that had been played."""
+    score_range: ScoreRange
+    training: Usage = Usage()
+    stopped_by: Literal["steps", "time", "agent"] | None = None
+    rollout: Usage = Usage()
+    notes: tuple[str, ...] = ()
+    """How the host fell short of the instance, and what the agent asked for in vain."""
+    provenance: dict[str, Any]
+
+    @property
+    def counted_returns(self) -> tuple[float, ...]:
+        """A failed game counts as its least return, so that failing never pays."""
+        return self.returns if self.verdict.passed else (self.score_range.return_min,)
+
+    @property
+    def episode_scores(self) -> list[float]:
+        return [self.score_range.score(each) for each in self.counted_returns]

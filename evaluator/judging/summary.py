@@ -1,0 +1,126 @@
+"""An evaluation's scores, worked out from its folder alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from evaluator.documents.errors import InputError
+from evaluator.judging.folder import EvaluationFolder
+from evaluator.judging.results import GameResult, Verdict
+from evaluator.rules.published import published_return
+from evaluator.scoring import aggregates
+from evaluator.scoring.aggregates import Interval, Sample
+from evaluator.scoring.estimates import Estimate
+
+ONE_SEED = (
+    "With one seed a game, the intervals cover only the luck of the episodes. They leave out the "
+    "variation between training runs, which is usually larger: use --seeds 3 or more."
+)
+
+
+class Summary:
+    def __init__(self, folder: EvaluationFolder) -> None:
+        self.folder, self.record = folder, folder.record()
+        self.rules = self.record.plan.rules
+        found = {pair: folder.result(*pair) for pair in sorted(self.record.plan.pairs)}
+        self.results = {pair: result for pair, result in found.items() if result}
+        self.missing = folder.unfinished()
+
+    def sample(self, games: Sequence[str], seed: int = 0) -> Sample:
+        runs = range(self.rules.seeds)
+        return Sample([[self.results[g, run].episode_scores for g in games] for run in runs], seed)
+
+    def overall(self) -> dict[str, Interval] | None:
+        """None while any game has no result, or has only the evaluator's own fault."""
+        if self.missing:
+            return None
+        sample = self.sample(self.rules.games)
+        return {
+            "mean": sample.interval(aggregates.mean),
+            "interquartile_mean": sample.interval(aggregates.interquartile_mean),
+        }
+
+    def game_score(self, game: str) -> Estimate:
+        """Its error is over runs; with only one, over that one's episodes."""
+        runs = [self.results[game, seed].episode_scores for seed in range(self.rules.seeds)]
+        return Estimate.of(runs[0] if len(runs) == 1 else [float(np.mean(run)) for run in runs])
+
+    def published_score(self, result: GameResult) -> float | None:
+        """Published PPO's, after as many steps as this result's training took."""
+        if self.rules.distribution_mode != "easy" or self.rules.training_levels not in (0, 200):
+            return None
+        mean = published_return(result.game, self.rules.track, result.training.steps)
+        return None if mean is None else result.score_range.score(mean)
+
+    def notes(self) -> list[str]:
+        notes = [note for result in self.results.values() for note in result.notes]
+        notes = [*self.record.left_out, *dict.fromkeys(notes)]
+        return notes + [ONE_SEED] * (self.rules.seeds == 1 and not self.missing)
+
+    def as_json(self) -> dict[str, Any]:
+        overall = self.overall()
+        return {
+            "folder": str(self.folder.path),
+            "commit": self.record.commit,
+            **self.record.plan.model_dump(mode="json"),
+            "scaled_down": self.rules.departures(),
+            "overall": overall and {name: each._asdict() for name, each in overall.items()},
+            "games": [self._row(result) for result in self.results.values()],
+            "missing": self.missing,
+            "notes": self.notes(),
+        }
+
+    def _row(self, result: GameResult) -> dict[str, Any]:
+        returns = Estimate.of(result.counted_returns)
+        scored = result.verdict is not Verdict.EVALUATOR_FAULT
+        return result.model_dump(mode="json", exclude={"returns", "provenance", "notes"}) | {
+            "mean_return": returns.mean if scored else None,
+            "standard_error": returns.error,
+            "score": result.score_range.score(returns.mean) if scored else None,
+            "published_score": self.published_score(result),
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    games: dict[str, tuple[Estimate, Estimate]]
+    difference: Interval
+    """B's mean score less A's."""
+    probability: Interval
+    """That a run of B beats a run of A, on a game drawn at random."""
+    notes: list[str]
+
+
+def compare(a: Summary, b: Summary) -> Comparison:
+    for each in (a, b):
+        if each.missing:
+            raise InputError(
+                f"{each.folder.path}: {len(each.missing)} games have no result. "
+                "Run its evaluate command again to finish them."
+            )
+    games = [game for game in a.rules.games if game in b.rules.games]
+    if not games:
+        raise InputError(f"{a.folder.path} and {b.folder.path} have no game in common.")
+    before, after = a.sample(games, seed=0), b.sample(games, seed=1)
+    mean, improvement = aggregates.mean, aggregates.probability_of_improvement
+
+    notes = []
+    if unlike := [k for k, value in a.rules if value != getattr(b.rules, k) and k != "seeds"]:
+        notes.append(f"A and B were judged by different rules: {', '.join(unlike)}.")
+    for name, each in (("A", a), ("B", b)):
+        if departures := each.rules.departures():
+            notes.append(f"{name} is scaled down or altered: {'; '.join(departures)}.")
+        if failed := sorted({r.game for r in each.results.values() if not r.verdict.passed}):
+            notes.append(f"{name} failed {', '.join(failed)}, counted at the least return.")
+    return Comparison(
+        {game: (a.game_score(game), b.game_score(game)) for game in games},
+        Interval.of(
+            mean(after.scores) - mean(before.scores), mean(after.resampled) - mean(before.resampled)
+        ),
+        Interval.of(
+            improvement(before.scores, after.scores), improvement(before.resampled, after.resampled)
+        ),
+        notes + [ONE_SEED] * (1 in (a.rules.seeds, b.rules.seeds)),
+    )

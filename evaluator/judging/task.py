@@ -1,0 +1,102 @@
+"""One game and seed to judge, and what its agent is given."""
+
+import hashlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from evaluator.games.library import SERVER_VARIABLE
+from evaluator.games.settings import GameSettings
+from evaluator.judging.folder import EvaluationFolder, Record
+from evaluator.limits.sandbox import sandbox_command
+from evaluator.proxy.terms import Terms
+from evaluator.rules.rules import Rules
+
+# The rest of the judge's environment may hold credentials, or the address of its own Ray.
+_PASSED_ON = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE")
+
+
+@dataclass(frozen=True)
+class Task:
+    evaluation: EvaluationFolder
+    record: Record
+    game: str
+    seed: int
+    environment: Path
+    """Where `run.sh --setup` was told to install."""
+    jobs: int
+    isolate: bool
+
+    @property
+    def rules(self) -> Rules:
+        return self.record.plan.rules
+
+    @property
+    def folder(self) -> Path:
+        return self.evaluation.game(self.game, self.seed)
+
+    @property
+    def work(self) -> Path:
+        """The agent's own: its copy of the submission, its home and its temporary files."""
+        return self.folder / "work"
+
+    @property
+    def outputs(self) -> Path:
+        return self.folder / "outputs"
+
+    @property
+    def address(self) -> Path:
+        return self.folder / "server" / "socket"
+
+    def terms(self, training: bool) -> Terms:
+        rules = self.rules
+        return Terms(
+            phase="train" if training else "rollout",
+            game=GameSettings.by_rules(rules, self.game, training),
+            seed=self.seed,
+            steps=rules.steps if training else None,
+            episodes=None if training else rules.episodes,
+            seconds=rules.train_time if training else rules.rollout_time,
+            grace_seconds=rules.grace_time,
+            max_envs=rules.max_envs,
+        )
+
+    def secret(self, terms: Terms) -> int:
+        text = f"{self.record.secret} {self.game} {self.seed} {terms.phase}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest())
+
+    def variables(self, isolated: bool) -> dict[str, str]:
+        return {
+            **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
+            **shared_variables(self.evaluation, self.record, self.environment),
+            SERVER_VARIABLE: str(self.address),
+            "OUTPUTS_DIR": str(self.outputs),
+            "EPISODES": str(self.rules.episodes),
+            "HOME": str(self.work / "home"),
+            "TMPDIR": "/tmp" if isolated else str(self.work / "tmp"),
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def sandbox(self, gpu: bool) -> list[str]:
+        # Set-up may have recorded paths in `prepared`, as pip -e does.
+        evaluation = self.evaluation
+        return sandbox_command(
+            tmp=self.work / "tmp",
+            hidden=[evaluation.path],
+            readable=[evaluation.judge, evaluation.prepared, self.environment, self.address.parent],
+            writable=[self.work / "submission", self.work / "home", self.outputs],
+            gpu=gpu,
+        )
+
+
+def shared_variables(evaluation: EvaluationFolder, record: Record, venv: Path) -> dict[str, str]:
+    """What `run.sh` is told in all three of its calls."""
+    return {
+        "AICROWD_IS_GRADING": "true",
+        "EXPERIMENT": record.plan.experiment,
+        "PROCGEN_KIT_VENV": str(venv),
+        # An agent with no environment of its own finds the client through these two.
+        "PROCGEN_KIT_PYTHON": sys.executable,
+        "PYTHONPATH": str(evaluation.judge),
+    }

@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from evaluator.limits.log import CappedLog
+from evaluator.limits.memory import MemoryWatch
+from evaluator.limits.seat import take_seat
+from evaluator.rules.rules import Instance, load_rules
+
+
+@pytest.mark.parametrize("lines", [3, 60, 5000])
+def test_a_log_keeps_its_start_and_end_within_its_size(tmp_path, lines):
+    text = "".join(f"line {i} \x1b[31m\n" for i in range(lines)).encode()
+    with CappedLog(tmp_path / "log", most_mb=0.001) as log:
+        for start in range(0, len(text), 7):
+            log.write(text[start : start + 7])
+    kept = (tmp_path / "log").read_bytes()
+    assert len(kept) <= 1000 and kept[:300] == text[:300] and kept[-300:] == text[-300:]
+    assert (kept == text) != (b"bytes left out]" in kept)
+    assert log.last_lines(1) == [f"line {lines - 1}  [31m"]
+
+
+def test_pages_that_a_tree_shares_are_counted_once():
+    code = "import os; held = b'x' * 200_000_000; os.fork(); os.fork()"
+    code += "; os.write(1, b'.'); os.read(0, 1)"
+    command = ["sh", "-c", '"$0" -c "$1"; :', sys.executable, code]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tree:
+        assert tree.stdout.read(4) == b"...."
+        assert 200e6 < MemoryWatch(tree.pid, own_shm=False).sample() < 400e6
+
+
+def test_games_at_once_get_cpus_of_their_own_while_there_are_any():
+    instance, cpus = Instance(vcpus=10_000, memory_gib=1e6), os.sched_getaffinity(0)
+    with take_seat(instance, jobs=1) as whole, take_seat(instance, jobs=len(cpus)) as extra:
+        assert set(whole.cpus) == cpus and len(extra.cpus) == 1
+        assert "shared its CPUs" in str(extra.shortfalls) and "vCPUs" in str(whole.shortfalls)
+        assert "short of the instance's" in str(whole.shortfalls)
+    if len(cpus) > 1:
+        with take_seat(instance, jobs=2) as first, take_seat(instance, jobs=2) as second:
+            assert not set(first.cpus) & set(second.cpus)
+
+
+def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(tmp_path, monkeypatch):
+    smi = tmp_path / "nvidia-smi"
+    smi.write_text("#!/bin/sh\necho '0, GPU-a, Tesla T4, 15360, 0'; echo '1, GPU-b, L4, 23034, 0'")
+    smi.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    g4dn = load_rules("full").instance
+    with take_seat(g4dn, 3) as a, take_seat(g4dn, 3) as b, take_seat(g4dn, 3) as c:
+        visible = [seat.variables()["CUDA_VISIBLE_DEVICES"] for seat in (a, b, c)]
+        assert visible == ["GPU-a", "GPU-b", "GPU-a"]
+        assert "GPU" not in str(a.shortfalls) and "was a L4" in str(b.shortfalls)
+        assert "was not watched" in str(c.shortfalls)
+    with take_seat(Instance(vcpus=1, memory_gib=1), 1) as seat:
+        assert seat.variables()["CUDA_VISIBLE_DEVICES"] == ""
