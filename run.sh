@@ -7,11 +7,12 @@ usage() {
 usage: ./run.sh --train [ARGS]             train the experiment
        ./run.sh --rollout [ARGS]           play its latest checkpoint, and print the score
        ./run.sh --train --rollout [ARGS]   one, then the other
+       ./run.sh --evaluate [ARGS]          judge it on all 16 games, under the competition's limits
        ./run.sh --test [--all] [ARGS]      run the tests; --all adds the extras and the slow ones
        ./run.sh --setup [EXTRA...]         only install (extras: tensorflow, aws, test, lint)
-       ./run.sh COMMAND [ARGS]             any procgen-kit command: validate, score, ...
+       ./run.sh COMMAND [ARGS]             any procgen-kit command: validate, score, fit, compare, ...
 
-Add --help after --train, --rollout or a command for its ARGS.
+Add --help after --train, --rollout, --evaluate or a command for its ARGS.
 
   EXPERIMENT          the experiment's file (default: the one that aicrowd.json names)
   CHECKPOINT          what --rollout plays (default: the experiment's latest)
@@ -66,6 +67,10 @@ case ${1:---help} in
     set_up "${extras[@]}"
     cd "$here"
     exec "$python" -m pytest "${@:2}"
+    ;;
+  --evaluate)
+    set_up
+    exec "$python" -P -m procgen_kit evaluate "${@:2}"
     ;;
   --version | [!-]*)
     set_up

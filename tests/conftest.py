@@ -129,6 +129,7 @@ def cli(capfd, tmp_path, monkeypatch):
     from procgen_kit.cli.main import main
 
     monkeypatch.setenv("OUTPUTS_DIR", str(tmp_path / "outputs"))
+    monkeypatch.setenv("PROCGEN_KIT_CACHE", str(tmp_path / "cache"))
 
     def run(*arguments):
         capfd.readouterr()
@@ -153,6 +154,7 @@ class Submission:
         for pattern in ("aicrowd.json", "run.sh", "*.py", "pyproject.toml", "*.txt"):
             for file in ROOT.glob(pattern):
                 shutil.copy(file, path)
+        self.env["PROCGEN_KIT_CACHE"] = str(path.parent / "cache")
         self.write("experiments/tiny.yaml", TINY)
         self.write("aicrowd.json", '{"experiment": "experiments/tiny.yaml"}')
 
@@ -207,3 +209,19 @@ def wait_for():
         return result
 
     return wait
+
+
+@pytest.fixture
+def cluster():
+    """A running Ray on the loopback address: its address, and the variables that let one in."""
+    code = (
+        "import ray; from procgen_kit.rllib.cluster import *\n"
+        "with ray_session(None, Path.cwd(), 1, 0):\n"
+        "    print(ray.get_runtime_context().gcs_address, flush=True); input()"
+    )
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "token-of-this-test"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", code]
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | token, **pipes) as head:
+        yield head.stdout.readline().strip(), token
+        head.communicate("\n")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 ROOMS = {
-    "evaluator": ["documents", "rules", "games", "scoring"],
+    "evaluator": ["documents", "rules", "games", "proxy", "limits", "scoring", "judging"],
     "procgen_kit": [
         *("install", "plugins", "experiment", "learning", "sampling"),
         *("runs", "rllib", "reports", "cli"),

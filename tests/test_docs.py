@@ -8,6 +8,7 @@ import pytest
 from algorithms.batched_ppo import PPOSettings
 from algorithms.rllib_ppo import StockPPOSettings
 from evaluator.games.settings import GameSettings
+from evaluator.rules.rules import Rules, load_rules
 from procgen_kit.experiment.experiment import Outline, Stop
 
 
@@ -42,6 +43,13 @@ def test_every_key_is_described(root):
     kinds = (Outline, Stop, GameSettings, PPOSettings, StockPPOSettings)
     keys = {key for kind in kinds for key in kind.key_names()}
     assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", page)] == []
+
+
+def test_every_rule_is_described_and_the_example_of_rules_loads(root, tmp_path):
+    page = (root / "docs/evaluation.md").read_text()
+    assert [key for key in Rules.key_names() if f"| `{key}` |" not in page] == []
+    (tmp_path / "rules.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    assert load_rules(str(tmp_path / "rules.yaml")).train_time == 45 * 60
 
 
 def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):

@@ -68,6 +68,12 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_experiment_to_check(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, nargs="?", help="default: the one that would be trained")
+    parser.add_argument("--experiment-name", metavar="NAME", help="which of the file's experiments")
+    add_overrides(parser)
+
+
 def submission_folder(options: argparse.Namespace) -> Path:
     if options.submission:
         return Path(options.submission).resolve()

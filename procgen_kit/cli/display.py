@@ -4,19 +4,19 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Self, TextIO
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.reports.tables import duration
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.progress import Progress
 
@@ -29,12 +29,19 @@ def plain_console(file: TextIO | None = None) -> Console:
     return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def print_report(parts: Iterable[RenderableType]) -> None:
+    console = plain_console()
+    console.width = max(console.width, 200)  # A table is better too wide than with figures cut.
+    for part in parts:
+        console.print(part)
+
+
 class Display:
     """It writes to a copy of standard output, so it goes on working while that is redirected."""
 
-    def __init__(self, plain: bool = False) -> None:
+    def __init__(self, plain: bool = False, on_stderr: bool = False) -> None:
         sys.stdout.flush()
-        self._file = os.fdopen(os.dup(1), "w", buffering=1, errors="replace")
+        self._file = os.fdopen(os.dup(2 if on_stderr else 1), "w", buffering=1, errors="replace")
         console = plain_console(self._file)
         live = console.is_interactive and not plain
         self._console = console
@@ -66,19 +73,19 @@ class Display:
 
     def show(self, done: float | None, status: str, topic: str = "") -> None:
         """As plain lines, `status` appears every few seconds and whenever the `topic` changes."""
+        row = Table.grid(padding=(0, 1))
+        row.add_row(ProgressBar(1, done or 0, width=12, pulse=done is None), Text(status))
+        self.show_either(row, status, topic)
+
+    def show_either(self, picture: RenderableType, status: str, topic: str = "") -> None:
+        """`picture` on a terminal, and `status` elsewhere."""
         if self._live:
-            row = Table.grid(padding=(0, 1))
-            row.add_row(ProgressBar(1, done or 0, width=12, pulse=done is None), Text(status))
-            self._live.update(row)
+            self._live.update(picture)
             return
         due = topic != self._topic or time.monotonic() - self._said_at >= _PLAIN_EVERY_S
         if due and status != self._said:  # At a debugger's prompt, nothing moves.
             self._said_at, self._said, self._topic = time.monotonic(), status, topic
             self.say(status)
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
 
 
 def describe(progress: Progress, experiment: Experiment) -> tuple[float | None, str]:

@@ -8,10 +8,18 @@ from pathlib import Path
 
 from evaluator import __version__
 from evaluator.documents.errors import Failure
-from procgen_kit.cli import rollout, score, train, validate
+from procgen_kit.cli import compare, evaluate, fit, rollout, score, train, validate
 from procgen_kit.rllib.environment import before_importing_ray
 
-_COMMANDS = {"train": train, "rollout": rollout, "validate": validate, "score": score}
+_COMMANDS = {
+    "train": train,
+    "rollout": rollout,
+    "validate": validate,
+    "score": score,
+    "evaluate": evaluate,
+    "compare": compare,
+    "fit": fit,
+}
 
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:

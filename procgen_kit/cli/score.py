@@ -8,7 +8,7 @@ examples:
 import argparse
 from pathlib import Path
 
-from procgen_kit.cli.display import plain_console
+from procgen_kit.cli.display import print_report
 from procgen_kit.reports.scores import find_rollouts, score_tables
 
 
@@ -19,7 +19,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    console = plain_console()
-    for part in score_tables(find_rollouts(options.paths)):
-        console.print(part)
+    print_report(score_tables(find_rollouts(options.paths)))
     return 0

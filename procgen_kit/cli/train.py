@@ -17,8 +17,9 @@ from pathlib import Path
 from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments, rollout
 from procgen_kit.cli.arguments import shown
-from procgen_kit.cli.display import Display, duration, watching
+from procgen_kit.cli.display import Display, watching
 from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.reports.tables import duration
 from procgen_kit.rllib.job import Job
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.logs import redirected

@@ -7,7 +7,6 @@ examples:
 
 import argparse
 import sys
-from pathlib import Path
 
 import yaml
 
@@ -18,9 +17,7 @@ from procgen_kit.plugins.catalogue import Catalogue
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, nargs="?", help="default: the one that would be trained")
-    parser.add_argument("--experiment-name", metavar="NAME", help="which of the file's experiments")
-    arguments.add_overrides(parser)
+    arguments.add_experiment_to_check(parser)
     parser.add_argument("--show", action="store_true", help="print every setting, defaults too")
 
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rich import box
 from rich.table import Table
 
 from evaluator.documents.errors import InputError
 from evaluator.rules.ranges import GAMES
 from evaluator.scoring.estimates import Estimate
+from procgen_kit.reports.tables import games_table
 from procgen_kit.runs.rollouts import ROLLOUT, Rollout
 
 _ENOUGH = 100  # Episodes. A quick look, for a video say, must not displace a real measurement.
@@ -46,9 +46,7 @@ def score_tables(rollouts: Iterable[Rollout]) -> Iterator[Table | str]:
 
 
 def _table(rollouts: dict[str, Rollout]) -> Table:
-    table = Table("game", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading in ("trained steps", "episodes", "return", "score"):
-        table.add_column(heading, justify="right")
+    table = games_table("trained steps", "episodes", "return", "score")
     for game, each in rollouts.items():
         steps, episodes = f"{each.trained_steps:,}", f"{len(each.returns):,}"
         table.add_row(game, steps, episodes, f"{each.mean_return:.2f}", f"{each.score:.3f}")

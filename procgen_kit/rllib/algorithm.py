@@ -13,7 +13,6 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.tune import PlacementGroupFactory
 
 from evaluator.documents.errors import Failure
-from evaluator.games.engine import LocalSource
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.hardware import prepare_process
@@ -42,6 +41,7 @@ from procgen_kit.sampling.building import (
     wrapper_states,
 )
 from procgen_kit.sampling.rewards import with_training_rewards
+from procgen_kit.sampling.sources import game_source
 from procgen_kit.sampling.unseen import play_unseen_levels
 
 
@@ -146,8 +146,11 @@ class KitAlgorithm(Algorithm):
         steps, envs = counters.get("steps", 0), settings.num_envs_per_env_runner
         left = (job.experiment.stop.timesteps_total or math.inf) - steps
         # Seeded by the step too, or each resume would replay the run's first levels.
-        self._source = LocalSource(
-            seeds(job.seed, Stream.LEVELS, steps), left, threads=job.cpus - 1 if job.gpus else 0
+        self._source = game_source(
+            seeds(job.seed, Stream.LEVELS, steps),
+            left,
+            envs,
+            threads=job.cpus - 1 if job.gpus else 0,
         )
         self.tally = Tally(
             self._source, job.started, settings.metrics_num_episodes_for_smoothing, counters

@@ -46,13 +46,19 @@ def ray_session(address: str | None, submission: Path, cpus: int, gpus: int) -> 
         yield scratch
 
 
+def node_sizes() -> list[tuple[int, int]]:
+    """The GPUs and the CPUs of each live node."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [(int(node.get("GPU", 0)), int(node.get("CPU", 0))) for node in nodes]
+
+
 def _join(address: str, submission: Path) -> None:
     try:
         ray.init(address, runtime_env={"env_vars": worker_variables(submission)}, **_QUIET)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise Failure(
             f"--ray-address {address}: could not join a Ray cluster there ({error}). "
-            "Check the address, or leave the flag out to train on this machine."
+            "Check the address, or leave the flag out to use this machine."
         ) from None
 
 

@@ -11,11 +11,10 @@ from typing import Any
 from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
-from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Episode
-from evaluator.games.library import library_hash
 from procgen_kit.experiment.experiment import Experiment, check
 from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.judged import as_judged
 from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.learning.hardware import local_hardware, prepare_process, resources
 from procgen_kit.learning.randomness import Stream, seed_all, seeds
@@ -27,6 +26,7 @@ from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sampling.batched import BatchedEnv
 from procgen_kit.sampling.building import build_env, load_wrapper_states
 from procgen_kit.sampling.episodes import MOST_ENVS, play
+from procgen_kit.sampling.sources import engine_sha256, game_source
 from procgen_kit.sampling.videos import Camera
 
 _ALL_LEVELS = [
@@ -51,7 +51,8 @@ def roll_out(
 ) -> Rollout:
     """On all levels, unless `overrides` say otherwise."""
     trained = Document(checkpoint.experiment, str(checkpoint.path))
-    experiment = check(checkpoint.name, with_overrides(trained, _ALL_LEVELS + overrides), catalogue)
+    document, _ = as_judged(with_overrides(trained, _ALL_LEVELS + overrides))
+    experiment = check(checkpoint.name, document, catalogue)
     if not (episodes := _episodes(checkpoint, experiment, catalogue, how)):
         raise InputError(f"--steps {how.step_limit}: no episode ended in so few. Raise it.")
     return Rollout(
@@ -67,7 +68,7 @@ def roll_out(
         lengths=tuple(episode.steps for episode in episodes),
         finished=time.time(),
         kit_version=__version__,
-        engine_sha256=library_hash(),
+        engine_sha256=engine_sha256(),
     )
 
 
@@ -78,10 +79,11 @@ def _episodes(
     prepare_process(cpus, steady_shapes=False)
     seed_all(seeds(how.seed, Stream.LEARNING))
     seed, limit = seeds(how.seed, Stream.ROLLOUT), how.step_limit or math.inf
-    with closing(LocalSource(seed, limit, threads=cpus - 1 if gpus else 0)) as source:
+    envs = min(how.episodes, MOST_ENVS)
+    with closing(game_source(seed, limit, envs, threads=cpus - 1 if gpus else 0)) as source:
         if how.video_folder:
             source.on_step = Camera(how.video_folder, experiment.config.env_config.env_name)
-        creator, envs = catalogue.load(Kind.ENV, experiment.env), min(how.episodes, MOST_ENVS)
+        creator = catalogue.load(Kind.ENV, experiment.env)
         env = build_env(creator, experiment.config.env_config, source, envs, rollout=True)
         state = checkpoint.state()
         load_wrapper_states(env, state["wrappers"])

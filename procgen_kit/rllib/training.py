@@ -11,7 +11,7 @@ from procgen_kit.learning.hardware import local_hardware, resources
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.plugins.scan import Kind
 from procgen_kit.rllib.algorithm import KitAlgorithm
-from procgen_kit.rllib.cluster import ray_session
+from procgen_kit.rllib.cluster import node_sizes, ray_session
 from procgen_kit.rllib.job import Job
 from procgen_kit.runs.progress import Progress
 
@@ -39,10 +39,7 @@ def train_under_tune(job: Job, address: str | None) -> None:
     algorithm = Catalogue(job.submission).load(Kind.ALGORITHM, job.experiment.run)
     with ray_session(address, job.submission, *local_hardware()) as scratch:
         # Tune would wait for ever for more than any one node has.
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        largest_gpus, largest_cpus = max(
-            (int(n.get("GPU", 0)), int(n.get("CPU", 0))) for n in nodes
-        )
+        largest_gpus, largest_cpus = max(node_sizes())
         cpus, gpus = resources(job.experiment.config, largest_cpus, largest_gpus)
         job = dataclasses.replace(job, cpus=cpus, gpus=gpus, own_process=True)
         tuner = tune.Tuner(

@@ -1,16 +1,15 @@
 """A run's folder: `<outputs>/<experiment>/<game>-<time>/`. docs/formats.md describes its files."""
 
-import fcntl
 import itertools
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.storing import Format
+from evaluator.documents.storing import Format, held
 
 RUN = Format("procgen-kit run", 1)
 
@@ -69,15 +68,8 @@ class RunFolder:
         """While this file exists, training saves and stops."""
         return self.path / "stop"
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold the run against other commands. The kernel frees it however this process ends."""
-        with (self.path / ".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"{self.path}: still training. Stop that command first.") from None
-            yield
+    def locked(self) -> AbstractContextManager[None]:
+        return held(self.path, "still training")
 
 
 def dated_names(parent: Path, stem: str, suffix: str = "") -> Iterator[Path]:

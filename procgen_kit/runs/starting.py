@@ -1,21 +1,22 @@
 """Where a run starts from: nothing, its own last checkpoint, or another run's."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import fold
-from evaluator.games.library import library_hash
 from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check
 from procgen_kit.experiment.file import read_experiment, with_overrides
+from procgen_kit.experiment.judged import as_judged
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.folder import RunFolder, find_checkpoint
 from procgen_kit.runs.progress import Progress
+from procgen_kit.sampling.sources import engine_sha256
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Start:
                 "started_from": self.checkpoint and str(self.checkpoint.path.resolve()),
                 "started": started,
                 "kit_version": __version__,
-                "engine_sha256": library_hash(),
+                "engine_sha256": engine_sha256(),
             }
         )
 
@@ -60,7 +61,7 @@ def new_run(request: Request, catalogue: Catalogue, restore: Path | None = None)
     checkpoint = Checkpoint.open(find_checkpoint(restore)) if restore else None
     name, document = read_experiment(request.file, request.name)
     document = with_overrides(document, request.overrides)
-    experiment, changes = check(name, document, catalogue), []
+    experiment, changes = _checked(name, document, catalogue), []
     if checkpoint:
         changes = allowed_changes(
             checkpoint.experiment, experiment, document, catalogue, same_run=False
@@ -82,12 +83,18 @@ def resumed_run(request: Request, catalogue: Catalogue, run: RunFolder | None = 
         *request.overrides,
     ]
     document = with_overrides(document, overrides)
-    experiment = check(record["name"], document, catalogue)
+    experiment = _checked(record["name"], document, catalogue)
     changes = allowed_changes(record["experiment"], experiment, document, catalogue, same_run=True)
     # A restored run that was killed before its own first checkpoint starts as it did before.
     path = run.checkpoints()[-1] if run.checkpoints() else record["started_from"]
     checkpoint = Checkpoint.open(Path(path)) if path else None
     return Start(request.file, experiment, run, record["seed"], overrides, checkpoint, changes)
+
+
+def _checked(name: str, document: Document, catalogue: Catalogue) -> Experiment:
+    judged, notes = as_judged(document)
+    experiment = check(name, judged, catalogue)
+    return replace(experiment, notes=(*experiment.notes, *notes))
 
 
 def named_run(folder: Path) -> RunFolder:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from evaluator.games.interface import BudgetSpent, Episode, GameSource
+from evaluator.games.interface import BudgetSpent, Episode, GameSource, shares
 from procgen_kit.learning.actions import choose
 from procgen_kit.learning.network import rows
 from procgen_kit.sampling.batched import BatchedEnv
@@ -24,12 +24,8 @@ def play(
     temperature: float = 1.0,
     on_step: Callable[[int], None] = lambda episodes_done: None,
 ) -> list[Episode]:
-    """`count` episodes, or fewer if the source's steps run out.
-
-    Each env's share is fixed beforehand. Taking the first `count` to finish would favour short
-    episodes, which in most games are the bad ones.
-    """
-    owed = count // env.num_envs + (np.arange(env.num_envs) < count % env.num_envs)
+    """`count` episodes, each env playing its fixed share; or fewer if the budget runs out."""
+    owed = shares(count, env.num_envs)
     generator = torch.Generator().manual_seed(seed.spawn(1)[0].generate_state(1).item())
     cursor, played = Cursor(env), []
     while owed.any():

@@ -5,7 +5,6 @@ import pty
 import re
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -81,9 +80,8 @@ def test_dropped_in_plugins_train_under_tune_and_roll_out(submission, root, tmp_
     assert list(home.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_command_saves_and_exits(submission, wait_for, number):
     # An update without end: the bar must move, and the signal be heard, inside it.
     process = submission.start("--train", "--rollout", "--set=config.num_epochs=1e6")
@@ -106,6 +104,7 @@ def test_a_signal_to_the_whole_command_saves_and_exits(submission, wait_for, num
     assert Checkpoint.open(path).state()["policy"]["optimizers"][0][0]["step"] > 0
 
 
+@pytest.mark.slow
 def test_after_kill_9_nothing_survives_and_the_run_goes_on(submission, wait_for):
     process = submission.start("--train", ENDLESS, "--set=checkpoint_freq=7")
     run = wait_until_saved(submission, process, wait_for)
@@ -182,22 +181,9 @@ def test_the_smoke_experiment_shows_a_bar_on_a_terminal_and_ends_with_a_score(su
 
 
 @pytest.mark.slow
-def test_rllibs_ppo_trains_on_a_running_cluster_as_it_does_alone(submission, train, root):
-    code = (
-        "import ray; from procgen_kit.rllib.cluster import *\n"
-        "with ray_session(None, Path.cwd(), 1, 0):\n"
-        "    print(ray.get_runtime_context().gcs_address, flush=True); input()"
-    )
-    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a test's own"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        [sys.executable, "-c", code], cwd=root, env=os.environ | token, **pipes
-    ) as cluster:
-        address = cluster.stdout.readline().strip()
-        status, printed = submission.run(
-            "--train", "--set=run=PPO", "--ray-address", address, **token
-        )
-        cluster.communicate("\n")
+def test_rllibs_ppo_trains_on_a_running_cluster_as_it_does_alone(submission, train, cluster):
+    address, token = cluster
+    status, printed = submission.run("--train", "--set=run=PPO", "--ray-address", address, **token)
     assert status == 0, printed
     there, here = latest_run(submission), train("run=PPO").job.run
     assert read_metrics(there.path)[-1]["learner"] == read_metrics(here.path)[-1]["learner"]

@@ -57,9 +57,15 @@ def test_the_step_that_would_pass_the_limit_is_not_taken():
     assert (account.steps, account.budget().steps) == (8, 2)
 
 
-@pytest.mark.parametrize("actions", [[-1, 0], [0, 15], [0.0, 1.0], [0], [2**32, 0]])
-def test_a_bad_action_is_refused(actions):
-    with pytest.raises(RuleBroken, match="action"):
+@pytest.mark.parametrize(
+    ("actions", "error"),
+    [
+        *[(actions, RuleBroken) for actions in ([-1, 0], [0, 15], [2**32, 0])],
+        *[(actions, ValueError) for actions in ([0.0, 1.0], [0])],
+    ],
+)
+def test_a_bad_action_is_refused(actions, error):
+    with pytest.raises(error, match="action"):
         source().open(GameSettings(env_name="bigfish"), 2).step(actions)
 
 

@@ -1,0 +1,24 @@
+"""Compare two evaluations, game by game.
+
+examples:
+  procgen-kit compare evaluations/before evaluations/after
+"""
+
+import argparse
+from pathlib import Path
+
+from evaluator.judging.folder import EvaluationFolder
+from evaluator.judging.summary import Summary, compare
+from procgen_kit.cli.display import print_report
+from procgen_kit.reports.evaluations import comparison_report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", type=Path, metavar="A", help="an evaluation's folder")
+    parser.add_argument("b", type=Path, metavar="B", help="another")
+
+
+def run(options: argparse.Namespace) -> int:
+    a, b = (Summary(EvaluationFolder(path)) for path in (options.a, options.b))
+    print_report([f"A: {options.a}", f"B: {options.b}", *comparison_report(compare(a, b))])
+    return 0

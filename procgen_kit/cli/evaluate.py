@@ -1,0 +1,167 @@
+"""Judge a submission as the competition would: on all 16 games, under the real limits.
+
+examples:
+  procgen-kit evaluate --preset smoke
+  procgen-kit evaluate --games bigfish,starpilot --steps 1e6 --seeds 3 --jobs 2
+  procgen-kit evaluate examples/bandit --track generalization --json
+"""
+
+import argparse
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from evaluator.documents.errors import InputError
+from evaluator.documents.storing import held
+from evaluator.games import library
+from evaluator.games.settings import GameSettings
+from evaluator.judging.evaluation import Executor, default_jobs, judging
+from evaluator.judging.folder import EvaluationFolder, Plan
+from evaluator.judging.game import judge_game
+from evaluator.judging.setting_up import set_up
+from evaluator.judging.snapshot import Files, select_files
+from evaluator.judging.summary import Summary
+from evaluator.rules.manifest import read_manifest
+from evaluator.rules.rules import Rules
+from procgen_kit.cli import arguments
+from procgen_kit.cli.arguments import shown
+from procgen_kit.cli.display import Display, print_report
+from procgen_kit.cli.rules import add_rules, chosen_rules
+from procgen_kit.experiment.file import read_experiment
+from procgen_kit.experiment.judged import overruled
+from procgen_kit.reports.evaluations import LiveTable, describe_rules, evaluation_report
+from procgen_kit.reports.tables import duration
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", type=Path, nargs="?", metavar="DIR", help="default: this submission"
+    )
+    parser.add_argument(
+        "--experiment", type=Path, metavar="FILE", help="default: the one that aicrowd.json names"
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the results' folder (default: in evaluations/)"
+    )
+    parser.add_argument("--jobs", type=arguments.positive, metavar="N", help="games judged at once")
+    parser.add_argument("--ray-address", metavar="ADDRESS", help="spread the games over a cluster")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument(
+        "--no-isolation", action="store_true", help="run the agent without namespaces"
+    )
+    add_rules(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    submission = (
+        options.folder.resolve() if options.folder else arguments.submission_folder(options)
+    )
+    if not (submission / "run.sh").is_file():
+        raise InputError(f"{shown(submission)}: no run.sh here. Name a submission's folder.")
+    if b"\r\n" in (submission / "run.sh").read_bytes():
+        raise InputError(
+            f"{shown(submission / 'run.sh')}: has Windows line endings. Save it with LF."
+        )
+    manifest = read_manifest(shown(submission))
+    rules = chosen_rules(options, manifest)
+    files = select_files(submission, rules.max_file_mb)
+    experiment = _experiment(options.experiment, manifest.experiment, files)
+    notes = files.left_out + _overruled(submission, experiment, rules)
+    plan = Plan.of(files, rules, str(experiment))
+
+    default = submission / "evaluations" / plan.short_name
+    folder = EvaluationFolder((options.out or default).resolve())
+    if not options.out and not folder.path.exists():
+        notes += _left_unfinished(default.parent, plan)
+    folder.claim()
+    with held(folder.path, "still being judged"), Display(on_stderr=True) as display:
+        folder.begin(plan, files)
+        display.say(f"Judging {submission} on the {describe_rules(rules)}")
+        display.say(f"Results: {shown(folder.path)}")
+        for note in notes:
+            display.say(f"Note: {note}")
+        if folder.unfinished():
+            _judge(folder, plan, options, display)
+        else:
+            display.say("Already judged. To judge a game again, delete its folder in games/.")
+
+    summary = Summary(folder)
+    if options.json:
+        print(json.dumps(summary.as_json(), indent=1))
+    else:
+        print_report(evaluation_report(summary))
+    return 0 if all(each.verdict.passed for each in summary.results.values()) else 1
+
+
+def _experiment(given: Path | None, named: str, files: Files) -> Path:
+    """Its path within the submission. An agent that is not built on the kit needs none."""
+    path = Path(os.path.normpath(files.root / (given or named)))
+    if given and given.exists():
+        path = given.resolve()
+    name = Path(os.path.relpath(path, files.root))
+    if name not in files.names and (given or _uses_the_kit(files.root)):
+        raise InputError(
+            f"{given or named}: not among the submission's files. "
+            f"The experiment must lie in {files.root}, and not be ignored by git."
+        )
+    return name
+
+
+def _overruled(submission: Path, experiment: Path, rules: Rules) -> list[str]:
+    if not _uses_the_kit(submission):
+        return []
+    _, document = read_experiment(shown(submission / experiment))
+    return overruled(document, GameSettings.by_rules(rules, rules.games[0], training=True))
+
+
+def _left_unfinished(evaluations: Path, plan: Plan) -> Iterator[str]:
+    """Someone who repeats a command after an edit may think that it is going on from before."""
+    for path in evaluations.glob("*/evaluation.json"):
+        with suppress(InputError):
+            other = EvaluationFolder(path.parent)
+            if other.record().plan.rules == plan.rules and other.unfinished():
+                changed = ", ".join(plan.differences(other.record().plan))
+                yield f"{shown(other.path)} is unfinished, but of other {changed}: starting anew."
+
+
+def _uses_the_kit(submission: Path) -> bool:
+    return (submission / "procgen_kit").is_dir()
+
+
+def _judge(
+    folder: EvaluationFolder, plan: Plan, options: argparse.Namespace, display: Display
+) -> None:
+    library.locate()  # Once, and not in each game's server.
+    with ExitStack() as stack:
+        executor: Executor = judge_game
+        jobs, jobs_per_host = options.jobs or default_jobs(plan.rules), None
+        if options.ray_address:
+            from procgen_kit.rllib.executor import ray_executor
+
+            executor, room = stack.enter_context(
+                ray_executor(options.ray_address, folder, plan.rules)
+            )
+            jobs, jobs_per_host = options.jobs or room, 1
+        left = len(folder.unfinished())
+        longest = math.ceil(left / jobs) * plan.rules.longest_game_seconds
+        display.say(
+            f"{left} of {len(plan.pairs)} runs to judge, {min(jobs, left)} at a time. That can "
+            f"take up to {duration(longest)}. If interrupted, the same command goes on."
+        )
+        display.show(None, "Running run.sh --setup", topic="setup")
+        environment = set_up(folder, folder.record())
+        isolate = not options.no_isolation
+        all_done = stack.enter_context(
+            judging(folder, environment, jobs, isolate, executor, jobs_per_host)
+        )
+        table, done = LiveTable(folder, plan), False
+        while not done:
+            time.sleep(0.25)
+            done = all_done()
+            for line in table.newly_finished():
+                display.say(line)
+            display.show_either(*table.render())

@@ -1,0 +1,22 @@
+"""The look that all the tables share."""
+
+from datetime import timedelta
+
+from rich import box
+from rich.table import Table
+
+_WORDS = ("phase", "stopped by", "verdict")
+
+
+def games_table(*headings: str) -> Table:
+    """A column for the game, and one for each heading."""
+    table = Table(
+        "game", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0)
+    )
+    for heading in headings:
+        table.add_column(heading, justify="left" if heading in _WORDS else "right")
+    return table
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,86 @@
+import json
+import sys
+import textwrap
+from contextlib import suppress
+
+import psutil
+import pytest
+
+PRELUDE = """\
+import os, signal, subprocess, sys, time
+from contextlib import suppress
+from pathlib import Path
+import numpy as np
+from evaluator.proxy import client
+
+outputs = Path(os.environ["OUTPUTS_DIR"])
+
+def train():
+    client.make_vec(2).step([4, 4])
+
+def rollout(envs=None):
+    envs = envs or client.make_vec(2)
+    while envs.unwrapped.live.any():
+        envs.step(np.array([9, 9]))
+
+honest_train, honest_rollout = train, rollout
+"""
+
+RULES = {
+    "extends": "smoke",
+    "games": "starpilot",
+    "steps": 100,
+    "episodes": 6,
+    "grace_time": 2,
+    "instance": {"vcpus": 1, "memory_gib": 0.5},
+}
+
+
+class Agent:
+    """A small submission, honest but for the `train` or `rollout` that a test gives it."""
+
+    def __init__(self, folder):
+        self.top, self.path, self.out = folder, folder / "the agent", folder / "out"
+        self.path.mkdir()
+        # Not executable, and it does not `exec`: the agent is a child of the shell.
+        script = '[[ $1 == --setup ]] || "$PROCGEN_KIT_PYTHON" "$PWD/agent.py" "${1#--}"\n'
+        (self.path / "run.sh").write_text(script)
+        self.write("")
+
+    def write(self, code, **rules):
+        program = f"{PRELUDE}{textwrap.dedent(code)}\nglobals()[sys.argv[1]]()\n"
+        (self.path / "agent.py").write_text(program)
+        (self.top / "rules.yaml").write_text(json.dumps(RULES | rules))
+
+    @property
+    def arguments(self):
+        rules = self.top / "rules.yaml"
+        return ["evaluate", str(self.path), f"--preset={rules}", f"--out={self.out}"]
+
+    @property
+    def command(self):
+        return [sys.executable, "-m", "procgen_kit", *self.arguments]
+
+    def result(self, game="starpilot-0"):
+        return json.loads((self.out / "games" / game / "result.json").read_text())
+
+    def survivors(self):
+        """Agents, wardens and servers all have the test's folder among their variables."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if str(self.out) in process.environ().get("PYTHONPATH", ""):
+                    found.append(process)
+        return found
+
+
+@pytest.fixture
+def agent(tmp_path, monkeypatch):
+    # Each evaluation draws a secret that hides its levels. With one secret, they play the same.
+    monkeypatch.setattr("secrets.token_hex", lambda size=None: "fixed")
+    made = Agent(tmp_path)
+    yield made
+    survivors = made.survivors()
+    for process in survivors:
+        process.kill()
+    assert survivors == []

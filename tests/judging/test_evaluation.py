@@ -1,0 +1,286 @@
+"""Whole evaluations: faults, resuming, snapshots and reports."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from evaluator.judging.folder import EvaluationFolder, Plan
+from evaluator.judging.results import GameResult, Usage, Verdict
+from evaluator.judging.setting_up import environment_for
+from evaluator.judging.snapshot import commit_of, select_files
+from evaluator.limits import sandbox
+from evaluator.rules.ranges import score_range
+from evaluator.rules.rules import load_rules
+
+slow = pytest.mark.slow
+
+WAITS_ON_STARPILOT = """
+    def train():
+        honest_train()
+        if client.terms().game.env_name == "starpilot":
+            subprocess.run("(setsid sleep 600 &)", shell=True)
+            (outputs / "waiting").touch()
+            while not (outputs / "go").exists():
+                time.sleep(0.1)
+    """
+
+
+@pytest.fixture
+def stalled(agent, wait_for, root):
+    """Start an evaluation, and return once bigfish is judged and starpilot is training."""
+    started = []
+
+    def start(*flags):
+        waiting = agent.out / "games/starpilot-0/outputs/waiting"
+        waiting.unlink(missing_ok=True)
+        command = [*agent.command, "--jobs=1", *flags]
+        variables = os.environ | {"PROCGEN_KIT_CACHE": str(agent.top / "cache")}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        process = subprocess.Popen(command, cwd=root, env=variables, process_group=0, **pipes)
+        started.append(process)
+        wait_for(lambda: waiting.exists() or process.poll() is not None)
+        assert process.poll() is None, process.communicate()[0]
+        return process
+
+    agent.write(WAITS_ON_STARPILOT, games="bigfish,starpilot", episodes=2)
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def let_go(agent, process):
+    (agent.out / "games/starpilot-0/outputs/go").touch()
+    return process.communicate(timeout=120)[0]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [(signal.SIGKILL, []), (signal.SIGKILL, ["--no-isolation"]), (signal.SIGINT, [])],
+)
+def test_killed_it_leaves_no_child_and_goes_on_with_the_unfinished(
+    agent, stalled, wait_for, cli, number, flags
+):
+    process = stalled(*flags)
+    assert len(agent.survivors()) >= 4
+    assert cli(*agent.arguments) == (
+        2,
+        f"{agent.out}: still being judged. Stop that command first.\n",
+    )
+    finished = agent.result("bigfish-0")
+    os.killpg(process.pid, number)
+    assert "Traceback" not in process.communicate(timeout=60)[0]
+    wait_for(lambda: not agent.survivors(), seconds=30)
+
+    process = stalled(*flags)
+    (agent.path / "agent.py").write_text("an edit made meanwhile")
+    printed = let_go(agent, process)
+    assert process.returncode == 0 and "1 of 2 runs to judge" in printed, printed
+    assert agent.result("bigfish-0") == finished
+
+    status, printed = cli(*agent.arguments, "--steps=50")
+    assert status == 2 and "results of other rules (steps), code" in printed
+
+
+@slow
+def test_after_the_evaluators_own_fault_there_is_no_score_until_the_game_is_run_again(
+    agent, stalled
+):
+    process = stalled()
+    (server,) = [p for p in agent.survivors() if "evaluator.proxy.server" in p.cmdline()]
+    server.kill()
+    printed = process.communicate(timeout=60)[0]
+    assert process.returncode == 1 and "No overall score" in printed and "mean" not in printed
+    assert [agent.result(f"{g}-0")["verdict"] for g in ("bigfish", "starpilot")] == [
+        "ok",
+        "evaluator's fault",
+    ]
+    assert "Scaled-down score: mean" in let_go(agent, stalled())
+
+
+@slow
+def test_one_games_failure_costs_no_other(agent, cli):
+    code = "def rollout(): client.terms().game.env_name == 'bigfish' or honest_rollout()"
+    agent.write(code, games="bigfish,starpilot", seeds=2, episodes=2)
+    status, printed = cli(*agent.arguments, "--json", "--jobs=2")
+    report = json.loads(printed[: printed.index("\n}") + 2])
+    verdicts = [row["verdict"] for row in report["games"]]
+    assert (status, verdicts) == (1, ["crashed", "crashed", "ok", "ok"])
+    scores = [row["score"] for row in report["games"]]
+    assert scores[:2] == [-1 / 39] * 2
+    assert report["overall"]["mean"]["value"] == pytest.approx(sum(scores) / 4)
+    assert "2 of 16 games" in report["scaled_down"] and "one seed" not in str(report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [("echo no such package; exit 3", "exited with 3"), ("echo stuck; sleep 600", "took over 2 s")],
+)
+def test_a_failed_set_up_judges_nothing_and_shows_its_log(agent, cli, script, message):
+    agent.write("", setup_time=2 if "sleep" in script else 600)
+    (agent.path / "run.sh").write_text(script)
+    status, printed = cli(*agent.arguments)
+    assert status == 1 and f"run.sh --setup {message}" in printed
+    assert not (agent.out / "games").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--games", "maze,coinrn"], "--games maze,coinrn: no game named 'coinrn'"),
+        (["--steps", "many"], "--steps many: steps should be a valid integer"),
+        (["--preset", "smok"], "Did you mean 'smoke'?"),
+        (["--experiment", "nowhere.yaml"], "not among the submission's files"),
+        (["--out", "."], "holds other files"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_made(agent, cli, monkeypatch, flags, message):
+    monkeypatch.chdir(agent.top)
+    status, printed = cli(*agent.arguments, *flags)
+    assert status == 2 and message in printed and not agent.out.exists()
+
+
+def test_a_run_sh_with_windows_line_endings_is_refused_by_name(agent, cli):
+    (agent.path / "run.sh").write_bytes(b"#!/bin/sh\r\n")
+    status, printed = cli(*agent.arguments)
+    assert status == 2 and "run.sh: has Windows line endings" in printed
+
+
+def test_the_example_is_judged_by_the_rules_that_its_manifest_selects(root, tmp_path, cli):
+    example = select_files(root / "examples/bandit", 30).copy_to(tmp_path / "bandit").root
+    (example / "aicrowd.json").write_text('{"debug": true, "gpu": false}')
+    status, printed = cli("evaluate", example, "--games", "starpilot")
+    assert status == 0 and "on a m5.xlarge: 1,024 steps" in printed, printed
+    assert "Scaled-down score" in printed and "variation between training runs" in printed
+    (path,) = example.glob("evaluations/*/games/starpilot-0/result.json")
+    result = json.loads(path.read_text())
+    assert (result["verdict"], result["training"]["steps"]) == ("ok", 1024)
+    assert (
+        result["provenance"]["hardware"]["cpu"] and result["provenance"]["rules"]["steps"] == 1024
+    )
+    (example / "nohup.out").write_text("no part of the code")
+    assert "Already judged" in cli("evaluate", example, "--games", "starpilot")[1]
+
+
+def use_this_environment(submission, monkeypatch):
+    """Put the tests' own environment in the cache, in place of minutes of installing another."""
+    monkeypatch.setenv("PROCGEN_KIT_CACHE", submission.env["PROCGEN_KIT_CACHE"])
+    cached = environment_for(submission.path)
+    cached.parent.mkdir(parents=True)
+    cached.symlink_to(sys.prefix)
+
+
+@slow
+def test_the_kit_is_judged_on_the_judges_game_and_levels(submission, monkeypatch):
+    use_this_environment(submission, monkeypatch)
+    tiny = (submission.path / "experiments/tiny.yaml").read_text()
+    own = "num_levels: 7\n      env_name: maze\n    evaluation_interval: 1"
+    submission.write("experiments/tiny.yaml", tiny.replace("env_name: starpilot", own))
+    status, printed = submission.run(
+        "--evaluate", "--preset=smoke", "--games=starpilot", "--steps=128"
+    )
+    assert status == 0, printed
+    assert "tiny.yaml:8: under the judge, num_levels is 0, not 7" in printed
+    assert "no test on unseen levels" in printed
+    (game,) = submission.path.glob("evaluations/*/games/starpilot-0")
+    result = json.loads((game / "result.json").read_text())
+    assert (result["verdict"], result["stopped_by"]) == ("ok", "steps")
+    assert result["provenance"]["isolated"] == (not sandbox.why_unavailable())
+    assert "asked for its own" not in printed
+    (own_account,) = game.glob("outputs/tiny/starpilot-*/rollouts/*.json")
+    assert json.loads(own_account.read_text())["returns"] == result["returns"]
+
+
+@slow
+def test_games_are_judged_on_a_ray_cluster(agent, cluster, root):
+    address, token = cluster
+    command = [
+        *agent.command,
+        "--ray-address",
+        address,
+        "--games=bigfish,starpilot",
+        "--episodes=2",
+    ]
+    done = subprocess.run(command, cwd=root, env=os.environ | token, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [agent.result(f"{game}-0")["verdict"] for game in ("bigfish", "starpilot")] == ["ok"] * 2
+
+
+@slow
+def test_fit_measures_this_host_and_marks_its_projection(submission):
+    status, printed = submission.run(
+        *("fit", "experiments/impala-baseline.yaml", "--seconds=3", "--train-time=10m"),
+        *("--set=config.rollout_fragment_length=4", "--set=config.minibatch_size=128"),
+    )
+    assert status == 0, printed
+    assert "of 8,000,000 steps in 0:10:00" in printed and "of 16 GiB: fits" in printed
+    assert "Projected to the g4dn.xlarge's T4, and not measured" in printed
+    # An acting pass is 30.6 million multiply-adds, and each of 3 epochs nearly three times that.
+    assert "0.602 GFLOP a step in training and 0.0612 in rollout" in printed
+
+
+def test_a_snapshot_takes_what_git_would_and_strips_the_rest(tmp_path):
+    names = ["run.sh", "new.py", "ignored.txt", "big.bin", "outputs/run", "env/pyvenv.cfg", "gone"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("x" * (2000 if name == "big.bin" else 1))
+    (tmp_path / ".gitignore").write_text("ignored.txt")
+    (tmp_path / "inside").symlink_to(tmp_path / "new.py")
+    (tmp_path / "outside").symlink_to(tmp_path.parent)
+    assert Path("ignored.txt") in select_files(tmp_path, 0.001).names and not commit_of(tmp_path)
+
+    git = ["git", "-C", tmp_path, "-c", "user.name=t", "-c", "user.email=t@example.com"]
+    for arguments in (["init", "-q"], ["add", "run.sh", "gone"], ["commit", "-qm", "m"]):
+        subprocess.run([*git, *arguments], check=True)
+    (tmp_path / "gone").unlink()
+    files = select_files(tmp_path, 0.001)
+    assert list(map(str, files.names)) == [".gitignore", "inside", "new.py", "run.sh"]
+    assert [note.split()[0] for note in files.left_out] == ["big.bin", "outside"]
+    assert commit_of(tmp_path).endswith("+changes")
+
+    copy, before = files.copy_to(tmp_path / "outputs/copy"), files.digest()
+    (tmp_path / "new.py").write_text("y")
+    assert copy.digest() == before != files.digest() and (copy.root / "inside").read_text() == "x"
+
+
+def test_an_environment_is_cached_by_its_requirements(agent):
+    bare = environment_for(agent.path)
+    agent.write("# other code")
+    assert environment_for(agent.path) == bare
+    (agent.path / "requirements.txt").write_text("six")
+    assert environment_for(agent.path) != bare
+
+
+def stored(agent, name, returns):
+    """An evaluation's folder with one episode for each game and seed in `returns`."""
+    rules = load_rules("full", {"games": (list(returns), ""), "seeds": (2, "")})
+    folder, files = EvaluationFolder(agent.top / name), select_files(agent.path, 30)
+    folder.claim()
+    folder.begin(Plan.of(files, rules, "e.yaml"), files)
+    for game, by_seed in returns.items():
+        for seed, value in enumerate(by_seed):
+            facts = {"verdict": Verdict.OK, "returns": [value], "training": Usage(steps=8e6)}
+            folder.write_result(
+                GameResult(
+                    game=game, seed=seed, score_range=score_range(game), provenance={}, **facts
+                )
+            )
+    return folder.path
+
+
+def test_compare_gives_differences_and_the_probability_of_improvement(agent, cli):
+    a = stored(agent, "a", {"coinrun": [5, 7], "maze": [6, 6]})
+    b = stored(agent, "b", {"coinrun": [8, 10], "maze": [5, 6], "heist": [1, 1]})
+    status, printed = cli("compare", a, b)
+    lines = [" ".join(line.split()) for line in printed.splitlines()]
+    assert status == 0 and "coinrun 0.200 ± 0.200 0.800 ± 0.200 0.600 ± 0.283" in lines
+    assert "B - A: 0.250 [" in printed and "better on a game: 0.62 [" in printed
+    assert "different rules: games" in printed and "heist" not in printed
+    status, printed = cli("compare", a, stored(agent, "c", {"maze": [5]}))
+    assert status == 2 and "1 games have no result" in printed
