@@ -7,10 +7,10 @@ import sys
 import pytest
 
 ROOMS = {
-    "evaluator": ["documents", "rules", "games", "proxy", "limits", "scoring", "judging"],
+    "evaluator": ["documents", "rules", "games", "proxy", "limits", "scoring", "judging", "grader"],
     "procgen_kit": [
         *("install", "plugins", "experiment", "learning", "sampling"),
-        *("runs", "rllib", "reports", "cli"),
+        *("runs", "rllib", "reports", "submission", "cli"),
     ],
 }
 PLUGINS = ("models", "envs", "algorithms")

@@ -7,7 +7,8 @@ import pytest
 
 from algorithms.batched_ppo import PPOSettings
 from algorithms.rllib_ppo import StockPPOSettings
-from evaluator.games.settings import GameSettings
+from evaluator.games.settings import GameSettings, PrivateGame
+from evaluator.grader.settings import GraderSettings, read_settings
 from evaluator.rules.rules import Rules, load_rules
 from procgen_kit.experiment.experiment import Outline, Stop
 
@@ -50,6 +51,17 @@ def test_every_rule_is_described_and_the_example_of_rules_loads(root, tmp_path):
     assert [key for key in Rules.key_names() if f"| `{key}` |" not in page] == []
     (tmp_path / "rules.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     assert load_rules(str(tmp_path / "rules.yaml")).train_time == 45 * 60
+
+
+def test_every_key_of_a_grader_is_described_and_the_examples_load(root, tmp_path):
+    page = (root / "docs/grader.md").read_text()
+    keys = {*GraderSettings.key_names(), *PrivateGame.key_names()} - {*GameSettings.key_names()}
+    assert [key for key in keys if f"`{key}`" not in page] == []
+    written = (root / "evaluator/grader/grader.yaml").read_text()
+    uncommented = re.sub(r"(?m)^# (?=private_games|  )", "", written)
+    for text in (re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1], uncommented):
+        (tmp_path / "grader.yaml").write_text(text)
+        assert read_settings(tmp_path / "grader.yaml").private_games["night-run"].weight > 1
 
 
 def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):

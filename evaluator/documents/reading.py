@@ -120,15 +120,19 @@ def read_yaml(path: Path) -> Document:
 
 
 def read_json(path: Path) -> Document:
+    return parse_json(_read(path), str(path))
+
+
+def parse_json(text: bytes, origin: str) -> Document:
     try:
-        return Document(json.loads(_read(path)), str(path))
+        return Document(json.loads(text), origin)
     except json.JSONDecodeError as error:
         raise InputError(
-            f"{path}:{error.lineno}: not JSON: {error.msg}. "
+            f"{origin}:{error.lineno}: not JSON: {error.msg}. "
             "Look for a stray or missing comma or quote, here or on the line above."
         ) from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not JSON ({error}). Save it as UTF-8 text.") from None
+        raise InputError(f"{origin}: not JSON ({error}). Save it as UTF-8 text.") from None
 
 
 def _read(path: Path) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluator.documents.errors import Failure
 from evaluator.games import library
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, Games, GameSource, RuleBroken, Step
 from evaluator.games.settings import GameSettings
@@ -39,7 +40,7 @@ class LocalSource(GameSource):
 
 @functools.cache
 def _drawing_onto(base: type) -> type:
-    class DrawingOnto(base):  # type: ignore[misc]
+    class DrawingOnto(base):
         def __init__(self, frames: NDArray[np.uint8], **options: Any) -> None:
             self._frames = frames
             super().__init__(len(frames), **options)
@@ -67,9 +68,11 @@ class Engine(Games):
         threads: int,
     ) -> None:
         super().__init__(source, settings, len(frames))
-        options = {key: getattr(settings, key) for key in GameSettings.model_fields}
+        options = settings.model_dump(include=set(GameSettings.model_fields) - {"private_range"})
         if settings.distribution_mode == "exploration":  # That mode is one fixed level.
             del options["num_levels"], options["start_level"]
+        if settings.env_name not in library.load().env.ENV_NAMES:  # The engine would abort.
+            raise Failure(f"this engine has no game named {settings.env_name!r} in its ENV_NAMES.")
         kind = _drawing_onto(library.load().ProcgenGym3Env)
         self._engine = kind(frames, rand_seed=seed, num_threads=threads, **options)
         self._engine._reuse_arrays = True  # Procgen does not pass this option on to gym3.

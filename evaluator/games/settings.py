@@ -1,9 +1,11 @@
 """Which game is played, on which levels, and how it is drawn."""
 
+import re
 from typing import Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
+from evaluator.documents.errors import suggestion
 from evaluator.documents.settings import Settings, one_of
 from evaluator.rules.ranges import GAMES, ScoreRange, score_range
 from evaluator.rules.rules import Rules
@@ -32,6 +34,8 @@ GAMES_BY_MODE = {
 class GameSettings(Settings):
     """The engine's own options, by its names. Its default mode is hard; the rules' is easy."""
 
+    private_range: ScoreRange | None = Field(default=None, exclude_if=lambda given: given is None)
+    """A grader's private game has no published range, and brings its own."""
     env_name: str
     distribution_mode: str = "easy"
     num_levels: int = Field(default=0, ge=0, le=LEVELS)
@@ -46,8 +50,17 @@ class GameSettings(Settings):
 
     @field_validator("env_name", mode="before")
     @classmethod
-    def _known_game(cls, name: Any) -> str:
+    def _known_game(cls, name: Any, info: ValidationInfo) -> Any:
+        if info.data.get("private_range") and re.fullmatch(r"\w+", str(name)):
+            return str(name).lower()
         return one_of("game", name, GAMES)
+
+    @field_validator("private_range")
+    @classmethod
+    def _range_in_order(cls, given: ScoreRange | None) -> ScoreRange | None:
+        if given and not given.return_min <= given.return_blind < given.return_max:
+            raise ValueError("a range needs return_min <= return_blind < return_max.")
+        return given
 
     @field_validator("distribution_mode", mode="before")
     @classmethod
@@ -71,7 +84,7 @@ class GameSettings(Settings):
 
     @property
     def score_range(self) -> ScoreRange:
-        return score_range(self.env_name, self.distribution_mode)
+        return self.private_range or score_range(self.env_name, self.distribution_mode)
 
     @property
     def levels(self) -> str:
@@ -79,3 +92,31 @@ class GameSettings(Settings):
         if self.num_levels == 0:
             return "all levels"
         return f"levels {self.start_level:,} to {self.start_level + self.num_levels - 1:,}"
+
+
+class PrivateGame(GameSettings):
+    """A game that an organiser adds. Its agents learn only its range."""
+
+    private_range: ScoreRange
+    weight: PositiveFloat = 1.0
+    """In the mean score, where each public game has 1."""
+    engine: str | None = None
+    """A folder that holds the organiser's own `procgen` and `gym3` packages."""
+
+    @model_validator(mode="after")
+    def _in_its_engine(self) -> Self:
+        if not self.engine and self.env_name not in GAMES:
+            raise ValueError(
+                f"OpenAI's engine has no game named {self.env_name!r}. "
+                f"{suggestion(self.env_name, GAMES)} Or name your own build in `engine`."
+            )
+        return self
+
+    def played(self, rules: Rules, training: bool) -> GameSettings:
+        levels = (training and rules.training_levels) or self.num_levels
+        own = self.model_dump(exclude={"weight", "engine"})
+        return GameSettings.model_validate(own | {"num_levels": levels})
+
+    def told(self, rules: Rules, training: bool) -> GameSettings:
+        levels = rules.training_levels if training else 0
+        return GameSettings(env_name="private", private_range=self.private_range, num_levels=levels)

@@ -37,6 +37,7 @@ def judging(
     isolate: bool,
     executor: Executor = judge_game,
     jobs_per_host: int | None = None,
+    hidden: tuple[Path, ...] = (),
 ) -> Iterator[Callable[[], bool]]:
     """Judge the unfinished games in the background. Yields a test of whether all are done.
 
@@ -46,7 +47,7 @@ def judging(
     sharing = jobs_per_host or min(jobs, len(pairs))
 
     def judge(game: str, seed: int) -> None:
-        task = Task(folder, record, game, seed, environment, sharing, isolate)
+        task = Task(folder, record, game, seed, environment, sharing, isolate, hidden)
         try:
             result = executor(task)
         except Exception as error:  # The machine that it ran on was lost, say.

@@ -3,18 +3,22 @@
 import hashlib
 import secrets
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from pydantic import Field
 
 from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings
 from evaluator.documents.storing import Format
+from evaluator.games.settings import PrivateGame
 from evaluator.judging.results import RESULT, GameResult, Verdict
-from evaluator.judging.snapshot import Files, commit_of, select_files
+from evaluator.judging.snapshot import Files, select_files
 from evaluator.proxy.serving import HOME
 from evaluator.rules.rules import Rules
 
@@ -29,11 +33,20 @@ class Plan(Settings):
     experiment: str
     code_sha256: str
     evaluator_sha256: str
+    private_games: dict[str, PrivateGame] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, files: Files, rules: Rules, experiment: str) -> "Plan":
+    def of(
+        cls, files: Files, rules: Rules, experiment: str, private: Mapping[str, PrivateGame] = {}
+    ) -> "Plan":
         digests = {"code_sha256": files.digest(), "evaluator_sha256": _own_files().digest()}
-        return cls(rules=rules, experiment=experiment, **digests)
+        return cls(rules=rules, experiment=experiment, private_games=dict(private), **digests)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each game's, public and private, in the mean score."""
+        private = {name: game.weight for name, game in self.private_games.items()}
+        return dict.fromkeys(self.rules.games, 1.0) | private
 
     @property
     def short_name(self) -> str:
@@ -42,13 +55,14 @@ class Plan(Settings):
     @property
     def pairs(self) -> list[tuple[str, int]]:
         """Every game and seed."""
-        return [(game, seed) for seed in range(self.rules.seeds) for game in self.rules.games]
+        return [(game, seed) for seed in range(self.rules.seeds) for game in self.weights]
 
     def differences(self, other: "Plan") -> list[str]:
         found = [
             f"rules ({key})" for key, value in self.rules if value != getattr(other.rules, key)
         ]
         names = {"experiment": "experiment", "code_sha256": "code", "evaluator_sha256": "evaluator"}
+        names["private_games"] = "private games"
         return found + [names[key] for key in names if getattr(self, key) != getattr(other, key)]
 
 
@@ -101,7 +115,7 @@ class EvaluationFolder:
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}. Name another with --out.") from None
 
-    def begin(self, plan: Plan, files: Files) -> Record:
+    def begin(self, plan: Plan, files: Files, commit: str | None) -> Record:
         """Take the snapshot; or, if there is one, check that it is of the same plan."""
         if (self.path / "evaluation.json").exists():
             record = self.record()
@@ -118,7 +132,7 @@ class EvaluationFolder:
             raise InputError(f"{files.root}: changed while it was being copied. Run this again.")
         record = Record(
             plan=plan,
-            commit=commit_of(files.root),
+            commit=commit,
             evaluator_version=__version__,
             left_out=tuple(files.left_out),
             secret=secrets.token_hex(16),

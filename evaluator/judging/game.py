@@ -14,7 +14,6 @@ from evaluator.judging.results import GameResult, Verdict
 from evaluator.judging.task import Task
 from evaluator.limits import sandbox
 from evaluator.limits.seat import Seat, take_seat
-from evaluator.rules.ranges import score_range
 from evaluator.rules.rules import Rules
 
 # An agent that keeps its batches whole, or leaves itself time to save, stops just short of a limit.
@@ -132,7 +131,7 @@ def _result(task: Task, host: dict[str, Any], **fields: Any) -> GameResult:
         },
         **host,
     }
-    limits = score_range(task.game, task.rules.distribution_mode)
+    limits = task.terms(training=False).game.score_range
     return GameResult(
         game=task.game, seed=task.seed, score_range=limits, provenance=provenance, **fields
     )

@@ -44,7 +44,7 @@ class Phase:
     def run(self) -> Outcome:
         task, terms, seat = self._task, self._terms, self._seat
         home, folder = task.evaluation.judge, task.work / "submission"
-        with RunningServer(task.address, terms, task.secret(terms), home, seat.cpus) as server:
+        with task.server(terms, seat.cpus) as server:
             self._began = time.monotonic()
             log = CappedLog(task.folder / f"{terms.phase}.log", task.rules.max_log_mb)
             with Guarded(

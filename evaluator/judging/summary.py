@@ -9,15 +9,16 @@ import numpy as np
 from evaluator.documents.errors import InputError
 from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.results import GameResult, Verdict
-from evaluator.rules.published import published_return
+from evaluator.rules.published import comparable, published_return
 from evaluator.scoring import aggregates
 from evaluator.scoring.aggregates import Interval, Sample
 from evaluator.scoring.estimates import Estimate
 
-ONE_SEED = (
+ONE_SEED_LEAVES_OUT = (
     "With one seed a game, the intervals cover only the luck of the episodes. They leave out the "
-    "variation between training runs, which is usually larger: use --seeds 3 or more."
+    "variation between training runs, which is usually larger."
 )
+ONE_SEED = f"{ONE_SEED_LEAVES_OUT} Use --seeds 3 or more."
 
 
 class Summary:
@@ -36,9 +37,10 @@ class Summary:
         """None while any game has no result, or has only the evaluator's own fault."""
         if self.missing:
             return None
-        sample = self.sample(self.rules.games)
+        games, weights = zip(*self.record.plan.weights.items(), strict=True)
+        sample = self.sample(games)
         return {
-            "mean": sample.interval(aggregates.mean),
+            "mean": sample.interval(lambda scores: aggregates.weighted_mean(scores, weights)),
             "interquartile_mean": sample.interval(aggregates.interquartile_mean),
         }
 
@@ -49,7 +51,7 @@ class Summary:
 
     def published_score(self, result: GameResult) -> float | None:
         """Published PPO's, after as many steps as this result's training took."""
-        if self.rules.distribution_mode != "easy" or self.rules.training_levels not in (0, 200):
+        if not (comparable(self.rules) and result.game in self.rules.games):
             return None
         mean = published_return(result.game, self.rules.track, result.training.steps)
         return None if mean is None else result.score_range.score(mean)

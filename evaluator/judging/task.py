@@ -3,18 +3,20 @@
 import hashlib
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from evaluator.games.library import SERVER_VARIABLE
-from evaluator.games.settings import GameSettings
+from evaluator.games.settings import GameSettings, PrivateGame
 from evaluator.judging.folder import EvaluationFolder, Record
 from evaluator.limits.sandbox import sandbox_command
+from evaluator.proxy.serving import RunningServer
 from evaluator.proxy.terms import Terms
 from evaluator.rules.rules import Rules
 
 # The rest of the judge's environment may hold credentials, or the address of its own Ray.
-_PASSED_ON = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE")
+PASSED_ON = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Task:
     """Where `run.sh --setup` was told to install."""
     jobs: int
     isolate: bool
+    hidden: tuple[Path, ...] = ()
+    """Folders that an isolated agent does not see, besides the evaluation's."""
 
     @property
     def rules(self) -> Rules:
@@ -49,11 +53,17 @@ class Task:
     def address(self) -> Path:
         return self.folder / "server" / "socket"
 
+    @property
+    def private(self) -> PrivateGame | None:
+        return self.record.plan.private_games.get(self.game)
+
     def terms(self, training: bool) -> Terms:
-        rules = self.rules
+        rules, private = self.rules, self.private
         return Terms(
             phase="train" if training else "rollout",
-            game=GameSettings.by_rules(rules, self.game, training),
+            game=private.told(rules, training)
+            if private
+            else GameSettings.by_rules(rules, self.game, training),
             seed=self.seed,
             steps=rules.steps if training else None,
             episodes=None if training else rules.episodes,
@@ -62,13 +72,18 @@ class Task:
             max_envs=rules.max_envs,
         )
 
-    def secret(self, terms: Terms) -> int:
+    def server(self, terms: Terms, cpus: Iterable[int]) -> RunningServer:
         text = f"{self.record.secret} {self.game} {self.seed} {terms.phase}"
-        return int.from_bytes(hashlib.sha256(text.encode()).digest())
+        secret = int.from_bytes(hashlib.sha256(text.encode()).digest())
+        played = self.private.played(self.rules, terms.phase == "train") if self.private else None
+        engine = self.private.engine if self.private else None
+        return RunningServer(
+            self.address, terms, secret, self.evaluation.judge, cpus, played, engine
+        )
 
     def variables(self, isolated: bool) -> dict[str, str]:
         return {
-            **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
+            **{name: os.environ[name] for name in PASSED_ON if name in os.environ},
             **shared_variables(self.evaluation, self.record, self.environment),
             SERVER_VARIABLE: str(self.address),
             "OUTPUTS_DIR": str(self.outputs),
@@ -83,7 +98,7 @@ class Task:
         evaluation = self.evaluation
         return sandbox_command(
             tmp=self.work / "tmp",
-            hidden=[evaluation.path],
+            hidden=[evaluation.path, *self.hidden],
             readable=[evaluation.judge, evaluation.prepared, self.environment, self.address.parent],
             writable=[self.work / "submission", self.work / "home", self.outputs],
             gpu=gpu,

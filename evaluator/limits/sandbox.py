@@ -25,12 +25,20 @@ def why_unavailable() -> str | None:
 
 
 def sandbox_command(
-    tmp: Path, hidden: Iterable[Path], readable: Iterable[Path], writable: Iterable[Path], gpu: bool
+    tmp: Path,
+    hidden: Iterable[Path],
+    readable: Iterable[Path],
+    writable: Iterable[Path],
+    gpu: bool = False,
+    network: bool = False,
 ) -> list[str]:
     """A prefix for a command. The host's files are read-only, and `tmp` stands in for /tmp."""
     command = [*_BASE, "--bind", str(tmp), "/tmp"]
+    if network:
+        command.append("--share-net")
+        readable = [*readable, Path("/etc/resolv.conf").resolve()]  # Often a link into /run.
     # The host's services listen on sockets in /run, which a read-only mount leaves usable.
-    covered = [path.resolve() for path in (Path("/run"), *hidden) if path.exists()]
+    covered = {path.resolve() for path in (Path("/run"), *hidden) if path.exists()}
     mounts = [(path, ["--tmpfs", str(path)]) for path in covered]
     for path in (Path(sys.prefix), Path(sys.base_prefix), *readable):
         for name in {path, path.resolve()}:

@@ -13,6 +13,7 @@ from evaluator.documents.errors import Failure
 from evaluator.games import library
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Budget, BudgetSpent, Games, RuleBroken, shares
+from evaluator.games.settings import GameSettings
 from evaluator.proxy.protocol import Board
 from evaluator.proxy.terms import Account, Terms
 
@@ -32,9 +33,9 @@ class Table:
 
 
 class Referee:
-    def __init__(self, terms: Terms, secret: int) -> None:
-        """The levels follow from `secret`, which the agent never sees."""
-        self.terms = terms
+    def __init__(self, terms: Terms, secret: int, played: GameSettings | None = None) -> None:
+        """The agent sees neither `secret`, which the levels follow from, nor a private `played`."""
+        self.terms, self._played = terms, played or terms.game
         self.violation: str | None = None
         self._source = LocalSource(np.random.SeedSequence(secret), terms.steps or math.inf)
         self._engine_sha256 = library.library_hash()
@@ -83,7 +84,8 @@ class Referee:
 
     def open(self, count: int, slots: int | None, wishes: dict[str, Any]) -> Table:
         """`count` games. A rollout's first request declares its `slots`, for good."""
-        self._ignored |= {key for key, value in self.terms.game if wishes.get(key, value) != value}
+        fixed = self.terms.game.model_dump()
+        self._ignored |= {key for key, value in fixed.items() if wishes.get(key, value) != value}
         if self.terms.episodes and (table := self._seat_in_rollout(count, slots or count)):
             return table
         if self._envs_open + count > self.terms.max_envs:
@@ -91,7 +93,7 @@ class Referee:
         self._envs_open += count
         descriptor = Board.allocate(count)
         board = Board(descriptor, count)
-        table = Table(self._source.open_onto(self.terms.game, board.frames), board, descriptor)
+        table = Table(self._source.open_onto(self._played, board.frames), board, descriptor)
         self._show_live(table)
         return table
 

@@ -20,6 +20,7 @@ from pydantic import ConfigDict, PositiveInt, ValidationError
 
 from evaluator.documents.settings import Settings
 from evaluator.games.interface import BudgetSpent, RuleBroken
+from evaluator.games.settings import GameSettings
 from evaluator.proxy.protocol import ACTION, MAX_MESSAGE, VERSION, Kind, header, message
 from evaluator.proxy.referee import Referee, Refused, Table
 from evaluator.proxy.terms import Terms
@@ -153,7 +154,8 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     listener = socket.socket(fileno=orders["listener"])
-    server = Server(listener, Referee(Terms(**orders["terms"]), orders["secret"]))
+    played = GameSettings(**orders["played"])
+    server = Server(listener, Referee(Terms(**orders["terms"]), orders["secret"], played))
     with suppress(BrokenPipeError):  # The judge has gone.
         server.serve()
         server.report()

@@ -13,6 +13,7 @@ from typing import Self
 
 from evaluator.documents.errors import Failure
 from evaluator.games.library import SERVER_VARIABLE
+from evaluator.games.settings import GameSettings
 from evaluator.proxy.protocol import short_path
 from evaluator.proxy.terms import Account, Terms
 
@@ -28,10 +29,19 @@ class RunningServer:
     """The phase's clock starts once the engine has loaded, which is when this returns."""
 
     def __init__(
-        self, address: Path, terms: Terms, secret: int, home: Path = HOME, cpus: Iterable[int] = ()
+        self,
+        address: Path,
+        terms: Terms,
+        secret: int,
+        home: Path = HOME,
+        cpus: Iterable[int] = (),
+        played: GameSettings | None = None,
+        engine: str | None = None,
     ) -> None:
+        """A private game is `played` in place of the terms' own, maybe by another `engine`."""
         self.address, self.account = address, Account()
-        variables = {"PYTHONPATH": str(home), "OPENBLAS_NUM_THREADS": "1", SERVER_VARIABLE: ""}
+        imports = os.pathsep.join(filter(None, (str(home), engine)))
+        variables = {"PYTHONPATH": imports, "OPENBLAS_NUM_THREADS": "1", SERVER_VARIABLE: ""}
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             with short_path(address) as path:
                 listener.bind(path)
@@ -46,6 +56,7 @@ class RunningServer:
                 start_new_session=True,
             )
             orders = {"listener": listener.fileno(), "terms": terms.model_dump(), "secret": secret}
+        orders["played"] = (played or terms.game).model_dump()
         if cpus:
             os.sched_setaffinity(self.process.pid, cpus)
         assert self.process.stdin

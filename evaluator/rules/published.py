@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 
 from evaluator.documents.reading import read_yaml
+from evaluator.rules.rules import Rules
 
 
 @functools.cache
 def _curves() -> Any:
     return read_yaml(Path(__file__).with_name("published.yaml")).data
+
+
+def comparable(rules: Rules) -> bool:
+    """Whether the published runs played the mode and the levels that `rules` give."""
+    return rules.distribution_mode == "easy" and rules.training_levels in (0, 200)
 
 
 def published_return(game: str, track: str, steps: int) -> float | None:

@@ -140,10 +140,15 @@ def _extended(name: str, beside: Path, place: str, seen: tuple[Path, ...]) -> Do
         raise InputError(f"{place}: {name} ends up extending itself. Extend a preset instead.")
     else:
         own, seen = read_yaml(path), (*seen, path.resolve())
+    return extending(own, path.parent, seen)
+
+
+def extending(own: Document, beside: Path, seen: tuple[Path, ...] = ()) -> Document:
+    """The keys of `own`, over those of the preset or the file that it `extends`."""
     if not isinstance(own.data, dict):
-        raise InputError(f"{own.origin}:1: rules are `key: value` lines, such as `steps: 1e6`.")
+        raise InputError(f"{own.origin}: rules are `key: value` lines, such as `steps: 1e6`.")
     base = str(own.section("extends").data or "full")
-    document = _extended(base, path.parent, own.where("extends"), seen)
+    document = _extended(base, beside, own.where("extends"), seen)
     for key, value in own.data.items():
         if fold(key) != "extends":
             document = document.replacing([str(key)], value, own.where(key))

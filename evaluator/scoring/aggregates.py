@@ -33,6 +33,11 @@ def mean(scores: Scores) -> Scores:
     return scores.mean((-2, -1))
 
 
+def weighted_mean(scores: Scores, weights: Sequence[float]) -> Scores:
+    """As `mean`, with a weight for each game."""
+    return np.average(scores.mean(-2), axis=-1, weights=weights)
+
+
 def interquartile_mean(scores: Scores) -> Scores:
     """The mean of the middle half of all runs' scores on all games."""
     ordered = np.sort(scores.reshape(*scores.shape[:-2], -1))

@@ -74,9 +74,14 @@ def add_experiment_to_check(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
 
 
+def add_remote(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--remote", help="the git remote (default: grader, or else origin)")
+    parser.add_argument("--folder", type=Path, metavar="DIR", help="default: this submission")
+
+
 def submission_folder(options: argparse.Namespace) -> Path:
-    if options.submission:
-        return Path(options.submission).resolve()
+    if given := getattr(options, "folder", None) or options.submission:
+        return Path(given).resolve()
     for folder in [Path.cwd(), *Path.cwd().parents]:
         if (folder / MANIFEST).exists():
             return folder
@@ -89,6 +94,10 @@ def experiment_file(options: argparse.Namespace) -> Path:
     if given := options.file or os.environ.get("EXPERIMENT"):
         inside = submission / given
         return shown(inside) if inside.exists() and not Path(given).exists() else Path(given)
+    return manifests_experiment(submission)
+
+
+def manifests_experiment(submission: Path) -> Path:
     path = submission / read_manifest(shown(submission)).experiment
     if not path.is_file():
         raise InputError(

@@ -22,8 +22,8 @@ from evaluator.games.settings import GameSettings
 from evaluator.judging.evaluation import Executor, default_jobs, judging
 from evaluator.judging.folder import EvaluationFolder, Plan
 from evaluator.judging.game import judge_game
-from evaluator.judging.setting_up import set_up
-from evaluator.judging.snapshot import Files, select_files
+from evaluator.judging.setting_up import environment_for, set_up
+from evaluator.judging.snapshot import Files, commit_of, select_files
 from evaluator.judging.summary import Summary
 from evaluator.rules.manifest import read_manifest
 from evaluator.rules.rules import Rules
@@ -56,10 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_rules(parser)
 
 
-def run(options: argparse.Namespace) -> int:
-    submission = (
-        options.folder.resolve() if options.folder else arguments.submission_folder(options)
-    )
+def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
+    """`evaluations` stands in for the submission's own folder of that name."""
+    submission = arguments.submission_folder(options)
     if not (submission / "run.sh").is_file():
         raise InputError(f"{shown(submission)}: no run.sh here. Name a submission's folder.")
     if b"\r\n" in (submission / "run.sh").read_bytes():
@@ -70,16 +69,16 @@ def run(options: argparse.Namespace) -> int:
     rules = chosen_rules(options, manifest)
     files = select_files(submission, rules.max_file_mb)
     experiment = _experiment(options.experiment, manifest.experiment, files)
-    notes = files.left_out + _overruled(submission, experiment, rules)
+    notes = files.left_out + overruled_by(rules, submission, experiment)
     plan = Plan.of(files, rules, str(experiment))
 
-    default = submission / "evaluations" / plan.short_name
+    default = (evaluations or submission / "evaluations") / plan.short_name
     folder = EvaluationFolder((options.out or default).resolve())
     if not options.out and not folder.path.exists():
         notes += _left_unfinished(default.parent, plan)
     folder.claim()
     with held(folder.path, "still being judged"), Display(on_stderr=True) as display:
-        folder.begin(plan, files)
+        folder.begin(plan, files, commit_of(submission))
         display.say(f"Judging {submission} on the {describe_rules(rules)}")
         display.say(f"Results: {shown(folder.path)}")
         for note in notes:
@@ -111,7 +110,7 @@ def _experiment(given: Path | None, named: str, files: Files) -> Path:
     return name
 
 
-def _overruled(submission: Path, experiment: Path, rules: Rules) -> list[str]:
+def overruled_by(rules: Rules, submission: Path, experiment: Path) -> list[str]:
     if not _uses_the_kit(submission):
         return []
     _, document = read_experiment(shown(submission / experiment))
@@ -153,7 +152,8 @@ def _judge(
             f"take up to {duration(longest)}. If interrupted, the same command goes on."
         )
         display.show(None, "Running run.sh --setup", topic="setup")
-        environment = set_up(folder, folder.record())
+        environment = environment_for(folder.snapshot)
+        set_up(folder, environment)
         isolate = not options.no_isolation
         all_done = stack.enter_context(
             judging(folder, environment, jobs, isolate, executor, jobs_per_host)

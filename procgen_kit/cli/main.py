@@ -8,7 +8,18 @@ from pathlib import Path
 
 from evaluator import __version__
 from evaluator.documents.errors import Failure
-from procgen_kit.cli import compare, evaluate, fit, rollout, score, train, validate
+from procgen_kit.cli import (
+    compare,
+    evaluate,
+    fit,
+    grader,
+    rollout,
+    score,
+    status,
+    submit,
+    train,
+    validate,
+)
 from procgen_kit.rllib.environment import before_importing_ray
 
 _COMMANDS = {
@@ -19,6 +30,9 @@ _COMMANDS = {
     "evaluate": evaluate,
     "compare": compare,
     "fit": fit,
+    "submit": submit,
+    "status": status,
+    "grader": grader,
 }
 
 
@@ -28,14 +42,13 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
     options.submission = submission or os.environ.get("PROCGEN_KIT_SUBMISSION")
     before_importing_ray(on_cluster=bool(getattr(options, "ray_address", None)))
     try:
-        status: int = _COMMANDS[options.command].run(options)
+        return int(_COMMANDS[options.command].run(options))
     except Failure as failure:
         print(failure, file=sys.stderr)
         return failure.exit_status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    return status
 
 
 def _parser() -> argparse.ArgumentParser:

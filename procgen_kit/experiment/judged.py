@@ -35,7 +35,7 @@ def as_judged(document: Document) -> tuple[Document, list[str]]:
         terms = source.terms
     notes = overruled(document, terms.game) if terms.phase == "train" else []
     changes: dict[Keys, object] = {
-        ("config", "env_config", key): value for key, value in terms.game
+        ("config", "env_config", key): value for key, value in terms.game.model_dump().items()
     }
     changes |= {("config", "evaluation_interval"): None, ("config", "seed"): terms.seed}
     if terms.steps:  # An experiment may stop sooner.

@@ -8,11 +8,15 @@ from rich.table import Table
 _WORDS = ("phase", "stopped by", "verdict")
 
 
+def words_table(*headings: str) -> Table:
+    return Table(
+        *headings, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0)
+    )
+
+
 def games_table(*headings: str) -> Table:
     """A column for the game, and one for each heading."""
-    table = Table(
-        "game", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0)
-    )
+    table = words_table("game")
     for heading in headings:
         table.add_column(heading, justify="left" if heading in _WORDS else "right")
     return table

@@ -262,7 +262,7 @@ def stored(agent, name, returns):
     rules = load_rules("full", {"games": (list(returns), ""), "seeds": (2, "")})
     folder, files = EvaluationFolder(agent.top / name), select_files(agent.path, 30)
     folder.claim()
-    folder.begin(Plan.of(files, rules, "e.yaml"), files)
+    folder.begin(Plan.of(files, rules, "e.yaml"), files, None)
     for game, by_seed in returns.items():
         for seed, value in enumerate(by_seed):
             facts = {"verdict": Verdict.OK, "returns": [value], "training": Usage(steps=8e6)}

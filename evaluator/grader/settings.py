@@ -1,0 +1,81 @@
+"""`grader.yaml`: what an organiser decides."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
+
+from evaluator.documents.errors import InputError
+from evaluator.documents.reading import read_yaml
+from evaluator.documents.settings import Settings, fold, one_of
+from evaluator.games.settings import PrivateGame
+from evaluator.rules.ranges import GAMES
+from evaluator.rules.rules import TRACKS, Rules, Seconds, extending, load_rules
+
+
+class Contest(Settings):
+    """All that a round's scores depend on. It is fixed once the round has one."""
+
+    tracks: tuple[str, ...] = Field(default=TRACKS, min_length=1)
+    rules: Rules
+    private_games: dict[str, PrivateGame] = Field(default_factory=dict)
+
+    @field_validator("tracks", mode="before")
+    @classmethod
+    def _known_tracks(cls, given: Any) -> Any:
+        names = given.replace(",", " ").split() if isinstance(given, str) else given
+        if not isinstance(names, list | tuple):
+            return given
+        return sorted({one_of("track", name, TRACKS) for name in names}, key=TRACKS.index)
+
+    @field_validator("private_games", mode="before")
+    @classmethod
+    def _names_of_their_own(cls, given: Any) -> Any:
+        for name in given if isinstance(given, dict) else ():
+            if fold(name) in GAMES or not re.fullmatch(r"\w[\w-]{0,39}", str(name)):
+                raise ValueError(
+                    f"{name!r} cannot name a private game. Use up to 40 letters, digits and "
+                    "hyphens, and not a public game's name."
+                )
+        return given or {}
+
+    def rules_of(self, track: str) -> Rules:
+        return self.rules.model_copy(update={"track": track})
+
+    def for_debugging(self) -> "Contest":
+        """What a submission with `debug: true` gets: a short trial on the public games."""
+        smoke, keys = load_rules("smoke"), ("steps", "train_time", "episodes", "rollout_time")
+        least = {key: min(getattr(smoke, key), getattr(self.rules, key)) for key in keys}
+        rules = self.rules.model_copy(update=least | {"seeds": 1, "share_host": True})
+        return Contest(tracks=self.tracks[:1], rules=rules)
+
+    def differences(self, other: "Contest") -> list[str]:
+        found = [f"rules.{key}" for key, value in self.rules if value != getattr(other.rules, key)]
+        keys = ("tracks", "private_games")
+        return found + [key for key in keys if getattr(self, key) != getattr(other, key)]
+
+
+class GraderSettings(Contest):
+    title: Annotated[str, BeforeValidator(str)] = "Procgen"
+    round: PositiveInt = 1
+    per_day: PositiveInt = 2
+    per_round: NonNegativeInt = 99
+    retries: NonNegativeInt = 2
+    retry_delay: Seconds = 300
+
+    @property
+    def contest(self) -> Contest:
+        return Contest(tracks=self.tracks, rules=self.rules, private_games=self.private_games)
+
+
+def read_settings(path: Path) -> GraderSettings:
+    document = read_yaml(path)
+    if not isinstance(document.data, dict):
+        raise InputError(f"{path}:1: write `key: value` lines, such as `per_day: 2`.")
+    own = document.section("rules")
+    if own.section("track").data:
+        raise InputError(f"{own.where('track')}: a grader has `tracks`, at the top. Move it there.")
+    rules = extending(replace(own, data=own.data or {}), path.parent).read_as(Rules)
+    return document.replacing(["rules"], rules).read_as(GraderSettings)

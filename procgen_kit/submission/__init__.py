@@ -1,0 +1,1 @@
+"""Check a commit, and submit it with a tag."""

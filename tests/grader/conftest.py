@@ -1,0 +1,149 @@
+"""A real grader, and teams that push small agents to it with real git."""
+
+import json
+import os
+import subprocess
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from evaluator.grader.folder import GraderFolder
+
+AGENT = """\
+import os, subprocess, sys, time
+from pathlib import Path
+from evaluator.proxy import client
+
+outputs, ACTION = Path(os.environ["OUTPUTS_DIR"]), 9
+
+def train():
+    client.make_vec(2).step([4, 4])
+
+def rollout():
+    envs = client.make_vec(2)
+    while envs.live.any():
+        envs.step([ACTION, ACTION])
+
+honest_train, honest_rollout = train, rollout
+{code}
+globals()[sys.argv[1]]()
+"""
+RUN_SH = '[[ $1 == --setup ]] || exec "$PROCGEN_KIT_PYTHON" agent.py "${1#--}"\n'
+RULES = {"extends": "smoke", "games": "starpilot", "steps": 100, "episodes": 6, "grace_time": 2}
+
+
+class Team:
+    """A working copy whose remote is the team's repository."""
+
+    def __init__(self, path, remote, cli):
+        self.path, self.remote, self._cli = path, remote, cli
+        path.mkdir(exist_ok=True)
+        self.git("init", "-q", "--initial-branch=main")
+        self.git("remote", "add", "grader", remote)
+
+    def git(self, *arguments, check=True, given=None):
+        done = subprocess.run(
+            ["git", "-C", self.path, *arguments], capture_output=True, text=True, input=given
+        )
+        assert not (check and done.returncode), done.stderr
+        return done.stdout.strip() if check else (done.returncode, done.stderr)
+
+    def commit(self, code="", **files):
+        files = {"run.sh": RUN_SH, "agent.py": AGENT.format(code=textwrap.dedent(code))} | files
+        for name, text in files.items():
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / name).write_text(text)
+        self.commit_all()
+
+    def commit_all(self):
+        self.git("add", "--all")
+        self.git("commit", "-q", "--allow-empty", "-m", "An idea")
+
+    def tag(self, name):
+        self.git("tag", "-f", "-a", "-m", "Try this", f"submission-{name}")
+        return f"submission-{name}"
+
+    def push(self, *refs):
+        return self.git("push", "grader", *refs, check=False)
+
+    def submit(self, name, code="", **files):
+        """Commit, tag and push, as plain git does. Gives git's exit status and words."""
+        self.commit(code, **files)
+        return self.push(self.tag(name))
+
+    def run(self, *arguments):
+        return self._cli(*arguments, "--folder", self.path)
+
+    def status(self):
+        code, printed = self.run("status", "--json")
+        assert code == 0, printed
+        return json.loads(printed)
+
+    def states(self):
+        return [each["state"] for each in self.status()["submissions"]]
+
+
+class Grader:
+    def __init__(self, top, cli):
+        self.top, self.path, self._cli = top, top / "the grader's $HOME", cli
+        assert cli("grader", "init", self.path)[0] == 0
+        self.folder = GraderFolder.open(self.path)
+        self.configure()
+
+    def configure(self, rules=None, **keys):
+        usual = {"tracks": "sample-efficiency", "per_day": 9, "retry_delay": 0.1}
+        settings = usual | keys | {"rules": RULES | (rules or {})}
+        (self.path / "grader.yaml").write_text(json.dumps(settings))
+
+    def team(self, name="Ants", path=None):
+        code, printed = self.run("add-team", name)
+        assert code == 0, printed
+        remote = printed.splitlines()[0]
+        return Team(path or self.top / Path(remote).stem, remote, self._cli)
+
+    def run(self, action, *arguments):
+        return self._cli("grader", action, self.path, *arguments)
+
+    def work(self):
+        code, printed = self.run("run", "--once", "--trust-submissions")
+        assert code == 0, printed
+        return printed
+
+    def submissions(self):
+        with self.folder.transaction() as records:
+            return records.submissions()
+
+    def board(self, folder="."):
+        return json.loads((self.path / "public" / folder / "leaderboard.json").read_text())
+
+    def rows(self, track="sample-efficiency"):
+        return self.board()["tracks"][track]["rows"]
+
+
+@pytest.fixture
+def grader(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("secrets.token_hex", lambda size=None: "fixed")  # The same levels.
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.setenv(f"GIT_{role}_NAME", "Test")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.com")
+    return Grader(tmp_path, cli)
+
+
+@pytest.fixture
+def team(grader):
+    return grader.team()
+
+
+@pytest.fixture
+def on_path(tmp_path, monkeypatch):
+    """`on_path(name, script)` stands a shell script in for a program."""
+
+    def put(name, script):
+        (tmp_path / "bin").mkdir(exist_ok=True)
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+
+    return put
