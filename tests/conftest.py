@@ -147,7 +147,9 @@ class Submission:
 
     def __init__(self, path):
         self.path = path
-        self.env = {**os.environ, "PROCGEN_KIT_VENV": sys.prefix, "PYTHONPATH": ""}
+        environment = path.with_name('Ann\'s "own" $venv')
+        environment.symlink_to(sys.prefix)
+        self.env = {**os.environ, "PROCGEN_KIT_VENV": str(environment), "PYTHONPATH": ""}
         self._started = []
         for name in ("procgen_kit", "evaluator", "models", "envs", "algorithms", "experiments"):
             shutil.copytree(ROOT / name, path / name)

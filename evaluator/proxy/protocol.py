@@ -70,10 +70,12 @@ class Board:
         self.rewards = np.ndarray(count, np.float32, memory, frames_end)
         self.ends = np.ndarray(count, np.bool_, memory, frames_end + 4 * count)
         self.live = np.ndarray(count, np.bool_, memory, frames_end + 5 * count)
+        self.turn = memoryview(memory)[-1:]
+        """Changes once a step is on the board, just before the reply is sent."""
 
     @staticmethod
     def size(count: int) -> int:
-        return count * (math.prod(FRAME_SHAPE) + 6)
+        return count * (math.prod(FRAME_SHAPE) + 6) + 1
 
     @classmethod
     def allocate(cls, count: int) -> int:

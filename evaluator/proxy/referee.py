@@ -30,6 +30,7 @@ class Table:
     board: Board
     descriptor: int
     stepped: bool = False
+    turns: int = 0
 
 
 class Referee:
@@ -114,6 +115,8 @@ class Referee:
             for episode in episodes:
                 self._count(episode.slot, episode.raw_return)
             self._show_live(table)
+        table.turns += 1
+        board.turn[0] = table.turns % 256
 
     def reset(self, table: Table) -> None:
         """Never restarts a game. Before a connection's first step it is harmless."""

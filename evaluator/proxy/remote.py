@@ -3,7 +3,7 @@
 import json
 import math
 import os
-import select
+import platform
 import socket
 import struct
 from pathlib import Path
@@ -25,9 +25,10 @@ from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.protocol import MAX_MESSAGE, Board, Kind, header, message, short_path
 from evaluator.proxy.terms import Terms
-from evaluator.proxy.waiting import Waiter
+from evaluator.proxy.waiting import Lookout
 
 _STEP, _OK = header(Kind.STEP), header(Kind.OK)
+_SEES_WRITES_IN_ORDER = platform.machine() == "x86_64"
 _GONE = "the connection to the env server is closed."
 
 
@@ -36,26 +37,28 @@ class Connection:
         if not (address := address or os.environ.get(SERVER_VARIABLE)):
             raise Failure(f"{SERVER_VARIABLE} is not set: run this under `procgen-kit evaluate`.")
         self._owner = os.getpid()
+        self.unread = False
+        """Whether the last reply is known to be OK, and has been left in the socket."""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             with short_path(Path(address)) as path:
                 self._socket.connect(path)
         except OSError as error:
             raise Failure(f"no env server answers at {address}: {error.strerror}.") from None
-        self._waiter = Waiter()
-        self._waiter.watched.register(self._socket, select.EPOLLIN)
 
     def send(self, request: bytes) -> None:
         if os.getpid() != self._owner:  # Parent and child would take each other's replies.
             raise Failure("this env was opened before a fork. Open one in each process instead.")
         try:
             self._socket.send(request)
+            if self.unread:  # Now, while the server is at work.
+                self.unread = False
+                self._socket.recv(len(_OK))
         except OSError:
             raise Failure(_GONE) from None
 
     def receive(self) -> Any:
         try:
-            self._waiter.wait()
             reply = self._socket.recv(MAX_MESSAGE)
         except OSError:
             raise Failure(_GONE) from None
@@ -75,7 +78,6 @@ class Connection:
             os.close(descriptors[0])
 
     def close(self) -> None:
-        self._waiter.watched.close()
         self._socket.close()
 
 
@@ -127,6 +129,7 @@ class RemoteGames(Games):
         self.connection = Connection(source.address)
         self._board = self.connection.open(count, source.declared_slots, wishes.model_dump())
         self._pack = struct.Struct(f"<{count}i").pack
+        self._lookout, self._turn = Lookout(), 0
         self.frames = self._board.frames
         self.live = self._board.live
         """Which games' episodes still count. In training, all."""
@@ -143,8 +146,15 @@ class RemoteGames(Games):
             packed = self._pack(*actions.tolist())
         except struct.error:  # Too large for the wire. It is still the server's to refuse.
             packed = self._pack(*[-1] * self.count)
+        self._turn = self._board.turn[0]
         self.connection.send(_STEP + packed)
 
+    def _stepped(self) -> bool:
+        return self._board.turn[0] != self._turn
+
     def _receive(self) -> Step:
-        self.connection.receive()
+        if _SEES_WRITES_IN_ORDER and self._lookout.watch(self._stepped):
+            self.connection.unread = True
+        else:
+            self.connection.receive()
         return Step(self.frames, self._board.rewards.copy(), self._board.ends.copy())

@@ -4,6 +4,7 @@ It reads its orders from standard input, and writes its account to standard outp
 second. At the end of its input, which comes too if the judge is killed, it reports and exits.
 """
 
+import functools
 import json
 import math
 import os
@@ -24,7 +25,7 @@ from evaluator.games.settings import GameSettings
 from evaluator.proxy.protocol import ACTION, MAX_MESSAGE, VERSION, Kind, header, message
 from evaluator.proxy.referee import Referee, Refused, Table
 from evaluator.proxy.terms import Terms
-from evaluator.proxy.waiting import Waiter
+from evaluator.proxy.waiting import Lookout
 
 _REPORT_EVERY_S = 0.2
 _STEP, _OK = header(Kind.STEP), header(Kind.OK)
@@ -43,18 +44,18 @@ class Server:
         self._listener, self._referee = listener, referee
         self._clients: dict[int, socket.socket] = {}
         self._tables: dict[int, Table] = {}
-        self._waiter = Waiter()
-        self._poll = self._waiter.watched
+        self._poll = select.epoll()
         self._poll.register(listener, select.EPOLLIN)
         self._poll.register(sys.stdin, select.EPOLLIN)
 
     def serve(self) -> None:
         next_report, judge = 0.0, sys.stdin.fileno()
+        lookout, look = Lookout(), functools.partial(self._poll.poll, 0, 32)
         while True:
             if time.monotonic() >= next_report:
                 self.report()
                 next_report = time.monotonic() + _REPORT_EVERY_S
-            ready = self._waiter.wait(_REPORT_EVERY_S)
+            ready = lookout.watch(look) or self._poll.poll(_REPORT_EVERY_S)
             for descriptor, events in ready:
                 if descriptor in self._clients:
                     self._attend(descriptor, hung_up=bool(events & select.EPOLLHUP))

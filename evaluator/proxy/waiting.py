@@ -1,32 +1,33 @@
-"""Wait on sockets, without sleeping if the other end is about to answer."""
+"""Watch for the other end's next move, before going to sleep on the socket."""
 
-import select
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
-_POLL_S = 0.0004
+T = TypeVar("T")
+
+_WATCH_S = 0.0006
 _SLEEPS_AFTER_A_MISS = 16
-_AT_ONCE = 32  # Room for so few is quicker to allocate.
 
 
-class Waiter:
+class Lookout:
     """Waking an idle CPU takes as long as a step of one game, above all in a virtual machine.
 
-    So it polls briefly first. Where that fails, because the other end is running a network or needs
-    this very CPU, it sleeps at once for the next few waits.
+    Where watching fails, because the other end is running a network or needs this very CPU, it is
+    not tried for the next few waits.
     """
 
     def __init__(self) -> None:
-        self.watched = select.epoll()
         self._sleeps_owed = 0
 
-    def wait(self, seconds: float | None = None) -> list[tuple[int, int]]:
-        """The descriptors that are ready, with their events."""
+    def watch(self, look: Callable[[], T]) -> T | None:
+        """What `look` finds, if it finds something soon."""
         if self._sleeps_owed:
             self._sleeps_owed -= 1
-        else:
-            until = time.monotonic() + _POLL_S
-            while time.monotonic() < until:
-                if ready := self.watched.poll(0, _AT_ONCE):
-                    return ready
-            self._sleeps_owed = _SLEEPS_AFTER_A_MISS
-        return self.watched.poll(seconds, _AT_ONCE)
+            return None
+        until = time.monotonic() + _WATCH_S
+        while time.monotonic() < until:
+            if found := look():
+                return found
+        self._sleeps_owed = _SLEEPS_AFTER_A_MISS
+        return None

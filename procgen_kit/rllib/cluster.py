@@ -1,15 +1,17 @@
 """Start an embedded Ray, or join a cluster, and leave nothing behind."""
 
-import functools
 import logging
 import os
 import secrets
+import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -76,8 +78,18 @@ def _doomed_process_group(scratch: str) -> Iterator[int]:
 
 def _start(scratch: str, group: int, cpus: int, gpus: int) -> None:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Or Ray writes one to ~/.ray.
-    apart = functools.partial(subprocess.Popen, process_group=group)
-    with mock.patch.object(services, "ConsolePopen", apart):
+    plain_prefix = Path(scratch, "python")
+    plain_prefix.symlink_to(sys.prefix)
+
+    def launch(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        # Ray gives bash the path of its workers' Python unquoted, and waits for them for ever.
+        if not _is_plain(sys.prefix):
+            escaped = sys.prefix.replace('"', '\\"')
+            for spelling in (sys.prefix, escaped):
+                command = [word.replace(spelling, str(plain_prefix)) for word in command]
+        return subprocess.Popen(command, process_group=group, **options)
+
+    with mock.patch.object(services, "ConsolePopen", launch):
         ray.init(
             "local",
             num_cpus=cpus,
@@ -92,8 +104,12 @@ def _start(scratch: str, group: int, cpus: int, gpus: int) -> None:
 def _short_scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Ray puts Unix sockets deep inside it, and a socket's whole path must fit in 107 bytes."""
     parent = tempfile.gettempdir()
-    short = parent if len(os.fsencode(parent)) <= 24 else "/tmp"
+    short = parent if len(os.fsencode(parent)) <= 24 and _is_plain(parent) else "/tmp"
     return tempfile.TemporaryDirectory(prefix="ray-", dir=short, ignore_cleanup_errors=True)
+
+
+def _is_plain(path: str) -> bool:
+    return shlex.quote(path) == path
 
 
 def _shut_down(older: set[psutil.Process]) -> None:

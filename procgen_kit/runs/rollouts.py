@@ -45,7 +45,7 @@ class Rollout(Settings):
             caveats.append(f"cut short at {played}, which favours short ones")
         if game.num_levels:
             caveats.append(f"{game.levels} only")
-        standard = GameSettings(env_name=game.env_name)
+        standard = GameSettings(env_name=game.env_name, private_range=game.private_range)
         caveats += [
             f"{key}: {value}"
             for key, value in game
