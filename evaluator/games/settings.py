@@ -103,6 +103,13 @@ class PrivateGame(GameSettings):
     engine: str | None = None
     """A folder that holds the organiser's own `procgen` and `gym3` packages."""
 
+    @field_validator("num_levels")
+    @classmethod
+    def _levels_by_track(cls, given: int) -> int:
+        if given:  # Rollout would meet the levels that training saw.
+            raise ValueError("the track sets a private game's num_levels. Leave it out.")
+        return given
+
     @model_validator(mode="after")
     def _in_its_engine(self) -> Self:
         if not self.engine and self.env_name not in GAMES:
@@ -113,7 +120,7 @@ class PrivateGame(GameSettings):
         return self
 
     def played(self, rules: Rules, training: bool) -> GameSettings:
-        levels = (training and rules.training_levels) or self.num_levels
+        levels = rules.training_levels if training else 0
         own = self.model_dump(exclude={"weight", "engine"})
         return GameSettings.model_validate(own | {"num_levels": levels})
 

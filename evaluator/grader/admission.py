@@ -4,6 +4,7 @@ git asks first and makes the tag afterwards, and may fail or be killed in betwee
 tag is first recorded as arriving, and `settle` later looks at what became of it.
 """
 
+import shlex
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -55,7 +56,8 @@ def candidate(
         raise InputError(f"{tag[:100]!r}: use up to 100 printable characters in a tag's name.")
     if repository.describe(update.new)[0].split()[1] != "tag":
         raise InputError(
-            f"{tag}: a lightweight tag. Make an annotated one, with git tag -f -a -m MESSAGE."
+            f"{tag}: a lightweight tag. Make an annotated one in its place:\n"
+            f"  git tag -f -a -m MESSAGE {shlex.quote(tag)} {update.new[:12]}"
         )
     if not (sha := repository.find(f"{update.new}^{{commit}}")):
         raise InputError(f"{tag}: does not point to a commit. Tag one.")

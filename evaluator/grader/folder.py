@@ -83,7 +83,7 @@ class GraderFolder:
         return self.path / "public"
 
     def evaluation(self, submission: int | None, track: str) -> Path:
-        return self.path / "evaluations" / str(submission) / track
+        return (self.path / "evaluations" / str(submission) / track).resolve()
 
     def cache(self, team: Team) -> Path:
         """A set-up can write to its environment, so no two teams share one."""
@@ -134,7 +134,7 @@ class GraderFolder:
 
 def team_named(records: Queue, name: str) -> Team:
     teams = records.teams()
-    for team in teams:
-        if team.name.casefold() == name.strip().casefold():
-            return team
+    known = {team.folder: team for team in teams} | {team.name.casefold(): team for team in teams}
+    if team := known.get(name.strip().casefold()):
+        return team
     raise InputError(f"no team named {name!r}. {suggestion(name, (team.name for team in teams))}")

@@ -5,16 +5,17 @@ import re
 import sys
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
-from evaluator.grader import admission, status
+from evaluator.grader import admission, rounds, status
 from evaluator.grader.admission import Update
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import State, Team
 from evaluator.grader.quota import clock
 from evaluator.grader.repository import PREFIX
-from evaluator.grader.settings import GraderSettings
 
 
 def main(hook: str) -> int:
@@ -23,7 +24,7 @@ def main(hook: str) -> int:
     folder = GraderFolder(repository.parents[1])
     updates = [Update(*os.fsdecode(line).rstrip("\n").split(" ")) for line in sys.stdin.buffer]
     try:
-        with folder.transaction() as records:
+        with _the_organisers(), folder.transaction() as records:
             (team,) = [each for each in records.teams() if each.folder == repository.stem]
         (_before if before else _after)(folder, team, updates)
     except InputError as refusal:
@@ -43,9 +44,12 @@ def _before(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
     admission.check_refs(repository, updates)
     if not (tags := [update for update in updates if update.tag]):
         return
-    settings = _settings(folder)
+    with _the_organisers():
+        settings = folder.settings()
     new = [admission.candidate(repository, tag, team, settings, os.getppid()) for tag in tags]
     with folder.transaction() as records:
+        with _the_organisers():
+            rounds.adopt(folder, records, settings)
         admission.settle(repository, records, team)
         for submission in new:
             admission.admit(records, submission, settings)
@@ -58,7 +62,9 @@ def _after(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
             _say(f"{update.ref} is not a submission, which is a tag that starts with {PREFIX}.")
     if not (tags := [update.tag for update in updates if update.tag]):
         return
-    repository, settings, lines = folder.repository(team), _settings(folder), []
+    with _the_organisers():
+        settings = folder.settings()
+    repository, lines = folder.repository(team), []
     with folder.transaction() as records:
         admission.settle(repository, records, team)
         quota = status.publish(repository, records, team, settings)
@@ -70,10 +76,12 @@ def _after(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
     _say("\n".join([*lines, quota.describe(time.time())]))
 
 
-def _settings(folder: GraderFolder) -> GraderSettings:
+@contextmanager
+def _the_organisers() -> Iterator[None]:
+    """Bad input here is not the team's to mend, and may speak of private games."""
     try:
-        return folder.settings()
-    except InputError as error:  # It is not the team's to mend, and may speak of private games.
+        yield
+    except InputError as error:
         raise Failure(str(error)) from None
 
 

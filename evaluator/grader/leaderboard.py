@@ -12,7 +12,7 @@ import jinja2
 
 from evaluator.documents.storing import Format, atomic_file
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Queue, Submission
+from evaluator.grader.queue import Queue, State, Submission
 from evaluator.grader.quota import clock
 from evaluator.grader.settings import Contest, GraderSettings
 from evaluator.judging.summary import ONE_SEED_LEAVES_OUT
@@ -45,7 +45,8 @@ def write(folder: GraderFolder, records: Queue, settings: GraderSettings, number
 def _board(records: Queue, contest: Contest, number: int) -> dict[str, Any]:
     names = {team.id: team.name for team in records.teams()}
     # One that is being retried keeps its place meanwhile.
-    scored = [each for each in records.submissions(round=number, debug=False) if each.tracks]
+    ranked = records.submissions(round=number, debug=False)
+    scored = [each for each in ranked if each.tracks and each.state is not State.DISQUALIFIED]
     private = {name: game.weight for name, game in contest.private_games.items()}
     tracks = {
         track: {

@@ -48,6 +48,7 @@ class State(StrEnum):
     FAILED = "failed"
     """Its set-up failed, so no game was judged."""
     FAULT = "grader's fault"
+    DISQUALIFIED = "disqualified"
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,9 @@ class Submission:
     """Each finished track's score, as its team may see it."""
     id: int | None = None
 
-    @property
-    def failed_games(self) -> list[str]:
-        tracks = self.tracks.values()
-        return sorted({failure["game"] for track in tracks for failure in track["failures"]})
+
+def failed_games(tracks: dict[str, Any]) -> set[str]:
+    return {failure["game"] for track in tracks.values() for failure in track["failures"]}
 
 
 class Queue:
@@ -118,7 +118,7 @@ class Queue:
         self._execute("DELETE FROM submissions WHERE id = ?", (submission.id,))
 
     def contests(self) -> dict[int, Contest]:
-        """By round, for those that have begun to be judged."""
+        """By round. Every submission's round has one."""
         rows = self._execute("SELECT number, contest FROM rounds ORDER BY number")
         return {number: Contest.model_validate_json(contest) for number, contest in rows}
 

@@ -29,6 +29,8 @@ class Quota:
         return recent[max(0, len(recent) - self.per_day)] + DAY
 
     def describe(self, now: float) -> str:
+        if not self.per_round:
+            return "The round is closed."
         words = (
             f"Submissions left: {self.left(now)} of {self.per_day} in 24 hours, "
             f"{self.left_in_round} of {self.per_round} in this round."

@@ -1,6 +1,7 @@
 """What a team may know of its submissions. It travels as a blob, behind a ref in its repository."""
 
 import json
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ def publish(repository: Repository, records: Queue, team: Team, settings: Grader
         "title": settings.title,
         "team": team.name,
         "round": settings.round,
+        "updated": time.time(),
         "rules": settings.rules.model_dump(mode="json"),
         "quota": vars(quota),
         "submissions": [shown(each) for each in submissions],

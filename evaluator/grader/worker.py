@@ -6,20 +6,23 @@ Every step is either one transaction or safe to repeat, so the worker can be kil
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.storing import held
 from evaluator.games import library
-from evaluator.grader import admission, leaderboard, status
+from evaluator.grader import admission, leaderboard, rounds, status
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.grading import Grading, hidden_from_submissions
 from evaluator.grader.queue import Queue, State, Submission, Team
+from evaluator.grader.repository import GitError
 from evaluator.grader.settings import Contest, GraderSettings
 from evaluator.judging.setting_up import SetUpFailed
 from evaluator.limits import sandbox
 
 _POLL_S = 1.0
+_REREAD_S = 3.0
 
 
 class Worker:
@@ -27,7 +30,7 @@ class Worker:
         self, folder: GraderFolder, trusting: bool, jobs: int | None, say: Callable[[str], None]
     ) -> None:
         self._folder, self._jobs, self._say = folder, jobs, say
-        self._settings, self._complaint = folder.settings(), ""
+        self._settings, self._complaint, self._read_at = folder.settings(), "", 0.0
         self._unguarded = sandbox.why_unavailable()
         if self._unguarded and not trusting:
             raise Failure(
@@ -64,6 +67,9 @@ class Worker:
 
     def _reread_settings(self) -> None:
         """A slip in an edit must not stop a grader that has been running for days."""
+        if time.monotonic() < self._read_at + _REREAD_S:
+            return
+        self._read_at = time.monotonic()
         try:
             if (settings := self._folder.settings()) != self._settings:
                 with self._folder.transaction() as records:
@@ -72,50 +78,42 @@ class Worker:
             self._complaint = ""
         except InputError as error:
             if str(error) != self._complaint:
-                self._say(f"{error}\nGoing on with the rules as they were.")
+                self._say(f"{error}\nUntil then tags are refused, and the queue goes on as it was.")
             self._complaint = str(error)
 
     def _adopt(self, records: Queue, settings: GraderSettings) -> None:
-        self._check(records, settings)
-        records.save_contest(settings.round, settings.contest)
+        rounds.adopt(self._folder, records, settings)
         self._settings = settings
         for team in records.teams():
-            status.publish(self._folder.repository(team), records, team, settings)
+            self._publish(records, team)
         for number in records.contests():
             leaderboard.write(self._folder, records, settings, number)
 
-    def _check(self, records: Queue, settings: GraderSettings) -> None:
-        path, fixed = self._folder.rules_file, records.contests().get(settings.round)
-        scored = any(s.tracks for s in records.submissions(round=settings.round, debug=False))
-        if fixed and scored and (changed := settings.differences(fixed)):
-            raise InputError(
-                f"{path}: {', '.join(changed)} changed, and round {settings.round} has scores by "
-                "the old rules. Put that back, or raise `round` to start a new one."
-            )
-        for name, game in settings.private_games.items():
-            packages = [self._folder.path / (game.engine or "") / p for p in ("procgen", "gym3")]
-            if game.engine and not all(map(Path.is_dir, packages)):
-                raise InputError(
-                    f"{path}: private_games.{name}.engine is {game.engine!r}. Name a folder that "
-                    "holds your `procgen` package and `gym3`."
-                )
+    def _publish(self, records: Queue, team: Team) -> None:
+        """One team's lost repository must not hold up the others."""
+        try:
+            status.publish(self._folder.repository(team), records, team, self._settings)
+        except GitError as error:
+            self._say(f"{team.name} cannot be shown its status: {error}")
 
     def _waiting(self, records: Queue) -> list[Submission]:
         arriving = {each.team for each in records.submissions(state=State.ARRIVING)}
         for team in (team for team in records.teams() if team.id in arriving):
-            if admission.settle(self._folder.repository(team), records, team):
-                status.publish(self._folder.repository(team), records, team, self._settings)
+            with suppress(GitError):
+                if admission.settle(self._folder.repository(team), records, team):
+                    self._publish(records, team)
         return records.submissions(state=State.QUEUED)
 
     def _grade(self, submission: Submission) -> None:
         with self._folder.transaction() as records:
             (team,) = [team for team in records.teams() if team.id == submission.team]
-            if submission.round not in records.contests():  # It ended before any was judged.
-                records.save_contest(submission.round, self._settings.contest)
             contest = records.contests()[submission.round]
+            submission.state = State.RUNNING  # From here on, the round's contest is fixed.
+            records.save(submission)
         label = f"{team.name}, {submission.tag}"
 
         def tick(message: str) -> None:
+            self._reread_settings()
             if message != submission.message:
                 self._say(f"{label}: {message}")
                 self._record(team, submission, State.RUNNING, message)
@@ -123,7 +121,7 @@ class Worker:
         try:
             tracks = self._judged(team, submission, contest, tick)
         except SetUpFailed as failure:
-            self._record(team, submission, State.FAILED, str(failure))
+            self._give_up(team, submission, State.FAILED, str(failure))
             self._say(f"{label}: {failure}")
         except Exception as error:
             self._say(f"{label}: {error if isinstance(error, Failure) else traceback.format_exc()}")
@@ -153,15 +151,20 @@ class Worker:
             submission.not_before = time.time() + self._settings.retry_delay
             self._record(team, submission, State.QUEUED, "The grader failed, and will try again.")
         else:
-            submission.charged = False
-            message = "The grader failed each time that it tried. This cost no quota."
-            self._record(team, submission, State.FAULT, message)
+            self._give_up(team, submission, State.FAULT, "The grader failed each time it tried.")
+
+    def _give_up(self, team: Team, submission: Submission, state: State, why: str) -> None:
+        if submission.tracks:
+            state, why = State.SCORED, f"Its earlier score stands, since the retry failed. {why}"
+        elif state is State.FAULT:
+            submission.charged, why = False, f"{why} This cost no quota."
+        self._record(team, submission, state, why)
 
     def _record(self, team: Team, submission: Submission, state: State, message: str) -> None:
         submission.state, submission.message = state, message
         with self._folder.transaction() as records:
             records.save(submission)
         with self._folder.transaction() as records:
-            status.publish(self._folder.repository(team), records, team, self._settings)
+            self._publish(records, team)
             if state is not State.RUNNING:
                 leaderboard.write(self._folder, records, self._settings, submission.round)

@@ -36,8 +36,9 @@ def environment_for(submission: Path, cache: Path | None = None) -> Path:
 
 
 def run_sh(submission: Path, flag: str) -> list[str]:
-    """A file from a zip or from Windows has lost its executable bit."""
-    executable = os.access(submission / "run.sh", os.X_OK)
+    """A file from a zip or from Windows has lost its executable bit. Some never had a `#!`."""
+    script = submission / "run.sh"
+    executable = os.access(script, os.X_OK) and script.read_bytes().startswith(b"#!")
     return [*([] if executable else ["bash"]), "./run.sh", flag]
 
 

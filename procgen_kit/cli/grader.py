@@ -18,10 +18,9 @@ import time
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
-from evaluator.grader import status
+from evaluator.grader import overruling, status
 from evaluator.grader.folder import GraderFolder, team_named
 from evaluator.grader.quota import clock
-from evaluator.grader.retrying import retry
 from evaluator.grader.worker import Worker
 from procgen_kit.cli import arguments
 from procgen_kit.cli.display import print_report
@@ -38,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "run": _run,
         "list": _list,
         "retry": _retry,
+        "disqualify": _disqualify,
     }.items():
         text = action.__doc__
         made[name] = actions.add_parser(name, help=text, description=text, allow_abbrev=False)
@@ -54,6 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     made["retry"].add_argument("team", nargs="?", metavar="TEAM")
     made["retry"].add_argument("tag", nargs="?", metavar="TAG")
+    made["retry"].add_argument(
+        "--failed", action="store_true", help="also all those whose set-up failed"
+    )
+    made["disqualify"].add_argument("team", metavar="TEAM")
+    made["disqualify"].add_argument("tag", metavar="TAG")
+    made["disqualify"].add_argument("-m", "--message", default="", help="why, for the team")
+    made["disqualify"].add_argument("--undo", action="store_true", help="rank it again")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -111,9 +118,18 @@ def _list(options: argparse.Namespace) -> None:
     with folder.transaction() as records:
         teams, submissions = records.teams(), records.submissions()
     print_report(queue_report(folder, teams, submissions))
+    folder.settings()  # A slip there has the hooks refuse every tag.
 
 
 def _retry(options: argparse.Namespace) -> None:
     """Requeue a team's failed tag; or with no tag, those that the grader itself failed."""
-    requeued = retry(GraderFolder.open(options.dir), options.team, options.tag)
+    folder = GraderFolder.open(options.dir)
+    requeued = overruling.retry(folder, options.team, options.tag, options.failed)
     print("\n".join(f"Requeued: {each}" for each in requeued) or "The grader has failed none.")
+
+
+def _disqualify(options: argparse.Namespace) -> None:
+    """Take a scored submission off the leaderboard."""
+    folder = GraderFolder.open(options.dir)
+    name = overruling.disqualify(folder, options.team, options.tag, options.message, options.undo)
+    print(f"{'Ranked again' if options.undo else 'Disqualified'}: {name}")

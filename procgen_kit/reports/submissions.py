@@ -7,7 +7,7 @@ from typing import Any
 from rich.table import Table
 
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Submission, Team
+from evaluator.grader.queue import Submission, Team, failed_games
 from evaluator.grader.quota import Quota, clock
 from evaluator.grader.status import shown
 from evaluator.scoring.aggregates import Interval
@@ -19,7 +19,8 @@ _LOGS_SHOWN = 3
 def status_report(status: dict[str, Any], tag: str | None) -> Iterator[Table | str]:
     """All the submissions, and `tag` or the latest in full."""
     submissions = status["submissions"]
-    yield f"{status['team']}, in {status['title']}, round {status['round']}"
+    where = f"{status['title']}, round {status['round']}"
+    yield f"{status['team']}, in {where}. Last changed {clock(status['updated'])}."
     yield Quota(**status["quota"]).describe(time.time()) + "\n"
     if not submissions:
         yield "Nothing has been submitted yet."
@@ -44,7 +45,7 @@ def _overview(submissions: list[dict[str, Any]], *first: str) -> Table:
     table = words_table(*first, "tag", "commit", "pushed", "state", *tracks)
     for each in submissions:
         results = each["tracks"]
-        failed = len({f["game"] for result in results.values() for f in result["failures"]})
+        failed = len(failed_games(results))
         state = each["state"] + f", {failed} failed" * bool(failed) + ", debug" * each["debug"]
         table.add_row(
             *(str(each[key]) for key in first),

@@ -33,6 +33,7 @@ class Remote:
         names = repository.run("remote").split()
         if name and name not in names:
             raise InputError(f"--remote: no remote named {name!r}. {suggestion(name, names)}")
+        named = name is not None
         if not (name := name or next((usual for usual in _USUAL if usual in names), None)):
             raise InputError(
                 "no remote named grader or origin. Name one with --remote, or add the one that "
@@ -41,6 +42,11 @@ class Remote:
         self.repository, self.name = repository, name
         self.status: dict[str, Any] | None = status.fetch(repository, name)
         """None if it is not one of this kit's graders."""
+        if not (self.status or named):  # It may be a public copy, and a tag takes its commit there.
+            raise InputError(
+                f"{name} is not a procgen-kit grader. Add the remote that your organiser gave you "
+                f"(git remote add grader ADDRESS), or if you do mean it, add --remote {name}."
+            )
 
     def objections(self, tag: str, commit: str) -> Iterator[str]:
         submitted = self._tags()

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -122,13 +123,19 @@ class Grader:
 
 
 @pytest.fixture
-def grader(tmp_path, cli, monkeypatch):
+def grader(request, tmp_path, cli, monkeypatch):
     monkeypatch.setattr("secrets.token_hex", lambda size=None: "fixed")  # The same levels.
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     for role in ("AUTHOR", "COMMITTER"):
         monkeypatch.setenv(f"GIT_{role}_NAME", "Test")
         monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.com")
-    return Grader(tmp_path, cli)
+    if not hasattr(request, "param"):
+        yield Grader(tmp_path, cli)
+        return
+    # A sandbox has a /tmp of its own, which would hide a grader there whatever the grader asked.
+    monkeypatch.setattr("evaluator.grader.grading._PERSONAL", ())
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as elsewhere:
+        yield Grader(Path(elsewhere), cli)
 
 
 @pytest.fixture

@@ -171,6 +171,7 @@ def test_the_organisers_slip_is_kept_from_the_team_and_costs_it_nothing(grader, 
     code, said = team.submit("a")
     assert code == 1 and "a fault of its own" in said and "hidden-name" not in said
     assert "hidden-name" in (grader.path / "hooks.log").read_text()
+    assert grader.run("list")[0] == 2
     grader.configure()
     assert team.push("submission-a")[0] == 0
 
@@ -211,6 +212,10 @@ def test_an_organisers_bad_command_is_refused(grader, team, arguments, message):
         ("per_dya: 3", "grader.yaml:1: unknown key 'per_dya'. Did you mean 'per_day'?"),
         ("round: 1\nrules:\n  stepz: 1", "grader.yaml:3: unknown key 'stepz'"),
         ("rules: {track: generalization}", "a grader has `tracks`"),
+        (
+            "private_games:\n  a:\n    env_name: maze\n    num_levels: 500",
+            "the track sets a private game's num_levels",
+        ),
         ("private_games:\n  maze: {}", "not a public game's name"),
         ("private_games:\n  a:\n    env_name: maze", "private_range is missing"),
         (

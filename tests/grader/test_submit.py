@@ -80,7 +80,8 @@ def test_it_makes_an_annotated_tag_and_pushes_only_that(grader, team):
 def test_it_keeps_no_tag_when_the_push_fails(grader, team):
     team.commit()
     grader.configure(per_round=0)  # After the status that the checks go by.
-    assert "No tag was kept" in refused(team, "one", code=1)
+    printed = refused(team, "one", code=1)
+    assert "The round is closed" in printed and "No tag was kept" in printed
 
 
 def test_it_needs_a_remote_that_answers_and_a_name_that_is_free(team, tmp_path):
@@ -99,9 +100,10 @@ def test_a_plain_remote_takes_each_commit_once_too(team, tmp_path):
     subprocess.run(["git", "init", "-q", "--bare", tmp_path / "plain"], check=True)
     team.git("remote", "set-url", "grader", str(tmp_path / "plain"))
     team.commit()
-    code, printed = team.run("submit", "one")
+    assert "add --remote grader" in refused(team, "one")
+    code, printed = team.run("submit", "one", "--remote=grader")
     assert code == 0 and "not a procgen-kit grader" in printed
-    assert "submitted as submission-one" in refused(team, "two")
+    assert "submitted as submission-one" in refused(team, "two", "--remote=grader")
     assert team.run("status")[0] == 2
 
 

@@ -48,6 +48,12 @@ def test_two_teams_are_judged_and_ranked_and_each_sees_its_own(grader):
         assert other["team"] not in printed and other["tag"] not in printed
     assert "submission-idle" in grader.run("list")[1]
 
+    assert grader.run("disqualify", "bees", "firing", "-m", "Smuggled weights")[0] == 0
+    assert [(row["rank"], row["team"]) for row in grader.rows()] == [(1, "Ants")]
+    assert "disqualified. Smuggled weights" in bees.run("status")[1]
+    assert grader.run("disqualify", "bees", "firing", "--undo")[0] == 0
+    assert grader.rows() == [first, second]
+
 
 @slow
 def test_each_track_is_judged_and_a_teams_best_counts_but_never_a_debug_run(grader, team):
@@ -102,19 +108,22 @@ print(json.dumps([done, os.environ.get("ORGANISERS_TOKEN")]))
 
 @slow
 @isolating
+@pytest.mark.parametrize("grader", ["outside /tmp"], indirect=True)
 def test_a_submission_sees_nothing_of_the_grader_in_set_up_or_after(grader, team, monkeypatch):
     monkeypatch.setenv("ORGANISERS_TOKEN", "private")
     other = grader.team("Bees")
     other.submit("a", **{"run.sh": 'echo bees > "$PROCGEN_KIT_VENV/mark"'})
     names = ["queue.sqlite", "grader.yaml", "hooks/pre-receive", "teams/bees.git", "cache/bees"]
     names += ["evaluations/1", "evaluations/2/sample-efficiency/evaluation.json", "public"]
+    (grader.top / "another disk").mkdir()
+    (grader.path / "evaluations").symlink_to(grader.top / "another disk")
     script = '"$PROCGEN_KIT_PYTHON" snoop.py; test ! -e "$PROCGEN_KIT_VENV/mark"'
     snoop = SNOOP.format(paths=[str(grader.path / name) for name in names])
     team.submit("a", **{"run.sh": script, "snoop.py": snoop})
     grader.work()
 
     assert all((grader.path / name).exists() for name in names)
-    logs = sorted(grader.path.glob("evaluations/2/**/*.log"))
+    logs = sorted((grader.path / "evaluations/2").glob("**/*.log"))
     assert [json.loads(log.read_text()) for log in logs] == [[[], None]] * 3
     unconfined = subprocess.check_output([sys.executable, team.path / "snoop.py"])
     assert {path for _, path in json.loads(unconfined)[0]} == {str(grader.path / n) for n in names}
@@ -186,6 +195,8 @@ def test_a_tag_that_landed_is_judged_though_its_hook_was_killed(grader, team):
     assert "8 of 9" in printed and grader.rows() == []
     assert grader.run("retry", "Ants", "a") == (0, "Requeued: Ants, submission-a\n")
     assert team.states() == ["queued"] and "no failure" in grader.run("retry", "Ants", "a")[1]
+    grader.work()
+    assert "Requeued" not in grader.run("retry")[1] and "Ants" in grader.run("retry", "--failed")[1]
 
 
 @slow
@@ -216,6 +227,15 @@ def test_a_retry_judges_only_the_games_that_failed(grader, team):
     grader.work()
     again, kept = results_of(grader)
     assert kept == passed and again != failed and team.states() == ["scored"]
+
+    before = grader.rows()
+    for name in ("evaluations", "cache"):
+        shutil.rmtree(grader.path / name)
+    (grader.path / "cache").write_text("in the way")
+    assert "every game is judged anew" in grader.run("retry", "Ants", "a")[1]
+    grader.work()
+    (kept,) = team.status()["submissions"]
+    assert (kept["state"], kept["charged"], grader.rows()) == ("scored", True, before)
 
 
 TELLS = """
@@ -276,6 +296,19 @@ def test_rules_cannot_change_under_a_rounds_scores_and_old_rounds_keep_their_pag
     assert [len(result["returns"]) for result in results_of(grader)] == [6, 6, 2]
     assert [row["tag"] for row in grader.rows()] == ["submission-same-commit"]
     assert grader.board("round-1")["tracks"]["sample-efficiency"]["rows"][0]["entries"] == 2
+
+
+@slow
+def test_a_round_that_ended_while_the_grader_was_stopped_is_judged_by_its_own_rules(grader, team):
+    team.submit("a")
+    grader.configure({"episodes": 2}, round=2)
+    gone = grader.team("Gone")
+    gone.submit("a")
+    shutil.rmtree(gone.remote)
+    assert "Gone cannot be shown its status" in grader.work()
+    assert [len(result["returns"]) for result in results_of(grader)] == [6]
+    grader.configure(round=1)
+    assert team.submit("b")[0] == 1 and "which is over" in grader.run("run", "--once")[1]
 
 
 @slow
