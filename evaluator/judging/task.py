@@ -72,13 +72,16 @@ class Task:
             max_envs=rules.max_envs,
         )
 
-    def server(self, terms: Terms, cpus: Iterable[int]) -> RunningServer:
+    def secret(self, terms: Terms) -> int:
+        """What the phase's levels follow from."""
         text = f"{self.record.secret} {self.game} {self.seed} {terms.phase}"
-        secret = int.from_bytes(hashlib.sha256(text.encode()).digest())
+        return int.from_bytes(hashlib.sha256(text.encode()).digest())
+
+    def server(self, terms: Terms, cpus: Iterable[int]) -> RunningServer:
         played = self.private.played(self.rules, terms.phase == "train") if self.private else None
         engine = self.private.engine if self.private else None
         return RunningServer(
-            self.address, terms, secret, self.evaluation.judge, cpus, played, engine
+            self.address, terms, self.secret(terms), self.evaluation.judge, cpus, played, engine
         )
 
     def variables(self, isolated: bool) -> dict[str, str]:

@@ -45,7 +45,7 @@ def test_an_unknown_extra_is_refused(submission):
 
 
 def test_an_environment_that_is_up_to_date_is_left_alone(submission):
-    assert submission.run("--setup") == (0, f"Ready: {sys.prefix}\n")
+    assert submission.run("--setup") == (0, f"Ready: {submission.env['PROCGEN_KIT_VENV']}\n")
 
 
 @pytest.mark.slow
