@@ -58,7 +58,7 @@ class Contest(Settings):
 
 
 class GraderSettings(Contest):
-    title: Annotated[str, BeforeValidator(str)] = "Procgen"
+    title: Annotated[str, BeforeValidator(lambda text: text and str(text))] = "Procgen"
     round: PositiveInt = 1
     per_day: PositiveInt = 2
     per_round: NonNegativeInt = 99
