@@ -12,6 +12,12 @@ from typing import Any, BinaryIO
 from evaluator.documents.errors import InputError
 
 
+def cache_folder() -> Path:
+    """For what can be made again."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("PROCGEN_KIT_CACHE") or user_cache / "procgen-kit")
+
+
 @contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that appears at `path` whole or not at all. A durable one survives a power cut."""

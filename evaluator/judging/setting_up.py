@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from evaluator.documents.errors import Failure
+from evaluator.documents.storing import cache_folder
 from evaluator.judging.folder import EvaluationFolder, remove
 from evaluator.judging.task import PASSED_ON, shared_variables
 from evaluator.limits.guarded import Guarded
@@ -30,9 +31,7 @@ def environment_for(submission: Path, cache: Path | None = None) -> Path:
     lists = [path for pattern in patterns for path in sorted(submission.glob(pattern))]
     for path in list(filter(Path.is_file, lists)) or [submission / "run.sh"]:
         digest.update(os.fsencode(f"\0{path.name}\0") + path.read_bytes())
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = cache or Path(os.environ.get("PROCGEN_KIT_CACHE") or user_cache / "procgen-kit")
-    return cache.resolve() / "environments" / digest.hexdigest()[:16]
+    return (cache or cache_folder()).resolve() / "environments" / digest.hexdigest()[:16]
 
 
 def run_sh(submission: Path, flag: str) -> list[str]:
