@@ -31,6 +31,8 @@ class StockPPOSettings(AlgorithmSettings):
     adam_epsilon: PositiveFloat = 1e-8
     precision: Literal["fp32"] = "fp32"  # RLlib runs the network, in fp32 and unsplit.
     micro_batch_size: None = None
+    num_env_runners: Literal[0] = 0  # RLlib samples too, and from one batch of games.
+    overlap_sampling: Literal[False] = False
 
 
 class PPO(StockAlgorithm, ppo.PPO):

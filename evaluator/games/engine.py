@@ -12,15 +12,17 @@ from evaluator.games import library
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, Games, GameSource, RuleBroken, Step
 from evaluator.games.settings import GameSettings
 
+_LEAST_GAMES_A_THREAD = 8  # With fewer, waking the thread takes longer than its work.
+
 
 class LocalSource(GameSource):
     """Each engine that it opens gets an independent stream of levels from `seed`.
 
-    With no `threads` the games step inside `send`; with some, between `send` and `receive`.
+    With several `threads`, many games step between `send` and `receive`; otherwise inside `send`.
     """
 
     def __init__(
-        self, seed: np.random.SeedSequence, step_limit: float = math.inf, threads: int = 0
+        self, seed: np.random.SeedSequence, step_limit: float = math.inf, threads: int = 1
     ) -> None:
         super().__init__(step_limit)
         self._seeds = np.random.default_rng(seed)
@@ -34,8 +36,9 @@ class LocalSource(GameSource):
         return self._engine(settings, np.zeros((count, *FRAME_SHAPE), np.uint8))
 
     def _engine(self, settings: GameSettings, frames: NDArray[np.uint8]) -> Games:
-        threads = self._threads if len(frames) > 1 else 0
-        return Engine(self, settings, frames, int(self._seeds.integers(2**31)), threads)
+        threads = min(self._threads, len(frames) // _LEAST_GAMES_A_THREAD)
+        seed = int(self._seeds.integers(2**31))
+        return Engine(self, settings, frames, seed, threads if threads > 1 else 0)
 
 
 @functools.cache

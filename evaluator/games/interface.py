@@ -85,6 +85,11 @@ class GameSource(ABC):
         episodes, self._episodes = self._episodes, []
         return episodes
 
+    def count_in(self, steps: int, episodes: list[Episode]) -> None:
+        """Add what was played from another source to this one's account."""
+        self.steps += steps
+        self._episodes += episodes
+
     def release(self, games: "Games") -> None:
         self._opened.remove(games)
         games.close()

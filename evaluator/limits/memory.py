@@ -23,8 +23,8 @@ class MemoryWatch:
             cost = time.thread_time()
             with suppress(psutil.NoSuchProcess):
                 self.peak = max(self.peak, self._measure(self._root.children(recursive=True)))
-            # The kernel walks every page to give a PSS. This holds that to 2% of one CPU.
-            self._next = began + min(50 * (time.thread_time() - cost), 5.0)
+            # The kernel walks every page to give a PSS. This holds that to 1% of one CPU.
+            self._next = began + min(100 * (time.thread_time() - cost), 5.0)
         return self.peak
 
     def _measure(self, processes: list[psutil.Process]) -> int:

@@ -1,6 +1,7 @@
 """The rules of play, applied to each request. Nothing here trusts the agent."""
 
 import math
+import os
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -38,7 +39,8 @@ class Referee:
         """The agent sees neither `secret`, which the levels follow from, nor a private `played`."""
         self.terms, self._played = terms, played or terms.game
         self.violation: str | None = None
-        self._source = LocalSource(np.random.SeedSequence(secret), terms.steps or math.inf)
+        seed, cpus = np.random.SeedSequence(secret), len(os.sched_getaffinity(0))
+        self._source = LocalSource(seed, terms.steps or math.inf, cpus)
         self._engine_sha256 = library.library_hash()
         self._returns: deque[float] = deque(maxlen=terms.episodes or 100)
         self._episodes = self._envs_open = 0

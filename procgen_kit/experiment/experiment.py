@@ -96,7 +96,7 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
         section, section.read_as(algorithm.Settings), outline.env, catalogue
     )
     config: AlgorithmSettings = section.read_as(algorithm.Settings)
-    limit, envs = outline.stop.timesteps_total, config.num_envs_per_env_runner
+    limit, envs = outline.stop.timesteps_total, config.num_envs
     if limit and limit < envs:
         raise InputError(
             f"{document.where('stop', 'timesteps_total')}: timesteps_total is {limit}, "

@@ -11,7 +11,6 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
@@ -85,26 +84,23 @@ class AlgorithmSettings(Settings):
     metrics_num_episodes_for_smoothing: PositiveInt = 100
 
     framework: Annotated[Literal["torch"], _any_case] = "torch"
-    num_env_runners: int = 0
+    num_env_runners: NonNegativeInt = 0
     num_cpus_for_main_process: PositiveInt | Auto = "auto"
     num_gpus: Fraction | Auto = "auto"
-    precision: Annotated[Literal["auto", "fp32", "bf16"], _any_case] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], _any_case] = "auto"
     micro_batch_size: PositiveInt | Auto | None = "auto"
     channels_last: bool = True
+    cpu_kernels: bool = True
+    cuda_graphs: bool = False
+    overlap_sampling: bool = False
+
+    @property
+    def num_envs(self) -> int:
+        return self.num_envs_per_env_runner * max(1, self.num_env_runners)
 
     @property
     def batch_size(self) -> int:
-        return self.num_envs_per_env_runner * self.rollout_fragment_length
-
-    @field_validator("num_env_runners")
-    @classmethod
-    def _one_process(cls, runners: int) -> int:
-        if runners:
-            raise ValueError(
-                "num_env_runners should be 0: one process steps all the games in one call. "
-                "To play more at once, raise num_envs_per_env_runner."
-            )
-        return runners
+        return self.num_envs * self.rollout_fragment_length
 
     @model_validator(mode="before")
     @classmethod
@@ -117,17 +113,18 @@ class AlgorithmSettings(Settings):
             return given
         given = {key: given[key] for key in given if fold(key) != "rollout_fragment_length"}
         default = cls.model_fields["num_envs_per_env_runner"].default
-        match values.get("train_batch_size"), values.get("num_envs_per_env_runner", default):
-            case (int(size) | float(size), int(envs) | float(envs)) if envs >= 1:
-                given["rollout_fragment_length"] = max(1, size // envs)
+        each = values.get("num_envs_per_env_runner", default)
+        match values.get("train_batch_size"), each, values.get("num_env_runners", 0):
+            case (int(size) | float(size), int(envs) | float(envs), int(runners)) if envs >= 1:
+                given["rollout_fragment_length"] = max(1, size // (envs * max(1, runners)))
         return given
 
     @model_validator(mode="after")
     def _batch_adds_up(self) -> Self:
         if self.train_batch_size not in (None, self.batch_size):
             raise ValueError(
-                f"train_batch_size is {self.train_batch_size}, but num_envs_per_env_runner × "
-                f"rollout_fragment_length is {self.num_envs_per_env_runner} × "
-                f"{self.rollout_fragment_length} = {self.batch_size}. Change or remove it."
+                f"train_batch_size is {self.train_batch_size}, but the number of envs × "
+                f"rollout_fragment_length is {self.num_envs} × {self.rollout_fragment_length} = "
+                f"{self.batch_size}. Change or remove it."
             )
         return self

@@ -5,18 +5,28 @@ A policy says what its loss is; this piece says nothing of the maths, and change
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 import tree
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from procgen_kit.learning.hardware import Tuning
+from procgen_kit.learning.checking import relative_error
+from procgen_kit.learning.gpu import Graph, LossScale, to_device
+from procgen_kit.learning.kernels.compiling import NoKernels, compiled
+from procgen_kit.learning.kernels.deferring import Deferring
+from procgen_kit.learning.tuning import TYPES, Tuning
 
 Columns = dict[str, Any]
 """Tensors by name, all with one row a step. `Dict` observations are nested."""
 Forward = Callable[[Columns], tuple[Tensor, Tensor]]
 Loss = Callable[[Columns], Mapping[str, Tensor]]
+
+# How far a tuning may be from plain fp32, on a few frames. Rounding alone stays well within these.
+_TOLERANCES, _FRAMES_CHECKED = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3}, 16
 
 
 def rows(columns: Any, index: Any) -> Any:
@@ -37,6 +47,9 @@ class Network:
         """Told, after each micro-batch, how much of the update is done. It may raise to stop it."""
         self._forward = forward
         self._rows_done, self._rows_due = 0, 1
+        self._checked: set[tuple[bool, bool]] = set()
+        self._scale = LossScale(model, device, enabled=tuning.precision == "fp16")
+        self._graph: Graph | None = None
         if tuning.channels_last:
             for weight in model.parameters():
                 if weight.dim() == 4:
@@ -44,26 +57,30 @@ class Network:
 
     def __call__(self, columns: Columns) -> tuple[Tensor, Tensor]:
         """Logits [B, A] and values [B], in fp32 whatever the precision inside."""
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.tuning.bf16):
-            logits, values = self._forward(columns)
-        return logits.float(), values.float()
+        if is_in_torch_dispatch_mode():  # As when FLOPs are counted. It would miss the kernels'.
+            return self._run(columns, replace(self.tuning, cpu_kernels=False))
+        use = self.model.training, torch.is_grad_enabled()
+        if self.tuning.fallback and use not in self._checked:
+            self._checked.add(use)
+            self._check(rows(columns, slice(_FRAMES_CHECKED)))
+        return self._run(columns, self.tuning)
 
     def load(self, arrays: Mapping[str, Any]) -> Columns:
-        """NumPy arrays as tensors on the device, of the same types. No copy is made on a CPU."""
-        return {
-            name: tree.map_structure(
-                lambda array: torch.as_tensor(array, device=self.device), column
-            )
-            for name, column in arrays.items()
-        }
+        """NumPy arrays as tensors on the device, of the same types."""
+        return tree.map_structure(lambda array: to_device(array, self.device), dict(arrays.items()))
 
     @torch.no_grad()
     def act(self, arrays: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """Logits and values on the CPU, with the model in evaluation mode."""
         if self.model.training:
             self.model.eval()
-        logits, values = zip(*map(self, self._micro_batches(self.load(arrays))), strict=True)
-        return torch.cat(logits).cpu(), torch.cat(values).cpu()
+        columns = self.load(arrays)
+        if self.tuning.cuda_graphs and not self._graph and not is_in_torch_dispatch_mode():
+            self._record_graph(columns)
+        graph = self._graph
+        both = graph.replay(columns) if graph and graph.fits(columns) else self._joined(columns)
+        both = both.cpu()
+        return both[:, :-1], both[:, -1]
 
     def minibatches(
         self, batch: Columns, size: int, epochs: int, shuffle: bool = True
@@ -84,6 +101,13 @@ class Network:
         `loss` gives named tensors of one value a row; their means over the minibatch come back.
         It is called on pieces of the minibatch, so no row's value may depend on another row.
         """
+        try:
+            return self._backward(loss, minibatch)
+        except NoKernels as why:
+            self._fall_back(str(why))
+            return self._backward(loss, minibatch)
+
+    def _backward(self, loss: Loss, minibatch: Columns) -> dict[str, Tensor]:
         self.model.train()
         self.model.zero_grad()
         count = count_rows(minibatch)
@@ -91,18 +115,63 @@ class Network:
         for piece in self._micro_batches(minibatch):
             share = count_rows(piece) / count
             terms = loss(piece)
-            (terms["total_loss"].mean() * share).backward()
+            self._scale.scaled(terms["total_loss"].mean() * share).backward()
             for name, term in terms.items():
                 means[name] += term.detach().float().mean() * share
             self._rows_done += count_rows(piece)
             self.on_progress(min(1.0, self._rows_done / self._rows_due))
+        self._scale.unscale_gradients()
         return dict(means)
+
+    def _run(self, columns: Columns, tuning: Tuning, poison: bool = False) -> tuple[Tensor, Tensor]:
+        with ExitStack() as stack:
+            if tuning.cpu_kernels:
+                stack.enter_context(Deferring(compiled(), poison))
+            elif tuning.precision != "fp32":
+                kind = TYPES[tuning.precision]  # A graph must not keep a cast of old weights.
+                stack.enter_context(torch.autocast(self.device.type, kind, cache_enabled=False))
+            logits, values = self._forward(columns)
+        return logits.float(), values.float()
+
+    def _joined(self, columns: Columns) -> Tensor:
+        """Each row's logits and then its value, to be fetched in one transfer."""
+        return torch.cat([torch.column_stack(self(each)) for each in self._micro_batches(columns)])
+
+    def _check(self, columns: Columns) -> None:
+        try:
+            error = relative_error(
+                self.model,
+                lambda: self._run(columns, self.tuning, poison=True),
+                lambda: self._run(columns, Tuning()),
+            )
+        except Exception as failure:  # If it is the model's own, the next pass raises it again.
+            self._fall_back(f"that way fails: {_first_line(failure)}")
+        else:
+            if error > _TOLERANCES[self.tuning.precision]:
+                self._fall_back(f"the model's results differ from plain fp32's by {error:.0%}")
+
+    def _record_graph(self, columns: Columns) -> None:
+        """For inputs of this first size. Others, as at the end of a rollout, run without it."""
+        try:
+            self._graph = Graph(self._joined, columns)
+        except RuntimeError as error:
+            self.tuning = replace(self.tuning, cuda_graphs=False)
+            print(f"Note: acting without a CUDA graph: {_first_line(error)}")
+
+    def _fall_back(self, why: str) -> None:
+        assert self.tuning.fallback
+        print(f"Note: changing from {self.tuning} to {self.tuning.fallback}, since {why}.")
+        self.tuning, self._graph = self.tuning.fallback, None
 
     def _micro_batches(self, columns: Columns) -> Iterator[Columns]:
         count = count_rows(columns)
         size = self.tuning.micro_batch_size or count
         for start in range(0, count, size):
             yield rows(columns, slice(start, start + size))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def clip_gradients(model: nn.Module, most: float | None) -> Tensor:

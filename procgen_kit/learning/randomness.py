@@ -13,6 +13,7 @@ class Stream(IntEnum):
     LEVELS = 1
     TESTS = 2
     ROLLOUT = 3
+    RUNNERS = 4
 
 
 def seeds(seed: int, stream: Stream, step: int = 0) -> np.random.SeedSequence:

@@ -35,12 +35,12 @@ from procgen_kit.runs.pulse import Pulse, Stopped
 from procgen_kit.runs.recorder import Recorder
 from procgen_kit.runs.tally import Tally, summarise
 from procgen_kit.sampling.building import (
-    build_env,
+    WrapperStates,
     describe_path,
     load_wrapper_states,
+    training_env,
     wrapper_states,
 )
-from procgen_kit.sampling.rewards import with_training_rewards
 from procgen_kit.sampling.sources import game_source
 from procgen_kit.sampling.unseen import play_unseen_levels
 
@@ -73,7 +73,7 @@ class KitAlgorithm(Algorithm):
             self._recorder = Recorder(self.job.run, self.job.experiment, self.tally, self.hooks)
             self._pulse = Pulse(self.job.run, self.job.experiment.stop, self.tally, self._source)
             device = self.get_policy().device
-            print(f"Sampling: {describe_path(self.env)}")
+            print(f"Sampling: {describe_path(self.env, self.settings)}")
             print(f"Network: {device}, {self.job.cpus} threads, {self.get_policy().network.tuning}")
 
     def configure(self, config: Any) -> Any:
@@ -87,7 +87,9 @@ class KitAlgorithm(Algorithm):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:
-        return PlacementGroupFactory([{"CPU": config["job"].cpus, "GPU": config["job"].gpus}])
+        job = config["job"]
+        runners = [{"CPU": 1}] * job.spare_cpus
+        return PlacementGroupFactory([{"CPU": job.cpus, "GPU": job.gpus}, *runners])
 
     def step(self) -> dict[str, Any]:
         """One batch, its row of metrics, and a checkpoint if one is due."""
@@ -125,7 +127,7 @@ class KitAlgorithm(Algorithm):
         """All that a checkpoint holds. Extend it, and `load_state_dict`, to save more."""
         return {
             "policy": self.get_policy().state_dict(),
-            "wrappers": wrapper_states(self.env),
+            "wrappers": self._wrapper_states(),
             "callbacks": {self.settings.callbacks: self.hooks.state_dict()},
             "tally": self.tally.state_dict(),
             "generators": generator_states(),
@@ -135,29 +137,30 @@ class KitAlgorithm(Algorithm):
         self.get_policy().load_state_dict(state["policy"])
         if self.settings.callbacks in state["callbacks"]:
             self.hooks.load_state_dict(state["callbacks"][self.settings.callbacks])
-        load_wrapper_states(self.env, state["wrappers"])
+        self._load_wrapper_states(state["wrappers"])
         if self.job.same_run:  # A new run keeps its own seed.
             load_generator_states(state["generators"])
+
+    def _wrapper_states(self) -> WrapperStates:
+        return wrapper_states(self.env)
+
+    def _load_wrapper_states(self, states: WrapperStates) -> None:
+        load_wrapper_states(self.env, states)
 
     def _open_games(self, counters: dict[str, Any]) -> None:
         settings, job = self.settings, self.job
         if not job.same_run:  # It may be on another game.
             counters = counters | {"recent": ()}
-        steps, envs = counters.get("steps", 0), settings.num_envs_per_env_runner
+        steps, envs = counters.get("steps", 0), settings.num_envs
         left = (job.experiment.stop.timesteps_total or math.inf) - steps
         # Seeded by the step too, or each resume would replay the run's first levels.
-        self._source = game_source(
-            seeds(job.seed, Stream.LEVELS, steps),
-            left,
-            envs,
-            threads=job.cpus - 1 if job.gpus else 0,
-        )
+        self._source = game_source(seeds(job.seed, Stream.LEVELS, steps), left, envs, job.cpus)
         self.tally = Tally(
             self._source, job.started, settings.metrics_num_episodes_for_smoothing, counters
         )
         self._creator = self._catalogue.load(Kind.ENV, job.experiment.env)
-        env = build_env(self._creator, settings.env_config, self._source, envs, rollout=False)
-        self.env = with_training_rewards(env, settings)
+        here = 1 if settings.num_env_runners else envs  # With runners, only for its spaces.
+        self.env = training_env(self._creator, settings, self._source, here)
         self.fragment_length = settings.rollout_fragment_length
         if steps + left < settings.batch_size:  # Batches are whole, if the limit has room for one.
             self.fragment_length = max(1, int(left // envs))
@@ -189,7 +192,7 @@ class KitAlgorithm(Algorithm):
         episodes = play_unseen_levels(
             self._creator,
             self.settings,
-            wrapper_states(self.env),
+            self._wrapper_states(),
             self.get_policy().act,
             seeds(self.job.seed, Stream.TESTS, self.tally.steps),
             lambda done: self.beat("testing", done),

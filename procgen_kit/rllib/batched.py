@@ -7,7 +7,9 @@ import tree
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from procgen_kit.rllib.algorithm import KitAlgorithm
+from procgen_kit.rllib.crew import Crew
 from procgen_kit.rllib.policy import BatchedPolicy
+from procgen_kit.sampling.building import WrapperStates
 from procgen_kit.sampling.sampler import Sampler
 
 
@@ -20,6 +22,18 @@ class BatchedAlgorithm(KitAlgorithm):
     def get_default_policy_class(cls, config: Any) -> type[BatchedPolicy]:
         return cls.Policy
 
+    def setup(self, config: Any) -> None:
+        super().setup(config)
+        policy, self._crew = self.get_policy(), None
+        policy.network.on_progress = functools.partial(self.beat, "learning")
+        if self.settings.num_env_runners:
+            self._crew = Crew(self.job, policy, self._source, self.tally.steps, self.beat)
+
+    def cleanup(self) -> None:
+        if self._crew:
+            self._crew.close()
+        super().cleanup()
+
     def training_step(self) -> dict[str, Any]:
         batch = self.sample()
         self.before_learning(batch)
@@ -27,12 +41,19 @@ class BatchedAlgorithm(KitAlgorithm):
 
     def sample(self) -> SampleBatch:
         """[T, N] flattened to T × N rows, since a `SampleBatch` counts along its first axis."""
-        columns = self._sampler.sample(self.fragment_length)
+        columns = (self._crew or self._sampler).sample(self.fragment_length)
         return SampleBatch(tree.map_structure(lambda a: a.reshape(-1, *a.shape[2:]), columns))
 
     @functools.cached_property
     def _sampler(self) -> Sampler:
         """Made on first use, so that wrappers have their saved state before they are reset."""
-        policy = self.get_policy()
-        policy.network.on_progress = functools.partial(self.beat, "learning")
-        return Sampler(self.env, policy.act, functools.partial(self.beat, "sampling"))
+        return Sampler(self.env, self.get_policy().act, functools.partial(self.beat, "sampling"))
+
+    def _wrapper_states(self) -> WrapperStates:
+        return self._crew.wrapper_states if self._crew else super()._wrapper_states()
+
+    def _load_wrapper_states(self, states: WrapperStates) -> None:
+        if self._crew:
+            self._crew.wrapper_states = states
+        else:
+            super()._load_wrapper_states(states)

@@ -17,6 +17,7 @@ from unittest import mock
 import psutil
 import ray
 from ray._private import services
+from ray._private.node import Node
 from ray.tune.registry import _global_registry
 
 from evaluator.documents.errors import Failure
@@ -89,13 +90,17 @@ def _start(scratch: str, group: int, cpus: int, gpus: int) -> None:
                 command = [word.replace(spelling, str(plain_prefix)) for word in command]
         return subprocess.Popen(command, process_group=group, **options)
 
-    with mock.patch.object(services, "ConsolePopen", launch):
+    # These three serve a cluster's operators. Each would be one more Python to start and to hold.
+    unneeded = dict.fromkeys(
+        ["start_monitor", "start_log_monitor", "start_api_server"], mock.DEFAULT
+    )
+    with mock.patch.object(services, "ConsolePopen", launch), mock.patch.multiple(Node, **unneeded):
         ray.init(
             "local",
             num_cpus=cpus,
             num_gpus=gpus,
             include_dashboard=False,
-            object_store_memory=100 * 2**20,  # Batches never leave the trial's process.
+            object_store_memory=100 * 2**20,  # Runners send a batch in small pieces.
             _temp_dir=scratch,
             **_QUIET,
         )

@@ -34,3 +34,13 @@ def rllib_config(
     )
     config.settings = settings
     return config
+
+
+def playing_policy(
+    experiment: Experiment, catalogue: Catalogue, env: BatchedEnv, gpus: float
+) -> Any:
+    """A policy with no algorithm around it, to load weights into."""
+    algorithm = catalogue.load(Kind.ALGORITHM, experiment.run)
+    config = rllib_config(algorithm, experiment, catalogue, env, gpus)
+    policy_class = algorithm.playing_policy_class(config)
+    return policy_class(env.observation_space, env.action_space, config.to_dict())

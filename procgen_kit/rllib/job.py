@@ -19,6 +19,8 @@ class Job:
     """The state to go on from."""
     cpus: int = 1
     gpus: float = 0
+    spare_cpus: int = 0
+    """How many of the env runners get a CPU of their own. The others share the trial's."""
     own_process: bool = False
     """Whether the trial has a process to itself, whose output should go to the run's logs."""
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from evaluator import __version__
 from evaluator.documents.document import Document
@@ -20,10 +19,9 @@ from procgen_kit.learning.hardware import local_hardware, prepare_process, resou
 from procgen_kit.learning.randomness import Stream, seed_all, seeds
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.plugins.scan import Kind
-from procgen_kit.rllib.config import rllib_config
+from procgen_kit.rllib.config import playing_policy
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.rollouts import Rollout
-from procgen_kit.sampling.batched import BatchedEnv
 from procgen_kit.sampling.building import build_env, load_wrapper_states
 from procgen_kit.sampling.episodes import MOST_ENVS, play
 from procgen_kit.sampling.sources import engine_sha256, game_source
@@ -80,14 +78,14 @@ def _episodes(
     seed_all(seeds(how.seed, Stream.LEARNING))
     seed, limit = seeds(how.seed, Stream.ROLLOUT), how.step_limit or math.inf
     envs = min(how.episodes, MOST_ENVS)
-    with closing(game_source(seed, limit, envs, threads=cpus - 1 if gpus else 0)) as source:
+    with closing(game_source(seed, limit, envs, cpus)) as source:
         if how.video_folder:
             source.on_step = Camera(how.video_folder, experiment.config.env_config.env_name)
         creator = catalogue.load(Kind.ENV, experiment.env)
         env = build_env(creator, experiment.config.env_config, source, envs, rollout=True)
         state = checkpoint.state()
         load_wrapper_states(env, state["wrappers"])
-        policy = _policy(experiment, catalogue, env, gpus)
+        policy = playing_policy(experiment, catalogue, env, gpus)
         policy.load_state_dict(state["policy"])
         return play(
             env,
@@ -98,10 +96,3 @@ def _episodes(
             temperature=how.temperature,
             on_step=how.on_step,
         )
-
-
-def _policy(experiment: Experiment, catalogue: Catalogue, env: BatchedEnv, gpus: float) -> Any:
-    algorithm = catalogue.load(Kind.ALGORITHM, experiment.run)
-    config = rllib_config(algorithm, experiment, catalogue, env, gpus)
-    policy_class = algorithm.playing_policy_class(config)
-    return policy_class(env.observation_space, env.action_space, config.to_dict())

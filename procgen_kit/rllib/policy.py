@@ -12,8 +12,8 @@ from ray.rllib.policy.torch_policy import TorchPolicy
 from torch import Tensor, nn
 
 from evaluator.documents.errors import InputError
-from procgen_kit.learning.hardware import choose_tuning
 from procgen_kit.learning.network import Columns, Network
+from procgen_kit.learning.tuning import choose_tuning
 
 MODEL_INPUTS = ("obs", "prev_actions", "episode_starts")
 
@@ -129,7 +129,7 @@ class BatchedPolicy(SavesState, TorchPolicy):
 
     def by_time(self, column: Tensor) -> Tensor:
         """A batch's flat column as [T, N, ...], without a copy."""
-        return column.unflatten(0, (-1, self.settings.num_envs_per_env_runner))
+        return column.unflatten(0, (-1, self.settings.num_envs))
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:

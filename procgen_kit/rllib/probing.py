@@ -80,6 +80,7 @@ def trial_run(
 def count_costs(request: Request, catalogue: Catalogue, seconds: float) -> Counted:
     """One very short batch, in this process, and then `seconds` of play."""
     shrunk = [f"config.num_envs_per_env_runner={MOST_ENVS}", "config.rollout_fragment_length=2"]
+    shrunk += ["config.num_env_runners=0", "config.overlap_sampling=false"]
     overrides = [*request.overrides, *_NO_EXTRAS, *shrunk, "config.train_batch_size=null"]
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):
         start = new_run(replace(request, overrides=overrides, outputs=Path(scratch)), catalogue)

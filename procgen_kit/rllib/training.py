@@ -41,7 +41,9 @@ def train_under_tune(job: Job, address: str | None) -> None:
         # Tune would wait for ever for more than any one node has.
         largest_gpus, largest_cpus = max(node_sizes())
         cpus, gpus = resources(job.experiment.config, largest_cpus, largest_gpus)
-        job = dataclasses.replace(job, cpus=cpus, gpus=gpus, own_process=True)
+        unused = sum(node_cpus for _, node_cpus in node_sizes()) - cpus
+        spare = min(unused, job.experiment.config.num_env_runners)
+        job = dataclasses.replace(job, cpus=cpus, gpus=gpus, spare_cpus=spare, own_process=True)
         tuner = tune.Tuner(
             algorithm,
             param_space={"job": job},

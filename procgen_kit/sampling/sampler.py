@@ -1,17 +1,18 @@
 """Play N envs for T steps, and keep what happened as one [T, N] batch."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-import tree
 from numpy.typing import NDArray
 
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.actions import choose
-from procgen_kit.learning.network import Columns, count_rows, rows
+from procgen_kit.learning.network import Columns
 from procgen_kit.sampling.batched import BatchedEnv
+from procgen_kit.sampling.buffers import Buffers, bootstrapped
+from procgen_kit.sampling.halves import Halves
 
 Act = Callable[[Columns], tuple[torch.Tensor, torch.Tensor]]
 """From a network's inputs to its logits and values."""
@@ -42,48 +43,67 @@ class Cursor:
 class Sampler:
     def __init__(self, env: BatchedEnv, act: Act, on_step: Callable[[float], None]) -> None:
         """`on_step` is told after each step how much of the batch is in. It may raise to stop."""
-        self._cursor, self._act, self._on_step = Cursor(env), act, on_step
-        self._buffers: Columns = {}
+        parts = env.parts if isinstance(env, Halves) else [(slice(None), env)]
+        self._parts = [(slots, Cursor(part)) for slots, part in parts]
+        self._act, self._on_step = act, on_step
+        self._buffers = Buffers(env.num_envs)
 
     def sample(self, length: int) -> Columns:
         """Arrays of [T, N, ...] under RLlib's column names, lent until the next call.
 
         T is `length`, or less if the steps run out first.
         """
+        return bootstrapped(self.play(length), self.values_now())
+
+    def play(self, length: int) -> Columns:
+        """All of `sample` but its look ahead."""
+        self._buffers.make_room(length)
+        steps = self._overlapped if len(self._parts) > 1 else self._in_turn
         taken = 0
         try:
-            while taken < length:
-                self._step(taken, length)
-                taken += 1
+            for taken in steps(length):
                 self._on_step(taken / length)
         except BudgetSpent:
             if not taken:
                 raise
-        batch: Columns = rows(self._buffers, slice(taken))
-        _, last_values = self._act(self._cursor.inputs)
-        following = np.concatenate([batch["vf_preds"][1:], last_values.numpy()[None]])
-        return batch | {"values_bootstrapped": following}
+        return self._buffers.first(taken)
 
-    def _step(self, t: int, length: int) -> None:
-        inputs = self._cursor.inputs
-        logits, values = self._act(inputs)
+    def values_now(self) -> NDArray[np.float32]:
+        return np.concatenate([self._act(cursor.inputs)[1].numpy() for _, cursor in self._parts])
+
+    def _in_turn(self, length: int) -> Iterator[int]:
+        for t in range(length):
+            self._advance(0, t, self._decide(0, t))
+            yield t + 1
+
+    def _overlapped(self, length: int) -> Iterator[int]:
+        """While one half's games step in another thread, the network decides for the other."""
+        with ThreadPoolExecutor(1) as aside:
+            first = self._decide(0, 0)
+            for t in range(length):
+                stepping = aside.submit(self._advance, 0, t, first)
+                second = self._decide(1, t)
+                stepping.result()
+                stepping = aside.submit(self._advance, 1, t, second)
+                if t + 1 < length:
+                    first = self._decide(0, t + 1)
+                stepping.result()
+                yield t + 1
+
+    def _decide(self, part: int, t: int) -> NDArray[np.int64]:
+        slots, cursor = self._parts[part]
+        logits, values = self._act(cursor.inputs)
         actions = choose(logits).numpy()
         choice = {
             "actions": actions,
             "action_dist_inputs": logits.numpy(),
             "vf_preds": values.numpy(),
         }
-        self._store(inputs | choice, t, length)  # Before the step: a wrapper may reuse its array.
-        rewards, ends = self._cursor.advance(actions)
-        self._store({"rewards": rewards, "terminateds": ends}, t, length)
+        # Before the step: a wrapper may reuse its array.
+        self._buffers.store(cursor.inputs | choice, t, slots)
+        return actions
 
-    def _store(self, columns: Columns, t: int, length: int) -> None:
-        def allocate(array: NDArray[Any]) -> NDArray[Any]:
-            return np.empty((length, *array.shape), array.dtype)
-
-        for name, column in columns.items():
-            if name not in self._buffers or count_rows(self._buffers[name]) < length:
-                self._buffers[name] = tree.map_structure(allocate, column)
-            buffers = tree.flatten(self._buffers[name])
-            for buffer, array in zip(buffers, tree.flatten(column), strict=True):
-                buffer[t] = array
+    def _advance(self, part: int, t: int, actions: NDArray[np.int64]) -> None:
+        slots, cursor = self._parts[part]
+        rewards, ends = cursor.advance(actions)
+        self._buffers.store({"rewards": rewards, "terminateds": ends}, t, slots)

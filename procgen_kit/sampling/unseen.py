@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Episode
 from evaluator.games.settings import LEVELS
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
-from procgen_kit.sampling.building import Creator, build_env, load_wrapper_states
+from procgen_kit.sampling.building import Creator, WrapperStates, build_env, load_wrapper_states
 from procgen_kit.sampling.episodes import MOST_ENVS, play
 from procgen_kit.sampling.sampler import Act
 
@@ -26,7 +25,7 @@ def unseen_levels(config: EnvConfig) -> EnvConfig:
 def play_unseen_levels(
     creator: Creator,
     settings: AlgorithmSettings,
-    wrapper_states: dict[str, list[Any]],
+    wrapper_states: WrapperStates,
     act: Act,
     seed: np.random.SeedSequence,
     on_step: Callable[[float], None],

@@ -48,10 +48,11 @@ def beyond_the_instance(
             f"{config.where('num_gpus')}: num_gpus is {gpus:g}, and the {instance.name} instance "
             "has no GPU. Use 0 or auto."
         )
-    if settings.num_envs_per_env_runner > rules.max_envs:
+    # With runners, the trial opens one more game, from which it learns the env's spaces.
+    if (envs := settings.num_envs + bool(settings.num_env_runners)) > rules.max_envs:
         yield (
-            f"{config.where('num_envs_per_env_runner')}: num_envs_per_env_runner is "
-            f"{settings.num_envs_per_env_runner:,}. Lower it to the rules' {rules.max_envs:,}."
+            f"{config.where('num_envs_per_env_runner')}: the experiment opens {envs:,} games, more "
+            f"than the rules' {rules.max_envs:,}. Lower num_envs_per_env_runner."
         )
     if (frames := settings.batch_size * math.prod(FRAME_SHAPE) / GIB) > instance.memory_gib:
         yield (

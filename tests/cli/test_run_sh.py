@@ -120,6 +120,7 @@ def test_after_kill_9_nothing_survives_and_the_run_goes_on(submission, wait_for)
     assert steps == list(range(64, limit + 1, 64))
 
 
+@pytest.mark.slow
 def test_a_broken_plugin_names_its_file_and_line(submission):
     submission.write("envs/typo.py", "register_env('typo', None)\nx = (\n")
     submission.write("models/bad.py", "\nimport nothing_here\nregister_custom_model('bad', 0)\n")

@@ -43,7 +43,7 @@ def test_every_shipped_experiment_is_valid(root, experiment_from):
         ("seed: 1", "grad_clip: true", 6, "grad_clip should be a number, not true."),
         ("seed: 1", "lr_schedule: [[5, 1], [0, 0]]", 6, "pairs in order"),
         ("seed: 1", "lr_schedule: [5, 1]", 6, "should be a list"),
-        ("seed: 1", "num_env_runners: 6", 6, "raise num_envs_per_env_runner"),
+        ("seed: 1", "num_env_runners: -1", 6, "num_env_runners"),
         ("seed: 1", "train_batch_size: 100", 5, "4 × 16 = 64"),
         ("num_gpus: 0", "num_gpus: many", 15, "be a valid number or be 'auto', not 'many'"),
         ("256", "2.5", 4, "timesteps_total should be a valid integer, not 2.5."),

@@ -24,6 +24,7 @@ def results_of(grader, pattern="*"):
     return [json.loads(path.read_text()) for path in paths]
 
 
+@slow
 def test_two_teams_are_judged_and_ranked_and_each_sees_its_own(grader):
     ants, bees = grader.team("Ants"), grader.team("Bees")
     ants.submit("idle", "ACTION = 4")

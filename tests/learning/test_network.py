@@ -1,5 +1,4 @@
 import copy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,46 +6,40 @@ import torch
 from torch import nn
 
 from models.impala_cnn_torch import Impala, ImpalaOptions, Stage
-from procgen_kit.experiment.settings import AlgorithmSettings
-from procgen_kit.learning.hardware import Tuning, choose_tuning, resources
 from procgen_kit.learning.network import Network
+from procgen_kit.learning.tuning import Tuning
 
 CPU = torch.device("cpu")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def settings(**keys):
-    return AlgorithmSettings(env_config={"env_name": "maze"}, **keys)
-
-
-def network_for(model, tuning, device=CPU):
-    return Network(model, lambda columns: model(columns["obs"]), device, tuning)
+def network_for(model, tuning):
+    return Network(model, lambda columns: model(columns["obs"]), CPU, tuning)
 
 
 def gradient(model):
-    return torch.cat([weight.grad.reshape(-1).cpu() for weight in model.parameters()])
+    return torch.cat([weight.grad.reshape(-1) for weight in model.parameters()])
 
 
 @pytest.mark.parametrize(
-    ("tuning", "device", "tolerance"),
+    ("tuning", "tolerance"),
     [
-        (Tuning(micro_batch_size=1), "cpu", 1e-5),
-        (Tuning(micro_batch_size=7), "cpu", 1e-5),  # The last piece is short.
-        (Tuning(micro_batch_size=99, channels_last=False), "cpu", 1e-5),
-        (Tuning(micro_batch_size=7, bf16=True), "cpu", 0.1),
-        pytest.param(Tuning(), "cuda", 0.02, marks=needs_cuda),
+        (Tuning(micro_batch_size=1), 1e-5),
+        (Tuning(micro_batch_size=7), 1e-5),  # The last piece is short.
+        (Tuning(micro_batch_size=99, channels_last=False), 1e-5),
+        (Tuning(micro_batch_size=7, cpu_kernels=True), 1e-4),
+        (Tuning("bf16", micro_batch_size=7), 0.1),
     ],
 )
-def test_the_tuned_gradient_is_the_plain_one(tuning, device, tolerance):
+def test_the_tuned_gradient_is_the_plain_one(tuning, tolerance):
     torch.manual_seed(0)
-    plain = Impala((16, 16, 3), 15, ImpalaOptions(channels=(8, 8), hidden_size=16))
-    tuned = copy.deepcopy(plain).to(device)
+    plain = Impala((16, 16, 3), 15, ImpalaOptions(channels=(16, 8), hidden_size=16))
+    tuned = copy.deepcopy(plain)
     frames, targets = torch.randint(256, (24, 16, 16, 3), dtype=torch.uint8), torch.rand(24) + 1
     logits, values = plain(frames)
     expected = ((values - targets) ** 2 + logits.logsumexp(-1)).mean()
     expected.backward()
 
-    network = network_for(tuned, tuning, torch.device(device))
+    network = network_for(tuned, tuning)
 
     def loss(columns):
         logits, values = network(columns)
@@ -86,23 +79,6 @@ def test_acting_is_in_evaluation_mode_and_learning_is_not():
     assert network.model.layers[1].num_batches_tracked == 1
     among_others, alone = network.act({"obs": rows})[0][:1], network.act({"obs": rows[:1]})[0]
     torch.testing.assert_close(among_others, alone)
-
-
-def test_a_model_with_batch_norm_is_never_split():
-    assert choose_tuning(settings(micro_batch_size=8), Noisy(), CPU).micro_batch_size is None
-    assert choose_tuning(settings(micro_batch_size=8), nn.Linear(1, 1), CPU).micro_batch_size == 8
-
-
-def test_bf16_is_chosen_only_where_the_cpu_has_it():
-    in_hardware = bool({"avx512_bf16", "amx_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
-    assert choose_tuning(settings(), Noisy(), CPU).bf16 == in_hardware
-    assert not choose_tuning(settings(precision="fp32"), Noisy(), CPU).bf16
-
-
-def test_an_experiment_never_asks_for_more_than_the_machine_has():
-    assert resources(settings(num_cpus_for_main_process=8, num_gpus=1), cpus=2, gpus=0) == (2, 0)
-    assert resources(settings(num_cpus_for_main_process=3), cpus=4, gpus=2) == (3, 1)
-    assert resources(settings(num_cpus_for_main_process=1, num_gpus=0), cpus=4, gpus=1) == (1, 0)
 
 
 def test_the_baselines_network_has_its_size_and_initial_weights():

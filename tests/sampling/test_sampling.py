@@ -11,7 +11,7 @@ from evaluator.documents.errors import InputError
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import BudgetSpent
 from evaluator.games.settings import LEVELS
-from procgen_kit.experiment.settings import EnvConfig
+from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.network import count_rows
 from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
 from procgen_kit.sampling.building import (
@@ -151,7 +151,9 @@ def old_style(config):
 def test_an_old_gym_wrapper_works_on_the_slower_path_and_cannot_change_returns():
     env, source = opened(old_style, count=2)
     batch = sampler_of(env).sample(200)
-    assert "slower path" in describe_path(env) and "batched path" in describe_path(opened()[0])
+    settings = AlgorithmSettings(env_config={"env_name": "maze"})
+    assert "slower path" in describe_path(env, settings)
+    assert "batched path" in describe_path(opened()[0], settings)
     assert isinstance(env.observation_space, gymnasium.spaces.Dict)
     assert batch["obs"]["frame"].shape == (200, 2, 64, 64, 3) and batch["obs"]["frame"].min() < 0
     episodes = source.take_episodes()

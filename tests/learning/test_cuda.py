@@ -1,0 +1,84 @@
+"""The GPU path. `benchmarks/gpu.sh` runs these and then the benchmark."""
+
+import copy
+
+import pytest
+import torch
+
+from models.impala_cnn_torch import Impala, ImpalaOptions
+from procgen_kit.learning.network import Network, clip_gradients
+from procgen_kit.learning.tuning import Tuning
+from procgen_kit.runs.metrics import read_metrics
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+ON_GPU = ["config.num_gpus=1", "config.precision=auto"]
+
+
+def network_on(device, model, **tuning):
+    model = copy.deepcopy(model).to(device)
+    return Network(model, lambda c: model(c["obs"]), torch.device(device), Tuning(**tuning))
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return Impala((64, 64, 3), 15, ImpalaOptions())
+
+
+def frames(count):
+    return {"obs": torch.randint(256, (count, 64, 64, 3), dtype=torch.uint8).numpy()}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.05), ("fp16", 0.1), ("bf16", 0.2)])
+def test_the_gradient_is_the_cpus(model, precision, tolerance):
+    batch = frames(64)
+
+    def gradient(network):
+        def loss(columns):
+            logits, values = network(columns)
+            return {"total_loss": (logits.logsumexp(-1) + values) / 100}
+
+        network.backward(loss, network.load(batch))
+        return torch.cat([w.grad.flatten().cpu() for w in network.model.parameters()])
+
+    expected = gradient(network_on("cpu", model))
+    found = gradient(network_on("cuda", model, precision=precision))
+    assert (found - expected).norm() < tolerance * expected.norm()
+
+
+def test_a_graph_follows_new_frames_and_weights_and_other_sizes_go_around_it(model):
+    plain = network_on("cuda", model, precision="fp16")
+    graphed = network_on("cuda", model, precision="fp16", cuda_graphs=True)
+    for batch in map(frames, (64, 64, 5, 64)):
+        torch.testing.assert_close(graphed.act(batch), plain.act(batch), rtol=0.02, atol=0.01)
+        for network in (plain, graphed):
+            network.model.value_head.bias.data.add_(1)
+    assert graphed.tuning.cuda_graphs
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_the_minibatch_loop_never_waits_for_the_gpu(build, precision):
+    algorithm = build(*ON_GPU, f"config.precision={precision}")
+    algorithm.train()
+    policy = algorithm.get_policy()
+    batch = policy.network.load(algorithm.sample())
+    assert (batch["obs"].dtype, batch["obs"].is_cuda) == (torch.uint8, True)
+    batch["advantages"] = batch["value_targets"] = batch["rewards"]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for minibatch in policy.network.minibatches(batch, 32, 2):
+            policy.network.backward(policy.losses, minibatch)
+            clip_gradients(policy.model, 0.5)
+            policy.adam.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("key", ["cuda_graphs=true", "overlap_sampling=true", "num_env_runners=2"])
+def test_it_trains_and_resumes_without_falling_back(train, capsys, key):
+    train(*ON_GPU, f"config.{key}")
+    resumed = train("stop.timesteps_total=512", resume=True)
+    assert read_metrics(resumed.job.run.path)[-1]["timesteps_total"] == 512
+    printed = capsys.readouterr().out
+    assert "Network: cuda" in printed and "Note:" not in printed
