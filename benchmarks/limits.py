@@ -1,0 +1,121 @@
+"""What bounds training's speed, each as a contender that runs until it is ended.
+
+limits.py RECIPE MARKS network|engine|roof
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import marks
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from evaluator.games.engine import LocalSource
+from evaluator.games.settings import GameSettings
+from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.learning.hardware import prepare_process
+from procgen_kit.learning.network import Columns, Network
+from procgen_kit.learning.tuning import TYPES, choose_tuning, fastest_precision
+
+Work = Callable[[], float]
+"""Does a little, and says how many steps of training that is worth."""
+
+
+def tuned_network(recipe: SimpleNamespace) -> Network:
+    from models.impala_cnn_torch import Impala, ImpalaOptions
+
+    keys = ("precision", "micro_batch_size", "channels_last", "cpu_kernels", "cuda_graphs")
+    chosen = {"env_config": vars(recipe.env_config)} | {key: getattr(recipe, key) for key in keys}
+    device, options = torch.device(recipe.device), vars(recipe.model.custom_model_config)
+    model = Impala((64, 64, 3), 15, ImpalaOptions(**options)).to(device)
+    tuning = choose_tuning(AlgorithmSettings.model_validate(chosen), model, device)
+    return Network(model, lambda columns: model(columns["obs"]), device, tuning)
+
+
+def network(recipe: SimpleNamespace) -> Work:
+    """One pass to act and `num_epochs` to learn, with no games, loss or optimiser around them."""
+    tuned, envs = tuned_network(recipe), recipe.num_envs_per_env_runner
+    count = max(envs, tuned.tuning.micro_batch_size or recipe.minibatch_size)
+    frames = torch.randint(256, (count, 64, 64, 3), dtype=torch.uint8, device=tuned.device)
+
+    def loss(columns: Columns) -> dict[str, torch.Tensor]:
+        logits, values = tuned(columns)
+        return {"total_loss": logits.sum(-1) + values}
+
+    def work() -> float:
+        for piece in frames.split(envs):
+            tuned.act({"obs": piece})
+        for _ in range(recipe.num_epochs):
+            tuned.backward(loss, {"obs": frames})["total_loss"].item()
+        return count
+
+    return work
+
+
+def engine(recipe: SimpleNamespace) -> Work:
+    source = LocalSource(np.random.SeedSequence(0), threads=recipe.threads)
+    games = source.open(GameSettings(**vars(recipe.env_config)), recipe.num_envs_per_env_runner)
+    rng = np.random.default_rng(0)
+    return lambda: len(games.step(rng.integers(15, size=games.count)).ends)
+
+
+def roof(recipe: SimpleNamespace) -> Work:
+    """The fastest of several large products, over the FLOPs of a step by direct convolution."""
+    one_round = network(recipe)
+    with FlopCounterMode(display=False) as counter:
+        steps = one_round()
+    device = torch.device(recipe.device)
+    kind = {"device": device, "dtype": TYPES[fastest_precision(device)]}
+
+    def product(run: Callable[[], torch.Tensor]) -> Work:
+        with FlopCounterMode(display=False) as once:
+            run()
+        worth = steps * once.get_total_flops() / counter.get_total_flops()
+
+        def work() -> float:
+            run()[0, 0].sum().item()  # Waits for a GPU.
+            return worth
+
+        return work
+
+    def matrices(side: int) -> Work:
+        matrix = torch.randn(side, side).to(**kind)  # type: ignore[call-overload]
+        return product(lambda: matrix @ matrix)
+
+    def convolution(width: int) -> Work:
+        pictures, filters = (
+            torch.randn(shape).to(memory_format=torch.channels_last, **kind)  # type: ignore[call-overload]
+            for shape in ((32, width, 32, 32), (width, width, 3, 3))
+        )
+        return product(lambda: torch.conv2d(pictures, filters))
+
+    sides = (1024, 2048) if device.type == "cpu" else (4096, 8192)
+    return max([*map(matrices, sides), *map(convolution, (128, 256))], key=_best_speed)
+
+
+def _best_speed(work: Work) -> float:
+    speeds = []
+    for _ in range(4):
+        began = time.perf_counter()
+        speeds.append(work() / (time.perf_counter() - began))
+    return max(speeds)
+
+
+def main() -> None:
+    recipe = marks.recipe()
+    prepare_process(recipe.threads)
+    work = {"network": network, "engine": engine, "roof": roof}[sys.argv[3]](recipe)
+    work()
+    steps, due = 0.0, 0.0
+    while True:
+        if time.time() >= due:
+            marks.mark(steps)
+            due = time.time() + 0.2
+        steps += work()
+
+
+if __name__ == "__main__":
+    main()

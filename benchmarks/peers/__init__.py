@@ -1,0 +1,1 @@
+"""Other trainers, each a program that trains the same network by the same recipe."""
