@@ -43,6 +43,13 @@ def resolved(overrides: list[str]) -> dict[str, Any]:
     return json.loads(asked.stdout.splitlines()[-1])
 
 
+def recipe_text(facts: dict[str, Any]) -> str:
+    """What `marks.read_recipe` reads. All of the runners' envs go to the one process."""
+    recipe = facts["experiment"]["config"] | facts["machine"]
+    recipe["num_envs_per_env_runner"] *= max(1, recipe["num_env_runners"])
+    return json.dumps(recipe)
+
+
 class Field(ExitStack):
     """Starts contenders, one at a time, and ends them all on leaving."""
 
@@ -87,9 +94,7 @@ class Field(ExitStack):
         return self._start(Contender, name, command, **variables)
 
     def _orders(self, name: str) -> list[object]:
-        recipe = self.facts["experiment"]["config"] | self.facts["machine"]
-        recipe["num_envs_per_env_runner"] *= max(1, recipe["num_env_runners"])
-        return [json.dumps(recipe), self._top / name / "marks"]
+        return [recipe_text(self.facts), self._top / name / "marks"]
 
     def _start(self, kind: type[C], name: str, command: list[Any], **variables: str) -> C:
         print(f"Starting {name}", file=sys.stderr, flush=True)

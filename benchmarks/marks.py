@@ -9,7 +9,11 @@ from types import SimpleNamespace
 
 def recipe() -> SimpleNamespace:
     """The experiment's resolved `config`, with `threads` and `device`, from the command line."""
-    return json.loads(sys.argv[1], object_hook=lambda keys: SimpleNamespace(**keys))
+    return read_recipe(sys.argv[1])
+
+
+def read_recipe(text: str) -> SimpleNamespace:
+    return json.loads(text, object_hook=lambda keys: SimpleNamespace(**keys))
 
 
 def mark(steps: float) -> None:

@@ -7,18 +7,17 @@ The tail is from when the first slot has played its share. Exits with 1 if starp
 """
 
 import argparse
-import json
 import sys
 import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-from contenders import resolved
+from contenders import recipe_text, resolved
 from limits import tuned_network
+from marks import read_recipe
 from torch import Tensor
 
 from evaluator.games.settings import GameSettings
@@ -102,8 +101,7 @@ def main() -> int:
     options = parser.parse_args()
     before_importing_ray()
     facts, missed = resolved(options.set), False
-    keys = json.dumps(facts["experiment"]["config"] | facts["machine"])
-    recipe = json.loads(keys, object_hook=lambda keys: SimpleNamespace(**keys))
+    recipe = read_recipe(recipe_text(facts))
     prepare_process(recipe.threads, steady_shapes=False)
     network = tuned_network(recipe)
     for game in options.games:

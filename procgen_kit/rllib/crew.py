@@ -35,10 +35,8 @@ class Crew:
         self._job, self._policy, self._source = job, policy, source
         self._steps_done, self._beat = steps_done, beat
         settings = job.experiment.config
-        self._envs_each, self._buffers = (
-            settings.num_envs_per_env_runner,
-            Buffers(settings.num_envs),
-        )
+        self._envs_each = settings.num_envs_per_env_runner
+        self._buffers = Buffers(settings.num_envs)
         self._runners = [self._hire(index) for index in range(settings.num_env_runners)]
         self._started, self._steps_at_once = False, 1
 
