@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from contenders import recipe_text, resolved
+from contenders import ROOT, recipe_text, resolved
 from limits import tuned_network
 from marks import read_recipe
 from torch import Tensor
@@ -99,6 +99,7 @@ def main() -> int:
     parser.add_argument("--episodes", type=int, choices=range(64, 9999), default=256, metavar="N")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
+    sys.path.append(str(ROOT))  # `models` is never installed.
     before_importing_ray()
     facts, missed = resolved(options.set), False
     recipe = read_recipe(recipe_text(facts))
