@@ -4,7 +4,7 @@ To make your own algorithm, copy this file and change the name in its last line.
 docs/performance.md has its measured learning curve and speed.
 """
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -12,7 +12,9 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from ray.tune.registry import register_trainable
 from torch import Tensor
 
-from procgen_kit.experiment.settings import AlgorithmSettings, Fraction, Schedule
+from algorithms.muon import Muon, trunk_matrices
+from procgen_kit.experiment.listed import Augmentations
+from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, Fraction, Schedule
 from procgen_kit.learning import losses
 from procgen_kit.learning.advantages import advantages, explained_variance, standardized
 from procgen_kit.learning.network import Columns, averaged, clip_gradients
@@ -22,6 +24,8 @@ from procgen_kit.rllib.policy import BatchedPolicy, set_learning_rate
 
 
 class PPOSettings(AlgorithmSettings):
+    FIXED_ON_RESUME = ("optimizer",)
+
     num_epochs: PositiveInt = 3  # Passes over each batch.
     minibatch_size: PositiveInt = 2048  # Steps behind each step of the optimiser.
     shuffle_batch_per_epoch: bool = True  # If false, the first epoch's minibatches are kept.
@@ -35,7 +39,13 @@ class PPOSettings(AlgorithmSettings):
     entropy_coeff_schedule: Schedule | None = None
     kl_coeff: NonNegativeFloat = 0.0  # The weight of a fixed penalty for leaving the old policy.
     grad_clip: PositiveFloat | None = 0.5  # The largest global norm of the gradients.
+    optimizer: Annotated[Literal["adam", "muon"], AnyCase] = "adam"  # For the trunk's matrices.
     adam_epsilon: PositiveFloat = 1e-5
+    muon_lr_scale: PositiveFloat = 2.0  # Muon's rate, as a multiple of lr.
+    muon_momentum: Fraction = 0.9
+    augmentations: Augmentations = ()  # Applied in learning, and never in acting.
+    augmentation_mode: Annotated[Literal["plain", "drac"], AnyCase] = "plain"
+    drac_coeff: NonNegativeFloat = 0.1  # The weight of DrAC's consistency loss.
     normalize_rewards: bool = True  # Divide by the deviation of the discounted return,
     clip_rewards: PositiveFloat | None = 10.0  # and then clip.
 
@@ -43,16 +53,25 @@ class PPOSettings(AlgorithmSettings):
 class PPOPolicy(BatchedPolicy):
     settings: PPOSettings
 
-    def optimizer(self) -> torch.optim.Optimizer:
-        self.adam = torch.optim.Adam(self.model.parameters(), eps=self.settings.adam_epsilon)
-        return self.adam
+    def optimizer(self) -> list[torch.optim.Optimizer]:
+        self.augment = self.augmenter(self.settings.augmentations)
+        self.optimizers = self.new_optimizers()
+        return self.optimizers
+
+    def new_optimizers(self) -> list[torch.optim.Optimizer]:
+        s = self.settings
+        if s.optimizer == "adam":
+            return [torch.optim.Adam(self.model.parameters(), eps=s.adam_epsilon)]
+        matrices = trunk_matrices(self.model, self.action_space.n)
+        rest = [w for w in self.model.parameters() if not any(w is each for each in matrices)]
+        adam = torch.optim.Adam(rest, eps=s.adam_epsilon)
+        return [adam, Muon(matrices, s.muon_lr_scale, s.muon_momentum)]
 
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
-        s = self.settings
-        set_learning_rate(self.adam, scheduled(s.lr, s.lr_schedule, self.now))
-        self.entropy_coeff = scheduled(s.entropy_coeff, s.entropy_coeff_schedule, self.now)
-        batch = self.network.load(samples)
+        return {"learner_stats": self.improve(self.with_advantages(samples))}
 
+    def with_advantages(self, samples: SampleBatch) -> Columns:
+        s, batch = self.settings, self.network.load(samples)
         # Every end is terminal, time-outs too. The batch's last step bootstraps from the critic.
         discounts = s.gamma * ~self.by_time(batch["terminateds"])
         last_values = self.by_time(batch["values_bootstrapped"])[-1:]
@@ -60,7 +79,12 @@ class PPOPolicy(BatchedPolicy):
         rewards = self.by_time(batch["rewards"])
         batch["advantages"] = advantages(rewards, values, discounts, s.lambda_).flatten()
         batch["value_targets"] = batch["advantages"] + batch["vf_preds"]
+        return batch
 
+    def improve(self, batch: Columns) -> dict[str, Any]:
+        s = self.settings
+        lr = scheduled(s.lr, s.lr_schedule, self.now)
+        self.entropy_coeff = scheduled(s.entropy_coeff, s.entropy_coeff_schedule, self.now)
         history = []
         for minibatch in self.network.minibatches(
             batch, s.minibatch_size, s.num_epochs, s.shuffle_batch_per_epoch
@@ -68,21 +92,28 @@ class PPOPolicy(BatchedPolicy):
             if s.standardize_advantages:
                 minibatch["advantages"] = standardized(minibatch["advantages"])
             stats = self.network.backward(self.losses, minibatch)
-            stats["grad_gnorm"] = clip_gradients(self.model, s.grad_clip)
-            self.adam.step()
-            history.append(stats)
+            history.append(stats | {"grad_gnorm": self.descend(self.optimizers, lr)})
 
-        report = {
+        return averaged(history) | {
             "vf_explained_var": explained_variance(batch["vf_preds"], batch["value_targets"]),
-            "cur_lr": self.adam.param_groups[0]["lr"],
+            "cur_lr": self.optimizers[0].param_groups[0]["lr"],
             "entropy_coeff": self.entropy_coeff,
         }
-        return {"learner_stats": averaged(history) | report}
+
+    def descend(self, optimizers: list[torch.optim.Optimizer], lr: float) -> Tensor:
+        """One step down the gradients. Returns their norm before clipping."""
+        norm = clip_gradients(self.model, self.settings.grad_clip)
+        for optimizer in optimizers:
+            set_learning_rate(optimizer, lr)
+            optimizer.step()
+        return norm
 
     def losses(self, steps: Columns) -> dict[str, Tensor]:
         """One value a step for each name. `total_loss` is minimised, and all are logged."""
         s = self.settings
-        logits, values = self.network(steps)
+        drac = bool(s.augmentations) and s.augmentation_mode == "drac"
+        augmented = steps | {"obs": self.augment(steps["obs"])}
+        logits, values = self.network(steps if drac else augmented)
         old_logits, actions = steps["action_dist_inputs"], steps["actions"]
 
         old_log_probabilities = losses.log_probability(old_logits, actions)
@@ -95,7 +126,7 @@ class PPOPolicy(BatchedPolicy):
         kl = losses.kl_divergence(old_logits, logits)
 
         total = policy_loss + s.vf_loss_coeff * vf_loss - self.entropy_coeff * entropy
-        return {
+        terms = {
             "total_loss": total + s.kl_coeff * kl,
             "policy_loss": policy_loss,
             "vf_loss": vf_loss,
@@ -103,6 +134,15 @@ class PPOPolicy(BatchedPolicy):
             "kl": kl,
             "clip_fraction": (ratios - 1).abs() > s.clip_param,
         }
+        if drac:
+            terms["drac_loss"] = self.inconsistency(augmented, logits.detach(), values.detach())
+            terms["total_loss"] = terms["total_loss"] + s.drac_coeff * terms["drac_loss"]
+        return terms
+
+    def inconsistency(self, augmented: Columns, logits: Tensor, values: Tensor) -> Tensor:
+        """How far augmentation moves the policy and the value: DrAC (Raileanu et al., 2021)."""
+        moved_logits, moved_values = self.network(augmented)
+        return losses.kl_divergence(logits, moved_logits) + (moved_values - values).square()
 
 
 class BatchedPPO(BatchedAlgorithm):

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from ray.rllib.algorithms import ppo
 from ray.tune.registry import register_trainable
 
+from procgen_kit.experiment.listed import RewardTransforms
 from procgen_kit.experiment.settings import AlgorithmSettings, Fraction, Schedule
 from procgen_kit.rllib.ppo import StockPPOPolicy
 from procgen_kit.rllib.stock import StockAlgorithm
@@ -33,6 +34,7 @@ class StockPPOSettings(AlgorithmSettings):
     micro_batch_size: None = None
     num_env_runners: Literal[0] = 0  # RLlib samples too, and from one batch of games.
     overlap_sampling: Literal[False] = False
+    reward_transforms: RewardTransforms = Field((), max_length=0)
 
 
 class PPO(StockAlgorithm, ppo.PPO):

@@ -25,12 +25,15 @@ Work = Callable[[], float]
 
 
 def tuned_network(recipe: SimpleNamespace) -> Network:
+    import numpy as np
+    from gymnasium.spaces import Box
+
     from models.impala_cnn_torch import Impala, ImpalaOptions
 
     keys = ("precision", "micro_batch_size", "channels_last", "cpu_kernels", "cuda_graphs")
     chosen = {"env_config": vars(recipe.env_config)} | {key: getattr(recipe, key) for key in keys}
     device, options = torch.device(recipe.device), vars(recipe.model.custom_model_config)
-    model = Impala((64, 64, 3), 15, ImpalaOptions(**options)).to(device)
+    model = Impala(Box(0, 255, (64, 64, 3), np.uint8), 15, ImpalaOptions(**options)).to(device)
     tuning = choose_tuning(AlgorithmSettings.model_validate(chosen), model, device)
     return Network(model, lambda columns: model(columns["obs"]), device, tuning)
 

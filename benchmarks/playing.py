@@ -30,7 +30,7 @@ from procgen_kit.learning.hardware import prepare_process
 from procgen_kit.learning.network import Columns, Network, count_rows
 from procgen_kit.rllib.environment import before_importing_ray
 from procgen_kit.sampling.batched import BatchedProcgen
-from procgen_kit.sampling.building import build_env
+from procgen_kit.sampling.building import EnvPlan, build_env
 from procgen_kit.sampling.episodes import MOST_ENVS, play
 
 LEAST_RATIO, STEPS_A_TURN = 0.85, 4
@@ -55,7 +55,7 @@ class Stopwatch:
         self.all_live, self.tail, self.alone = Spent(), Spent(), Spent()
         self._network, self._now = network, self.all_live
 
-    def act(self, inputs: Columns) -> tuple[Tensor, Tensor]:
+    def act(self, inputs: Columns) -> tuple[Tensor, ...]:
         count = count_rows(inputs)
         self._now = self.all_live if count == MOST_ENVS else self.tail
         if self._now is self.all_live and self._now.turns % STEPS_A_TURN == 0:
@@ -84,7 +84,9 @@ def measure(network: Network, game: str, episodes: int) -> Stopwatch:
         RunningServer(Path(folder, "socket"), terms, secret=0) as server,
         closing(RemoteSource(slots=MOST_ENVS, address=server.address)) as source,
     ):
-        env = build_env(BatchedProcgen, EnvConfig(env_name=game), source, MOST_ENVS, rollout=True)
+        env = build_env(
+            EnvPlan(BatchedProcgen), EnvConfig(env_name=game), source, MOST_ENVS, rollout=True
+        )
         seed = np.random.SeedSequence(0)
         play(env, source, watch.act, episodes, seed=seed, on_step=watch.stepped)
     return watch

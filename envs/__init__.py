@@ -1,1 +1,1 @@
-"""Envs and wrappers. A file here that calls `register_env` is usable by name from YAML."""
+"""Envs and wrappers, usable by name once registered. See docs/plugins.md."""

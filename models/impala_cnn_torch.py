@@ -1,39 +1,58 @@
-"""The IMPALA network (Espeholt et al., 2018) as the Procgen baseline has it, detail for detail."""
+"""The IMPALA network (Espeholt et al., 2018). The defaults are the Procgen baseline's."""
 
-from typing import Any
+import itertools
+import math
+from typing import Annotated, Any, Literal
 
-from gymnasium.spaces import Box
-from pydantic import Field, PositiveInt
+import torch
+from gymnasium import Space
+from pydantic import Field, NonNegativeInt, PositiveInt
 from ray.rllib.models import ModelCatalog
 from torch import Tensor, nn
 from torch.nn import functional
 
-from procgen_kit.experiment.options import Options, takes
+from models.inputs import Inputs
+from models.picture_network import HeadOptions, PictureNetwork
+from procgen_kit.experiment.options import takes
+from procgen_kit.experiment.settings import AnyCase
 from procgen_kit.rllib.policy import ActorCritic
 
 
-class ImpalaOptions(Options):
-    channels: tuple[PositiveInt, ...] = Field((16, 32, 32), min_length=1)  # One for each stage.
-    hidden_size: PositiveInt = 256  # The dense layer that both heads share.
+class ImpalaOptions(HeadOptions):
+    channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 32), min_length=1)  # By stage.
+    blocks: NonNegativeInt = 2  # Residual blocks in each stage.
+    norm: Annotated[Literal["batch", "group", "layer"] | None, AnyCase] = None  # In each block.
+    fixup: bool = False  # Start each block as the identity, so that depth needs no norm.
+
+
+def norm_layer(kind: str | None, channels: int) -> nn.Module:
+    if kind == "batch":
+        return nn.BatchNorm2d(channels)
+    if kind:
+        return nn.GroupNorm(math.gcd(channels, 8) if kind == "group" else 1, channels)
+    return nn.Identity()
 
 
 class Residual(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, norm: str | None) -> None:
         super().__init__()
         self.first = nn.Conv2d(channels, channels, 3, padding=1)
         self.second = nn.Conv2d(channels, channels, 3, padding=1)
+        self.first_norm, self.second_norm = norm_layer(norm, channels), norm_layer(norm, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.second(self.first(x.relu()).relu_())
+        return x + self.second(self.second_norm(self.first(self.first_norm(x).relu())).relu_())
 
 
 class Stage(nn.Module):
-    """A convolution, a max-pool that halves the picture, and two residual blocks."""
+    """A convolution, a max-pool that halves the picture, and residual blocks."""
 
-    def __init__(self, channels_in: int, channels: int) -> None:
+    def __init__(self, channels_in: int, channels: int, options: ImpalaOptions) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels_in, channels, 3, padding=1)
-        self.blocks = nn.Sequential(Residual(channels), Residual(channels))
+        self.blocks = nn.Sequential(
+            *(Residual(channels, options.norm) for _ in range(options.blocks))
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         # TensorFlow's "same" padding: an even side is padded at the bottom or right only.
@@ -41,42 +60,28 @@ class Stage(nn.Module):
         return self.blocks(functional.max_pool2d(self.conv(x), 3, 2, padding, ceil_mode=True))
 
 
-class Impala(nn.Module):
-    def __init__(self, shape: tuple[int, ...], num_actions: int, options: ImpalaOptions) -> None:
-        super().__init__()
-        height, width, channels_in = shape
-        self.stages = nn.Sequential()
-        for channels in options.channels:
-            self.stages.append(Stage(channels_in, channels))
-            height, width, channels_in = (height + 1) // 2, (width + 1) // 2, channels
-        self.hidden = nn.Linear(height * width * channels_in, options.hidden_size)
-        self.policy_head = nn.Linear(options.hidden_size, num_actions)
-        self.value_head = nn.Linear(options.hidden_size, 1)
+class Impala(PictureNetwork):
+    def __init__(self, space: Space[Any], num_actions: int, options: ImpalaOptions) -> None:
+        inputs = Inputs(space)
+        widths = itertools.pairwise([inputs.picture_shape[0], *options.channels])
+        stages = nn.Sequential(*(Stage(before, after, options) for before, after in widths))
+        super().__init__(inputs, stages, num_actions, options)
+        if options.fixup:
+            fix_up([each for each in stages.modules() if isinstance(each, Residual)])
 
-        for name, parameter in self.named_parameters():
-            if name.endswith("bias"):
-                nn.init.zeros_(parameter)
-            else:
-                nn.init.xavier_uniform_(parameter)  # Glorot's, TensorFlow's default.
-        nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # Start with no preference.
 
-    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits [B, A] and values [B], from frames [B, H, W, C] in 0..255."""
-        # Neither permute copies anything: in memory, the channels stay last throughout.
-        x = self.stages(frames.permute(0, 3, 1, 2).float() / 255)
-        x = self.hidden(x.relu().permute(0, 2, 3, 1).flatten(1)).relu()
-        return self.policy_head(x), self.value_head(x)[:, 0]
+@torch.no_grad()
+def fix_up(blocks: list[Residual]) -> None:
+    """Fixup's initialisation (Zhang et al., 2019), without the scalars that it adds to a block."""
+    for block in blocks:
+        block.first.weight /= math.sqrt(len(blocks))
+        block.second.weight.zero_()
 
 
 @takes(ImpalaOptions)
 class ImpalaCNN(ActorCritic):
-    def build(self, observation_space: Box, num_actions: int, **options: Any) -> nn.Module:
-        if len(observation_space.shape or ()) != 3:
-            raise ValueError(
-                f"this model takes one [height, width, channels] picture, not {observation_space}. "
-                "Join stacked frames along their channels, or use a model of your own."
-            )
-        return Impala(observation_space.shape, num_actions, ImpalaOptions(**options))
+    def build(self, observation_space: Space[Any], num_actions: int, **options: Any) -> nn.Module:
+        return Impala(observation_space, num_actions, ImpalaOptions(**options))
 
 
 ModelCatalog.register_custom_model("impala_cnn_torch", ImpalaCNN)

@@ -5,12 +5,13 @@ import re
 
 import pytest
 
-from algorithms.batched_ppo import PPOSettings
+from algorithms.batched_ppg import PPGSettings
 from algorithms.rllib_ppo import StockPPOSettings
 from evaluator.games.settings import GameSettings, PrivateGame
 from evaluator.grader.settings import GraderSettings, read_settings
 from evaluator.rules.rules import Rules, load_rules
-from procgen_kit.experiment.experiment import Outline, Stop
+from models.impala_cnn_torch import ImpalaOptions
+from procgen_kit.experiment.experiment import Outline, RolloutSettings, Stop
 
 
 @pytest.fixture
@@ -39,10 +40,26 @@ def test_the_plugins_page_trains_and_rolls_out(with_examples, env):
     assert metrics.read_text().count('"mean_value"') == 4
 
 
-def test_every_key_is_described(root):
-    page = (root / "docs/experiments.md").read_text()
-    kinds = (Outline, Stop, GameSettings, PPOSettings, StockPPOSettings)
+def test_every_key_is_described(root, experiment_from):
+    page = "".join((root / f"docs/{name}.md").read_text() for name in ("experiments", "toolbox"))
+    kinds = (
+        Outline,
+        Stop,
+        RolloutSettings,
+        GameSettings,
+        PPGSettings,
+        StockPPOSettings,
+        ImpalaOptions,
+    )
     keys = {key for kind in kinds for key in kind.key_names()}
+    for file in root.glob("experiments/*.yaml"):  # Between them, they list every shipped plugin.
+        config = experiment_from(path=file).config
+        for entry in (
+            *config.wrappers,
+            *config.reward_transforms,
+            *getattr(config, "augmentations", ()),
+        ):
+            keys |= {entry.name, *entry.options}
     assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", page)] == []
 
 
@@ -72,12 +89,15 @@ def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):
     assert all(hasattr(importlib.import_module(module), name) for module, name in public)
 
     sources = [
-        path for folder in ("models", "envs", "algorithms") for path in root.glob(f"{folder}/*.py")
+        path
+        for folder in ("models", "envs", "algorithms")
+        for path in root.glob(f"{folder}/**/*.py")
     ]
     sources.remove(root / "algorithms/rllib_ppo.py")
     text = "\n".join(path.read_text() for path in [*sources, root / "docs/plugins.md"])
-    lines = re.findall(r"^from (procgen_kit\.\w+\.\w+) import ([\w, ]+)", text, re.M)
-    used = {(module, name.strip()) for module, names in lines for name in names.split(",")}
+    lines = re.findall(r"^from (procgen_kit\.\w+\.\w+) import (\([^)]+|.+)", text, re.M)
+    names = [(module, names.partition("#")[0]) for module, names in lines]
+    used = {(module, name) for module, some in names for name in re.findall(r"\w+", some)}
     assert used and used <= public
 
 

@@ -36,7 +36,8 @@ class Document:
         """The part beneath `keys`; its data is None if there is no such part."""
         data = self.data
         for key in keys:
-            data = data.get(_spelling(data, key)) if isinstance(data, dict) else None
+            entries = _entries(data) or {}
+            data = entries.get(_spelling(entries, key))
         prefix, depth = tuple(map(fold, keys)), len(keys)
         places = {path[depth:]: at for path, at in self.places.items() if path[:depth] == prefix}
         return Document(data, self.where(*keys), places)
@@ -47,15 +48,21 @@ class Document:
         places = dict(self.places)
         path: Keys = ()
         for key in keys:
-            if not isinstance(parent, dict):
-                above = ".".join(path) or self.origin
+            above, entries = ".".join(path) or self.origin, _entries(parent)
+            if entries is None:
                 raise InputError(f"{place}: {above} is a value, with no keys beneath it.")
-            key, path = _spelling(parent, key), (*path, fold(key))
+            if isinstance(parent, list) and key not in entries:
+                raise InputError(
+                    f"{place}: {above} is a list of {len(parent)}, with no entry {key!r}. "
+                    "Name an entry by its place, counting from 0."
+                )
+            path = (*path, fold(key))
+            slot = int(key) if isinstance(parent, list) else _spelling(parent, key)
             if len(path) == len(keys):
-                parent[key] = value
-            elif parent.get(key) is None:
-                parent[key], places[path] = {}, place or self.where(*path)
-            parent = parent[key]
+                parent[slot] = value
+            elif entries.get(_spelling(entries, key)) is None:
+                parent[slot], places[path] = {}, place or self.where(*path)
+            parent = parent[slot]
         if place:
             places = {other: at for other, at in places.items() if other[: len(path)] != path}
             places[path] = place
@@ -89,6 +96,13 @@ class Document:
             else:
                 return path[:depth]
         return path
+
+
+def _entries(data: Any) -> dict[Any, Any] | None:
+    """What lies beneath `data`, by key. A list's keys are "0", "1" and so on."""
+    if isinstance(data, list):
+        return {str(i): entry for i, entry in enumerate(data)}
+    return data if isinstance(data, dict) else None
 
 
 def _spelling(mapping: dict[Any, Any], key: Any) -> Any:

@@ -55,6 +55,7 @@ class _Builder:
         if node.tag == f"{_TAG}map":
             return self._mapping(node, path, depth + 1)
         if node.tag == f"{_TAG}seq":
+            self.places |= {(*path, str(i)): self._at(item) for i, item in enumerate(node.value)}
             return [
                 self.build(item, (*path, str(i)), depth + 1) for i, item in enumerate(node.value)
             ]

@@ -3,21 +3,28 @@
 examples:
   procgen-kit rollout --episodes 1000
   procgen-kit rollout outputs/smoke --greedy --video-dir videos
+  procgen-kit rollout --best
+  procgen-kit rollout outputs/impala-deep --ensemble outputs/ppg outputs/nature
   procgen-kit rollout --set config.env_config.num_levels=200 --out training-levels.json
 """
 
 import argparse
 import os
 import secrets
+from itertools import chain, repeat
 from pathlib import Path
 
+from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments
 from procgen_kit.cli.arguments import shown
 from procgen_kit.cli.display import Display
+from procgen_kit.experiment.experiment import RolloutSettings
+from procgen_kit.experiment.file import with_overrides
 from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.choosing import chosen
 from procgen_kit.runs.folder import dated_names, find_checkpoint
 from procgen_kit.runs.rollouts import Rollout
 
@@ -30,6 +37,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="?",
         help="a checkpoint or a run's folder (default: $CHECKPOINT, or the experiment's latest)",
+    )
+    parser.add_argument(
+        "--best",
+        action="append_const",
+        const="rollout.checkpoint=best",
+        dest="overrides",
+        default=[],
+        help="of a run, play the checkpoint with the best training return, and not the last",
+    )
+    parser.add_argument(
+        "--ensemble",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="OTHER",
+        help="further checkpoints or runs, which play with the first as one",
     )
     add_play_arguments(parser)
     parser.add_argument(
@@ -61,7 +84,7 @@ def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
         "--temperature",
         type=arguments.non_negative,
         metavar="T",
-        help="sample from softmax(logits / T) (default: 1, as in training)",
+        help="sample from softmax(logits / T) (default: rollout.temperature, which is 1)",
     )
     actions.add_argument(
         "--greedy",
@@ -98,16 +121,20 @@ def run(options: argparse.Namespace) -> int:
     if not given:
         given = arguments.outputs_folder(options) / arguments.chosen_experiment(options)[0]
     catalogue = Catalogue(arguments.submission_folder(options))
-    play(find_checkpoint(shown(Path(given))), options.overrides, options, catalogue)
+    play([Path(given), *options.ensemble], options.overrides, options, catalogue)
     return 0
 
 
 def play(
-    path: Path, overrides: list[str], options: argparse.Namespace, catalogue: Catalogue
+    paths: list[Path], overrides: list[str], options: argparse.Namespace, catalogue: Catalogue
 ) -> None:
-    checkpoint = Checkpoint.open(path)
-    print(f"Playing {shown(path)}, trained for {checkpoint.steps:,} steps", flush=True)
-    result = _played(checkpoint, overrides, options, catalogue)
+    """Each path is a checkpoint's file, or a folder whose run chooses its own."""
+    found = [_checkpoints_at(shown(path), overrides) for path in paths]
+    checkpoints = [checkpoint for some, _ in found for checkpoint in some]
+    for verb, each in zip(chain(["Playing"], repeat("   with")), checkpoints, strict=False):
+        print(f"{verb} {shown(each.path)}, trained for {each.steps:,} steps", flush=True)
+    temperature = found[0][1].temperature if options.temperature is None else options.temperature
+    result = _played(checkpoints, temperature, overrides, options, catalogue)
     if options.video_dir:
         print(f"The videos are in {options.video_dir}")
     game, count = result.game, len(result.returns)
@@ -119,13 +146,27 @@ def play(
         print(f"Not the rules' score: {caveat}.")
     if result.episodes_wanted < 100:
         print("So few episodes give a rough score. The rules play 1,000: add --episodes 1000.")
-    out = options.out or _default_out(path, game.env_name)
+    out = options.out or _default_out(checkpoints[0].path, game.env_name)
     result.write(out)
     print(f"Saved {shown(out)}")
 
 
+def _checkpoints_at(path: Path, overrides: list[str]) -> tuple[list[Checkpoint], RolloutSettings]:
+    latest = Checkpoint.open(find_checkpoint(path))
+    document = with_overrides(Document(latest.experiment, str(latest.path)), overrides)
+    how = document.section("rollout").read_as(RolloutSettings)
+    if path.is_file():
+        return [latest], how
+    window = latest.experiment["config"]["metrics_num_episodes_for_smoothing"]
+    return [Checkpoint.open(each) for each in chosen(latest.path, window, how)], how
+
+
 def _played(
-    checkpoint: Checkpoint, overrides: list[str], options: argparse.Namespace, catalogue: Catalogue
+    checkpoints: list[Checkpoint],
+    temperature: float,
+    overrides: list[str],
+    options: argparse.Namespace,
+    catalogue: Catalogue,
 ) -> Rollout:
     from procgen_kit.rllib.playing import Play, roll_out
 
@@ -134,13 +175,13 @@ def _played(
         how = Play(
             wanted,
             secrets.randbits(31) if options.seed is None else options.seed,
-            1.0 if options.temperature is None else options.temperature,
+            temperature,
             options.steps,
             options.video_dir,
             lambda done: display.show(done / wanted, f"{done:,}/{wanted:,} episodes"),
         )
         try:
-            return roll_out(checkpoint, overrides, catalogue, how)
+            return roll_out(checkpoints, overrides, catalogue, how)
         except Exception as error:
             if options.debug or isinstance(error, Failure):
                 raise

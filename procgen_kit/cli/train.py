@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     place.add_argument(
         "--debug", action="store_true", help="train in this one process, for a debugger"
     )
-    parser.add_argument("--rollout", action="store_true", help="then play the last checkpoint")
+    parser.add_argument("--rollout", action="store_true", help="then play the run")
     rollout.add_play_arguments(parser.add_argument_group("with --rollout"))
 
 
@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
     if received or progress.reason == INTERRUPTED:
         return 128 + (received[0] if received else signal.SIGINT)
     if options.rollout:
-        rollout.play(start.run.checkpoints()[-1], [], options, catalogue)
+        rollout.play([start.run.path], [], options, catalogue)
     return 0
 
 

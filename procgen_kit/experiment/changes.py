@@ -9,8 +9,12 @@ from evaluator.documents.errors import InputError
 from procgen_kit.experiment.experiment import Experiment, check
 from procgen_kit.plugins.catalogue import Catalogue
 
-_SHAPE_OF_STATE: list[Keys] = [("run",), ("env",), ("config", "model")]
-_IDENTITY_OF_RUN: list[Keys] = [("config", "env_config"), ("config", "seed")]
+_SHAPE_OF_STATE: list[Keys] = [
+    ("run",),
+    ("env",),
+    *(("config", "model", key) for key in ("custom_model", "custom_model_config")),
+]
+_IDENTITY_OF_RUN: list[Keys] = [("config", key) for key in ("env_config", "wrappers", "seed")]
 
 
 def allowed_changes(

@@ -3,16 +3,24 @@
 import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, create_model, field_validator
+from pydantic import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    create_model,
+    field_validator,
+)
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.settings import Settings
 from evaluator.games.settings import GameSettings
+from procgen_kit.experiment import listed
 from procgen_kit.experiment.options import declared_options
-from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig, ModelConfig
+from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EnvConfig, ModelConfig
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.plugins.scan import Kind
 
@@ -26,6 +34,14 @@ class Stop(Settings):
     episode_reward_mean: float | None = None
 
 
+class RolloutSettings(Settings):
+    """How the run is played, by the judge too."""
+
+    checkpoint: Annotated[Literal["last", "best"], AnyCase] = "last"
+    ensemble: PositiveInt = 1
+    temperature: NonNegativeFloat = 1.0
+
+
 class Outline(Settings):
     """What can be checked without importing a plugin."""
 
@@ -35,6 +51,7 @@ class Outline(Settings):
     checkpoint_freq: NonNegativeInt = 1
     checkpoint_at_end: bool = True
     keep_checkpoints_num: PositiveInt | None = 5
+    rollout: RolloutSettings = RolloutSettings()
     config: dict[str, Any]
 
     @field_validator("checkpoint_at_end")
@@ -55,6 +72,7 @@ class Experiment:
     stop: Stop
     checkpoint_freq: int
     keep_checkpoints_num: int | None
+    rollout: RolloutSettings
     config: AlgorithmSettings
     notes: tuple[str, ...] = field(default=(), compare=False)
     """What is allowed, but may not be what was meant."""
@@ -74,6 +92,7 @@ class Experiment:
             "stop": self.stop.model_dump(mode="json"),
             "checkpoint_freq": self.checkpoint_freq,
             "keep_checkpoints_num": self.keep_checkpoints_num,
+            "rollout": self.rollout.model_dump(mode="json"),
             "config": self.config.model_dump(mode="json"),
         }
 
@@ -102,6 +121,12 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
             f"{document.where('stop', 'timesteps_total')}: timesteps_total is {limit}, "
             f"but {envs} games step together. Raise it to {envs} or more."
         )
+    keep, wanted = outline.keep_checkpoints_num, outline.rollout.ensemble
+    if keep and keep < wanted:
+        raise InputError(
+            f"{document.where('rollout', 'ensemble')}: the ensemble is of {wanted} checkpoints, "
+            f"but keep_checkpoints_num is {keep}. Raise that to {wanted}."
+        )
     return Experiment(
         name,
         outline.run,
@@ -109,6 +134,7 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
         outline.stop,
         outline.checkpoint_freq,
         outline.keep_checkpoints_num,
+        outline.rollout,
         config,
         tuple(_likely_typos(section, config.env_config)),
     )
@@ -163,4 +189,8 @@ def _with_declared_options(
         # With the game's keys among the valid ones, `num_level` is offered `num_levels`.
         checked = given.read_as(create_model("EnvOptions", __base__=(options, GameSettings)))
         config = config.replacing(["env_config"], checked.model_dump(mode="json"))
+    for key, about in type(settings).model_fields.items():
+        for kind in (each for each in about.metadata if isinstance(each, Kind)):
+            entries = listed.checked(getattr(settings, key), kind, config.section(key), catalogue)
+            config = config.replacing([key], entries)
     return config

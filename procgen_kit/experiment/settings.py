@@ -16,10 +16,12 @@ from pydantic import (
 
 from evaluator.documents.settings import Settings, fold
 from evaluator.games.settings import GameSettings
+from procgen_kit.experiment.listed import RewardTransforms, Wrappers
 
-_any_case = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+"""In `Annotated[Literal[...], AnyCase]`, it lets a choice be written in any letter case."""
 _may_be_blank = BeforeValidator(lambda value: {} if value is None else value)
-Auto = Annotated[Literal["auto"], _any_case]
+Auto = Annotated[Literal["auto"], AnyCase]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Points = tuple[tuple[NonNegativeFloat, NonNegativeFloat], ...]
 
@@ -54,6 +56,7 @@ class EnvConfig(GameSettings):
 class ModelConfig(Settings):
     custom_model: str = "impala_cnn_torch"
     custom_model_config: Annotated[dict[str, Any], _may_be_blank] = Field(default_factory=dict)
+    max_seq_len: PositiveInt = 32  # How far back a recurrent model's gradients reach, at most.
 
 
 class AlgorithmSettings(Settings):
@@ -61,8 +64,12 @@ class AlgorithmSettings(Settings):
 
     FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = ()
     """Keys of a subclass that shape its saved state, and so cannot change within a run."""
+    PERIODS: ClassVar[tuple[str, ...]] = ()
+    """Keys of a subclass that put off work for so many batches. `fit` sets them to 1, to see it."""
 
     env_config: EnvConfig
+    wrappers: Wrappers = ()
+    reward_transforms: RewardTransforms = ()
     model: ModelConfig = ModelConfig()
     callbacks: str | None = None
     seed: NonNegativeInt | None = None
@@ -77,17 +84,17 @@ class AlgorithmSettings(Settings):
 
     lr: NonNegativeFloat = 5e-4
     lr_schedule: Schedule | None = None
-    schedule_by: Annotated[Literal["steps", "seconds"], _any_case] = "steps"
+    schedule_by: Annotated[Literal["steps", "seconds"], AnyCase] = "steps"
 
     evaluation_interval: PositiveInt | None = None
     evaluation_duration: PositiveInt = 64
     metrics_num_episodes_for_smoothing: PositiveInt = 100
 
-    framework: Annotated[Literal["torch"], _any_case] = "torch"
+    framework: Annotated[Literal["torch"], AnyCase] = "torch"
     num_env_runners: NonNegativeInt = 0
     num_cpus_for_main_process: PositiveInt | Auto = "auto"
     num_gpus: Fraction | Auto = "auto"
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], _any_case] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
     micro_batch_size: PositiveInt | Auto | None = "auto"
     channels_last: bool = True
     cpu_kernels: bool = True

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from procgen_kit.learning.randomness import generator_states, load_generator_states
 
-Pass = Callable[[], tuple[Tensor, Tensor]]
+Pass = Callable[[], tuple[Tensor, ...]]
 
 
 def relative_error(model: nn.Module, fast: Pass, plain: Pass) -> float:

@@ -5,7 +5,7 @@ A policy says what its loss is; this piece says nothing of the maths, and change
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,11 +18,13 @@ from procgen_kit.learning.checking import relative_error
 from procgen_kit.learning.gpu import Graph, LossScale, to_device
 from procgen_kit.learning.kernels.compiling import NoKernels, compiled
 from procgen_kit.learning.kernels.deferring import Deferring
+from procgen_kit.learning.memory import Memory
 from procgen_kit.learning.tuning import TYPES, Tuning
 
 Columns = dict[str, Any]
 """Tensors by name, all with one row a step. `Dict` observations are nested."""
-Forward = Callable[[Columns], tuple[Tensor, Tensor]]
+Forward = Callable[[Columns], tuple[Tensor, ...]]
+"""Logits, values and, from a recurrent model, the state that each sequence ends in."""
 Loss = Callable[[Columns], Mapping[str, Tensor]]
 
 # How far a tuning may be from plain fp32, on a few frames. Rounding alone stays well within these.
@@ -30,23 +32,34 @@ _TOLERANCES, _FRAMES_CHECKED = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3}, 16
 
 
 def rows(columns: Any, index: Any) -> Any:
-    """The same rows of every array in a nested structure."""
-    return tree.map_structure(lambda column: column[index], columns)
+    """The same rows of every array in a nested structure. A plain number holds for all rows."""
+    return tree.map_structure(lambda c: c if isinstance(c, int) else c[index], columns)
 
 
 def count_rows(columns: Any) -> int:
-    return len(tree.flatten(columns)[0])
+    return len(next(each for each in tree.flatten(columns) if not isinstance(each, int)))
+
+
+def _whole_sequences(count: int, columns: Columns) -> int:
+    """The most rows up to `count` that split no sequence, but at least one sequence's."""
+    length: int = columns.get("sequence_length", 1)
+    return max(1, count // length) * length
 
 
 class Network:
     def __init__(
-        self, model: nn.Module, forward: Forward, device: torch.device, tuning: Tuning
+        self,
+        model: nn.Module,
+        forward: Forward,
+        device: torch.device,
+        tuning: Tuning,
+        memory: Memory | None = None,
     ) -> None:
-        self.model, self.device, self.tuning = model, device, tuning
+        self.model, self.device, self.tuning, self.memory = model, device, tuning, memory
         self.on_progress: Callable[[float], None] = lambda fraction: None
         """Told, after each micro-batch, how much of the update is done. It may raise to stop it."""
         self._forward = forward
-        self._rows_done, self._rows_due = 0, 1
+        self._rows_done, self._rows_due, self._expecting = 0.0, 1.0, False
         self._checked: set[tuple[bool, bool]] = set()
         self._scale = LossScale(model, device, enabled=tuning.precision == "fp16")
         self._graph: Graph | None = None
@@ -57,43 +70,69 @@ class Network:
 
     def __call__(self, columns: Columns) -> tuple[Tensor, Tensor]:
         """Logits [B, A] and values [B], in fp32 whatever the precision inside."""
-        if is_in_torch_dispatch_mode():  # As when FLOPs are counted. It would miss the kernels'.
-            return self._run(columns, replace(self.tuning, cpu_kernels=False))
-        use = self.model.training, torch.is_grad_enabled()
-        if self.tuning.fallback and use not in self._checked:
-            self._checked.add(use)
-            self._check(rows(columns, slice(_FRAMES_CHECKED)))
-        return self._run(columns, self.tuning)
+        logits, values, *_ = self._outputs(columns)
+        return logits, values
 
     def load(self, arrays: Mapping[str, Any]) -> Columns:
         """NumPy arrays as tensors on the device, of the same types."""
         return tree.map_structure(lambda array: to_device(array, self.device), dict(arrays.items()))
 
     @torch.no_grad()
-    def act(self, arrays: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-        """Logits and values on the CPU, with the model in evaluation mode."""
+    def act(self, arrays: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        """Logits, values and any next state, on the CPU, with the model in evaluation mode."""
         if self.model.training:
             self.model.eval()
-        columns = self.load(arrays)
+        columns, state_size = self.load(arrays), self.memory.state_size if self.memory else 0
+        if state_size and "state" not in columns:
+            columns["state"] = torch.zeros(count_rows(columns), state_size, device=self.device)
         if self.tuning.cuda_graphs and not self._graph and not is_in_torch_dispatch_mode():
             self._record_graph(columns)
         graph = self._graph
-        both = graph.replay(columns) if graph and graph.fits(columns) else self._joined(columns)
-        both = both.cpu()
-        return both[:, :-1], both[:, -1]
+        fetched = graph.replay(columns) if graph and graph.fits(columns) else self._joined(columns)
+        actions = fetched.shape[1] - 1 - state_size
+        logits, values, state = fetched.cpu().split((actions, 1, state_size), dim=1)
+        return (logits, values[:, 0], state) if state_size else (logits, values[:, 0])
+
+    @torch.no_grad()
+    def evaluate(self, minibatch: Columns) -> tuple[Tensor, Tensor]:
+        """Logits and values as in acting, but for a minibatch, and left on the device."""
+        self.model.eval()
+        outputs = []
+        for piece in self._micro_batches(minibatch):
+            outputs.append(self(piece))
+            self._advance(count_rows(piece) / 3)  # A pass with gradients costs three without.
+        logits, values = map(torch.cat, zip(*outputs, strict=True))
+        return logits, values
 
     def minibatches(
         self, batch: Columns, size: int, epochs: int, shuffle: bool = True
     ) -> Iterator[Columns]:
-        """Every row once an epoch, in minibatches of `size`, or evenly just under it."""
+        """Every row once an epoch, in minibatches of `size`, or evenly just under it.
+
+        For a recurrent model they hold whole sequences, one after another, and `sequence_length`.
+        """
         count = count_rows(batch)
-        self._rows_done, self._rows_due = 0, count * epochs
-        order = torch.arange(count, device=self.device)
+        if not self._expecting:
+            self._rows_done, self._rows_due = 0, count * epochs
+        units = torch.arange(count, device=self.device)[:, None]
+        if self.memory:
+            units = self.memory.sequences(units)
+            batch = batch | {"sequence_length": units.shape[1]}
+        pieces = -(-count // _whole_sequences(size, batch))
         for epoch in range(epochs):
             if shuffle or epoch == 0:
-                order = torch.randperm(count, device=self.device)
-            for index in order.tensor_split(-(-count // size)):
-                yield rows(batch, index)
+                order = torch.randperm(len(units), device=self.device)
+            for index in order.tensor_split(pieces):
+                yield rows(batch, units[index].flatten())
+
+    @contextmanager
+    def expecting(self, count: float) -> Iterator[None]:
+        """Within this, progress runs once from 0 to 1, over `count` rows of `backward`."""
+        self._rows_done, self._rows_due, self._expecting = 0, count, True
+        try:
+            yield
+        finally:
+            self._expecting = False
 
     def backward(self, loss: Loss, minibatch: Columns) -> dict[str, Tensor]:
         """Set the gradients to those of the mean of `loss(minibatch)["total_loss"]`.
@@ -118,24 +157,37 @@ class Network:
             self._scale.scaled(terms["total_loss"].mean() * share).backward()
             for name, term in terms.items():
                 means[name] += term.detach().float().mean() * share
-            self._rows_done += count_rows(piece)
-            self.on_progress(min(1.0, self._rows_done / self._rows_due))
+            self._advance(count_rows(piece))
         self._scale.unscale_gradients()
         return dict(means)
 
-    def _run(self, columns: Columns, tuning: Tuning, poison: bool = False) -> tuple[Tensor, Tensor]:
+    def _advance(self, count: float) -> None:
+        self._rows_done += count
+        self.on_progress(min(1.0, self._rows_done / self._rows_due))
+
+    def _outputs(self, columns: Columns) -> tuple[Tensor, ...]:
+        if is_in_torch_dispatch_mode():  # As when FLOPs are counted. It would miss the kernels'.
+            return self._run(columns, replace(self.tuning, cpu_kernels=False))
+        use = self.model.training, torch.is_grad_enabled()
+        if self.tuning.fallback and use not in self._checked:
+            self._checked.add(use)
+            self._check(rows(columns, slice(_whole_sequences(_FRAMES_CHECKED, columns))))
+        return self._run(columns, self.tuning)
+
+    def _run(self, columns: Columns, tuning: Tuning, poison: bool = False) -> tuple[Tensor, ...]:
         with ExitStack() as stack:
             if tuning.cpu_kernels:
                 stack.enter_context(Deferring(compiled(), poison))
             elif tuning.precision != "fp32":
                 kind = TYPES[tuning.precision]  # A graph must not keep a cast of old weights.
                 stack.enter_context(torch.autocast(self.device.type, kind, cache_enabled=False))
-            logits, values = self._forward(columns)
-        return logits.float(), values.float()
+            outputs = self._forward(columns)
+        return tuple(each.float() for each in outputs)
 
     def _joined(self, columns: Columns) -> Tensor:
-        """Each row's logits and then its value, to be fetched in one transfer."""
-        return torch.cat([torch.column_stack(self(each)) for each in self._micro_batches(columns)])
+        """Each row's outputs side by side, to be fetched in one transfer."""
+        pieces = self._micro_batches(columns)
+        return torch.cat([torch.column_stack(self._outputs(each)) for each in pieces])
 
     def _check(self, columns: Columns) -> None:
         try:
@@ -165,7 +217,7 @@ class Network:
 
     def _micro_batches(self, columns: Columns) -> Iterator[Columns]:
         count = count_rows(columns)
-        size = self.tuning.micro_batch_size or count
+        size = _whole_sequences(self.tuning.micro_batch_size or count, columns)
         for start in range(0, count, size):
             yield rows(columns, slice(start, start + size))
 

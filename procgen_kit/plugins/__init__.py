@@ -1,1 +1,1 @@
-"""Find a submission's models, envs, algorithms and callbacks, and load them by name."""
+"""Find a submission's models, envs, algorithms and smaller plugins, and load them by name."""

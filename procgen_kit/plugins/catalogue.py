@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,31 @@ from evaluator.games.library import import_quietly
 from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.scan import Kind, plugin_files, registrations
 
-_CALLBACKS: dict[str, type] = {}
+# The kinds that Tune's registry has no place for.
+_OWN: dict[Kind, dict[str, Any]] = {
+    kind: {} for kind in (Kind.CALLBACKS, Kind.WRAPPER, Kind.AUGMENTATION, Kind.REWARD_TRANSFORM)
+}
+_WRAPPER_LIBRARIES = ("gym.wrappers", "gymnasium.wrappers")
 
 
 def register_callbacks(name: str, callbacks: type) -> None:
     """Make a `Callbacks` subclass usable as `config.callbacks: name`."""
-    _CALLBACKS[name] = callbacks
+    _OWN[Kind.CALLBACKS][name] = callbacks
+
+
+def register_wrapper(name: str, wrapper: type) -> None:
+    """Make a batched, `gym` or Gymnasium wrapper's class usable in `config.wrappers`."""
+    _OWN[Kind.WRAPPER][name] = wrapper
+
+
+def register_augmentation(name: str, augmentation: Callable[..., Any]) -> None:
+    """Make a function from pictures to pictures usable in `config.augmentations`."""
+    _OWN[Kind.AUGMENTATION][name] = augmentation
+
+
+def register_reward_transform(name: str, transform: Callable[..., Any]) -> None:
+    """Make a function from trajectories to rewards usable in `config.reward_transforms`."""
+    _OWN[Kind.REWARD_TRANSFORM][name] = transform
 
 
 class Catalogue:
@@ -36,6 +56,8 @@ class Catalogue:
 
     def resolve(self, kind: Kind, name: str) -> str:
         """Import the plugin called `name`, in any letter case, and return its own spelling."""
+        if kind is Kind.WRAPPER and name.rpartition(".")[0].lower() in _WRAPPER_LIBRARIES:
+            return _library_wrapper(name)
         if spelt := _match(name, list(self._found[kind])):
             self._import_registrar(kind, spelt)
             if spelt in _registered_names(kind):
@@ -72,6 +94,17 @@ class Catalogue:
         return None
 
 
+def _library_wrapper(name: str) -> str:
+    """Register one of `gym`'s or Gymnasium's own wrappers, under its full name."""
+    import_quietly("gym")
+    module = importlib.import_module(name.rpartition(".")[0].lower())
+    classes = {f"{module.__name__}.{n}": c for n, c in vars(module).items() if isinstance(c, type)}
+    if not (spelt := _match(name, list(classes))):
+        raise InputError(f"no wrapper named {name!r}. {suggestion(name, classes)}")
+    register_wrapper(spelt, classes[spelt])
+    return spelt
+
+
 def _match(name: str, names: list[str]) -> str | None:
     return name if name in names else next((n for n in names if n.lower() == name.lower()), None)
 
@@ -88,15 +121,15 @@ def _tune_category(kind: Kind) -> tuple[Any, str]:
 
 
 def _registered_names(kind: Kind) -> list[str]:
-    if kind is Kind.CALLBACKS:
-        return list(_CALLBACKS)
+    if kind in _OWN:
+        return list(_OWN[kind])
     registry, category = _tune_category(kind)
     # Tune cannot list its registry. Entries wait in the first of these until Ray starts.
     return [name for of, name in [*registry._to_flush, *registry._registered] if of == category]
 
 
 def _registered(kind: Kind, name: str) -> Any:
-    if kind is Kind.CALLBACKS:
-        return _CALLBACKS[name]
+    if kind in _OWN:
+        return _OWN[kind][name]
     registry, category = _tune_category(kind)
     return registry.get(category, name)

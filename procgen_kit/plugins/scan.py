@@ -15,9 +15,12 @@ class Kind(Enum):
     ENV = "register_env"
     ALGORITHM = "register_trainable"
     CALLBACKS = "register_callbacks"
+    WRAPPER = "register_wrapper"
+    AUGMENTATION = "register_augmentation"
+    REWARD_TRANSFORM = "register_reward_transform"
 
     def __str__(self) -> str:
-        return self.name.lower()
+        return self.name.lower().replace("_", " ")
 
 
 def plugin_files(submission: Path) -> list[Path]:

@@ -35,6 +35,7 @@ from procgen_kit.runs.pulse import Pulse, Stopped
 from procgen_kit.runs.recorder import Recorder
 from procgen_kit.runs.tally import Tally, summarise
 from procgen_kit.sampling.building import (
+    EnvPlan,
     WrapperStates,
     describe_path,
     load_wrapper_states,
@@ -158,9 +159,9 @@ class KitAlgorithm(Algorithm):
         self.tally = Tally(
             self._source, job.started, settings.metrics_num_episodes_for_smoothing, counters
         )
-        self._creator = self._catalogue.load(Kind.ENV, job.experiment.env)
+        self._plan = EnvPlan.of(job.experiment, self._catalogue)
         here = 1 if settings.num_env_runners else envs  # With runners, only for its spaces.
-        self.env = training_env(self._creator, settings, self._source, here)
+        self.env = training_env(self._plan, settings, self._source, here)
         self.fragment_length = settings.rollout_fragment_length
         if steps + left < settings.batch_size:  # Batches are whole, if the limit has room for one.
             self.fragment_length = max(1, int(left // envs))
@@ -190,7 +191,7 @@ class KitAlgorithm(Algorithm):
 
     def _test(self) -> dict[str, Any]:
         episodes = play_unseen_levels(
-            self._creator,
+            self._plan,
             self.settings,
             self._wrapper_states(),
             self.get_policy().act,

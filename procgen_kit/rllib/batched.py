@@ -6,11 +6,14 @@ from typing import Any, ClassVar
 import tree
 from ray.rllib.policy.sample_batch import SampleBatch
 
+from procgen_kit.experiment.listed import loaded
+from procgen_kit.plugins.scan import Kind
 from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.rllib.crew import Crew
 from procgen_kit.rllib.policy import BatchedPolicy
 from procgen_kit.sampling.building import WrapperStates
 from procgen_kit.sampling.sampler import Sampler
+from procgen_kit.sampling.trajectories import transformed_rewards
 
 
 class BatchedAlgorithm(KitAlgorithm):
@@ -26,6 +29,13 @@ class BatchedAlgorithm(KitAlgorithm):
         super().setup(config)
         policy, self._crew = self.get_policy(), None
         policy.network.on_progress = functools.partial(self.beat, "learning")
+        listed = self.settings.reward_transforms
+        self._reward_transforms = loaded(listed, Kind.REWARD_TRANSFORM, self._catalogue)
+        if memory := policy.network.memory:
+            length = memory.sequence_length(self.fragment_length)
+            print(
+                f"Memory: a state of {memory.state_size}, learnt over sequences of {length} steps"
+            )
         if self.settings.num_env_runners:
             self._crew = Crew(self.job, policy, self._source, self.tally.steps, self.beat)
 
@@ -42,6 +52,8 @@ class BatchedAlgorithm(KitAlgorithm):
     def sample(self) -> SampleBatch:
         """[T, N] flattened to T × N rows, since a `SampleBatch` counts along its first axis."""
         columns = (self._crew or self._sampler).sample(self.fragment_length)
+        for transform in self._reward_transforms:
+            columns["rewards"] = transformed_rewards(columns, transform)
         return SampleBatch(tree.map_structure(lambda a: a.reshape(-1, *a.shape[2:]), columns))
 
     @functools.cached_property

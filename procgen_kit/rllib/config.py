@@ -17,6 +17,7 @@ def rllib_config(
     model = {
         "custom_model": catalogue.load(Kind.MODEL, settings.model.custom_model),
         "custom_model_config": copy.deepcopy(settings.model.custom_model_config),
+        "max_seq_len": settings.model.max_seq_len,
     }
     config = algorithm.get_default_config()
     config.exploration_config = config.exploration_config or {"type": "StochasticSampling"}
@@ -32,7 +33,7 @@ def rllib_config(
         .experimental(_disable_preprocessor_api=True)  # It would flatten frames to float32.
         .debugging(log_sys_usage=False)
     )
-    config.settings = settings
+    config.settings, config.catalogue = settings, catalogue
     return config
 
 

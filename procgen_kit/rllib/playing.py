@@ -1,8 +1,8 @@
-"""Load a checkpoint's policy, and play it. No Ray process is started."""
+"""Load checkpoints' policies, and play them. No Ray process is started."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +18,13 @@ from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.learning.hardware import local_hardware, prepare_process, resources
 from procgen_kit.learning.randomness import Stream, seed_all, seeds
 from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
 from procgen_kit.rllib.config import playing_policy
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.rollouts import Rollout
-from procgen_kit.sampling.building import build_env, load_wrapper_states
+from procgen_kit.sampling.building import EnvPlan, build_env, load_wrapper_states
+from procgen_kit.sampling.ensemble import Ensemble
 from procgen_kit.sampling.episodes import MOST_ENVS, play
+from procgen_kit.sampling.sampler import Act
 from procgen_kit.sampling.sources import engine_sha256, game_source
 from procgen_kit.sampling.videos import Camera
 
@@ -44,18 +45,31 @@ class Play:
     on_step: Callable[[int], None] = lambda episodes_done: None
 
 
-def roll_out(
-    checkpoint: Checkpoint, overrides: list[str], catalogue: Catalogue, how: Play
-) -> Rollout:
-    """On all levels, unless `overrides` say otherwise."""
+def _to_play(checkpoint: Checkpoint, overrides: list[str]) -> Document:
+    """The checkpoint's experiment: on all levels, unless `overrides` say otherwise."""
     trained = Document(checkpoint.experiment, str(checkpoint.path))
-    document, _ = as_judged(with_overrides(trained, _ALL_LEVELS + overrides))
-    experiment = check(checkpoint.name, document, catalogue)
-    if not (episodes := _episodes(checkpoint, experiment, catalogue, how)):
+    return as_judged(with_overrides(trained, _ALL_LEVELS + overrides))[0]
+
+
+def roll_out(
+    checkpoints: Sequence[Checkpoint], overrides: list[str], catalogue: Catalogue, how: Play
+) -> Rollout:
+    """Several checkpoints play as one ensemble, in the first one's env."""
+    members = [(c, check(c.name, _to_play(c, overrides), catalogue)) for c in checkpoints]
+    checkpoint, experiment = members[0]
+    for other, own in members[1:]:
+        if _view(own, catalogue) != _view(experiment, catalogue):
+            raise InputError(
+                f"{other.path}: it was trained on another game, env or wrappers than "
+                f"{checkpoint.path}, so they cannot play together. Leave it out."
+            )
+    trained = Document(checkpoint.experiment, str(checkpoint.path))
+    if not (episodes := _episodes(members, catalogue, how)):
         raise InputError(f"--steps {how.step_limit}: no episode ended in so few. Raise it.")
     return Rollout(
         experiment=checkpoint.name,
         checkpoint=str(checkpoint.path.resolve()),
+        ensemble=tuple(str(each.path.resolve()) for each in checkpoints[1:]),
         trained_steps=checkpoint.steps,
         trained_on=trained.section("config", "env_config").read_as(EnvConfig).game,
         game=experiment.config.env_config.game,
@@ -70,9 +84,16 @@ def roll_out(
     )
 
 
+def _view(experiment: Experiment, catalogue: Catalogue) -> object:
+    """What decides the meaning of a network's inputs and actions."""
+    wrappers = EnvPlan.of(experiment, catalogue).wrappers_in(rollout=True)
+    return experiment.env, experiment.config.env_config, [(w.func, w.keywords) for w in wrappers]
+
+
 def _episodes(
-    checkpoint: Checkpoint, experiment: Experiment, catalogue: Catalogue, how: Play
+    members: list[tuple[Checkpoint, Experiment]], catalogue: Catalogue, how: Play
 ) -> list[Episode]:
+    _, experiment = members[0]
     cpus, gpus = resources(experiment.config, *local_hardware())
     prepare_process(cpus, steady_shapes=False)
     seed_all(seeds(how.seed, Stream.LEARNING))
@@ -81,16 +102,19 @@ def _episodes(
     with closing(game_source(seed, limit, envs, cpus)) as source:
         if how.video_folder:
             source.on_step = Camera(how.video_folder, experiment.config.env_config.env_name)
-        creator = catalogue.load(Kind.ENV, experiment.env)
-        env = build_env(creator, experiment.config.env_config, source, envs, rollout=True)
-        state = checkpoint.state()
-        load_wrapper_states(env, state["wrappers"])
-        policy = playing_policy(experiment, catalogue, env, gpus)
-        policy.load_state_dict(state["policy"])
+        plan = EnvPlan.of(experiment, catalogue)
+        env = build_env(plan, experiment.config.env_config, source, envs, rollout=True)
+        acts: list[Act] = []
+        for checkpoint, own in members:
+            state, policy = checkpoint.state(), playing_policy(own, catalogue, env, gpus)
+            if not acts:
+                load_wrapper_states(env, state["wrappers"])
+            policy.load_state_dict(state["policy"])
+            acts.append(policy.act)
         return play(
             env,
             source,
-            policy.act,
+            Ensemble(acts) if len(acts) > 1 else acts[0],
             how.episodes,
             seed=seed,
             temperature=how.temperature,

@@ -1,85 +1,22 @@
-"""The base of hand-written policies, and the thin `ModelV2` over a plain network."""
+"""The base of hand-written policies."""
 
-import inspect
-from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
 import torch
-from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from ray.rllib.policy.torch_policy import TorchPolicy
-from torch import Tensor, nn
+from torch import Tensor
 
 from evaluator.documents.errors import InputError
-from procgen_kit.learning.network import Columns, Network
-from procgen_kit.learning.tuning import choose_tuning
+from procgen_kit.experiment.listed import Augmentations, loaded
+from procgen_kit.learning.augmenting import augmented
+from procgen_kit.learning.network import Columns
+from procgen_kit.plugins.scan import Kind
+from procgen_kit.rllib.models import ActorCritic, network_of
 
-MODEL_INPUTS = ("obs", "prev_actions", "episode_starts")
-
-
-class ActorCritic(TorchModelV2, nn.Module):
-    """An RLlib model around any `nn.Module` that maps observations to logits and values."""
-
-    def __init__(
-        self,
-        obs_space: gymnasium.Space[Any],
-        action_space: gymnasium.Space[Any],
-        num_outputs: int,
-        model_config: dict[str, Any],
-        name: str,
-        **options: Any,
-    ) -> None:
-        TorchModelV2.__init__(self, obs_space, action_space, num_outputs, model_config, name)
-        nn.Module.__init__(self)
-        self.network = self.build(obs_space, num_outputs, **options)
-
-    def build(self, *args: Any, **options: Any) -> nn.Module:
-        """`build(observation_space, num_actions, **custom_model_config)` makes the network."""
-        raise NotImplementedError(f"{type(self).__name__} needs a build() method.")
-
-    @classmethod
-    def option_names(cls) -> list[str] | None:
-        """The options that `build` takes, or None if it takes any."""
-        parameters = list(inspect.signature(cls.build).parameters.values())
-        if any(each.kind is each.VAR_KEYWORD for each in parameters):
-            return None
-        return [each.name for each in parameters[3:]]
-
-    def forward(
-        self, input_dict: Mapping[str, Any], state: list[Tensor], seq_lens: Tensor | None
-    ) -> tuple[Tensor, list[Tensor]]:
-        logits, self._values = self.network(input_dict["obs"])
-        return logits, state
-
-    def value_function(self) -> Tensor:
-        return self._values.reshape(-1)
-
-
-class _InputDict(UserDict[str, Any]):
-    """A `SampleBatch` would lose `is_training` when `ModelV2` copies it."""
-
-    @property
-    def is_training(self) -> bool:
-        return self["is_training"]
-
-
-def network_of(policy: Any) -> Network:
-    """Call this after the policy's `__init__`, which on CUDA replaces the model with a copy."""
-    model = policy.model
-    if model.get_initial_state():
-        raise InputError(
-            f"the model {type(model).__name__} is recurrent, and the kit carries no state between "
-            "steps. Remove get_initial_state(), and stack frames for memory."
-        )
-
-    def forward(columns: Columns) -> tuple[Tensor, Tensor]:
-        inputs = _InputDict({key: columns[key] for key in MODEL_INPUTS}, is_training=model.training)
-        logits, _ = model(inputs, [], None)
-        return logits, model.value_function().reshape(-1)
-
-    tuning = choose_tuning(policy.config["settings"], model, policy.device)
-    return Network(model, forward, policy.device, tuning)
+__all__ = ["ActorCritic", "BatchedPolicy", "SavesState", "set_learning_rate"]
 
 
 class SavesState:
@@ -123,9 +60,14 @@ class BatchedPolicy(SavesState, TorchPolicy):
         super().__init__(observation_space, action_space, config)
         self.network = network_of(self)
 
-    def act(self, inputs: Columns) -> tuple[Tensor, Tensor]:
-        """Logits [N, A] and values [N], for sampling and for rollout."""
+    def act(self, inputs: Columns) -> tuple[Tensor, ...]:
+        """Logits [N, A], values [N] and a recurrent model's next state, in sampling and rollout."""
         return self.network.act(inputs)
+
+    def augmenter(self, listed: Augmentations) -> Callable[[Any], Any]:
+        """A function from observations on the device to augmented ones."""
+        functions = loaded(listed, Kind.AUGMENTATION, self.config["catalogue"])
+        return partial(augmented, space=self.observation_space, augmentations=functions)
 
     def by_time(self, column: Tensor) -> Tensor:
         """A batch's flat column as [T, N, ...], without a copy."""

@@ -8,12 +8,14 @@ from typing import Any
 
 import gymnasium
 from ray.rllib.algorithms.ppo.ppo_torch_policy import PPOTorchPolicy
+from ray.rllib.utils.torch_utils import sequence_mask
 from torch import Tensor
 
 from procgen_kit.learning.losses import clipped_squared_error
 from procgen_kit.learning.network import Columns, clip_gradients
 from procgen_kit.learning.schedules import scheduled
-from procgen_kit.rllib.policy import SavesState, network_of, set_learning_rate
+from procgen_kit.rllib.models import network_of
+from procgen_kit.rllib.policy import SavesState, set_learning_rate
 
 
 class StockPPOPolicy(SavesState, PPOTorchPolicy):
@@ -30,7 +32,7 @@ class StockPPOPolicy(SavesState, PPOTorchPolicy):
         self.network = network_of(self)
         self._optimizers[0].param_groups[0]["eps"] = self.settings.adam_epsilon
 
-    def act(self, inputs: Columns) -> tuple[Tensor, Tensor]:
+    def act(self, inputs: Columns) -> tuple[Tensor, ...]:
         return self.network.act(inputs)
 
     def learn_on_batch(self, minibatch: Any) -> dict[str, Any]:
@@ -48,15 +50,19 @@ class StockPPOPolicy(SavesState, PPOTorchPolicy):
     def loss(self, model: Any, dist_class: Any, train_batch: Any) -> Tensor:
         total: Tensor = super().loss(model, dist_class, train_batch)
         stats, settings = model.tower_stats, self.settings
+        real: Any = slice(None)
+        if model.get_initial_state():  # RLlib pads a recurrent model's sequences.
+            lengths = train_batch["seq_lens"]
+            real = sequence_mask(lengths, len(train_batch["actions"]) // len(lengths)).flatten()
         vf_loss = clipped_squared_error(
             model.value_function(),
             train_batch["vf_preds"],
             train_batch["value_targets"],
             settings.vf_clip_param,
-        ).mean()
+        )[real].mean()
         total = total + settings.vf_loss_coeff * (vf_loss - stats["mean_vf_loss"])
         logp = dist_class(model.last_output(), model).logp(train_batch["actions"])
-        ratios = (logp - train_batch["action_logp"]).exp()
+        ratios = (logp - train_batch["action_logp"]).exp()[real]
         stats["clip_fraction"] = ((ratios - 1).abs() > settings.clip_param).float().mean()
         stats["mean_vf_loss"], stats["total_loss"] = vf_loss, total
         return total

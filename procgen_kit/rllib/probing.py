@@ -19,6 +19,8 @@ from evaluator.limits.log import CappedLog
 from evaluator.limits.memory import MemoryWatch
 from evaluator.limits.seat import Seat
 from evaluator.proxy.serving import HOME
+from procgen_kit.experiment.experiment import check
+from procgen_kit.experiment.file import read_experiment, with_overrides
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.rllib.batched import BatchedAlgorithm
@@ -37,6 +39,13 @@ _NO_EXTRAS = [SLOWEST_GAME, "stop={timesteps_total: null}", "config.evaluation_i
 _LONGEST_WAIT_S = 300
 
 
+def _without_delays(request: Request, catalogue: Catalogue) -> list[str]:
+    """Overrides under which every batch costs what the mean one does."""
+    name, document = read_experiment(request.file, request.name)
+    settings = check(name, with_overrides(document, request.overrides), catalogue).config
+    return [*request.overrides, *_NO_EXTRAS, *(f"config.{key}=1" for key in settings.PERIODS)]
+
+
 def trial_run(
     request: Request, submission: Path, seat: Seat, seconds: float, show: Callable[[str], None]
 ) -> Trial:
@@ -45,7 +54,7 @@ def trial_run(
         command = [sys.executable, str(submission / "train.py"), f"-f{request.file.resolve()}"]
         command += [
             f"--local-dir={scratch}",
-            *(f"--set={o}" for o in request.overrides + _NO_EXTRAS),
+            *(f"--set={o}" for o in _without_delays(request, Catalogue(submission))),
         ]
         command += [f"--experiment-name={request.name}"] if request.name else []
         log, gpu = (
@@ -81,7 +90,7 @@ def count_costs(request: Request, catalogue: Catalogue, seconds: float) -> Count
     """One very short batch, in this process, and then `seconds` of play."""
     shrunk = [f"config.num_envs_per_env_runner={MOST_ENVS}", "config.rollout_fragment_length=2"]
     shrunk += ["config.num_env_runners=0", "config.overlap_sampling=false"]
-    overrides = [*request.overrides, *_NO_EXTRAS, *shrunk, "config.train_batch_size=null"]
+    overrides = [*_without_delays(request, catalogue), *shrunk, "config.train_batch_size=null"]
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):
         start = new_run(replace(request, overrides=overrides, outputs=Path(scratch)), catalogue)
         algorithm = build_here(

@@ -14,11 +14,11 @@ from procgen_kit.learning.network import Columns
 from procgen_kit.learning.randomness import Stream, seed_all, seeds
 from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
 from procgen_kit.rllib.config import playing_policy
 from procgen_kit.rllib.job import Job
 from procgen_kit.runs.logs import redirect
 from procgen_kit.sampling.building import (
+    EnvPlan,
     WrapperStates,
     load_wrapper_states,
     training_env,
@@ -58,8 +58,9 @@ class Runner:
             seed_all(actions)
         envs, catalogue = settings.num_envs_per_env_runner, Catalogue(job.submission)
         self._source = game_source(levels, step_limit, envs, self._threads)
-        creator = catalogue.load(Kind.ENV, job.experiment.env)
-        self._env = training_env(creator, settings, self._source, envs)
+        self._env = training_env(
+            EnvPlan.of(job.experiment, catalogue), settings, self._source, envs
+        )
         if states:
             load_wrapper_states(self._env, states, self._index)
         if job.gpus:  # The experiment's precision is meant for the GPU.

@@ -1,6 +1,7 @@
 """A run's folder: `<outputs>/<experiment>/<game>-<time>/`. docs/formats.md describes its files."""
 
 import itertools
+import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -52,8 +53,11 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
-        found = (self.path / "checkpoints").glob("step-*[0-9].npz")
-        return sorted(found, key=lambda path: (len(path.name), path.name))
+        return sorted((self.path / "checkpoints").glob("step-*[0-9].npz"), key=steps_of)
+
+    def spared_checkpoints(self) -> list[Path]:
+        """Those that are kept beyond `keep_checkpoints_num`, for being the best."""
+        return sorted((self.path / "checkpoints").glob("best-*[0-9].npz"), key=steps_of)
 
     @property
     def output_log(self) -> Path:
@@ -70,6 +74,10 @@ class RunFolder:
 
     def locked(self) -> AbstractContextManager[None]:
         return held(self.path, "still training")
+
+
+def steps_of(checkpoint: Path) -> int:
+    return int(re.findall(r"\d+", checkpoint.stem)[-1])
 
 
 def dated_names(parent: Path, stem: str, suffix: str = "") -> Iterator[Path]:

@@ -8,8 +8,9 @@ from evaluator.games.interface import Episode
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.runs.callbacks import Callbacks, CustomMetrics
 from procgen_kit.runs.checkpoints import write_checkpoint
+from procgen_kit.runs.choosing import Ranking
 from procgen_kit.runs.folder import RunFolder
-from procgen_kit.runs.metrics import MetricsLog
+from procgen_kit.runs.metrics import MetricsLog, read_metrics
 from procgen_kit.runs.tally import Tally, summarise
 
 
@@ -20,6 +21,8 @@ class Recorder:
         self._run, self._experiment, self._tally, self._hooks = run, experiment, tally, hooks
         self._log = MetricsLog(run.path, tally.steps)
         self._custom = CustomMetrics()
+        window = experiment.config.metrics_num_episodes_for_smoothing
+        self._ranking = Ranking(window, read_metrics(run.path))
 
     def episodes_ended(self, episodes: list[Episode]) -> None:
         self._tally.add(episodes)
@@ -46,6 +49,7 @@ class Recorder:
         self._custom.add(self._hooks.on_result(row | {"custom_metrics": self._custom.means()}))
         row["custom_metrics"], self._custom = self._custom.means(), CustomMetrics()
         self._log.append(row)
+        self._ranking.note(row)
         return row
 
     @property
@@ -59,9 +63,23 @@ class Recorder:
         if not (path := self._run.checkpoint_path(steps)).exists():
             write_checkpoint(path, experiment.name, experiment.resolved(), steps, state())
         if keep := experiment.keep_checkpoints_num:
-            for old in self._run.checkpoints()[:-keep]:
-                old.unlink()
+            self._drop_all_but(keep)
         return time.monotonic() - began
 
     def close(self) -> None:
         self._log.close()
+
+    def _drop_all_but(self, keep: int) -> None:
+        """The best is spared too, or as many of the best as the rollout will play."""
+        latest, spared, how = (
+            self._run.checkpoints(),
+            self._run.spared_checkpoints(),
+            self._experiment.rollout,
+        )
+        count = how.ensemble if how.checkpoint == "best" else 1
+        best = self._ranking.worst_first([*latest, *spared])[-count:]
+        for old in [*latest[:-keep], *spared]:
+            if old in best:
+                old.rename(old.with_name(old.name.replace("step-", "best-")))
+            else:
+                old.unlink()

@@ -16,6 +16,8 @@ ROLLOUT = Format("procgen-kit rollout", 1)
 class Rollout(Settings):
     experiment: str
     checkpoint: str
+    ensemble: tuple[str, ...] = ()
+    """The checkpoints that played beside that one."""
     trained_steps: int
     trained_on: GameSettings
     game: GameSettings

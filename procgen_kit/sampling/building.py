@@ -1,34 +1,70 @@
-"""Build an experiment's env from its creator, and save and load its wrappers' state."""
+"""Build an experiment's env from its creator and its wrappers, and save and load their state."""
 
 import copy
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import GameSource
+from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.experiment.listed import loaded
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.scan import Kind
 from procgen_kit.sampling.batched import BatchedEnv
 from procgen_kit.sampling.halves import Halves
 from procgen_kit.sampling.opening import opening_from
 from procgen_kit.sampling.rewards import with_training_rewards
 from procgen_kit.sampling.single import EnvLoop
+from procgen_kit.sampling.wrapping import Wrapper, is_batched, wrapped
 
-Creator = Callable[[dict[str, Any]], Any]
 WrapperStates = dict[str, list[Any]]
 
 
+class EnvPlan(NamedTuple):
+    creator: Callable[[dict[str, Any]], Any]
+    wrappers: Sequence[Wrapper] = ()
+
+    @classmethod
+    def of(cls, experiment: Experiment, catalogue: Catalogue) -> "EnvPlan":
+        wrappers = loaded(experiment.config.wrappers, Kind.WRAPPER, catalogue)
+        return cls(catalogue.load(Kind.ENV, experiment.env), wrappers)
+
+    def wrappers_in(self, rollout: bool) -> list[Wrapper]:
+        left_out = [w for w in self.wrappers if rollout and getattr(w.func, "training_only", False)]
+        return [w for w in self.wrappers if w not in left_out]
+
+
 def build_env(
-    creator: Creator, config: EnvConfig, source: GameSource, count: int, rollout: bool
+    plan: EnvPlan, config: EnvConfig, source: GameSource, count: int, rollout: bool
 ) -> BatchedEnv:
-    """`count` envs: one call of a creator that gives a batch, or `count` of one that does not."""
+    """`count` envs. A one-env wrapper, and all that is listed before it, is made once for each."""
     filled = config.model_dump() | dataclasses.asdict(config.score_range) | {"rollout": rollout}
+    wrappers = plan.wrappers_in(rollout)
+    looped = max((i + 1 for i, each in enumerate(wrappers) if not is_batched(each)), default=0)
+
+    def around(env: Any, some: Sequence[Wrapper]) -> Any:
+        for wrapper in some:
+            env = wrapped(env, wrapper, copy.deepcopy(filled))
+        return env
+
+    if looped:
+        singles = (_created(plan, filled, source, 1) for _ in range(count))
+        env: BatchedEnv = EnvLoop([around(each, wrappers[:looped]).envs[0] for each in singles])
+    else:
+        env = _created(plan, filled, source, count)
+    return around(env, wrappers[looped:])
+
+
+def _created(plan: EnvPlan, config: dict[str, Any], source: GameSource, count: int) -> BatchedEnv:
+    """By one call of a creator that gives a batch, or `count` of one that does not."""
     before = source.slots
     with opening_from(source, count):
-        env = creator(copy.deepcopy(filled))
+        env = plan.creator(copy.deepcopy(config))
         if not isinstance(env, BatchedEnv) and source.slots == before + 1:
-            env = EnvLoop([env, *(creator(copy.deepcopy(filled)) for _ in range(count - 1))])
+            env = EnvLoop([env, *(plan.creator(copy.deepcopy(config)) for _ in range(count - 1))])
     if not isinstance(env, BatchedEnv) or source.slots != before + count:
         raise InputError(
             f"the env creator opened {source.slots - before} games and returned a "
@@ -40,10 +76,10 @@ def build_env(
 
 
 def training_env(
-    creator: Creator, settings: AlgorithmSettings, source: GameSource, count: int
+    plan: EnvPlan, settings: AlgorithmSettings, source: GameSource, count: int
 ) -> BatchedEnv:
     def part(size: int) -> BatchedEnv:
-        env = build_env(creator, settings.env_config, source, size, rollout=False)
+        env = build_env(plan, settings.env_config, source, size, rollout=False)
         return with_training_rewards(env, settings)
 
     if settings.overlap_sampling and count > 1:

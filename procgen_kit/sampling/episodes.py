@@ -30,7 +30,9 @@ def play(
     cursor, played = Cursor(env), []
     while owed.any():
         live = owed > 0
-        logits, _ = act(cursor.inputs if live.all() else rows(cursor.inputs, live))
+        logits, _, *state = act(cursor.inputs if live.all() else rows(cursor.inputs, live))
+        if state:
+            cursor.remember(state[0], live)
         actions = np.zeros(env.num_envs, np.int64)  # The engine cannot leave finished envs out.
         actions[live] = choose(logits, temperature, generator).numpy()
         try:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from evaluator.documents.errors import InputError
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.actions import choose
 from procgen_kit.learning.network import Columns
@@ -14,12 +16,15 @@ from procgen_kit.sampling.batched import BatchedEnv
 from procgen_kit.sampling.buffers import Buffers, bootstrapped
 from procgen_kit.sampling.halves import Halves
 
-Act = Callable[[Columns], tuple[torch.Tensor, torch.Tensor]]
-"""From a network's inputs to its logits and values."""
+Act = Callable[[Columns], tuple[torch.Tensor, ...]]
+"""From a network's inputs to its logits, its values and, if it is recurrent, its next state."""
 
 
 class Cursor:
-    """Where N envs stand, as a network's inputs."""
+    """Where N envs stand, as a network's inputs.
+
+    `state` is among them once a network has given one. Until then, every episode is starting.
+    """
 
     def __init__(self, env: BatchedEnv) -> None:
         self._env = env
@@ -28,16 +33,34 @@ class Cursor:
             "episode_starts": np.ones(env.num_envs, bool),
             "prev_actions": np.zeros(env.num_envs, np.int64),
         }
+        _check_shape(self.inputs["obs"], env)
+
+    def remember(self, state: torch.Tensor, slots: Any = slice(None)) -> Columns:
+        """Keep the `state` that `slots` have come to. Returns the inputs that led to it."""
+        blank = np.zeros((self._env.num_envs, state.shape[1]), np.float32)
+        before = {"state": blank} | self.inputs
+        self.inputs = before | {"state": before["state"].copy()}
+        self.inputs["state"][slots] = state.numpy()
+        return before
 
     def advance(self, actions: NDArray[np.int64]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         observations, rewards, ends = self._env.step(actions.copy())
         ends = np.asarray(ends, bool)
-        self.inputs = {
+        self.inputs = self.inputs | {
             "obs": observations,
             "episode_starts": ends,
             "prev_actions": np.where(ends, 0, actions),
         }
         return np.asarray(rewards, np.float32), ends
+
+
+def _check_shape(observations: Any, env: BatchedEnv) -> None:
+    said = env.observation_space.shape
+    if said and isinstance(observations, np.ndarray) and observations.shape[1:] != said:
+        raise InputError(
+            f"the env's observations are shaped {observations.shape[1:]}, but its "
+            f"observation_space says {said}. Set that in the wrapper that changes them."
+        )
 
 
 class Sampler:
@@ -92,7 +115,8 @@ class Sampler:
 
     def _decide(self, part: int, t: int) -> NDArray[np.int64]:
         slots, cursor = self._parts[part]
-        logits, values = self._act(cursor.inputs)
+        logits, values, *state = self._act(cursor.inputs)
+        inputs = cursor.remember(state[0]) if state else cursor.inputs
         actions = choose(logits).numpy()
         choice = {
             "actions": actions,
@@ -100,7 +124,7 @@ class Sampler:
             "vf_preds": values.numpy(),
         }
         # Before the step: a wrapper may reuse its array.
-        self._buffers.store(cursor.inputs | choice, t, slots)
+        self._buffers.store(inputs | choice, t, slots)
         return actions
 
     def _advance(self, part: int, t: int, actions: NDArray[np.int64]) -> None:

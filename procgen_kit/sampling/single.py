@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import tree
 from numpy.typing import NDArray
 
 from evaluator.documents.errors import InputError
@@ -38,14 +39,41 @@ class ProcgenEnv(gymnasium.Env[Frame, int]):
         return frames[0].copy(), rewards.item(), ends.item(), False, {}
 
 
+class OneEnv(gymnasium.Env[Any, int]):
+    """A batch of one, for a Gymnasium wrapper to go around. It ends and resets as `ProcgenEnv`."""
+
+    def __init__(self, env: BatchedEnv) -> None:
+        self.env = env
+        self.observation_space: Any = env.observation_space
+        self.action_space = gymnasium.spaces.Discrete(int(env.action_space.n))
+        self._latest: Observations = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if self._latest is None:
+            self._latest = self.env.reset()
+        return self._observation(), {}
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._latest, rewards, ends = self.env.step(np.array([action], np.int64))
+        return self._observation(), rewards.item(), ends.item(), False, {}
+
+    def _observation(self) -> Any:
+        return tree.map_structure(lambda array: array[0].copy(), self._latest)
+
+
 class EnvLoop(BatchedEnv):
     """One-env wrappers, of the old four-value API or the new, made to look like a batch."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.envs = envs
         self.num_envs = len(envs)
-        self.observation_space = _as_gymnasium(envs[0].observation_space)
+        self.observation_space = space_of(gymnasium, envs[0].observation_space)
         self.action_space = gymnasium.spaces.Discrete(envs[0].action_space.n)
+        if int(self.action_space.n) <= self.idle_action:
+            self.idle_action = 0
 
     def reset(self) -> Observations:
         return _stack(self.observation_space, [_reset(env) for env in self.envs])
@@ -74,13 +102,13 @@ def _reset(env: Any) -> Any:
             return observation
 
 
-def _as_gymnasium(space: Any) -> gymnasium.Space[Any]:
-    """The old `gym`'s spaces have the same names and attributes, but RLlib refuses them."""
+def space_of(library: Any, space: Any) -> Any:
+    """`space` as `gym` or `gymnasium` has it. They share names, but refuse each other's classes."""
     match type(space).__name__:
         case "Box":
-            return gymnasium.spaces.Box(space.low, space.high, dtype=space.dtype.type)
+            return library.spaces.Box(space.low, space.high, dtype=space.dtype.type)
         case "Discrete":
-            return gymnasium.spaces.Discrete(space.n)
+            return library.spaces.Discrete(int(space.n))
         case "Dict":
-            return gymnasium.spaces.Dict({k: _as_gymnasium(v) for k, v in space.spaces.items()})
+            return library.spaces.Dict({k: space_of(library, v) for k, v in space.spaces.items()})
     raise InputError(f"an observation space is a Box, a Discrete or a Dict of them, not {space}.")

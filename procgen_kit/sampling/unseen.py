@@ -9,7 +9,7 @@ from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Episode
 from evaluator.games.settings import LEVELS
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
-from procgen_kit.sampling.building import Creator, WrapperStates, build_env, load_wrapper_states
+from procgen_kit.sampling.building import EnvPlan, WrapperStates, build_env, load_wrapper_states
 from procgen_kit.sampling.episodes import MOST_ENVS, play
 from procgen_kit.sampling.sampler import Act
 
@@ -23,7 +23,7 @@ def unseen_levels(config: EnvConfig) -> EnvConfig:
 
 
 def play_unseen_levels(
-    creator: Creator,
+    plan: EnvPlan,
     settings: AlgorithmSettings,
     wrapper_states: WrapperStates,
     act: Act,
@@ -34,6 +34,6 @@ def play_unseen_levels(
     count = settings.evaluation_duration
     with closing(LocalSource(seed)) as source:
         config = unseen_levels(settings.env_config)
-        env = build_env(creator, config, source, min(count, MOST_ENVS), rollout=True)
+        env = build_env(plan, config, source, min(count, MOST_ENVS), rollout=True)
         load_wrapper_states(env, wrapper_states)
         return play(env, source, act, count, seed=seed, on_step=lambda done: on_step(done / count))

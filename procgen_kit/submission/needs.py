@@ -43,6 +43,8 @@ def plugin_code(root: Path, document: Document) -> set[Path]:
     waiting = [path for name, path in registrars if name in wanted]
     if wanted - {name for name, _ in registrars}:  # It may be computed, so all will be imported.
         waiting = files
+    listed = set(_listed_names(config.data))
+    waiting = waiting + [path for name, path in registrars if name in listed]
     found: set[Path] = set()
     while waiting:
         if (path := waiting.pop()) not in found:
@@ -107,6 +109,13 @@ def _strings(data: Any) -> list[Any]:
         values = data.values() if isinstance(data, dict) else data
         return [text for value in values for text in _strings(value)]
     return [data]
+
+
+def _listed_names(config: dict[Any, Any]) -> Iterator[str]:
+    """What may name a wrapper or the like. Only its algorithm knows which keys are such lists."""
+    for value in config.values():
+        for entry in value if isinstance(value, list) else [value] * isinstance(value, str):
+            yield from map(fold, entry if isinstance(entry, dict) else [entry])
 
 
 def _existing(values: Iterable[Any], *folders: Path) -> set[Path]:

@@ -29,7 +29,11 @@ def kit(grader, submission):
     """The starter kit, committed, with an env of the team's own."""
     team = grader.team(path=submission.path)
     tiny = (team.path / "experiments/tiny.yaml").read_text()
-    submission.write("experiments/tiny.yaml", tiny.replace("  run:", "  env: mine\n  run:"))
+    submission.write(
+        "experiments/tiny.yaml",
+        tiny.replace("  run:", "  env: mine\n  run:")
+        + "    wrappers: [frame_stack: {frames: 2}]\n",
+    )
     submission.write(".gitignore", "__pycache__/\nevaluations/\n")
     for name, text in {
         "envs/mine.py": MINE,
@@ -108,7 +112,14 @@ def test_a_plain_remote_takes_each_commit_once_too(team, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["experiments/tiny.yaml", "envs/parts/table.py", "models/impala_cnn_torch.py", "run.sh"]
+    "name",
+    [
+        "experiments/tiny.yaml",
+        "envs/parts/table.py",
+        "envs/frame_stack.py",
+        "models/lstm.py",
+        "run.sh",
+    ],
 )
 def test_an_edit_to_a_needed_file_must_be_committed(kit, name):
     edit(kit, name, "\n", "\n\n") if name != "envs/parts/table.py" else edit(kit, name, "", "#")

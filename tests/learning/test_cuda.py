@@ -2,8 +2,10 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
 from procgen_kit.learning.network import Network, clip_gradients
@@ -23,7 +25,7 @@ def network_on(device, model, **tuning):
 @pytest.fixture
 def model():
     torch.manual_seed(0)
-    return Impala((64, 64, 3), 15, ImpalaOptions())
+    return Impala(Box(0, 255, (64, 64, 3), np.uint8), 15, ImpalaOptions())
 
 
 def frames(count):
@@ -70,7 +72,7 @@ def test_the_minibatch_loop_never_waits_for_the_gpu(build, precision):
         for minibatch in policy.network.minibatches(batch, 32, 2):
             policy.network.backward(policy.losses, minibatch)
             clip_gradients(policy.model, 0.5)
-            policy.adam.step()
+            policy.optimizers[0].step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -2,8 +2,10 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -60,7 +62,9 @@ def seeded_on_three_threads():
 )
 def test_the_baselines_every_gradient_is_plain_fp32s_to_half_a_percent(flags):
     """Rounding is near 1e-5. The rest is the rare ReLU or maximum that it tips the other way."""
-    model = Impala((64, 64, 3), 15, ImpalaOptions()).to(memory_format=torch.channels_last)
+    model = Impala(Box(0, 255, (64, 64, 3), np.uint8), 15, ImpalaOptions()).to(
+        memory_format=torch.channels_last
+    )
     frames = torch.randint(256, (19, 64, 64, 3), dtype=torch.uint8)
     recorded = agree(lambda: torch.column_stack(model(frames)), model.parameters(), 5e-3, flags)
     assert "FillBackward" in recorded

@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch import nn
 
 from models.impala_cnn_torch import Impala, ImpalaOptions, Stage
@@ -32,7 +33,9 @@ def gradient(model):
 )
 def test_the_tuned_gradient_is_the_plain_one(tuning, tolerance):
     torch.manual_seed(0)
-    plain = Impala((16, 16, 3), 15, ImpalaOptions(channels=(16, 8), hidden_size=16))
+    plain = Impala(
+        Box(0, 255, (16, 16, 3), np.uint8), 15, ImpalaOptions(channels=(16, 8), hidden_size=16)
+    )
     tuned = copy.deepcopy(plain)
     frames, targets = torch.randint(256, (24, 16, 16, 3), dtype=torch.uint8), torch.rand(24) + 1
     logits, values = plain(frames)
@@ -83,7 +86,7 @@ def test_acting_is_in_evaluation_mode_and_learning_is_not():
 
 def test_the_baselines_network_has_its_size_and_initial_weights():
     torch.manual_seed(0)
-    model = Impala((64, 64, 3), 15, ImpalaOptions())
+    model = Impala(Box(0, 255, (64, 64, 3), np.uint8), 15, ImpalaOptions())
     assert sum(weight.numel() for weight in model.parameters()) == 626_256
     assert not any(p.any() for name, p in model.named_parameters() if "bias" in name)
     glorot_bound = (6 / (2048 + 256)) ** 0.5
@@ -94,7 +97,7 @@ def test_the_baselines_network_has_its_size_and_initial_weights():
 
 @pytest.mark.parametrize(("side", "padding"), [(8, (0, 1)), (7, (1, 1))])
 def test_pooling_pads_as_tensorflow_does(side, padding):
-    stage, x = Stage(1, 1), torch.randn(1, 1, side, side)
+    stage, x = Stage(1, 1, ImpalaOptions()), torch.randn(1, 1, side, side)
     stage.conv, stage.blocks = nn.Identity(), nn.Identity()
     padded = nn.functional.pad(x, padding * 2, value=-torch.inf)
     assert torch.equal(stage(x), nn.functional.max_pool2d(padded, 3, 2))

@@ -3,8 +3,10 @@
 import copy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -26,7 +28,9 @@ def settings(**keys):
 
 def small():
     torch.manual_seed(0)
-    return Impala((8, 8, 3), 15, ImpalaOptions(channels=(16,), hidden_size=8))
+    return Impala(
+        Box(0, 255, (8, 8, 3), np.uint8), 15, ImpalaOptions(channels=(16,), hidden_size=8)
+    )
 
 
 def tuned(model, **keys):

@@ -106,11 +106,6 @@ class PlainModelV2(TorchModelV2, nn.Module):
         return self.out[:, 0]
 
 
-class Recurrent(PlainModelV2):
-    def get_initial_state(self):
-        return [torch.zeros(1)]
-
-
 def in_a_dict(config):
     env = ProcgenEnv(config)
     space = gymnasium.spaces.Dict({"frame": env.observation_space})
@@ -125,7 +120,6 @@ def _plugins():
     register_trainable("CountingPPO", CountingPPO)
     register_callbacks("counting", CountingCallbacks)
     ModelCatalog.register_custom_model("plain", PlainModelV2)
-    ModelCatalog.register_custom_model("recurrent", Recurrent)
 
 
 def saved_steps(algorithm):
@@ -236,7 +230,9 @@ def test_a_resume_applies_changed_settings_and_keeps_earlier_overrides(train):
     last = read_metrics(resumed.job.run.path)[-1]
     assert (last["timesteps_total"], last["learner"]["cur_lr"]) == (288, 1e-4)
     assert (
-        last["learner"]["entropy_coeff"] == resumed.get_policy().adam.param_groups[0]["eps"] == 0.5
+        last["learner"]["entropy_coeff"]
+        == resumed.get_policy().optimizers[0].param_groups[0]["eps"]
+        == 0.5
     )
 
 
@@ -306,9 +302,3 @@ def test_a_plain_model_v2_trains_on_uint8_dict_observations(train, run):
     assert model.layers[0].num_batches_tracked >= 16
     if run == "run=BatchedPPO":
         assert model.seen == {(torch.uint8, False, False), (torch.uint8, True, True)}
-
-
-@both
-def test_a_recurrent_model_is_refused_not_run_without_its_memory(build, run):
-    with pytest.raises(InputError, match="is recurrent"):
-        build(run, "env=in_a_dict", "config.model={custom_model: recurrent}")

@@ -15,6 +15,7 @@ from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.network import count_rows
 from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
 from procgen_kit.sampling.building import (
+    EnvPlan,
     build_env,
     describe_path,
     load_wrapper_states,
@@ -32,7 +33,7 @@ SEED = 3
 def opened(creator=BatchedProcgen, count=4, limit=np.inf, **config):
     source = LocalSource(np.random.SeedSequence(SEED), limit)
     config = EnvConfig(**{"env_name": "starpilot", **config})
-    return build_env(creator, config, source, count, rollout=False), source
+    return build_env(EnvPlan(creator), config, source, count, rollout=False), source
 
 
 def at_random(inputs):

@@ -1,0 +1,51 @@
+"""Muon (Jordan et al., 2024): momentum, with each matrix's update made orthogonal.
+
+`torch.optim.Muon` takes no convolutions, and works in bf16, which a T4 and most CPUs lack.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, matrices: Iterable[Tensor], lr_scale: float, momentum: float) -> None:
+        super().__init__([{"params": matrices}], {"lr": 0.0})
+        self.lr_scale, self.momentum = lr_scale, momentum
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in (each for each in group["params"] if each.grad is not None):
+            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+            velocity.mul_(self.momentum).add_(weight.grad)
+            update = orthogonalised((weight.grad + self.momentum * velocity).flatten(1))  # Nesterov
+            # As large as Adam's usual update, whatever the matrix's shape (Liu et al., 2025).
+            rate = group["lr"] * self.lr_scale * 0.2 * math.sqrt(max(update.shape))
+            weight.sub_(update.reshape(weight.shape), alpha=rate)
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with singular values near 1, by five Newton-Schulz steps."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    x = matrix / (matrix.norm() + 1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.7750 * gram) @ x
+    return x
+
+
+def trunk_matrices(model: nn.Module, num_actions: int) -> list[Tensor]:
+    """The weights of the dense, convolutional and recurrent layers, but for the heads'."""
+    return [
+        weight
+        for layer in model.modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d | nn.RNNCellBase | nn.RNNBase)
+        if not (isinstance(layer, nn.Linear) and layer.out_features in (1, num_actions))
+        for weight in layer.parameters(recurse=False)
+        if weight.dim() > 1
+    ]

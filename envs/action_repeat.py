@@ -1,0 +1,35 @@
+"""Decide less often. Limits, schedules and curves still count every step of the engine."""
+
+import numpy as np
+from pydantic import PositiveInt
+
+from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.sampling.batched import (
+    Actions,
+    BatchedEnv,
+    BatchedWrapper,
+    Transition,
+)
+
+
+class ActionRepeat(BatchedWrapper):
+    """Takes each action `times` times, and sums the rewards.
+
+    The engine steps all its games together. So one whose episode ends midway idles through the
+    rest, in its next episode. Those steps count, and their rewards go to no action.
+    """
+
+    def __init__(self, env: BatchedEnv, times: PositiveInt = 2) -> None:
+        super().__init__(env)
+        self.times = times
+
+    def step(self, actions: Actions) -> Transition:
+        total, ended = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
+        for _ in range(self.times):
+            observations, rewards, ends = self.env.step(np.where(ended, self.idle_action, actions))
+            total += np.where(ended, 0, rewards)
+            ended |= ends
+        return observations, total, ended
+
+
+register_wrapper("action_repeat", ActionRepeat)

@@ -1,0 +1,24 @@
+"""Shrink large rewards, but keep their order, which clipping loses."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.sampling.batched import (
+    Ends,
+    Observations,
+    Rewards,
+    RewardShaping,
+)
+
+
+class LogRewards(RewardShaping):
+    """sign(r) log(1 + |r|)."""
+
+    def shape(self, observations: Observations, rewards: Rewards, ends: Ends) -> NDArray[Any]:
+        return np.sign(rewards) * np.log1p(np.abs(rewards))
+
+
+register_wrapper("log_rewards", LogRewards)

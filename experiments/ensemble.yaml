@@ -1,0 +1,17 @@
+# Two networks that learn as one. Their three best checkpoints then play as one.
+ensemble:
+  run: BatchedPPO
+  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  rollout:
+    checkpoint: best
+    ensemble: 3
+    temperature: 0.5
+  config:
+    env_config:
+      env_name: coinrun
+    model:
+      custom_model: impala_ensemble
+      custom_model_config:
+        members:
+          - {channels: [16, 32, 32]}
+          - {channels: [16, 32, 32, 32], norm: group}

@@ -1,0 +1,18 @@
+# Muon on the trunk, a pooled last layer, and many small updates.
+muon:
+  run: BatchedPPO
+  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  checkpoint_freq: 8
+  config:
+    env_config:
+      env_name: coinrun
+    model:
+      custom_model_config:
+        average_pool: 2
+    optimizer: muon
+    rollout_fragment_length: 32
+    num_epochs: 2
+    minibatch_size: 256
+    gamma: 0.99
+    lambda: 0.9
+    vf_clip_param: null

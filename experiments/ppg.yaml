@@ -1,0 +1,22 @@
+# Phasic Policy Gradient, after the entry that won 2020's sample-efficiency track.
+ppg:
+  run: BatchedPPG
+  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  config:
+    env_config:
+      env_name: coinrun
+    wrappers:
+      - reduce_actions
+      - unchanged_penalty
+      - frame_stack: {frames: 2}
+    model:
+      custom_model_config:
+        channels: [32, 48, 64]
+        previous_action: true
+    num_envs_per_env_runner: 256
+    rollout_fragment_length: 64
+    gamma: 0.995
+    aux_interval: 32              # A replay of 524,288 steps, in at most 6.3 GiB.
+    aux_epochs: 2
+    aux_augmentations:
+      - shift: {pixels: 4}

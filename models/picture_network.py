@@ -1,0 +1,71 @@
+"""What the shipped networks share: all that follows their convolutions."""
+
+from typing import Any
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from models.inputs import Inputs
+from models.lstm import LSTM
+from procgen_kit.experiment.options import Options
+
+
+class HeadOptions(Options):
+    average_pool: PositiveInt | None = None  # Pool the last picture down to this side.
+    hidden_size: PositiveInt = 256  # The dense layer that both heads share.
+    dropout: float = Field(
+        default=0.0, ge=0, lt=1
+    )  # The share of that layer dropped, in learning only.
+    previous_action: bool = False  # Give it to that layer too.
+    lstm_size: PositiveInt | None = None  # A memory, which the heads read beside that layer.
+
+
+class PictureNetwork(nn.Module):
+    """`stages`, a ReLU, a dense layer, perhaps a memory, and a head each for policy and value."""
+
+    def __init__(
+        self, inputs: Inputs, stages: nn.Module, num_actions: int, options: HeadOptions
+    ) -> None:
+        super().__init__()
+        self.inputs, self.stages, self.options = inputs, stages, options
+        with torch.no_grad():
+            size = self.eval().features(torch.zeros(1, *inputs.picture_shape)).shape[1]
+        size += inputs.vector_size + num_actions * options.previous_action
+        self.hidden = nn.Linear(size, options.hidden_size)
+        self.lstm = LSTM(options.hidden_size, options.lstm_size) if options.lstm_size else None
+        self.state_size = self.lstm.state_size if self.lstm else 0
+        size = options.hidden_size + (options.lstm_size or 0)
+        self.policy_head, self.value_head = nn.Linear(size, num_actions), nn.Linear(size, 1)
+
+        for layer in self.train().modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)  # Glorot's, TensorFlow's default.
+                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+        nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # Start with no preference.
+
+    def features(self, picture: Tensor) -> Tensor:
+        x = self.stages(picture).relu()
+        if self.options.average_pool:
+            x = functional.adaptive_avg_pool2d(x, self.options.average_pool)
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+    def forward(
+        self,
+        observations: Any,
+        prev_actions: Any = None,
+        episode_starts: Any = None,
+        state: Any = None,
+    ) -> tuple[Tensor, ...]:
+        """Logits [B, A], values [B] and, with a memory, its next state."""
+        picture, vectors = self.inputs(observations)
+        if self.options.previous_action:
+            vectors.append(functional.one_hot(prev_actions.long(), self.policy_head.out_features))
+        x = self.hidden(torch.cat([self.features(picture), *vectors], dim=1)).relu()
+        x = functional.dropout(x, self.options.dropout, self.training)
+        if not self.lstm:
+            return self.policy_head(x), self.value_head(x)[:, 0]
+        remembered, state = self.lstm(x, state, episode_starts)
+        x = torch.cat([x, remembered], dim=1)
+        return self.policy_head(x), self.value_head(x)[:, 0], state

@@ -1,0 +1,98 @@
+"""Plugins that an experiment lists, each with its options: `[grey, frame_stack: {frames: 4}]`.
+
+A listed plugin's options are its parameters after the first. Their annotations check them.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+from pydantic import BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, create_model
+
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
+from procgen_kit.experiment.options import Options
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.scan import Kind
+
+GIVEN_BY_KIT = "env_config"
+"""A wrapper's parameter of this name is no option: it gets what the env's creator got."""
+
+
+class Entry(NamedTuple):
+    name: str
+    options: dict[str, Any]
+
+
+def _entry(given: Any) -> Entry:
+    match list(given.items()) if isinstance(given, dict) else given:
+        case str(name):
+            return Entry(name, {})
+        case [(str(name), dict() | None as options)]:
+            return Entry(name, options or {})
+    raise ValueError(
+        f"{given!r:.60} is no entry for this list. Write `- name`, or `- name: {{option: value}}`."
+    )
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else () if given is None else given
+
+
+_Entry = Annotated[
+    Entry, PlainValidator(_entry), PlainSerializer(lambda entry: {entry.name: entry.options})
+]
+Wrappers = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), Kind.WRAPPER]
+Augmentations = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), Kind.AUGMENTATION]
+RewardTransforms = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), Kind.REWARD_TRANSFORM]
+
+
+def checked(entries: Iterable[Entry], kind: Kind, place: Document, catalogue: Catalogue) -> Any:
+    """As plain data, with each name as its plugin spells it, and the defaults filled in."""
+    data = []
+    for i, (given, options) in enumerate(entries):
+        own = place.section(str(i), given)
+        try:
+            name = catalogue.resolve(kind, given)
+        except InputError as problem:
+            raise InputError(f"{own.origin}: {problem}") from None
+        found = Document(options, own.origin, own.places).read_as(
+            _options_of(catalogue.load(kind, name))
+        )
+        odd = {k for k, v in found if k not in found.model_fields_set and not _is_plain(v)}
+        data.append({name: found.model_dump(mode="json", exclude=odd)})
+    return data
+
+
+def loaded(
+    entries: Iterable[Entry], kind: Kind, catalogue: Catalogue
+) -> list[functools.partial[Any]]:
+    """Each plugin, with its options bound."""
+    plugins = [(catalogue.load(kind, name), options) for name, options in entries]
+    return [
+        functools.partial(plugin, **dict(_options_of(plugin).model_validate(options)))
+        for plugin, options in plugins
+    ]
+
+
+@functools.cache
+def _options_of(plugin: Any) -> type[Options]:
+    function = plugin.__init__ if inspect.isclass(plugin) else plugin
+    try:
+        hints = get_type_hints(function, include_extras=True)
+    except (NameError, TypeError):  # An annotation that only a type checker can follow.
+        hints = {}
+    parameters = list(inspect.signature(plugin).parameters.values())[1:]
+    fields: dict[str, Any] = {
+        each.name: (hints.get(each.name, Any), ... if each.default is each.empty else each.default)
+        for each in parameters
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name != GIVEN_BY_KIT
+    }
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    config = ConfigDict(arbitrary_types_allowed=True, extra="allow" if takes_any else "forbid")
+    return create_model("ListedOptions", __base__=Options, __cls_kwargs__=dict(config), **fields)
+
+
+def _is_plain(default: Any) -> bool:
+    return isinstance(default, bool | int | float | str | None)

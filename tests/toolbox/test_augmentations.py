@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+
+from algorithms.augmentations.colour_jitter import colour_jitter
+from algorithms.augmentations.cutout import cutout
+from algorithms.augmentations.random_convolution import random_convolution
+from algorithms.augmentations.scale import scale
+from algorithms.augmentations.shift import shift
+from procgen_kit.learning.augmenting import augmented
+from procgen_kit.plugins.catalogue import register_augmentation
+from procgen_kit.runs.metrics import read_metrics
+
+each = pytest.mark.parametrize("change", [shift, scale, colour_jitter, cutout, random_convolution])
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@each
+@pytest.mark.parametrize("colours", [1, 3])
+def test_each_picture_gets_its_own_draw_and_a_stack_s_frames_share_it(change, colours):
+    stack = torch.rand(1, colours, 32, 32).repeat(8, 2, 1, 1)
+    changed = change(stack)
+    assert torch.allclose(changed[:, :colours], changed[:, colours:], atol=1e-5)
+    assert changed.shape == stack.shape and len(changed.flatten(1).unique(dim=0)) > 4
+
+
+@each
+def test_nothing_leaves_the_device(change):
+    assert change(torch.empty(4, 6, 16, 16, device="meta")).is_meta
+
+
+def test_a_shift_reaches_every_offset_and_no_further():
+    dot = torch.zeros(500, 1, 9, 9)
+    dot[:, :, 4, 4] = 1
+    places = {tuple(each) for each in shift(dot, pixels=2).nonzero()[:, 2:].tolist()}
+    assert places == {(row, column) for row in range(2, 7) for column in range(2, 7)}
+
+
+def test_a_cutout_is_one_rectangle_within_its_size():
+    for hidden in cutout(torch.ones(50, 1, 16, 16), most=5, coloured=False)[:, 0] == 0:
+        height, width = hidden.any(1).sum(), hidden.any(0).sum()
+        assert 1 <= min(height, width) <= max(height, width) <= 5
+        assert hidden.sum() == height * width
+
+
+def test_with_no_strength_nothing_changes():
+    x = torch.rand(3, 3, 8, 8)
+    for same in (shift(x, 0), scale(x, 0), colour_jitter(x, 0, 0, 0, 0), random_convolution(x, 0)):
+        assert torch.allclose(same, x, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        Box(0, 255, (4, 5, 3), np.uint8),
+        Box(-255, 255, (2, 4, 5, 3), np.int16),
+        Box(0, 1, (4, 5, 1)),
+    ],
+)
+def test_observations_keep_their_type_range_and_layout(space):
+    given = {"picture": torch.from_numpy(np.stack([space.sample()] * 2)), "speed": torch.ones(2, 3)}
+    spaces = Dict({"picture": space, "speed": Box(0, 9, (3,))})
+    found = augmented(given, spaces, [lambda x: x.flip(-1)])
+    assert torch.equal(found["picture"], given["picture"].flip(-2))
+    assert found["picture"].dtype == given["picture"].dtype and found["speed"] is given["speed"]
+    assert (augmented(given, spaces, [lambda x: x + 2])["picture"] == space.high.max()).all()
+
+
+def test_plain_augmentation_changes_what_ppo_sees_and_drac_only_adds_a_loss(train):
+    register_augmentation("negative", lambda pictures: 1 - pictures)
+
+    def first_batch(*overrides):
+        run = train("stop.timesteps_total=64", "config.lr=0", *overrides).job.run
+        return read_metrics(run.path)[0]["learner"]
+
+    none, plain = first_batch(), first_batch("config.augmentations=[negative]")
+    drac = first_batch("config.augmentations=[negative]", "config.augmentation_mode=DrAC")
+    assert plain["vf_loss"] != none["vf_loss"] == drac["vf_loss"] and drac["drac_loss"] > 0
+    assert drac["total_loss"] == pytest.approx(none["total_loss"] + 0.1 * drac["drac_loss"], 1e-4)
+    assert drac["grad_gnorm"] != none["grad_gnorm"]

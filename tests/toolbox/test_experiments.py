@@ -1,0 +1,37 @@
+"""Every shipped experiment trains and rolls out, and every shipped plugin is in one."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from procgen_kit.plugins.scan import Kind, plugin_files, registrations
+from procgen_kit.runs.metrics import read_metrics
+
+FILES = sorted((Path(__file__).parents[2] / "experiments").glob("*.yaml"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", FILES, ids=lambda path: path.stem)
+def test_it_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
+    config = experiment_from(path=file).config
+    small = {"num_envs_per_env_runner": 2, "rollout_fragment_length": 8, "num_epochs": 1}
+    small |= {"aux_interval": 2, "num_cpus_for_main_process": 1}
+    overrides = [f"config.{key}={value}" for key, value in small.items() if hasattr(config, key)]
+    overrides += ["stop.timesteps_total=64", "config.env_config.env_name=starpilot"]
+    flags = ("--debug", "--seed=0", "--rollout", "--episodes=1")
+    status, printed = cli("train", "-f", file, *flags, *(f"--set={each}" for each in overrides))
+    assert status == 0 and "1 episodes: return" in printed, printed
+    assert "Note:" not in printed
+    (run,) = tmp_path.glob("outputs/*/*")
+    last = read_metrics(run)[-1]
+    assert last["timesteps_total"] == 64 and last["learner"].get("grad_gnorm", 1) > 0
+
+
+def test_every_shipped_plugin_is_used_by_an_experiment(root, experiment_from):
+    used = json.dumps([experiment_from(path=file).resolved() for file in FILES])
+    shipped = [found for path in plugin_files(root) for found in registrations(path)]
+    unused = [
+        name for kind, name, _ in shipped if kind is not Kind.CALLBACKS and f'"{name}"' not in used
+    ]
+    assert len(shipped) > 20 and unused == []

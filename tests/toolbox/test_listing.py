@@ -1,0 +1,178 @@
+"""Wrappers and other plugins, as an experiment lists them."""
+
+from contextlib import closing
+
+import gym
+import gymnasium
+import numpy as np
+import pytest
+
+from evaluator.documents.errors import Failure, InputError
+from evaluator.games.engine import LocalSource
+from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.sampling.building import EnvPlan, build_env, describe_path
+
+
+class Signed(gym.Wrapper):
+    """As written in 2020."""
+
+    def __init__(self, env, centre=128):
+        super().__init__(env)
+        assert isinstance(env.observation_space, gym.spaces.Box)
+        self.centre, shape = centre, env.observation_space.shape
+        self.observation_space = gym.spaces.Box(-255, 255, shape, np.int16)
+
+    def reset(self):
+        return self.env.reset().astype(np.int16) - self.centre
+
+    def step(self, action):
+        frame, reward, done, info = self.env.step(action)
+        return frame.astype(np.int16) - self.centre, reward, done, info
+
+
+class Floats(gym.ObservationWrapper):
+    """For gym 0.26, whose steps have five values."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gym.spaces.Box(0, 1, env.observation_space.shape, np.float32)
+
+    def observation(self, frame):
+        return frame / 255
+
+
+class WithExtras(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        spaces = gymnasium.spaces
+        parts = {"mean": spaces.Box(0, 255, (3,)), "dark": spaces.Discrete(2)}
+        self.observation_space = spaces.Dict({"frame": env.observation_space, **parts})
+
+    def observation(self, frame):
+        mean = frame.mean((0, 1), np.float32)
+        return {"frame": frame, "mean": mean, "dark": int(mean.mean() < 50)}
+
+
+class Forgetful(gymnasium.ObservationWrapper):
+    def observation(self, frame):
+        return frame[:32]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _plugins():
+    for wrapper in (Signed, Floats, WithExtras, Forgetful):
+        register_wrapper(wrapper.__name__, wrapper)
+
+
+@pytest.fixture
+def played(experiment_from, catalogue):
+    """The observations, rewards and ends of 150 steps, and the path that the log would name."""
+
+    def play(wrappers, rollout=False):
+        experiment = experiment_from(f"config.wrappers={wrappers}")
+        config = experiment.config.env_config.model_copy(update={"num_levels": 1})
+        with closing(LocalSource(np.random.SeedSequence(0))) as source:
+            env = build_env(EnvPlan.of(experiment, catalogue), config, source, 2, rollout)
+            env.reset()
+            actions = np.random.default_rng(0).integers(13, size=(150, 2))
+            steps = [np.array(each) for each in zip(*map(env.step, actions), strict=True)]
+        assert steps[2].any()
+        return *steps, describe_path(env, experiment.config)
+
+    return play
+
+
+def test_one_env_wrappers_go_anywhere_among_batched_ones(played):
+    frames, rewards, ends, path = played("[grey_scale, frame_stack, time_bonus]")
+    mixed = played("[grey_scale, signed: {centre: 100}, frame_stack, floats, time_bonus]")
+    assert np.allclose(mixed[0], (frames - 100.0) / 255)
+    assert np.allclose(mixed[1], rewards) and (mixed[2] == ends).all()
+    assert "batched path" in path and "slower path" in mixed[3]
+
+
+def test_gymnasium_s_own_wrappers_are_there_by_their_full_names(played):
+    own = played("[gymnasium.wrappers.FrameStackObservation: {stack_size: 3}]")[0]
+    ours = played("[frame_stack: {frames: 3}]")[0]
+    assert (np.concatenate(np.moveaxis(own, 2, 0), axis=-1) == ours).all()
+
+
+def test_reward_shaping_is_off_in_rollout(played):
+    shaping = (
+        "[scale_rewards, log_rewards, death_penalty, time_bonus, unchanged_penalty, curiosity]"
+    )
+    raw = played("[]")[1]
+    assert (played(shaping, rollout=True)[1] == raw).all() and (played(shaping)[1] != raw).any()
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    ["signed", "floats", "withextras", "gymnasium.wrappers.FrameStackObservation: {stack_size: 2}"],
+)
+def test_the_shipped_network_learns_from_any_kind_of_observation(train, cli, wrapper):
+    algorithm = train(
+        *("run=BatchedPPG", "config.aux_interval=2", "config.aux_epochs=1"),
+        *(f"config.wrappers=[{wrapper}]", "config.augmentations=[shift, colour_jitter]"),
+    )
+    last = read_metrics(algorithm.job.run.path)[-1]["learner"]
+    assert last["grad_gnorm"] > 0 and last["aux_vf_loss_before"] > 0
+    assert cli("rollout", algorithm.job.run.path, "--episodes=1")[0] == 0
+
+
+def test_returns_stay_raw_and_steps_stay_the_engine_s(train):
+    algorithm = train(
+        "config.wrappers=[action_repeat: {times: 3}, time_bonus: {bonus: 0.37}, curiosity]",
+        *("stop.timesteps_total=800", "config.lr_schedule=[[0, 0], [1000, 1e-3]]"),
+    )
+    rows = read_metrics(algorithm.job.run.path)
+    assert [row["timesteps_total"] for row in rows] == [192, 384, 576, 768]
+    assert rows[-1]["learner"]["cur_lr"] == pytest.approx(576e-6)
+    assert {episode.raw_return % 1 for episode in algorithm.tally.recent} == {0}
+    saved = Checkpoint.open(algorithm.job.run.checkpoints()[-1]).state()["wrappers"]["Curiosity"]
+    assert 200 < saved[0]["counts"].sum() <= 256
+
+
+@pytest.mark.parametrize(
+    ("entry", "line", "said"),
+    [
+        ("frame_stak", 19, "no wrapper named 'frame_stak'. Did you mean 'frame_stack'?"),
+        ("frame_stack:\n          frame: 4", 20, "unknown key 'frame'. Did you mean 'frames'?"),
+        ("frame_stack: {frames: 0}", 19, "frames should be greater than 0"),
+        ("frame_stack:\n        frames: 4", 19, "Write `- name`, or `- name: {option: value}`"),
+        ("gymnasium.wrappers.ResizeObservation", 19, "shape is missing"),
+        ("os.system: {command: x}", 19, "no wrapper named 'os.system'"),
+    ],
+)
+def test_a_mistake_in_a_list_is_refused_with_its_line(tiny, experiment_from, entry, line, said):
+    tiny.write_text(f"{tiny.read_text()}    wrappers:\n      - grey_scale\n      - {entry}\n")
+    with pytest.raises(InputError) as refusal:
+        experiment_from()
+    assert str(refusal.value).startswith(f"{tiny}:{line}: ") and said in str(refusal.value)
+
+
+def test_a_list_is_stored_with_its_defaults_and_set_by_place(experiment_from):
+    listed = "config.wrappers=[Grey_Scale, FRAME_STACK: {Skip: 2}]"
+    experiment = experiment_from(listed, "config.wrappers.1.frame_stack.frames=4e0")
+    expected = [{"grey_scale": {}}, {"frame_stack": {"frames": 4, "skip": 2}}]
+    assert experiment.resolved()["config"]["wrappers"] == expected
+    with pytest.raises(InputError, match="a list of 2, with no entry '2'"):
+        experiment_from(listed, "config.wrappers.2=curiosity")
+
+
+@pytest.mark.parametrize(
+    ("wrappers", "said"),
+    [
+        ("[withextras, frame_stack]", "List it before the wrapper that makes that"),
+        ("[forgetful]", r"shaped \(32, 64, 3\), but its observation_space says \(64, 64, 3\)"),
+    ],
+)
+def test_wrappers_that_do_not_fit_together_say_so(train, wrappers, said):
+    with pytest.raises(Failure, match=said):
+        train(f"config.wrappers={wrappers}")
+
+
+def test_a_run_keeps_its_wrappers_when_it_is_resumed(train, build):
+    train("config.wrappers=[frame_stack]")
+    with pytest.raises(InputError, match="--resume cannot apply"):
+        build("config.wrappers=[frame_difference]", resume=True)

@@ -1,0 +1,145 @@
+"""A recurrent model's state, through sampling, minibatches and rollout."""
+
+from typing import ClassVar
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from ray.rllib.models import ModelCatalog
+from ray.rllib.models.torch.recurrent_net import RecurrentNetwork
+from torch import nn
+
+from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.sampling.batched import BatchedWrapper
+
+LSTM = "config.model.custom_model_config.lstm_size=16"
+
+
+class Recall(BatchedWrapper):
+    """An episode shows one of two colours, then black, and on its fifth step asks which it was."""
+
+    answers: ClassVar[list[bool]] = []
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space, self.action_space = Box(0, 255, (2, 2, 2), np.uint8), Discrete(2)
+        self.rng = np.random.default_rng(0)
+        self.cues, self.ages = self.rng.integers(2, size=env.num_envs), np.zeros(env.num_envs, int)
+
+    def reset(self):
+        shades = 255 * np.eye(2, dtype=np.uint8)[self.cues] * (self.ages == 0)[:, None]
+        return np.tile(shades[:, None, None], (2, 2, 1))
+
+    def step(self, actions):
+        self.env.step(np.full_like(actions, self.env.idle_action))  # A maze, until it times out.
+        ends = self.ages == 4
+        right = ends & (actions == self.cues)
+        self.answers += right[ends].tolist()
+        self.ages = np.where(ends, 0, self.ages + 1)
+        self.cues = np.where(ends, self.rng.integers(2, size=self.num_envs), self.cues)
+        return self.reset(), right.astype(np.float32), ends
+
+
+class OwnGRU(RecurrentNetwork, nn.Module):
+    """In RLlib's own style, with a state that does not start at zero."""
+
+    def __init__(self, obs_space, action_space, num_outputs, model_config, name):
+        nn.Module.__init__(self)
+        RecurrentNetwork.__init__(self, obs_space, action_space, num_outputs, model_config, name)
+        self.gru, self.heads = nn.GRU(8, 8, batch_first=True), nn.Linear(8, num_outputs + 1)
+
+    def get_initial_state(self):
+        return [torch.ones(8)]
+
+    def forward_rnn(self, inputs, state, seq_lens):
+        x, state = self.gru(inputs.flatten(2) / 255, state[0][None])
+        self.out = self.heads(x)
+        return self.out[..., 1:], [state[0]]
+
+    def value_function(self):
+        return self.out[..., 0].flatten()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _plugins():
+    register_wrapper("recall", Recall)
+    ModelCatalog.register_custom_model("own_gru", OwnGRU)
+
+
+def share_right(train, cli, *overrides):
+    """In the rollout. Episodes of 5 steps straddle both sequences of 8 and batches of 16."""
+    algorithm = train(
+        *(
+            "config.wrappers=[recall]",
+            "config.model.max_seq_len=8",
+            "config.lr=3e-3",
+            "checkpoint_freq=0",
+            "config.model.custom_model_config.channels=[16]",
+            "config.model.custom_model_config.blocks=0",
+            "config.vf_clip_param=null",
+            "config.num_epochs=4",
+        ),
+        *("config.num_envs_per_env_runner=16", "config.minibatch_size=128", "config.gamma=0.9"),
+        *("config.env_config.env_name=maze", "stop.timesteps_total=10240", *overrides),
+    )
+    Recall.answers.clear()
+    status, printed = cli("rollout", algorithm.job.run.path, "--episodes=2", "--seed=0")
+    assert status == 0, printed
+    return np.mean(Recall.answers)
+
+
+@pytest.mark.slow
+def test_a_recurrent_policy_solves_a_memory_task_that_the_plain_one_cannot(train, cli):
+    assert share_right(train, cli, LSTM) > 0.95
+    assert share_right(train, cli) < 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [["run=PPO", "config.kl_coeff=0"], ["config.num_env_runners=1"]])
+def test_so_it_does_under_rllib_s_own_ppo_and_with_a_runner(train, cli, how):
+    assert share_right(train, cli, LSTM, *how) > 0.95
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        [LSTM],
+        [LSTM, "config.micro_batch_size=5", "config.overlap_sampling=true"],
+        [
+            LSTM,
+            "config.rollout_fragment_length=14",
+            "config.model.custom_model_config.channels=[16]",
+        ],
+        [LSTM, "run=BatchedPPG", "config.aux_interval=2", "config.aux_lr=0"],
+        ["config.model={custom_model: own_gru}"],
+    ],
+)
+def test_learning_sees_the_logits_and_values_that_acting_saw(build, how):
+    algorithm = build("config.wrappers=[recall]", "config.lr=0", *how, "config.model.max_seq_len=8")
+    policy = algorithm.get_policy()
+    for _ in range(2):
+        algorithm.train()
+    assert read_metrics(algorithm.job.run.path)[-1]["learner"].get("aux_kl", 0) < 1e-6
+    batch, seen = policy.network.load(algorithm.sample()), 0
+    for steps in policy.network.minibatches(batch, 24, epochs=1):
+        logits, values = policy.network.evaluate(steps)
+        assert torch.allclose(logits, steps["action_dist_inputs"], atol=1e-5)
+        assert torch.allclose(values, steps["vf_preds"], atol=1e-5)
+        assert steps["sequence_length"] >= 7 and len(values) <= 24
+        seen += len(values)
+    assert seen == len(batch["actions"])
+
+
+def test_nothing_is_remembered_from_an_earlier_episode(build):
+    batch = build("config.wrappers=[recall]", LSTM).sample()
+    starts = batch["episode_starts"]
+    assert len(np.unique(batch["vf_preds"][starts].round(5))) == 2  # One for each colour.
+    assert batch["state"][starts].any()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_memory_learns_in_half_precision(train, precision):
+    how = ("config.wrappers=[recall]", LSTM, f"config.precision={precision}")
+    assert read_metrics(train(*how).job.run.path)[-1]["learner"]["grad_gnorm"] > 0

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box
+
+from models.impala_cnn_torch import Impala, ImpalaOptions
+from models.inputs import Inputs
+from procgen_kit.learning.network import rows
+from procgen_kit.sampling.sampler import Cursor
+
+OPTIONS = "config.model.custom_model_config"
+
+
+def impala(channels_in=3, **options):
+    torch.manual_seed(0)
+    return Impala(Box(0, 255, (64, 64, channels_in), np.uint8), 15, ImpalaOptions(**options))
+
+
+@pytest.mark.parametrize("run", ["BatchedPPO", "PPO"])
+def test_with_batch_norm_and_dropout_a_frame_is_acted_on_alike_alone_and_among_63_others(
+    train, run
+):
+    more = (f"{OPTIONS}.norm=batch", f"{OPTIONS}.dropout=0.5", "stop.timesteps_total=128")
+    algorithm = train(f"run={run}", "config.num_envs_per_env_runner=64", *more)
+    policy, rng = algorithm.get_policy(), np.random.default_rng(0)
+    inputs = {
+        "obs": rng.integers(256, size=(64, 64, 64, 3), dtype=np.uint8),
+        "episode_starts": np.zeros(64, bool),
+        "prev_actions": np.zeros(64, np.int64),
+    }
+    assert policy.model.training  # As the update left it.
+    together, alone = policy.act(inputs)[0][:1], policy.act(rows(inputs, slice(1)))[0]
+    assert torch.allclose(alone, together, atol=1e-6)
+    policy.model.train()
+    assert not torch.allclose(policy.network(policy.network.load(inputs))[0][:1], alone, atol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [(32, 64, 64, 64, 64), (32, 64, 128, 128, 128), (4,) * 8])
+def test_impala_takes_any_widths_depth_and_input_channels(channels):
+    logits, values = impala(7, channels=channels)(torch.zeros(2, 64, 64, 7, dtype=torch.uint8))
+    assert (logits.shape, values.shape) == ((2, 15), (2,))
+
+
+def test_fixup_starts_every_block_as_the_identity_with_a_smaller_first_layer():
+    plain, fixed, x = impala(blocks=3), impala(blocks=3, fixup=True), torch.randn(1, 16, 8, 8)
+    assert torch.equal(fixed.stages[0].blocks(x), x)
+    first = [model.stages[2].blocks[2].first.weight for model in (plain, fixed)]
+    assert torch.allclose(first[0] / 3, first[1])  # Nine blocks.
+
+
+def test_average_pooling_shrinks_the_dense_layer():
+    assert [impala(average_pool=n).hidden.in_features for n in (None, 2, 1)] == [2048, 128, 32]
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_the_previous_action_matters_only_if_asked_for(build, given):
+    algorithm = build(f"{OPTIONS}.previous_action={given}")
+    inputs, act = Cursor(algorithm.env).inputs, algorithm.get_policy().act
+    other = inputs | {"prev_actions": inputs["prev_actions"] + 1}
+    assert torch.equal(act(inputs)[1], act(other)[1]) != given
+
+
+@pytest.mark.parametrize(("high", "kind"), [(255, np.uint8), (1, np.float32), (255, np.int16)])
+def test_a_picture_is_scaled_by_its_own_range(high, kind):
+    space = Box(0, high, (2, 8, 8, 3), kind)
+    picture, _ = Inputs(space)(torch.from_numpy(space.high[None]))
+    assert torch.equal(picture, torch.ones(1, 6, 8, 8))

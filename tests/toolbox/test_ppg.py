@@ -1,0 +1,108 @@
+"""PPG, its replay, and Muon."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from algorithms.frame_store import FrameStore
+from algorithms.muon import Muon, orthogonalised
+from evaluator.documents.errors import InputError
+from procgen_kit.runs.metrics import read_metrics
+
+PPG = ("run=BatchedPPG", "config.aux_interval=2", "config.aux_minibatch_size=32")
+shapes = st.sampled_from([(5,), (5, 3), (5, 2, 4, 6), (5, 2, 3, 4, 1)])
+
+
+def learnt(algorithm):
+    return [row["learner"] for row in read_metrics(algorithm.job.run.path)]
+
+
+@given(arrays(st.sampled_from([np.uint8, np.int16]), shapes))
+def test_the_store_gives_back_what_it_was_given(observations):
+    store = FrameStore()
+    numbers = torch.from_numpy(store.add(observations))
+    assert np.array_equal(store.get(numbers.flip(0)).numpy(), observations[::-1])
+
+
+@pytest.mark.parametrize(("wrappers", "colours"), [("", 3), ("grey_scale, ", 1)])
+def test_the_replay_keeps_each_stacked_frame_once_as_bytes(train, wrappers, colours):
+    stack = f"config.wrappers=[{wrappers}frame_stack: {{frames: 4, skip: 2}}]"
+    replay = train(*PPG, stack, "config.aux_interval=9").get_policy().replay
+    assert 0.5 < replay.nbytes / (256 * 64 * 64 * colours) < 1.06
+    steps = replay.with_observations(replay.table())
+    assert (steps["obs"].shape, steps["obs"].dtype) == ((256, 64, 64, 4 * colours), torch.uint8)
+
+
+def test_a_full_replay_brings_the_auxiliary_phase_forward(train):
+    rows = learnt(train(*PPG, "config.aux_interval=9", "config.replay_gib=0.002"))
+    assert [row.get("aux_batches") for row in rows] == [None, 2, None, 2]
+    assert max(row["replay_gib"] for row in rows) < 0.002
+
+
+def test_the_auxiliary_phase_fits_the_value_and_its_penalty_holds_the_policy(train):
+    def phase(weight):
+        more = ("config.aux_lr=3e-3", f"config.aux_kl_coeff={weight}", "config.lr=3e-2")
+        return learnt(
+            train(*PPG, *more, "config.wrappers=[time_bonus]", "stop.timesteps_total=128")
+        )[1]
+
+    held, free = phase(10), phase(0)
+    assert held["aux_vf_loss_after"] < 0.8 * held["aux_vf_loss_before"]
+    assert held["aux_kl"] < min(0.01, free["aux_kl"] / 2)
+
+
+@pytest.mark.parametrize("detached", [True, False])
+def test_in_the_policy_phase_the_value_trains_only_its_head(train, detached):
+    def trunk(weight):
+        more = (
+            f"config.vf_loss_coeff={weight}",
+            "config.grad_clip=null",
+            "stop.timesteps_total=64",
+        )
+        algorithm = train(*PPG, *more, f"config.detach_value_head={detached}")
+        return algorithm.get_policy().model.network.hidden.weight
+
+    assert torch.equal(trunk(0), trunk(1)) == detached
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    found = left.T @ orthogonalised(left * torch.logspace(0, -1.5, 8) @ right) @ right.T
+    assert torch.allclose(found, found.diag().diag(), atol=1e-3)
+    assert found.diag().min() > 0.65 and found.diag().max() < 1.25
+
+
+def test_muon_moves_a_convolution_as_torch_s_own_moves_it_flattened():
+    torch.manual_seed(0)
+    ours = torch.zeros(8, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    theirs = torch.zeros(8, 36)
+    muon = Muon([ours], lr_scale=2, momentum=0.9)
+    muon.param_groups[0]["lr"] = 0.5
+    reference = torch.optim.Muon([theirs], 1, 0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        ours.grad = torch.randn(ours.shape)
+        theirs.grad = ours.grad.flatten(1).clone()
+        muon.step()
+        reference.step()
+    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()  # Theirs rounds to bf16.
+
+
+@pytest.mark.parametrize("run", [("run=BatchedPPO",), PPG])
+def test_muon_takes_the_trunk_s_matrices_and_resumes_with_its_momentum(train, build, run):
+    policy = train(*run, "config.optimizer=muon").get_policy()
+    adam, muon = (each.param_groups[0]["params"] for each in policy.optimizers)
+    names = {
+        weight: name.removeprefix("network.") for name, weight in policy.model.named_parameters()
+    }
+    assert [names[w] for w in adam if w.dim() > 1] == ["policy_head.weight", "value_head.weight"]
+    assert len(adam) + len(muon) == len(names) and all(w.dim() > 1 for w in muon)
+
+    resumed = build("stop.timesteps_total=512", resume=True).get_policy()
+    torch.testing.assert_close(resumed.state_dict(), policy.state_dict())
+    with pytest.raises(InputError, match="--resume cannot apply"):
+        build("config.optimizer=adam", resume=True)
