@@ -2,8 +2,8 @@
 
     .venv/bin/python benchmarks/wrappers.py [--batches 4] [--set config.rollout_fragment_length=32]
 
-It trains the baseline with the wrappers and without, a batch of each in turn. The wrappers' own time
-is clocked, above them less beneath them, and set against the whole batch without them: so the
+It trains the baseline with the wrappers and without, a batch of each in turn. Their own time is
+clocked, above them less beneath them, and set against the whole batch without them: so the
 network's wider input counts on neither side. Exits with 1 above 5%.
 """
 
@@ -80,7 +80,7 @@ def main() -> int:
                 shares.append(own / without)
                 print(
                     f"A step: {without / steps * 1e6:,.0f} µs with no wrappers; "
-                    f"{whole / steps * 1e6:,.0f} with them, of which {own / steps * 1e6:.0f} in them"
+                    f"{whole / steps * 1e6:,.0f} with them, {own / steps * 1e6:.0f} of it in them"
                 )
     share = sum(shares) / len(shares)
     print(
