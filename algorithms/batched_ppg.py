@@ -15,6 +15,7 @@ from ray.tune.registry import register_trainable
 from torch import Tensor
 
 from algorithms.batched_ppo import PPOPolicy, PPOSettings
+from algorithms.heads import heads
 from algorithms.replay import Replay
 from procgen_kit.experiment.listed import Augmentations
 from procgen_kit.experiment.settings import Schedule
@@ -46,6 +47,14 @@ class PPGPolicy(PPOPolicy):
     def optimizer(self) -> list[torch.optim.Optimizer]:
         """Each phase has its own, since their gradients have little in common."""
         self.replay = Replay()  # Too large for checkpoints: a resumed run begins a new phase.
+        self.value_heads = [
+            layer for layer in heads(self.model, self.action_space.n) if layer.out_features == 1
+        ]
+        if self.settings.detach_value_head and not self.value_heads:
+            raise ValueError(
+                "detach_value_head needs the value to come from an nn.Linear with one output. "
+                "Give your model one, or set detach_value_head: false."
+            )
         self.aux_augment = self.augmenter(self.settings.aux_augmentations)
         self.aux_optimizers = self.new_optimizers()
         return super().optimizer() + self.aux_optimizers
@@ -67,16 +76,9 @@ class PPGPolicy(PPOPolicy):
 
     @contextmanager
     def value_detached(self) -> Iterator[None]:
-        heads = [m for name, m in self.model.named_modules() if name.endswith("value_head")]
         with ExitStack() as stack:
-            if self.settings.detach_value_head:
-                if not heads:
-                    raise ValueError(
-                        "detach_value_head needs a layer named value_head. "
-                        "Rename your model's, or set detach_value_head: false."
-                    )
-                for head in heads:
-                    stack.enter_context(head.register_forward_pre_hook(lambda _, x: x[0].detach()))
+            for head in self.value_heads if self.settings.detach_value_head else ():
+                stack.enter_context(head.register_forward_pre_hook(lambda _, x: x[0].detach()))
             yield
 
     def auxiliary_phase(self) -> dict[str, Any]:

@@ -4,15 +4,16 @@ To make your own algorithm, copy this file and change the name in its last line.
 docs/performance.md has its measured learning curve and speed.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.tune.registry import register_trainable
 from torch import Tensor
 
-from algorithms.muon import Muon, trunk_matrices
+from algorithms.heads import trunk_matrices
+from algorithms.muon import Muon
 from procgen_kit.experiment.listed import Augmentations
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, Fraction, Schedule
 from procgen_kit.learning import losses
@@ -48,6 +49,14 @@ class PPOSettings(AlgorithmSettings):
     drac_coeff: NonNegativeFloat = 0.1  # The weight of DrAC's consistency loss.
     normalize_rewards: bool = True  # Divide by the deviation of the discounted return,
     clip_rewards: PositiveFloat | None = 10.0  # and then clip.
+
+    @model_validator(mode="after")
+    def _drac_has_work(self) -> Self:
+        if self.augmentation_mode == "drac" and not self.augmentations:
+            raise ValueError(
+                "augmentation_mode is drac, but no augmentations are listed. Add some."
+            )
+        return self
 
 
 class PPOPolicy(BatchedPolicy):
@@ -111,9 +120,11 @@ class PPOPolicy(BatchedPolicy):
     def losses(self, steps: Columns) -> dict[str, Tensor]:
         """One value a step for each name. `total_loss` is minimised, and all are logged."""
         s = self.settings
-        drac = bool(s.augmentations) and s.augmentation_mode == "drac"
+        drac = s.augmentation_mode == "drac"
         augmented = steps | {"obs": self.augment(steps["obs"])}
-        logits, values = self.network(steps if drac else augmented)
+        # DrAC's second pass draws the same dropout, or the two would differ by that alone.
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], drac):
+            logits, values = self.network(steps if drac else augmented)
         old_logits, actions = steps["action_dist_inputs"], steps["actions"]
 
         old_log_probabilities = losses.log_probability(old_logits, actions)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 class Muon(torch.optim.Optimizer):
@@ -37,15 +37,3 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         gram = x @ x.T
         x = 3.4445 * x + (2.0315 * gram @ gram - 4.7750 * gram) @ x
     return x
-
-
-def trunk_matrices(model: nn.Module, num_actions: int) -> list[Tensor]:
-    """The weights of the dense, convolutional and recurrent layers, but for the heads'."""
-    return [
-        weight
-        for layer in model.modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d | nn.RNNCellBase | nn.RNNBase)
-        if not (isinstance(layer, nn.Linear) and layer.out_features in (1, num_actions))
-        for weight in layer.parameters(recurse=False)
-        if weight.dim() > 1
-    ]

@@ -21,12 +21,17 @@ class ActionRepeat(BatchedWrapper):
 
     def __init__(self, env: BatchedEnv, times: PositiveInt = 2) -> None:
         super().__init__(env)
-        self.times = times
+        if env.idle_action is None:
+            raise ValueError(
+                "a wrapper has renumbered the actions, so none is known to do nothing. "
+                "List action_repeat before it, or give it an idle_action."
+            )
+        self.times, self.idle = times, env.idle_action
 
     def step(self, actions: Actions) -> Transition:
         total, ended = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
         for _ in range(self.times):
-            observations, rewards, ends = self.env.step(np.where(ended, self.idle_action, actions))
+            observations, rewards, ends = self.env.step(np.where(ended, self.idle, actions))
             total += np.where(ended, 0, rewards)
             ended |= ends
         return observations, total, ended

@@ -14,3 +14,4 @@ impala-wide:
         norm: batch
         dropout: 0.1
     minibatch_size: 1024          # With batch norm, a minibatch goes through the network whole.
+    vf_clip_param: null           # Norm and dropout alone move a value further than 0.2.

@@ -24,7 +24,7 @@ class EnsembleOptions(Options):
         return members
 
 
-class Ensemble(nn.ModuleList):
+class Members(nn.ModuleList):
     def forward(self, observations: Any, prev_actions: Tensor) -> tuple[Tensor, Tensor]:
         logits, values = zip(*(member(observations, prev_actions) for member in self), strict=True)
         return torch.stack(logits).mean(0), torch.stack(values).mean(0)
@@ -34,7 +34,7 @@ class Ensemble(nn.ModuleList):
 class ImpalaEnsemble(ActorCritic):
     def build(self, observation_space: Space[Any], num_actions: int, **options: Any) -> nn.Module:
         members = EnsembleOptions(**options).members
-        return Ensemble(Impala(observation_space, num_actions, each) for each in members)
+        return Members(Impala(observation_space, num_actions, each) for each in members)
 
 
 ModelCatalog.register_custom_model("impala_ensemble", ImpalaEnsemble)

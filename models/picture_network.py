@@ -15,9 +15,7 @@ from procgen_kit.experiment.options import Options
 class HeadOptions(Options):
     average_pool: PositiveInt | None = None  # Pool the last picture down to this side.
     hidden_size: PositiveInt = 256  # The dense layer that both heads share.
-    dropout: float = Field(
-        default=0.0, ge=0, lt=1
-    )  # The share of that layer dropped, in learning only.
+    dropout: float = Field(default=0.0, ge=0, lt=1)  # Of that layer, in learning only.
     previous_action: bool = False  # Give it to that layer too.
     lstm_size: PositiveInt | None = None  # A memory, which the heads read beside that layer.
 

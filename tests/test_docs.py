@@ -26,7 +26,7 @@ def with_examples(submission, root):
     "env",
     [
         "less_sky",
-        pytest.param("death_penalty", marks=pytest.mark.slow),
+        pytest.param("costly_end", marks=pytest.mark.slow),
         pytest.param("grey", marks=pytest.mark.slow),
     ],
 )

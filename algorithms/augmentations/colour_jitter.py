@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from algorithms.augmentations.frames import by_frame
 from procgen_kit.experiment.settings import Fraction
 from procgen_kit.plugins.catalogue import register_augmentation
 
@@ -13,15 +14,15 @@ def colour_jitter(
     contrast: Fraction = 0.2,
     saturation: Fraction = 0.2,
     tint: Fraction = 0.1,
+    grey: bool = False,
 ) -> Tensor:
-    """Each is scaled by up to 1 ± its option. Channels are taken as RGB if they come in threes."""
-    colours = 1 if pictures.shape[1] % 3 else 3
-    x = pictures.unflatten(1, (-1, colours))  # [B, frames, colours, H, W]
+    """Each is scaled by up to 1 ± its option."""
+    x = by_frame(pictures, grey)
 
     def factor(most: float, count: int = 1) -> Tensor:
         return x.new_empty(len(x), 1, count, 1, 1).uniform_(1 - most, 1 + most)
 
-    x = x * (factor(brightness) * factor(tint, colours))
+    x = x * (factor(brightness) * factor(tint, x.shape[2]))
     x = torch.lerp(x.mean((1, 2, 3, 4), keepdim=True), x, factor(contrast))
     x = torch.lerp(x.mean(2, keepdim=True), x, factor(saturation))
     return x.flatten(1, 2)

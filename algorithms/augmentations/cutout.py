@@ -4,12 +4,15 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from algorithms.augmentations.frames import by_frame
 from procgen_kit.plugins.catalogue import register_augmentation
 
 
-def cutout(pictures: Tensor, most: PositiveInt = 22, coloured: bool = True) -> Tensor:
+def cutout(
+    pictures: Tensor, most: PositiveInt = 22, coloured: bool = True, grey: bool = False
+) -> Tensor:
     """Each side is from 1 to `most` pixels. It is filled with one random colour, or with zeros."""
-    count, channels, height, width = pictures.shape
+    count, _, height, width = pictures.shape
     device = pictures.device
 
     def span(side: int) -> Tensor:
@@ -19,8 +22,8 @@ def cutout(pictures: Tensor, most: PositiveInt = 22, coloured: bool = True) -> T
         return (start <= places) & (places < start + length)
 
     hidden = span(height)[:, None, :, None] & span(width)[:, None, None, :]
-    colours = 1 if channels % 3 else 3
-    fill = torch.rand(count, colours, 1, 1, device=device).repeat(1, channels // colours, 1, 1)
+    frames, colours = by_frame(pictures, grey).shape[1:3]
+    fill = torch.rand(count, colours, 1, 1, device=device).repeat(1, frames, 1, 1)
     return torch.where(hidden, fill * coloured, pictures)
 
 

@@ -130,7 +130,7 @@ def play(
 ) -> None:
     """Each path is a checkpoint's file, or a folder whose run chooses its own."""
     found = [_checkpoints_at(shown(path), overrides) for path in paths]
-    checkpoints = [checkpoint for some, _ in found for checkpoint in some]
+    checkpoints = list({each.path.resolve(): each for some, _ in found for each in some}.values())
     for verb, each in zip(chain(["Playing"], repeat("   with")), checkpoints, strict=False):
         print(f"{verb} {shown(each.path)}, trained for {each.steps:,} steps", flush=True)
     temperature = found[0][1].temperature if options.temperature is None else options.temperature
@@ -156,6 +156,13 @@ def _checkpoints_at(path: Path, overrides: list[str]) -> tuple[list[Checkpoint],
     document = with_overrides(Document(latest.experiment, str(latest.path)), overrides)
     how = document.section("rollout").read_as(RolloutSettings)
     if path.is_file():
+        if any(
+            each.lower().startswith(("rollout.checkpoint", "rollout.ensemble"))
+            for each in overrides
+        ):
+            raise InputError(
+                f"{path}: this is one checkpoint. To choose among a run's, name its folder."
+            )
         return [latest], how
     window = latest.experiment["config"]["metrics_num_episodes_for_smoothing"]
     return [Checkpoint.open(each) for each in chosen(latest.path, window, how)], how

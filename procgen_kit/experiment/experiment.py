@@ -121,12 +121,6 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
             f"{document.where('stop', 'timesteps_total')}: timesteps_total is {limit}, "
             f"but {envs} games step together. Raise it to {envs} or more."
         )
-    keep, wanted = outline.keep_checkpoints_num, outline.rollout.ensemble
-    if keep and keep < wanted:
-        raise InputError(
-            f"{document.where('rollout', 'ensemble')}: the ensemble is of {wanted} checkpoints, "
-            f"but keep_checkpoints_num is {keep}. Raise that to {wanted}."
-        )
     return Experiment(
         name,
         outline.run,

@@ -32,7 +32,8 @@ def _entry(given: Any) -> Entry:
         case [(str(name), dict() | None as options)]:
             return Entry(name, options or {})
     raise ValueError(
-        f"{given!r:.60} is no entry for this list. Write `- name`, or `- name: {{option: value}}`."
+        f"{given!r:.60} is no entry for this list. Write `- name`, or `- name: {{option: value}}`. "
+        "Options on lines of their own are indented further than the name."
     )
 
 

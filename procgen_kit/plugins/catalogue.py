@@ -69,6 +69,11 @@ class Catalogue:
             return registered
         lines = [f"no {kind} named {name!r}. {suggestion(name, names)}"]
         lines += [
+            f"  It is the name of one of the {k}s."
+            for k in Kind
+            if name in self._found[k] and k is not kind
+        ]
+        lines += [
             f"  It may be in a file that fails to load: {each}" for each in dict.fromkeys(broken)
         ]
         raise InputError("\n".join(lines))

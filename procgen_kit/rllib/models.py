@@ -49,6 +49,11 @@ class ActorCritic(TorchModelV2, nn.Module):
             return None
         return [each.name for each in parameters[3:]]
 
+    @property
+    def resets_itself(self) -> bool:
+        """Whether the network is told where episodes start, and so can take whole sequences."""
+        return "episode_starts" in self._asks_for
+
     def get_initial_state(self) -> list[Tensor]:
         size = getattr(self.network, "state_size", 0)
         return [torch.zeros(size)] if size else []
@@ -93,7 +98,7 @@ def network_of(policy: Any) -> Network:
             return _call(model, inputs, [])[:2]
         length = columns.get("sequence_length", 1)
         state = columns["state"][::length]
-        if not isinstance(model, ActorCritic):
+        if not getattr(model, "resets_itself", False):
             return _step_by_step(model, inputs, state, initial)
         logits, values, (state,) = _call(model, inputs, [state])
         return logits, values, state
@@ -116,7 +121,7 @@ def _call(model: Any, inputs: Columns, state: list[Tensor]) -> tuple[Any, ...]:
 def _step_by_step(
     model: Any, inputs: Columns, state: Tensor, initial: list[Tensor]
 ) -> tuple[Tensor, ...]:
-    """RLlib's own recurrent models cannot reset within a sequence, so each step is one call."""
+    """For a model that cannot reset its state within a sequence, as RLlib's own cannot."""
     length, sizes = len(inputs["episode_starts"]) // len(state), [s.numel() for s in initial]
     fresh, outputs = torch.cat([each.flatten() for each in initial]).float(), []
     for t in range(length):

@@ -63,7 +63,7 @@ class Recorder:
         if not (path := self._run.checkpoint_path(steps)).exists():
             write_checkpoint(path, experiment.name, experiment.resolved(), steps, state())
         if keep := experiment.keep_checkpoints_num:
-            self._drop_all_but(keep)
+            self._drop_all_but(max(keep, experiment.rollout.ensemble))
         return time.monotonic() - began
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ class BatchedEnv(ABC):
     num_envs: int
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.spaces.Discrete[np.int64]
-    idle_action: int = 4
+    idle_action: int | None = 4
     """The action that does nothing. A wrapper that renumbers the actions sets its own."""
 
     @abstractmethod
@@ -89,7 +89,12 @@ class RewardShaping(BatchedWrapper):
 
     def step(self, actions: Actions) -> Transition:
         observations, rewards, ends = self.env.step(actions)
-        return observations, self.shape(observations, rewards, ends).astype(np.float32), ends
+        shaped = np.asarray(self.shape(observations, rewards, ends), np.float32)
+        if shaped.shape != ends.shape:
+            raise InputError(
+                f"{type(self).__name__}.shape() should return one reward for each env."
+            )
+        return observations, shaped, ends
 
 
 def picture_space(env: BatchedEnv, dtype: type | None = None) -> gymnasium.spaces.Box:

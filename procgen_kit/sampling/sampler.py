@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -33,7 +34,7 @@ class Cursor:
             "episode_starts": np.ones(env.num_envs, bool),
             "prev_actions": np.zeros(env.num_envs, np.int64),
         }
-        _check_shape(self.inputs["obs"], env)
+        _check_space(self.inputs["obs"], env.observation_space)
 
     def remember(self, state: torch.Tensor, slots: Any = slice(None)) -> Columns:
         """Keep the `state` that `slots` have come to. Returns the inputs that led to it."""
@@ -54,12 +55,17 @@ class Cursor:
         return np.asarray(rewards, np.float32), ends
 
 
-def _check_shape(observations: Any, env: BatchedEnv) -> None:
-    said = env.observation_space.shape
-    if said and isinstance(observations, np.ndarray) and observations.shape[1:] != said:
+def _check_space(observations: Any, space: gymnasium.Space[Any]) -> None:
+    """Networks take their sizes and their scale from the space, so it must be true."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        for key, part in space.items():
+            _check_space(observations[key], part)
+        return
+    shape, kind = observations.shape[1:], observations.dtype
+    if shape != space.shape or (kind.kind == "f" and np.dtype(space.dtype).kind != "f"):
         raise InputError(
-            f"the env's observations are shaped {observations.shape[1:]}, but its "
-            f"observation_space says {said}. Set that in the wrapper that changes them."
+            f"the env's observations are {kind} shaped {shape}, but its observation_space says "
+            f"{space.dtype} shaped {space.shape}. Set that in the wrapper that changes them."
         )
 
 

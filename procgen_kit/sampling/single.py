@@ -9,7 +9,7 @@ import tree
 from numpy.typing import NDArray
 
 from evaluator.documents.errors import InputError
-from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS
+from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, RuleBroken
 from procgen_kit.sampling.batched import BatchedEnv, Observations, Transition
 from procgen_kit.sampling.opening import open_games
 
@@ -47,6 +47,7 @@ class OneEnv(gymnasium.Env[Any, int]):
         self.observation_space: Any = env.observation_space
         self.action_space = gymnasium.spaces.Discrete(int(env.action_space.n))
         self._latest: Observations = None
+        self._under_way = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -54,10 +55,16 @@ class OneEnv(gymnasium.Env[Any, int]):
         super().reset(seed=seed)
         if self._latest is None:
             self._latest = self.env.reset()
+        elif self._under_way:
+            raise RuleBroken(
+                "a wrapper ended an episode before the game did, which the rules forbid. "
+                "Remove the one that does, such as a time limit."
+            )
         return self._observation(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._latest, rewards, ends = self.env.step(np.array([action], np.int64))
+        self._under_way = not ends.item()
         return self._observation(), rewards.item(), ends.item(), False, {}
 
     def _observation(self) -> Any:
@@ -72,8 +79,8 @@ class EnvLoop(BatchedEnv):
         self.num_envs = len(envs)
         self.observation_space = space_of(gymnasium, envs[0].observation_space)
         self.action_space = gymnasium.spaces.Discrete(envs[0].action_space.n)
-        if int(self.action_space.n) <= self.idle_action:
-            self.idle_action = 0
+        usual = self.idle_action if self.action_space.n == NUM_ACTIONS else None
+        self.idle_action = getattr(envs[0], "idle_action", usual)
 
     def reset(self) -> Observations:
         return _stack(self.observation_space, [_reset(env) for env in self.envs])

@@ -55,10 +55,11 @@ def transformed_rewards(batch: Columns, transform: partial[Any]) -> NDArray[np.f
     trajectories = split(batch)
     given = transform(list(trajectories))
     pieces = [np.asarray(each) for each in (() if given is None else given)]
-    if [piece.shape for piece in pieces] != [(len(each),) for each in trajectories]:
+    fits = [piece.shape for piece in pieces] == [(len(each),) for each in trajectories]
+    if not (fits and np.isfinite(np.concatenate(pieces)).all()):
         raise Failure(
             f"the reward transform {getattr(transform.func, '__name__', '')} should return one "
-            "array for each trajectory, in their order, with one reward for each of its steps."
+            "array for each trajectory, in their order, with one finite reward for each step."
         )
     rewards = np.empty_like(batch["rewards"])
     for trajectory, piece in zip(trajectories, pieces, strict=True):

@@ -27,11 +27,17 @@ def wrapped(env: BatchedEnv, wrapper: Wrapper, config: dict[str, Any]) -> Batche
         wrapper = partial(wrapper, **{GIVEN_BY_KIT: config})
     if is_batched(wrapper):
         return wrapper(env)
-    if isinstance(wrapper.func, type) and issubclass(wrapper.func, gymnasium.Env):
-        # Side by side, Gymnasium's wrappers see each other's `info` and attributes.
-        beside = isinstance(env, EnvLoop) and isinstance(env.envs[0], gymnasium.Env)
-        return EnvLoop([wrapper(env.envs[0] if beside else OneEnv(env))])  # type: ignore[attr-defined]
-    return EnvLoop([wrapper(_gym_env(env, old_api=_takes_old_api(wrapper, env)))])
+    inner: Any
+    if not (isinstance(wrapper.func, type) and issubclass(wrapper.func, gymnasium.Env)):
+        inner = _gym_env(env, old_api=_takes_old_api(wrapper, env))
+    elif isinstance(env, EnvLoop) and isinstance(env.envs[0], gymnasium.Env):
+        inner = env.envs[0]  # Side by side, Gymnasium's wrappers see each other's `info`.
+    else:
+        inner = OneEnv(env)
+    outer = wrapper(inner)
+    if not hasattr(outer, "idle_action"):
+        outer.idle_action = env.idle_action if outer.action_space.n == env.action_space.n else None
+    return EnvLoop([outer])
 
 
 def _gym_env(env: BatchedEnv, old_api: bool) -> Any:

@@ -11,6 +11,7 @@ from ray.rllib.models.torch.recurrent_net import RecurrentNetwork
 from torch import nn
 
 from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.rllib.policy import ActorCritic
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.batched import BatchedWrapper
 
@@ -62,10 +63,30 @@ class OwnGRU(RecurrentNetwork, nn.Module):
         return self.out[..., 0].flatten()
 
 
+class Unaware(nn.Module):
+    """It is not told where episodes start."""
+
+    state_size = 8
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.heads = nn.GRUCell(8, 8), nn.Linear(8, 3)
+
+    def forward(self, frames, state):
+        state = self.cell(frames.flatten(1) / 255, state)
+        return self.heads(state)[:, 1:], self.heads(state)[:, 0], state
+
+
+class UnawareModel(ActorCritic):
+    def build(self, observation_space, num_actions):
+        return Unaware()
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _plugins():
     register_wrapper("recall", Recall)
     ModelCatalog.register_custom_model("own_gru", OwnGRU)
+    ModelCatalog.register_custom_model("unaware", UnawareModel)
 
 
 def share_right(train, cli, *overrides):
@@ -132,8 +153,9 @@ def test_learning_sees_the_logits_and_values_that_acting_saw(build, how):
     assert seen == len(batch["actions"])
 
 
-def test_nothing_is_remembered_from_an_earlier_episode(build):
-    batch = build("config.wrappers=[recall]", LSTM).sample()
+@pytest.mark.parametrize("model", [LSTM, "config.model={custom_model: unaware}"])
+def test_nothing_is_remembered_from_an_earlier_episode(build, model):
+    batch = build("config.wrappers=[recall]", model).sample()
     starts = batch["episode_starts"]
     assert len(np.unique(batch["vf_preds"][starts].round(5))) == 2  # One for each colour.
     assert batch["state"][starts].any()

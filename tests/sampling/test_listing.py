@@ -60,9 +60,23 @@ class Forgetful(gymnasium.ObservationWrapper):
         return frame[:32]
 
 
+class Unannounced(gymnasium.ObservationWrapper):
+    def observation(self, frame):
+        return frame / 255
+
+
+class TwoActions(gymnasium.ActionWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = gymnasium.spaces.Discrete(2)
+
+    def action(self, action):
+        return 7 * action
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _plugins():
-    for wrapper in (Signed, Floats, WithExtras, Forgetful):
+    for wrapper in (Signed, Floats, WithExtras, Forgetful, Unannounced, TwoActions):
         register_wrapper(wrapper.__name__, wrapper)
 
 
@@ -164,11 +178,17 @@ def test_a_list_is_stored_with_its_defaults_and_set_by_place(experiment_from):
     ("wrappers", "said"),
     [
         ("[withextras, frame_stack]", "List it before the wrapper that makes that"),
-        ("[forgetful]", r"shaped \(32, 64, 3\), but its observation_space says \(64, 64, 3\)"),
+        (
+            "[forgetful]",
+            r"shaped \(32, 64, 3\), but its observation_space says uint8 shaped \(64, 64",
+        ),
+        ("[unannounced]", "float64 shaped .*, but its observation_space says uint8"),
+        ("[twoactions, action_repeat]", "none is known to do nothing"),
+        ("[gymnasium.wrappers.TimeLimit: {max_episode_steps: 5}]", "before the game did"),
     ],
 )
 def test_wrappers_that_do_not_fit_together_say_so(train, wrappers, said):
-    with pytest.raises(Failure, match=said):
+    with pytest.raises((Failure, ValueError), match=said):
         train(f"config.wrappers={wrappers}")
 
 

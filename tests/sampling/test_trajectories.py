@@ -48,9 +48,11 @@ def test_only_an_end_with_no_reward_is_blamed_on_its_last_steps():
     assert blamed[:, 0].tolist() == [0, -0.5, -0.5, -1, 0, 10, 0]
 
 
-@pytest.mark.parametrize("wrong", [lambda t: None, lambda t: [1.0], lambda t: [np.zeros(9)]])
+@pytest.mark.parametrize(
+    "wrong", [lambda t: None, lambda t: [1.0], lambda t: [np.zeros(9)], lambda t: [[0, np.nan]]]
+)
 def test_rewards_of_the_wrong_length_are_refused(wrong):
-    with pytest.raises(Failure, match="one reward for each of its steps"):
+    with pytest.raises(Failure, match="one finite reward for each step"):
         transformed_rewards(batch_of([[0], [0], [0]]), partial(wrong))
 
 

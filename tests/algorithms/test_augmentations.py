@@ -83,3 +83,15 @@ def test_plain_augmentation_changes_what_ppo_sees_and_drac_only_adds_a_loss(trai
     assert plain["vf_loss"] != none["vf_loss"] == drac["vf_loss"] and drac["drac_loss"] > 0
     assert drac["total_loss"] == pytest.approx(none["total_loss"] + 0.1 * drac["drac_loss"], 1e-4)
     assert drac["grad_gnorm"] != none["grad_gnorm"]
+
+
+def test_drac_does_not_take_dropout_for_an_augmentation(train):
+    nothing = ("config.augmentations=[shift: {pixels: 0}]", "config.augmentation_mode=drac")
+    run = train(*nothing, "config.model.custom_model_config.dropout=0.5", "stop.timesteps_total=64")
+    assert read_metrics(run.job.run.path)[0]["learner"]["drac_loss"] < 1e-6
+
+
+@pytest.mark.parametrize("change", [colour_jitter, cutout, random_convolution])
+def test_three_grey_frames_change_alike_if_they_are_said_to_be_grey(change):
+    changed = change(torch.rand(4, 1, 8, 8).repeat(1, 3, 1, 1), grey=True)
+    assert torch.allclose(changed, changed[:, :1], atol=1e-5)
