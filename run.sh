@@ -58,6 +58,7 @@ case ${1:---help} in
     ;;
   --setup)
     set_up "${@:2}"
+    "$python" -P -m procgen_kit.cli.extras
     echo "Ready: $venv"
     exit
     ;;

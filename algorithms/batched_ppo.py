@@ -7,7 +7,7 @@ docs/performance.md has its measured learning curve and speed.
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, StrictBool, model_validator
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.tune.registry import register_trainable
 from torch import Tensor
@@ -15,8 +15,15 @@ from torch import Tensor
 from algorithms.heads import trunk_matrices
 from algorithms.muon import Muon
 from procgen_kit.experiment.listed import Augmentations
-from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, Fraction, Schedule
+from procgen_kit.experiment.settings import (
+    AlgorithmSettings,
+    AnyCase,
+    EpsilonStyle,
+    Fraction,
+    Schedule,
+)
 from procgen_kit.learning import losses
+from procgen_kit.learning.adam import Adam
 from procgen_kit.learning.advantages import advantages, explained_variance, standardized
 from procgen_kit.learning.network import Columns, averaged, clip_gradients
 from procgen_kit.learning.schedules import scheduled
@@ -42,13 +49,14 @@ class PPOSettings(AlgorithmSettings):
     grad_clip: PositiveFloat | None = 0.5  # The largest global norm of the gradients.
     optimizer: Annotated[Literal["adam", "muon"], AnyCase] = "adam"  # For the trunk's matrices.
     adam_epsilon: PositiveFloat = 1e-5
+    adam_epsilon_style: EpsilonStyle = "tensorflow"
     muon_lr_scale: PositiveFloat = 2.0  # Muon's rate, as a multiple of lr.
     muon_momentum: Fraction = 0.9
     augmentations: Augmentations = ()  # Applied in learning, and never in acting.
     augmentation_mode: Annotated[Literal["plain", "drac"], AnyCase] = "plain"
     drac_coeff: NonNegativeFloat = 0.1  # The weight of DrAC's consistency loss.
     normalize_rewards: bool = True  # Divide by the deviation of the discounted return,
-    clip_rewards: PositiveFloat | None = 10.0  # and then clip.
+    clip_rewards: PositiveFloat | StrictBool | None = 10.0  # and then clip.
 
     @model_validator(mode="after")
     def _drac_has_work(self) -> Self:
@@ -70,10 +78,10 @@ class PPOPolicy(BatchedPolicy):
     def new_optimizers(self) -> list[torch.optim.Optimizer]:
         s = self.settings
         if s.optimizer == "adam":
-            return [torch.optim.Adam(self.model.parameters(), eps=s.adam_epsilon)]
+            return [Adam(self.model.parameters(), s.adam_epsilon, s.adam_epsilon_style)]
         matrices = trunk_matrices(self.model, self.action_space.n)
         rest = [w for w in self.model.parameters() if not any(w is each for each in matrices)]
-        adam = torch.optim.Adam(rest, eps=s.adam_epsilon)
+        adam = Adam(rest, s.adam_epsilon, s.adam_epsilon_style)
         return [adam, Muon(matrices, s.muon_lr_scale, s.muon_momentum)]
 
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:

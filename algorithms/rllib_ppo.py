@@ -1,25 +1,19 @@
-"""RLlib's own PPO, on the kit's games and within its limits. Slower than `BatchedPPO`."""
-
-import math
-from typing import Any, Literal
+"""RLlib's own PPO, in torch or TensorFlow. Slower than `BatchedPPO`."""
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from ray.rllib.algorithms import ppo
 from ray.tune.registry import register_trainable
 
-from procgen_kit.experiment.listed import RewardTransforms
-from procgen_kit.experiment.settings import AlgorithmSettings, Fraction, Schedule
-from procgen_kit.rllib.ppo import StockPPOPolicy
-from procgen_kit.rllib.stock import StockAlgorithm
+from procgen_kit.experiment.settings import Fraction, Schedule
+from procgen_kit.rllib.stock.algorithm import StockSettings
+from procgen_kit.rllib.stock.ppo import StockPPO
 
 
-class StockPPOSettings(AlgorithmSettings):
+class StockPPOSettings(StockSettings):
     """The update's defaults are RLlib's. experiments/rllib-ppo.yaml has ones that suit Procgen."""
 
     lr: NonNegativeFloat = 5e-5
     num_epochs: PositiveInt = 30
     minibatch_size: PositiveInt = 128
-    gamma: Fraction = 0.99
     lambda_: Fraction = Field(1.0, alias="lambda")
     clip_param: PositiveFloat = 0.3
     vf_clip_param: PositiveFloat | None = 10.0  # How far a value may move, as in BatchedPPO.
@@ -29,34 +23,10 @@ class StockPPOSettings(AlgorithmSettings):
     kl_coeff: NonNegativeFloat = 0.2  # At the start: RLlib adapts it to hold the KL near kl_target.
     kl_target: PositiveFloat = 0.01
     grad_clip: PositiveFloat | None = None
-    adam_epsilon: PositiveFloat = 1e-8
-    precision: Literal["fp32"] = "fp32"  # RLlib runs the network, in fp32 and unsplit.
-    micro_batch_size: None = None
-    num_env_runners: Literal[0] = 0  # RLlib samples too, and from one batch of games.
-    overlap_sampling: Literal[False] = False
-    reward_transforms: RewardTransforms = Field((), max_length=0)
 
 
-class PPO(StockAlgorithm, ppo.PPO):
+class PPO(StockPPO):
     Settings = StockPPOSettings
-
-    @classmethod
-    def get_default_policy_class(cls, config: Any) -> type[StockPPOPolicy]:
-        return StockPPOPolicy
-
-    def configure(self, config: Any) -> Any:
-        config, s = super().configure(config), self.settings
-        return config.training(
-            num_epochs=s.num_epochs,
-            minibatch_size=min(s.minibatch_size, config.train_batch_size),
-            gamma=s.gamma,
-            lambda_=s.lambda_,
-            clip_param=s.clip_param,
-            vf_clip_param=math.inf,  # The policy does the clipping.
-            vf_loss_coeff=s.vf_loss_coeff,
-            kl_coeff=s.kl_coeff,
-            kl_target=s.kl_target,
-        )
 
 
 register_trainable("PPO", PPO)

@@ -11,6 +11,7 @@ from ray.rllib.models import ModelCatalog
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.conventions import Padding
 from models.inputs import Inputs
 from models.picture_network import HeadOptions, PictureNetwork
 from procgen_kit.experiment.options import takes
@@ -23,6 +24,7 @@ class ImpalaOptions(HeadOptions):
     blocks: NonNegativeInt = 2  # Residual blocks in each stage.
     norm: Annotated[Literal["batch", "group", "layer"] | None, AnyCase] = None  # In each block.
     fixup: bool = False  # Start each block as the identity, so that depth needs no norm.
+    padding: Padding = "same"  # Of the max-pools.
 
 
 def norm_layer(kind: str | None, channels: int) -> nn.Module:
@@ -50,11 +52,14 @@ class Stage(nn.Module):
     def __init__(self, channels_in: int, channels: int, options: ImpalaOptions) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels_in, channels, 3, padding=1)
+        self.padding = options.padding
         self.blocks = nn.Sequential(
             *(Residual(channels, options.norm) for _ in range(options.blocks))
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.padding == "symmetric":
+            return self.blocks(functional.max_pool2d(self.conv(x), 3, 2, padding=1))
         # TensorFlow's "same" padding: an even side is padded at the bottom or right only.
         padding = (x.shape[2] % 2, x.shape[3] % 2)
         return self.blocks(functional.max_pool2d(self.conv(x), 3, 2, padding, ceil_mode=True))

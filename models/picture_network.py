@@ -7,12 +7,12 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.conventions import Conventions
 from models.inputs import Inputs
 from models.lstm import LSTM
-from procgen_kit.experiment.options import Options
 
 
-class HeadOptions(Options):
+class HeadOptions(Conventions):
     average_pool: PositiveInt | None = None  # Pool the last picture down to this side.
     hidden_size: PositiveInt = 256  # The dense layer that both heads share.
     dropout: float = Field(default=0.0, ge=0, lt=1)  # Of that layer, in learning only.
@@ -39,15 +39,14 @@ class PictureNetwork(nn.Module):
 
         for layer in self.train().modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
-                nn.init.xavier_uniform_(layer.weight)  # Glorot's, TensorFlow's default.
-                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+                initialise(layer, options)
         nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # Start with no preference.
 
     def features(self, picture: Tensor) -> Tensor:
         x = self.stages(picture).relu()
         if self.options.average_pool:
             x = functional.adaptive_avg_pool2d(x, self.options.average_pool)
-        return x.permute(0, 2, 3, 1).flatten(1)
+        return (x.permute(0, 2, 3, 1) if self.options.flatten == "channels_last" else x).flatten(1)
 
     def forward(
         self,
@@ -67,3 +66,13 @@ class PictureNetwork(nn.Module):
         remembered, state = self.lstm(x, state, episode_starts)
         x = torch.cat([x, remembered], dim=1)
         return self.policy_head(x), self.value_head(x)[:, 0], state
+
+
+@torch.no_grad()
+def initialise(layer: Any, options: Conventions) -> None:
+    fan_in, fan_out = layer.weight[0].numel(), layer.weight[:, 0].numel()
+    if options.initializer == "orthogonal":
+        nn.init.orthogonal_(layer.weight, gain=2**0.5)
+    else:
+        layer.weight.uniform_(-1, 1).mul_(options.weight_bound(fan_in, fan_out))
+    layer.bias.uniform_(-1, 1).mul_(options.bias_bound(fan_in))

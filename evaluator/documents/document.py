@@ -4,7 +4,7 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
@@ -24,6 +24,8 @@ class Document:
     """Where the whole came from: `file`, or `file:line`."""
     places: Mapping[Keys, str] = field(default_factory=dict)
     """Where each path of folded keys came from: `file:line`, or a flag."""
+    repeats: tuple[str, ...] = ()
+    """For a reader that lets a repeated key's last value stand: where it did."""
 
     def where(self, *keys: object) -> str:
         """The place of the deepest of `keys` that has one."""
@@ -40,7 +42,7 @@ class Document:
             data = entries.get(_spelling(entries, key))
         prefix, depth = tuple(map(fold, keys)), len(keys)
         places = {path[depth:]: at for path, at in self.places.items() if path[:depth] == prefix}
-        return Document(data, self.where(*keys), places)
+        return Document(data, self.where(*keys), places, self.repeats)
 
     def replacing(self, keys: Sequence[str], value: Any, place: str | None = None) -> "Document":
         """A copy with `value` at `keys`, said to come from `place` if that is given."""
@@ -66,7 +68,14 @@ class Document:
         if place:
             places = {other: at for other, at in places.items() if other[: len(path)] != path}
             places[path] = place
-        return Document(root, self.origin, places)
+        return Document(root, self.origin, places, self.repeats)
+
+    def without(self, *keys: str) -> "Document":
+        """A copy with nothing at `keys`."""
+        copied = replace(self, data=copy.deepcopy(self.data))
+        if isinstance(parent := copied.section(*keys[:-1]).data, dict):
+            parent.pop(_spelling(parent, keys[-1]), None)
+        return copied
 
     def read_as(self, kind: type[S]) -> S:
         """The data as `kind`, or an `InputError` with one line for each problem."""

@@ -44,6 +44,7 @@ class _Builder:
     def __init__(self, loader: _Loader, origin: str) -> None:
         self._loader, self._origin, self._values = loader, origin, 0
         self.places: dict[Keys, str] = {}
+        self.repeats: list[str] = []
 
     def build(self, node: yaml.Node, path: Keys = (), depth: int = 0) -> Any:
         self._values += 1
@@ -80,9 +81,10 @@ class _Builder:
             earlier, self.places[inner] = self.places.get(inner), self._at(key_node)
             value = self.build(value_node, inner, depth)
             if own.setdefault(key, value) not in (value,):
-                raise InputError(
-                    f"{self._at(key_node)}: {key!r} has another value at {earlier}. Keep one."
+                self.repeats.append(
+                    f"{self._at(key_node)}: {key!r} has another value at {earlier}."
                 )
+                own[key] = value
         return merged | own
 
     def _merge(self, node: yaml.Node, path: Keys, depth: int) -> dict[Any, Any]:
@@ -97,12 +99,23 @@ class _Builder:
         return f"{self._origin}:{node.start_mark.line + 1}"
 
 
+def refuse_repeats(document: Document) -> Document:
+    if document.repeats:
+        raise InputError(f"{document.repeats[0]} Keep one.")
+    return document
+
+
 def parse_yaml(text: str | bytes, origin: str) -> Document:
+    return refuse_repeats(_parse_yaml(text, origin))
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Document:
     try:
         loader = _Loader(text)
         node = loader.get_single_node()
         builder = _Builder(loader, origin)
-        return Document(builder.build(node) if node else None, origin, builder.places)
+        data = builder.build(node) if node else None
+        return Document(data, origin, builder.places, tuple(builder.repeats))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = error.context_mark
@@ -116,8 +129,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Document:
         raise InputError(f"{origin}: not YAML that can be read ({error}). Simplify it.") from None
 
 
-def read_yaml(path: Path) -> Document:
-    return parse_yaml(_read(path), str(path))
+def read_yaml(path: Path, allow_repeats: bool = False) -> Document:
+    return (_parse_yaml if allow_repeats else parse_yaml)(_read(path), str(path))
 
 
 def read_json(path: Path) -> Document:

@@ -19,6 +19,8 @@ from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.settings import Settings
 from evaluator.games.settings import GameSettings
 from procgen_kit.experiment import listed
+from procgen_kit.experiment.framework import check_framework, with_framework
+from procgen_kit.experiment.legacy import Translation
 from procgen_kit.experiment.options import declared_options
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EnvConfig, ModelConfig
 from procgen_kit.plugins.catalogue import Catalogue
@@ -99,9 +101,11 @@ class Experiment:
 
 def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
     """The experiment in `document`, with its plugins loaded, or an `InputError`."""
+    translation = Translation(document)
+    document = translation.document
     outline = document.read_as(Outline)
     document.section("config", "env_config").read_as(EnvConfig)  # Quick, so before the imports.
-    document = _with_plugins_resolved(document, outline, catalogue)
+    document = _with_plugins_resolved(with_framework(document, catalogue), outline, catalogue)
     outline = document.read_as(Outline)
 
     algorithm = catalogue.load(Kind.ALGORITHM, outline.run)
@@ -110,6 +114,13 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
             f"{document.where('run')}: {outline.run!r} cannot keep to the kit's limits. "
             "Make it a subclass of procgen_kit.rllib.batched.BatchedAlgorithm."
         )
+    model = catalogue.load(Kind.MODEL, document.section("config", "model", "custom_model").data)
+    options, translation.document = declared_options(model), document
+    translation.translate_config(
+        algorithm.Settings.key_names(), options.key_names() if options else None
+    )
+    document = translation.document
+    check_framework(document, model, algorithm)
     section = document.section("config")
     section = _with_declared_options(
         section, section.read_as(algorithm.Settings), outline.env, catalogue
@@ -121,7 +132,7 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
             f"{document.where('stop', 'timesteps_total')}: timesteps_total is {limit}, "
             f"but {envs} games step together. Raise it to {envs} or more."
         )
-    return Experiment(
+    experiment = Experiment(
         name,
         outline.run,
         outline.env,
@@ -130,8 +141,9 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
         outline.keep_checkpoints_num,
         outline.rollout,
         config,
-        tuple(_likely_typos(section, config.env_config)),
     )
+    notes = [*translation.notice(), *_likely_typos(section, config.env_config)]
+    return replace(experiment, notes=(*notes, *algorithm.notes(experiment, catalogue)))
 
 
 def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:

@@ -6,16 +6,17 @@ from pathlib import Path
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
-from evaluator.documents.reading import parse_yaml, read_yaml
+from evaluator.documents.reading import parse_yaml, read_yaml, refuse_repeats
 from evaluator.documents.settings import fold
 from procgen_kit.experiment.experiment import Outline
+from procgen_kit.experiment.legacy import is_from_2020
 
 _SHAPE = "`my-experiment:` and, indented beneath it, `run:`, `stop:` and `config:`"
 
 
 def read_experiment(path: Path, name: str | None = None) -> tuple[str, Document]:
     """The experiment's name and its unchecked settings. `name` picks among several, or renames."""
-    file = read_yaml(path)
+    file = read_yaml(path, allow_repeats=True)
     if not isinstance(file.data, dict) or not file.data:
         raise InputError(f"{path}:1: no experiment here. Write {_SHAPE}.")
     entries = {str(key): file.section(key) for key in file.data if not str(key).startswith(".")}
@@ -36,7 +37,9 @@ def read_experiment(path: Path, name: str | None = None) -> tuple[str, Document]
             f"{file.where(chosen)}: the experiment's name, {name!r}, is to be a folder's. "
             "Use up to 80 characters, with no slash and no dot at the start."
         )
-    return name, entries[chosen]
+    return name, entries[chosen] if is_from_2020(entries[chosen]) else refuse_repeats(
+        entries[chosen]
+    )
 
 
 def with_overrides(document: Document, overrides: Iterable[str]) -> Document:

@@ -11,6 +11,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StrictBool,
     model_validator,
 )
 
@@ -37,6 +38,10 @@ Schedule = Annotated[Points, AfterValidator(_in_order)]
 """Straight lines between `[when, value]` points, and level before the first and after the last."""
 
 
+EpsilonStyle = Annotated[Literal["tensorflow", "torch"], AnyCase]
+"""Where Adam adds its epsilon. docs/tensorflow.md explains."""
+
+
 class EnvConfig(GameSettings):
     """The game's settings, and whatever else the env's creator takes."""
 
@@ -57,6 +62,7 @@ class ModelConfig(Settings):
     custom_model: str = "impala_cnn_torch"
     custom_model_config: Annotated[dict[str, Any], _may_be_blank] = Field(default_factory=dict)
     max_seq_len: PositiveInt = 32  # How far back a recurrent model's gradients reach, at most.
+    rllib_options: Annotated[dict[str, Any], _may_be_blank] = Field(default_factory=dict)
 
 
 class AlgorithmSettings(Settings):
@@ -80,7 +86,7 @@ class AlgorithmSettings(Settings):
 
     normalize_rewards: bool = False
     reward_norm_gamma: Fraction = 0.99
-    clip_rewards: PositiveFloat | None = None
+    clip_rewards: PositiveFloat | StrictBool | None = None
 
     lr: NonNegativeFloat = 5e-4
     lr_schedule: Schedule | None = None
@@ -106,8 +112,13 @@ class AlgorithmSettings(Settings):
         return self.num_envs_per_env_runner * max(1, self.num_env_runners)
 
     @property
+    def fragments(self) -> int:
+        """Of each env, in a batch."""
+        return 1
+
+    @property
     def batch_size(self) -> int:
-        return self.num_envs * self.rollout_fragment_length
+        return self.num_envs * self.rollout_fragment_length * self.fragments
 
     @model_validator(mode="before")
     @classmethod

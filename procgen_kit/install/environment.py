@@ -41,6 +41,10 @@ def ensure(submission: Path, folder: Path, extras: set[str]) -> None:
             (folder / _STAMP).write_text(json.dumps(stamp))
 
 
+def made_by_kit(folder: Path) -> bool:
+    return bool(_stamp(folder))
+
+
 def _stamp(folder: Path) -> dict[str, str | list[str]]:
     try:
         stamp: dict[str, str | list[str]] = json.loads((folder / _STAMP).read_text())

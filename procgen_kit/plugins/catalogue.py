@@ -3,15 +3,16 @@
 import importlib
 import os
 import sys
+import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError, suggestion
-from evaluator.games.library import import_quietly
+from procgen_kit.plugins import legacy, tensorflow
 from procgen_kit.plugins.blame import blame
-from procgen_kit.plugins.scan import Kind, plugin_files, registrations
+from procgen_kit.plugins.scan import FOLDERS, Kind, imports_tensorflow, plugin_files, registrations
 
 # The kinds that Tune's registry has no place for.
 _OWN: dict[Kind, dict[str, Any]] = {
@@ -54,6 +55,11 @@ class Catalogue:
     def load(self, kind: Kind, name: str) -> Any:
         return _registered(kind, self.resolve(kind, name))
 
+    def needs_tensorflow(self, model: str) -> bool:
+        """By the imports of the file that registers it."""
+        spelt = _match(model, list(self._found[Kind.MODEL]))
+        return bool(spelt and any(map(imports_tensorflow, self._found[Kind.MODEL][spelt])))
+
     def resolve(self, kind: Kind, name: str) -> str:
         """Import the plugin called `name`, in any letter case, and return its own spelling."""
         if kind is Kind.WRAPPER and name.rpartition(".")[0].lower() in _WRAPPER_LIBRARIES:
@@ -63,11 +69,17 @@ class Catalogue:
             if spelt in _registered_names(kind):
                 return spelt
         # The name may be computed, or sit in a file too broken to scan.
-        broken = [problem for path in self._files if (problem := self._import(path))]
+        files = [
+            path for path in self._files if tensorflow.in_use() or not imports_tensorflow(path)
+        ]
+        broken = [problem for path in files if (problem := self._import(path))]
+        legacy.register_custom_algorithms()
         names = _registered_names(kind)
         if registered := _match(name, names):
             return registered
-        lines = [f"no {kind} named {name!r}. {suggestion(name, names)}"]
+        lines = [
+            f"no {kind} named {name!r}. {suggestion(name, sorted({*names, *self._found[kind]}))}"
+        ]
         lines += [
             f"  It is the name of one of the {k}s."
             for k in Kind
@@ -90,18 +102,36 @@ class Catalogue:
 
     def _import(self, path: Path) -> str | None:
         """Import `path`, and return what is wrong with it, if anything."""
-        import_quietly("gym")
-        parts = path.relative_to(self.submission).with_suffix("").parts
+        legacy.restore_gym()
+        if problem := self._outdated([path], legacy.old_try_import_tf):
+            return problem
+        parts, before = path.relative_to(self.submission).with_suffix("").parts, set(sys.modules)
         try:
             importlib.import_module(".".join(parts).removesuffix(".__init__"))
         except (Exception, SystemExit) as error:
-            return blame(error, self.submission)
+            files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+            finders = [legacy.gone_imports] * isinstance(error, ImportError)
+            advice = self._outdated(files[::-1], *finders, legacy.old_try_import_tf)
+            return advice or blame(error, self.submission)
+        new = [
+            vars(sys.modules[name]).get("__file__")
+            for name in sys.modules.keys() - before
+            if name.partition(".")[0] in FOLDERS
+        ]
+        return self._outdated(map(Path, filter(None, new)), legacy.old_try_import_tf)
+
+    def _outdated(
+        self, paths: Iterable[Path], *finders: Callable[[Path], Iterable[tuple[int, str]]]
+    ) -> str | None:
+        for path in (each for each in paths if each in self._files):
+            for line, advice in (found for finder in finders for found in finder(path)):
+                return f"{os.path.relpath(path, self.submission)}:{line}: {advice}"
         return None
 
 
 def _library_wrapper(name: str) -> str:
     """Register one of `gym`'s or Gymnasium's own wrappers, under its full name."""
-    import_quietly("gym")
+    legacy.restore_gym()
     module = importlib.import_module(name.rpartition(".")[0].lower())
     classes = {f"{module.__name__}.{n}": c for n, c in vars(module).items() if isinstance(c, type)}
     if not (spelt := _match(name, list(classes))):

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
@@ -33,14 +34,34 @@ def plugin_files(submission: Path) -> list[Path]:
     ]
 
 
+def nodes(path: Path) -> list[ast.AST]:
+    """None of a broken file. Importing it says what is wrong, if an experiment needs it."""
+    with suppress(SyntaxError, ValueError, OSError):
+        return list(ast.walk(ast.parse(path.read_bytes())))
+    return []
+
+
+def imported_names(node: ast.AST) -> list[str]:
+    """The full names that an import statement brings in."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        return [f"{node.module}.{alias.name}" for alias in node.names]
+    return []
+
+
+def imports_tensorflow(path: Path) -> bool:
+    marks = {"tensorflow", "tf_keras", "TFModelV2", "try_import_tf"}
+    names = (name for node in nodes(path) for name in imported_names(node))
+    found = {part for name in names for part in name.split(".")}
+    # In 2020, a torch model often had an unused try_import_tf, left over from a copy.
+    return bool(found & marks) and "TorchModelV2" not in found
+
+
 def registrations(path: Path) -> Iterator[tuple[Kind, str, int]]:
     """The kind, name and line of each registration in `path` whose name is written out."""
-    try:
-        tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, OSError):
-        return  # Importing it says what is wrong, if an experiment turns out to need it.
     kinds = {kind.value: kind for kind in Kind}
-    for node in ast.walk(tree):
+    for node in nodes(path):
         if not isinstance(node, ast.Call):
             continue
         function = getattr(node.func, "attr", None) or getattr(node.func, "id", "")

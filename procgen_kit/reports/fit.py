@@ -48,7 +48,9 @@ def fit_report(rules: Rules, trial: Trial, counted: Counted, envs: int, host: st
     yield _memory("memory", trial.peak_memory, instance.memory_gib)
     if instance.gpu and trial.peak_gpu_memory is not None:
         yield _memory("GPU memory", trial.peak_gpu_memory, instance.gpu.memory_gib)
-    if gpu := instance.gpu:
+    if instance.gpu and not counted.acting_flops:
+        yield f"\nNot projected to the {instance.gpu.name}: only torch's arithmetic can be counted."
+    elif gpu := instance.gpu:
         yield f"\nProjected to the {instance.name}'s {gpu.name}, and not measured:"
         yield from _answers(rules, trial, projected(counted, envs, gpu))
         yield (

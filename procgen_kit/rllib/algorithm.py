@@ -4,16 +4,17 @@ Tune tests its limits only between iterations, leaves start-up out of its clock,
 Ctrl-C, and pickles. So all of that is done here, and Tune's own state is disposable.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.tune import PlacementGroupFactory
 
 from evaluator.documents.errors import Failure
 from evaluator.games.interface import BudgetSpent
+from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.hardware import prepare_process
 from procgen_kit.learning.randomness import (
@@ -63,28 +64,30 @@ class KitAlgorithm(Algorithm):
             self._catalogue = Catalogue(self.job.submission)
             saved = Checkpoint.open(self.job.checkpoint).state() if self.job.checkpoint else None
             self._open_games(saved["tally"] if saved else {})
-            config = rllib_config(
-                type(self), self.job.experiment, self._catalogue, self.env, self.job.gpus
+            sized = self.settings.model_copy(
+                update={"rollout_fragment_length": self.fragment_length}
             )
-            super().__init__(self.configure(config), **tune_arguments)
+            experiment = dataclasses.replace(self.job.experiment, config=sized)
+            config = rllib_config(type(self), experiment, self._catalogue, self.env, self.job.gpus)
+            super().__init__(config, **tune_arguments)
             name = self.settings.callbacks
             self.hooks = (self._catalogue.load(Kind.CALLBACKS, name) if name else Callbacks)(self)
             if saved:
                 self.load_state_dict(saved)
             self._recorder = Recorder(self.job.run, self.job.experiment, self.tally, self.hooks)
             self._pulse = Pulse(self.job.run, self.job.experiment.stop, self.tally, self._source)
-            device = self.get_policy().device
             print(f"Sampling: {describe_path(self.env, self.settings)}")
-            print(f"Network: {device}, {self.job.cpus} threads, {self.get_policy().network.tuning}")
+            print(f"Network: {self.get_policy().describe()}")
 
-    def configure(self, config: Any) -> Any:
+    @classmethod
+    def configure(cls, config: Any) -> Any:
         """Finish RLlib's `AlgorithmConfig`, which holds the spaces, the model and `settings`."""
         return config
 
     @classmethod
-    def playing_policy_class(cls, config: Any) -> Any:
-        """The policy that rollout loads a checkpoint into."""
-        return cls.get_default_policy_class(config)
+    def notes(cls, experiment: Experiment, catalogue: Catalogue) -> list[str]:
+        """What to tell the user before training."""
+        return []
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:
@@ -164,8 +167,8 @@ class KitAlgorithm(Algorithm):
         self.env = training_env(self._plan, settings, self._source, here)
         self.fragment_length = settings.rollout_fragment_length
         if steps + left < settings.batch_size:  # Batches are whole, if the limit has room for one.
-            self.fragment_length = max(1, int(left // envs))
-        self._batch_steps = self.fragment_length * envs
+            self.fragment_length = max(1, int(left // (envs * settings.fragments)))
+        self._batch_steps = self.fragment_length * envs * settings.fragments
 
     def _train_one_batch(self) -> tuple[str | None, dict[str, Any]]:
         """Why it was cut short, if it was, and its sections of the row."""
@@ -206,7 +209,7 @@ class KitAlgorithm(Algorithm):
             for name, value in statistics.items()
             if "loss" in name and not math.isfinite(value)
         ]
-        if not all(torch.isfinite(w).all() for w in self.get_policy().model.parameters()):
+        if not self.get_policy().is_finite():
             bad.append("the weights")
         if bad:
             raise Failure(

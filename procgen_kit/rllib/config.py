@@ -14,9 +14,11 @@ def rllib_config(
 ) -> Any:
     """RLlib gets the env's spaces but not the env, and no seed: the kit does the seeding."""
     settings = experiment.config
-    model = {
+    options = settings.model.custom_model_config
+    model = copy.deepcopy(settings.model.rllib_options) | {
         "custom_model": catalogue.load(Kind.MODEL, settings.model.custom_model),
-        "custom_model_config": copy.deepcopy(settings.model.custom_model_config),
+        "custom_model_config": copy.deepcopy(options),
+        "custom_options": copy.deepcopy(options),  # Where a model from 2020 looks for them.
         "max_seq_len": settings.model.max_seq_len,
     }
     config = algorithm.get_default_config()
@@ -25,7 +27,7 @@ def rllib_config(
         config.api_stack(
             enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False
         )
-        .framework("torch")
+        .framework(settings.framework, eager_tracing=True)
         .environment(observation_space=env.observation_space, action_space=env.action_space)
         .env_runners(num_env_runners=0)
         .resources(num_gpus=gpus)
@@ -34,7 +36,7 @@ def rllib_config(
         .debugging(log_sys_usage=False)
     )
     config.settings, config.catalogue = settings, catalogue
-    return config
+    return algorithm.configure(config)
 
 
 def playing_policy(
@@ -43,5 +45,5 @@ def playing_policy(
     """A policy with no algorithm around it, to load weights into."""
     algorithm = catalogue.load(Kind.ALGORITHM, experiment.run)
     config = rllib_config(algorithm, experiment, catalogue, env, gpus)
-    policy_class = algorithm.playing_policy_class(config)
+    policy_class = algorithm.get_default_policy_class(config)
     return policy_class(env.observation_space, env.action_space, config.to_dict())

@@ -46,8 +46,7 @@ class Crew:
             share = self._source.budget().steps / len(self._runners)
             self._ask("start", self._steps_done, share, self.wrapper_states)
             self._started = True
-        weights = {name: each.cpu() for name, each in self._policy.model.state_dict().items()}
-        self._ask("load", weights, self._policy.now)
+        self._ask("load", self._policy.get_weights(), self._policy.now)
         self._buffers.make_room(length)
         taken = 0
         while taken < length:

@@ -2,16 +2,17 @@
 
 import logging
 import os
+import sys
 import warnings
 from pathlib import Path
 
 import procgen_kit
+from procgen_kit.plugins import tensorflow
 
 _DEFAULTS = {
     "PYTHONUNBUFFERED": "1",  # So that what a plugin prints in a worker is shown at once.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # So that a plugin's relative paths start at the submission.
-    "RLLIB_TEST_NO_TF_IMPORT": "1",  # RLlib imports TensorFlow whenever it can, for 20 s.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The kit writes its own metrics,
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # and saves on Ctrl-C.
 }
@@ -20,6 +21,8 @@ _DEFAULTS = {
 def before_importing_ray(on_cluster: bool = False) -> None:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    if "tensorflow" not in sys.modules:  # Until an experiment asks for it.
+        os.environ[tensorflow.SWITCH] = "1"
     if not on_cluster:  # Despite its name, this keeps Ray on the loopback address on Linux too.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     logging.getLogger("ray.rllib.utils.framework").setLevel(logging.ERROR)
@@ -32,6 +35,7 @@ def worker_variables(submission: Path) -> dict[str, str]:
     kit = Path(procgen_kit.__file__).parents[1]
     folders = [str(submission), str(kit), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     path = os.pathsep.join(filter(None, dict.fromkeys(folders)))
-    return {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()} | {
+    wanted = _DEFAULTS | (tensorflow.VARIABLES if tensorflow.in_use() else {tensorflow.SWITCH: "1"})
+    return {name: os.environ.get(name, value) for name, value in wanted.items()} | {
         "PYTHONPATH": path
     }

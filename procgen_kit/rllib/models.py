@@ -12,7 +12,7 @@ from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from torch import Tensor, nn
 
 from procgen_kit.learning.memory import Memory
-from procgen_kit.learning.network import Columns, Network, rows
+from procgen_kit.learning.network import Columns, Forward, Network, rows
 from procgen_kit.learning.tuning import choose_tuning
 
 MODEL_INPUTS = ("obs", "prev_actions", "episode_starts")
@@ -32,6 +32,7 @@ class ActorCritic(TorchModelV2, nn.Module):
     ) -> None:
         TorchModelV2.__init__(self, obs_space, action_space, num_outputs, model_config, name)
         nn.Module.__init__(self)
+        options = options or model_config["custom_model_config"]  # DQN does not hand them on.
         self.network = self.build(obs_space, num_outputs, **options)
         self._asks_for = (
             inspect.signature(self.network.forward).parameters.keys() & MODEL_INPUTS[1:]
@@ -87,7 +88,7 @@ class _InputDict(UserDict[str, Any]):
         return self["is_training"]
 
 
-def network_of(policy: Any) -> Network:
+def network_of(policy: Any, own: Forward | None = None) -> Network:
     """Call this after the policy's `__init__`, which on CUDA replaces the model with a copy."""
     model, settings = policy.model, policy.config["settings"]
     initial = [torch.as_tensor(each).to(policy.device) for each in model.get_initial_state()]
@@ -106,7 +107,7 @@ def network_of(policy: Any) -> Network:
     size = sum(each.numel() for each in initial)
     memory = Memory(size, settings.num_envs, settings.model.max_seq_len) if size else None
     tuning = choose_tuning(settings, model, policy.device)
-    return Network(model, forward, policy.device, tuning, memory)
+    return Network(model, own or forward, policy.device, tuning, memory)
 
 
 def _call(model: Any, inputs: Columns, state: list[Tensor]) -> tuple[Any, ...]:

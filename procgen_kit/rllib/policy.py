@@ -12,20 +12,39 @@ from torch import Tensor
 from evaluator.documents.errors import InputError
 from procgen_kit.experiment.listed import Augmentations, loaded
 from procgen_kit.learning.augmenting import augmented
-from procgen_kit.learning.network import Columns
+from procgen_kit.learning.network import Columns, Network
 from procgen_kit.plugins.scan import Kind
 from procgen_kit.rllib.models import ActorCritic, network_of
 
-__all__ = ["ActorCritic", "BatchedPolicy", "SavesState", "set_learning_rate"]
+__all__ = ["ActorCritic", "BatchedPolicy", "OnTorch", "set_learning_rate"]
 
 
-class SavesState:
-    """Weights and optimisers as arrays. Extend both methods to save a policy's own state."""
+def misfit(detail: object) -> InputError:
+    return InputError(
+        f"the checkpoint does not fit the model as it is now. {' '.join(str(detail).split()[:60])} "
+        "Put back the model's and the env's code as they were in training."
+    )
+
+
+class OnTorch:
+    """What the kit asks of every torch policy."""
 
     model: Any
+    network: Network
     _optimizers: list[torch.optim.Optimizer]
 
+    def act(self, inputs: Columns) -> tuple[Tensor, ...]:
+        """Logits [N, A], values [N] and a recurrent model's next state, in sampling and rollout."""
+        return self.network.act(inputs)
+
+    def describe(self) -> str:
+        return f"{self.network.device}, {torch.get_num_threads()} threads, {self.network.tuning}"
+
+    def is_finite(self) -> bool:
+        return all(torch.isfinite(weight).all() for weight in self.model.parameters())
+
     def state_dict(self) -> dict[str, Any]:
+        """Weights and optimisers. Extend it, and `load_state_dict`, to save more."""
         return {
             "model": self.model.state_dict(),
             "optimizers": [optimizer.state_dict()["state"] for optimizer in self._optimizers],
@@ -35,17 +54,13 @@ class SavesState:
         try:
             self.model.load_state_dict(state["model"])
         except RuntimeError as error:
-            detail = " ".join(str(error).split()[:60])
-            raise InputError(
-                f"the checkpoint does not fit the model as it is now. {detail} "
-                "Put back the model's and the env's code as they were in training."
-            ) from None
+            raise misfit(error) from None
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=False):
             # Only the moments are loaded: the rates are the experiment's, which may have changed.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
 
 
-class BatchedPolicy(SavesState, TorchPolicy):
+class BatchedPolicy(OnTorch, TorchPolicy):
     """A `TorchPolicy` whose `learn_on_batch` is given a whole batch, and is the whole update."""
 
     def __init__(
@@ -59,10 +74,6 @@ class BatchedPolicy(SavesState, TorchPolicy):
         """Where the run's schedules stand: in steps or seconds, as `schedule_by` says."""
         super().__init__(observation_space, action_space, config)
         self.network = network_of(self)
-
-    def act(self, inputs: Columns) -> tuple[Tensor, ...]:
-        """Logits [N, A], values [N] and a recurrent model's next state, in sampling and rollout."""
-        return self.network.act(inputs)
 
     def augmenter(self, listed: Augmentations) -> Callable[[Any], Any]:
         """A function from observations on the device to augmented ones."""

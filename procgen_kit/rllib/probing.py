@@ -23,7 +23,6 @@ from procgen_kit.experiment.experiment import check
 from procgen_kit.experiment.file import read_experiment, with_overrides
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.rllib.algorithm import KitAlgorithm
-from procgen_kit.rllib.batched import BatchedAlgorithm
 from procgen_kit.rllib.job import Job
 from procgen_kit.rllib.training import build_here
 from procgen_kit.runs.costs import Counted, Trial
@@ -122,9 +121,9 @@ def _count(algorithm: KitAlgorithm, seconds: float) -> Counted:
     played = tally.steps - batch_steps  # Under action repeat, more than one for each decision.
     decisions = turns * env.num_envs / played
     # The sampler's closing look at the value looms large here, and not in a real batch.
-    closing = one_turn.get_total_flops() * isinstance(algorithm, BatchedAlgorithm)
+    closing = one_turn.get_total_flops()
     return Counted(
-        training_flops=(one_batch.get_total_flops() - closing) / batch_steps,
+        training_flops=max(0, one_batch.get_total_flops() - closing) / batch_steps,
         acting_flops=one_turn.get_total_flops() / env.num_envs * decisions,
         decisions=decisions,
         acting_seconds=acting / played,

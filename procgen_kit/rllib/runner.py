@@ -1,5 +1,6 @@
 """One env runner: games, their wrappers and a copy of the policy, which acts on a CPU."""
 
+import copy
 import dataclasses
 import traceback
 from typing import Any, NamedTuple
@@ -63,14 +64,16 @@ class Runner:
         )
         if states:
             load_wrapper_states(self._env, states, self._index)
-        if job.gpus:  # The experiment's precision is meant for the GPU.
+        if (
+            job.gpus and settings.precision != "fp32"
+        ):  # The experiment's precision is meant for the GPU.
             settings = settings.model_copy(update={"precision": "auto"})
         experiment = dataclasses.replace(job.experiment, config=settings)
         self._policy = playing_policy(experiment, catalogue, self._env, gpus=0)
         self._sampler = Sampler(self._env, self._policy.act, lambda done: None)
 
-    def load(self, weights: dict[str, Any], now: float) -> None:
-        self._policy.model.load_state_dict(weights)
+    def load(self, weights: Any, now: float) -> None:
+        self._policy.set_weights(copy.deepcopy(weights))  # Ray's arrays are read-only.
         self._policy.now = now
 
     def play(self, length: int) -> Piece:

@@ -44,9 +44,17 @@ class ClipRewards(BatchedWrapper):
         return observations, np.clip(rewards, -self._bound, self._bound), ends
 
 
+class SignOfRewards(BatchedWrapper):
+    def step(self, actions: NDArray[np.int64]) -> Transition:
+        observations, rewards, ends = self.env.step(actions)
+        return observations, np.sign(rewards), ends
+
+
 def with_training_rewards(env: BatchedEnv, settings: AlgorithmSettings) -> BatchedEnv:
     if settings.normalize_rewards:
         env = NormalizeRewards(env, settings.reward_norm_gamma)
-    if settings.clip_rewards:
+    if settings.clip_rewards is True:
+        env = SignOfRewards(env)
+    elif settings.clip_rewards:
         env = ClipRewards(env, settings.clip_rewards)
     return env

@@ -3,7 +3,6 @@
 import ast
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ from evaluator.documents.settings import fold
 from evaluator.rules.manifest import MANIFEST
 from evaluator.rules.ranges import GAMES
 from procgen_kit.experiment.experiment import Outline
+from procgen_kit.experiment.legacy import Translation
 from procgen_kit.experiment.settings import ModelConfig
-from procgen_kit.plugins.scan import plugin_files, registrations
+from procgen_kit.plugins.scan import nodes, plugin_files, registrations
 
 _ALWAYS = (
     *("run.sh", "train.py", "rollout.py", MANIFEST),
@@ -27,7 +27,7 @@ def needed_files(root: Path, experiment: Path, document: Document) -> set[Path]:
     code = plugin_code(root, document)
     named = _existing(_strings(document.data), root, experiment.parent)
     for path in code:
-        literals = [node.value for node in _nodes(path) if isinstance(node, ast.Constant)]
+        literals = [node.value for node in nodes(path) if isinstance(node, ast.Constant)]
         named |= {f for f in _existing(literals, root, path.parent) if f.is_relative_to(root)}
     always = {path for pattern in _ALWAYS for path in root.glob(pattern) if path.is_file()}
     return always | {experiment} | code | named
@@ -35,6 +35,7 @@ def needed_files(root: Path, experiment: Path, document: Document) -> set[Path]:
 
 def plugin_code(root: Path, document: Document) -> set[Path]:
     """The files that register the experiment's plugins, and those that they import in turn."""
+    document = Translation(document).document
     outline, config = document.read_as(Outline), document.section("config")
     model = config.section("model").read_as(ModelConfig).custom_model
     names = [outline.run, outline.env, model, config.section("callbacks").data]
@@ -57,7 +58,7 @@ def branches_on_games(root: Path, code: Iterable[Path]) -> Iterator[str]:
     """Where a game's name is compared with, matched, or made the key of a table."""
     for path in sorted(code):
         lines: dict[int, str] = {}
-        for node in _nodes(path):
+        for node in nodes(path):
             for part in (inner for tested in _tested_by(node) for inner in ast.walk(tested)):
                 if isinstance(part, ast.Constant) and fold(part.value) in GAMES:
                     lines.setdefault(part.lineno, fold(part.value))
@@ -85,7 +86,7 @@ def _imported_by(path: Path, root: Path) -> Iterator[Path]:
     """The submission's own modules, wherever in the file their import stands."""
     package = path.relative_to(root).parts[:-1]
     modules = [package]
-    for node in _nodes(path):
+    for node in nodes(path):
         if isinstance(node, ast.Import):
             modules += [tuple(alias.name.split(".")) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -96,12 +97,6 @@ def _imported_by(path: Path, root: Path) -> Iterator[Path]:
         for depth in range(1, len(parts) + 1 if parts[:1] != ("procgen_kit",) else 0):
             name = root.joinpath(*parts[:depth])
             yield from filter(Path.is_file, (name / "__init__.py", name.with_suffix(".py")))
-
-
-def _nodes(path: Path) -> list[ast.AST]:
-    with suppress(SyntaxError, ValueError, OSError):  # Loading the experiment will say what.
-        return list(ast.walk(ast.parse(path.read_bytes())))
-    return []
 
 
 def _strings(data: Any) -> list[Any]:

@@ -1,0 +1,101 @@
+"""RLlib's own DQN, with Rainbow's options; and in place of Ape-X, the same with env runners."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from ray.tune.registry import register_trainable
+
+from procgen_kit.experiment.settings import Fraction, Schedule
+from procgen_kit.rllib.stock.algorithm import StockSettings
+from procgen_kit.rllib.stock.dqn import StockDQN
+
+
+class DQNSettings(StockSettings):
+    PERIODS = ("learning_starts", "fragments_per_batch")
+    FIXED_ON_RESUME = ("hiddens", "dueling", "noisy", "num_atoms", "v_min", "v_max")
+
+    rollout_fragment_length: PositiveInt = 4
+    fragments_per_batch: PositiveInt = 16  # It learns after each. A batch is a row of metrics.
+    minibatch_size: PositiveInt = 32
+    training_intensity: PositiveFloat = 8.0  # Steps replayed for each that is played.
+    learning_starts: NonNegativeInt = 1000
+    target_network_update_freq: PositiveInt = 500  # In steps played.
+    schedule_by: Literal["steps"] = "steps"
+
+    initial_epsilon: Fraction = 1.0
+    final_epsilon: Fraction = 0.02  # In rollout too.
+    epsilon_timesteps: PositiveInt = 10_000
+    epsilon_per_env: bool = False  # In training, each env keeps its own, from 0.4 to 0.0007.
+
+    replay_capacity: PositiveInt = 50_000
+    compress_observations: bool = False
+    prioritized_replay: bool = True
+    prioritized_replay_alpha: PositiveFloat = 0.6
+    prioritized_replay_beta: Fraction = 0.4
+    prioritized_replay_beta_schedule: Schedule | None = None
+    prioritized_replay_eps: PositiveFloat = 1e-6
+
+    hiddens: tuple[PositiveInt, ...] = Field((256,), min_length=1)  # After the model's 256 outputs.
+    double_q: bool = True
+    dueling: bool = True
+    n_step: PositiveInt = 1
+    noisy: bool = False
+    sigma0: PositiveFloat = 0.5
+    num_atoms: PositiveInt = 1  # More make it distributional, over v_min to v_max.
+    v_min: float = -10.0
+    v_max: float = 10.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fragment_from_batch(cls, given: Any) -> Any:
+        """In RLlib's DQN, `train_batch_size` is what one update learns from."""
+        renamed = {}
+        for key, value in given.items() if isinstance(given, dict) else ():
+            if str(key).lower() != "train_batch_size":
+                renamed[key] = value
+            elif value is not None:
+                renamed.setdefault("minibatch_size", value)
+        return renamed or given
+
+    @model_validator(mode="after")
+    def _range_in_order(self) -> Self:
+        if self.v_min >= self.v_max:
+            raise ValueError(f"v_min is {self.v_min:g}, and must be below v_max, {self.v_max:g}.")
+        return self
+
+
+class APEXSettings(DQNSettings):
+    num_env_runners: NonNegativeInt = 2
+    num_envs_per_env_runner: PositiveInt = 32
+    rollout_fragment_length: PositiveInt = 50
+    fragments_per_batch: PositiveInt = 4
+    minibatch_size: PositiveInt = 512
+    training_intensity: PositiveFloat = 1.0
+    learning_starts: NonNegativeInt = 50_000
+    target_network_update_freq: PositiveInt = 500_000
+    epsilon_per_env: bool = True
+    replay_capacity: PositiveInt = 400_000
+    n_step: PositiveInt = 3
+
+
+class DQN(StockDQN):
+    Settings = DQNSettings
+
+
+class APEX(StockDQN):
+    Settings = APEXSettings
+
+    @classmethod
+    def notes(cls, experiment: Any, catalogue: Any) -> list[str]:
+        s = experiment.config
+        how = f"{s.num_env_runners} env runners" if s.num_env_runners else "its envs in the learner"
+        kind = "prioritised" if s.prioritized_replay else "uniform"
+        instead = (
+            f"Ape-X has left RLlib. This is its DQN, with {how} and one {kind} replay. "
+            "Sampling and learning take turns."
+        )
+        return [instead, *super().notes(experiment, catalogue)]
+
+
+register_trainable("DQN", DQN)
+register_trainable("APEX", APEX)

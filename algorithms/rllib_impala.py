@@ -1,0 +1,38 @@
+"""RLlib's own IMPALA (Espeholt et al., 2018), and APPO, which adds PPO's clipping to it."""
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from ray.tune.registry import register_trainable
+
+from procgen_kit.experiment.settings import Schedule
+from procgen_kit.rllib.stock.algorithm import StockSettings
+from procgen_kit.rllib.stock.vtrace import StockAPPO, StockIMPALA
+
+
+class IMPALASettings(StockSettings):
+    rollout_fragment_length: PositiveInt = 50
+    minibatch_size: PositiveInt = 500  # Rounded down to whole fragments.
+    num_epochs: PositiveInt = 1
+    vf_loss_coeff: NonNegativeFloat = 0.5
+    entropy_coeff: NonNegativeFloat = 0.01
+    entropy_coeff_schedule: Schedule | None = None
+    vtrace_clip_rho_threshold: PositiveFloat = 1.0  # Of the importance weights in the values,
+    vtrace_clip_pg_rho_threshold: PositiveFloat = 1.0  # and in the policy's gradient.
+
+
+class APPOSettings(IMPALASettings):
+    clip_param: PositiveFloat = 0.4
+    use_kl_loss: bool = False
+    kl_coeff: NonNegativeFloat = 1.0
+    kl_target: PositiveFloat = 0.01
+
+
+class IMPALA(StockIMPALA):
+    Settings = IMPALASettings
+
+
+class APPO(StockAPPO):
+    Settings = APPOSettings
+
+
+register_trainable("IMPALA", IMPALA)
+register_trainable("APPO", APPO)

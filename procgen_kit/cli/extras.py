@@ -1,0 +1,34 @@
+"""`python -m procgen_kit.cli.extras`: the last step of set-up, for what the experiment needs."""
+
+import argparse
+import os
+import sys
+
+from evaluator.documents.errors import Failure, InputError
+from procgen_kit.cli import arguments
+from procgen_kit.experiment.framework import framework_of
+from procgen_kit.experiment.legacy import Translation
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.tensorflow import install_tensorflow
+
+
+def main() -> int:
+    folder = os.environ.get("PROCGEN_KIT_SUBMISSION")
+    options = argparse.Namespace(submission=folder, file=None, experiment_name=None)
+    try:
+        catalogue = Catalogue(arguments.submission_folder(options))
+        document = Translation(arguments.chosen_experiment(options)[1]).document
+        framework = framework_of(document, catalogue)
+    except InputError:  # It is not set-up's fault, and training will say what is wrong.
+        return 0
+    try:
+        if framework == "tf2":
+            install_tensorflow(catalogue.submission)
+    except Failure as failure:
+        print(failure, file=sys.stderr)
+        return failure.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+"""Torch or TensorFlow? It must be settled before the first plugin is imported."""
+
+from typing import Any, get_args
+
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError, suggestion
+from evaluator.documents.settings import fold
+from procgen_kit.experiment.settings import ModelConfig
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.tensorflow import use_tensorflow
+
+_SPELLINGS = {
+    **dict.fromkeys(["torch", "pytorch"], "torch"),
+    **dict.fromkeys(["tf2", "tf", "tfe", "tensorflow"], "tf2"),
+}
+
+
+def framework_of(document: Document, catalogue: Catalogue) -> str:
+    """As the experiment says, or else as its model's code shows. This imports nothing."""
+    given = document.section("config", "framework")
+    if given.data is None:
+        model = document.section("config", "model").read_as(ModelConfig).custom_model
+        return "tf2" if catalogue.needs_tensorflow(model) else "torch"
+    if fold(given.data) not in _SPELLINGS:
+        choices = suggestion(given.data, ["torch", "tf2"])
+        raise InputError(f"{given.origin}: no framework named {given.data!r}. {choices}")
+    return _SPELLINGS[fold(given.data)]
+
+
+def with_framework(document: Document, catalogue: Catalogue) -> Document:
+    """`document` with its framework written out, and that framework ready."""
+    framework, keys = framework_of(document, catalogue), ("config", "model", "custom_model")
+    model = document.section(*keys)
+    if framework == "tf2":
+        use_tensorflow(catalogue.submission)
+        document = document.replacing(keys, model.data or "impala_cnn_tf")
+    elif model.data and catalogue.needs_tensorflow(str(model.data)):
+        raise _mismatch(document, framework)
+    return document.replacing(("config", "framework"), framework)
+
+
+def check_framework(document: Document, model: Any, algorithm: Any) -> None:
+    framework = document.section("config", "framework").data
+    bases = {each.__name__ for each in getattr(model, "__mro__", ())}
+    if ("TorchModelV2" if framework == "tf2" else "TFModelV2") in bases:
+        raise _mismatch(document, framework)
+    if framework not in get_args(algorithm.Settings.model_fields["framework"].annotation):
+        raise InputError(
+            f"{document.where('run')}: {document.section('run').data} is for torch models only. "
+            "For TensorFlow, use run: PPO, IMPALA, APPO or DQN."
+        )
+
+
+def _mismatch(document: Document, framework: str) -> InputError:
+    model = document.section("config", "model", "custom_model")
+    return InputError(
+        f"{model.origin}: the model {model.data!r} is not for the framework {framework}. "
+        "Change one of them, or leave the framework out, and it follows the model."
+    )

@@ -1,0 +1,321 @@
+"""All that the kit knows of 2020's experiment files, which were for RLlib 0.8.6.
+
+Each old key is translated, or reported as having no effect, or refused if going on without it
+would train something else. A key of today's that is set as well has the last word.
+"""
+
+import math
+import os
+from collections.abc import Collection
+from typing import Any
+
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
+from evaluator.documents.settings import fold
+from evaluator.limits.gpu import cards
+
+_RENAMED = {
+    "num_sgd_iter": "num_epochs",
+    "sgd_minibatch_size": "minibatch_size",
+    "sample_batch_size": "rollout_fragment_length",
+    "evaluation_num_episodes": "evaluation_duration",
+    "metrics_smoothing_episodes": "metrics_num_episodes_for_smoothing",
+    "buffer_size": "replay_capacity",
+}
+_LAYOUT = ("num_workers", "num_envs_per_worker", "num_gpus_per_worker", "timesteps_per_iteration")
+_ONLY_IN_2020 = {*_RENAMED, *_LAYOUT, "use_pytorch"}
+_NO_EFFECT_AT_TOP = ("disable_evaluation_worker", "local_dir", "verbose", "queue_trials")
+_NO_EFFECT = """
+    broadcast_interval clip_actions collect_metrics_timeout compress_observations
+    custom_resources_per_worker eager eager_tracing evaluation_config evaluation_num_workers
+    ignore_worker_failures learner_queue_size learner_queue_timeout local_tf_session_args log_level
+    log_sys_usage max_sample_requests_in_flight_per_worker memory memory_per_worker min_iter_time_s
+    minibatch_buffer_size monitor no_eager_on_workers normalize_actions num_aggregation_workers
+    num_cpus_for_driver num_cpus_per_worker num_data_loader_buffers object_store_memory
+    object_store_memory_per_worker optimizer preprocessor_pref remote_env_batch_wait_ms
+    remote_worker_envs replay_buffer_num_slots sample_async shuffle_buffer_size shuffle_sequences
+    simple_optimizer soft_horizon synchronize_filters tf_session_args vf_share_layers
+    worker_side_prioritization decay momentum epsilon kl_coeff kl_target lambda
+    prioritized_replay_beta_annealing_timesteps
+""".split()  # noqa: SIM905
+_NO_EARLY_END = "Procgen cannot end an episode before the game does"
+# The one value that each of these may have, and why.
+_FIXED: dict[str, tuple[Any, str]] = {
+    "horizon": (None, _NO_EARLY_END),
+    "no_done_at_end": (False, "every episode's end is terminal"),
+    "batch_mode": ("truncate_episodes", "the games step together, so a batch cuts episodes"),
+    "observation_filter": ("nofilter", "filters are now wrappers: see docs/plugins.md"),
+    "explore": (True, "training always explores; for a greedy rollout, use --greedy"),
+    "use_critic": (True, "the kit's algorithms all have a critic"),
+    "use_gae": (True, "for plain returns, set lambda: 1"),
+    "vtrace": (True, "RLlib now has V-trace only"),
+    "opt_type": ("adam", "RLlib's algorithms use Adam here"),
+    "replay_proportion": (0, "IMPALA and APPO have no replay here"),
+}
+_EXPLORATION = {"stochasticsampling": None, "epsilongreedy": False, "perworkerepsilongreedy": True}
+# RLlib's keys beneath `model`. Only a model of the user's own can be reading them.
+_MODEL_KEYS = """
+    conv_activation conv_filters dim fcnet_activation fcnet_hiddens framestack free_log_std
+    grayscale lstm_cell_size lstm_use_prev_action_reward no_final_linear state_shape use_lstm
+    vf_share_layers zero_mean
+""".split()  # noqa: SIM905
+
+
+def _defaults(workers: int, fragment: int, batch: int, **more: Any) -> dict[str, Any]:
+    layout = {"num_workers": workers, "rollout_fragment_length": fragment}
+    return layout | {"train_batch_size": batch} | more
+
+
+_DEFAULTS = {
+    "ppo": _defaults(2, 200, 4000),
+    "impala": _defaults(2, 50, 500),
+    "appo": _defaults(2, 50, 500),
+    "dqn": _defaults(0, 4, 32, timesteps_per_iteration=1000),
+    "apex": _defaults(32, 50, 512, timesteps_per_iteration=25_000, replay_capacity=2_000_000),
+}
+
+
+def is_from_2020(document: Document) -> bool:
+    config, model = _keys(document, "config"), _keys(document, "config", "model")
+    return bool(config & _ONLY_IN_2020 or model & {"custom_options", "custom_preprocessor"})
+
+
+class Translation:
+    """In two steps, since the second needs the plugins that the first lets the kit find."""
+
+    def __init__(self, document: Document) -> None:
+        self.document, self._old = document, is_from_2020(document)
+        self._translated: list[str] = []
+        self._ignored: list[str] = []
+        self._remarks = [f"{each} The last one counts, as in 2020." for each in document.repeats]
+        self._translate_outline()
+
+    def translate_config(self, known: Collection[str], options: Collection[str] | None) -> None:
+        """`known` is the algorithm's keys, and `options` the model's, if it declares them."""
+        self._known = set(map(fold, known))
+        old = _keys(self.document, "config") - self._known
+        for key in sorted(old & _FIXED.keys()):
+            self._check_fixed(key)
+        for key in sorted(old & _RENAMED.keys()):
+            self._move(("config", key), ("config", _RENAMED[key]))
+        if "exploration_config" in old:
+            self._translate_exploration()
+        if "final_prioritized_replay_beta" in old:
+            self._translate_beta()
+        run = fold(self._value("run"))
+        if old & set(_LAYOUT[:2]) or (self._old and run in _DEFAULTS):
+            self._translate_layout(_DEFAULTS.get(run, {}))
+        if isinstance(self._value("config", "optimizer"), dict):
+            self._ignore("config", "optimizer")
+        for key in old & {*_NO_EFFECT, *_LAYOUT} if self._old else ():
+            self._ignore("config", key)
+        self._translate_model(options)
+
+    def notice(self) -> list[str]:
+        """One note, or none if there was nothing to say."""
+        lines = [f"Translated: {', '.join(self._translated)}."] * bool(self._translated)
+        lines += self._remarks
+        lines += [f"No effect: {', '.join(sorted(self._ignored))}."] * bool(self._ignored)
+        head = f"{self.document.origin}: this experiment has 2020's keys (see docs/from-2020.md)."
+        return ["\n  ".join([head, *lines])] if lines else []
+
+    def _translate_outline(self) -> None:
+        for key in _NO_EFFECT_AT_TOP:
+            self._ignore(key)
+        if self._old and self._value("checkpoint_at_end") is False:
+            self._ignore("checkpoint_at_end")
+        model = ("config", "model")
+        self._move((*model, "custom_options"), (*model, "custom_model_config"))
+        if name := self._take(*model, "custom_preprocessor"):
+            self._remarks.append(
+                f"custom_preprocessor {name!r} is not run: preprocessors are now wrappers. "
+                "List one under config.wrappers (see docs/plugins.md)."
+            )
+        for key in sorted(_keys(self.document, *model) & set(_MODEL_KEYS)):
+            place = self.document.where(*model, key)
+            self._set((*model, "rllib_options", key), self._take(*model, key), place)
+        place = self.document.where("config", "use_pytorch")
+        if (torch := self._take("config", "use_pytorch")) is not None:
+            # It was false by default, and ignored where there was no network of the user's.
+            chosen = self._value("config", "framework") or not self._value(*model, "custom_model")
+            if chosen:
+                self._ignored.append("use_pytorch")
+            else:
+                self._set(("config", "framework"), "torch" if _meant(torch) else "tf2", place)
+                self._translated.append("use_pytorch → framework")
+
+    def _check_fixed(self, key: str) -> None:
+        allowed, why = _FIXED[key]
+        if _meant(value := self._value("config", key)) != allowed:
+            raise InputError(
+                f"{self.document.where('config', key)}: {key} is {value!r}, but {why}. Remove it."
+            )
+        self._ignore("config", key)
+
+    def _translate_exploration(self) -> None:
+        keys = ("config", "exploration_config")
+        kind = self._value(*keys, "type")
+        per_env = _EXPLORATION.get(fold(kind))
+        suits = fold(kind) in _EXPLORATION and (per_env is None) != ("final_epsilon" in self._known)
+        if kind and not suits:
+            raise InputError(
+                f"{self.document.where(*keys, 'type')}: this algorithm cannot explore by {kind}. "
+                "Remove it. For a bonus, see the curiosity wrapper in docs/toolbox.md."
+            )
+        if per_env is not None:
+            self._set(("config", "epsilon_per_env"), per_env, self.document.where(*keys))
+        for key in sorted(_keys(self.document, *keys) & self._known):
+            self._move((*keys, key), ("config", key))
+        self._ignored += [f"exploration_config.{k}" for k in _keys(self.document, *keys) - {"type"}]
+        self._take(*keys)
+
+    def _translate_beta(self) -> None:
+        place = self.document.where("config", "final_prioritized_replay_beta")
+        first = self._value("config", "prioritized_replay_beta") or 0.4
+        last = self._take("config", "final_prioritized_replay_beta")
+        steps = self._take("config", "prioritized_replay_beta_annealing_timesteps") or 20_000
+        self._set(
+            ("config", "prioritized_replay_beta_schedule"), [[0, first], [steps, last]], place
+        )
+        self._translated.append("beta's annealing → prioritized_replay_beta_schedule")
+
+    def _translate_layout(self, defaults: dict[str, Any]) -> None:
+        """Keep the number of envs, the fragment and the batch, on the workers that there can be."""
+        if isinstance(gpus := self._value("config", "num_gpus"), int | float) and gpus > 1:
+            self._set(("config", "num_gpus"), 1)
+            self._remarks.append(f"num_gpus is 1, not {gpus:g}: one process learns.")
+        replays = "replay_capacity" in self._known
+        if self._value("config", "num_envs_per_env_runner") is not None:
+            if not replays:
+                self._ignore("config", "train_batch_size")
+            return
+        defaults = {"num_envs_per_worker": 1, "rollout_fragment_length": 256} | defaults
+        if capacity := defaults.get("replay_capacity"):
+            self._set(("config", "replay_capacity"), self._number("replay_capacity", capacity))
+        workers, each, fragment, wanted, least = (
+            self._number(key, defaults.get(key, 0))
+            for key in (
+                *("num_workers", "num_envs_per_worker", "rollout_fragment_length"),
+                *("train_batch_size", "timesteps_per_iteration"),
+            )
+        )
+        if not (each and fragment):
+            key = "rollout_fragment_length" if each else "num_envs_per_worker"
+            raise InputError(f"{self.document.where('config', key)}: {key} should be 1 or more.")
+        envs = max(1, workers) * each
+        runners = self._runners(workers, envs)
+        new: dict[str, Any] = {"num_env_runners": runners, "rollout_fragment_length": fragment}
+        new["num_envs_per_env_runner"] = envs // max(1, runners)
+
+        # 2020 sampled whole rounds of all the envs' fragments, until it had enough.
+        rounds = max(1, math.ceil((least if replays else wanted) / (envs * fragment)))
+        if "fragments_per_batch" in self._known:
+            new["fragments_per_batch"] = rounds
+        else:
+            new["rollout_fragment_length"] *= rounds
+        unless_set: dict[str, Any] = {}
+        if replays:
+            unless_set["minibatch_size"] = wanted
+            if fold(self._value("run")) == "dqn":  # One update a round.
+                unless_set["training_intensity"] = wanted / (envs * fragment)
+        elif "vtrace_clip_rho_threshold" in self._known:  # It gathered whole workers' fragments.
+            unless_set["minibatch_size"] = math.ceil(wanted / (each * fragment)) * each * fragment
+        new |= {k: v for k, v in unless_set.items() if self._value("config", k) is None}
+        place = self.document.where("config", "num_workers")
+        for key, value in new.items():
+            self._set(("config", key), value, place)
+        for key in ("train_batch_size", *_LAYOUT[:2], *_LAYOUT[3:] * replays):
+            self._take("config", key)
+        self._remarks.append(
+            f"{max(1, workers)} × {each} envs are now {envs}, "
+            f"{f'over {runners} runners' if runners else 'in the learner'}. "
+            f"A batch is {rounds * envs * fragment:,} steps, as 2020 collected, "
+            f"in fragments of {new['rollout_fragment_length']}."
+        )
+
+    def _runners(self, workers: int, envs: int) -> int:
+        if self._value("config", "num_env_runners") is not None:
+            return self._number("num_env_runners", 0)
+        if self._value("config", "num_gpus_per_worker") and cards():
+            return 0  # They acted on the GPU, and now only the learner does.
+        most = min(workers, len(os.sched_getaffinity(0)) - 1)
+        # One runner would only leave the learner waiting.
+        return max((count for count in range(2, most + 1) if envs % count == 0), default=0)
+
+    def _translate_model(self, options: Collection[str] | None) -> None:
+        own, rllibs = (("config", "model", k) for k in ("custom_model_config", "rllib_options"))
+        place, memory = self.document.where(*rllibs, "use_lstm"), self._value(*rllibs, "use_lstm")
+        if _meant(memory) and self._value("config", "model", "max_seq_len") is None:
+            self._set(("config", "model", "max_seq_len"), 20, place)
+        if options is None:
+            return
+        if _meant(self._take(*rllibs, "use_lstm")):
+            if "lstm_size" not in options:
+                raise InputError(
+                    f"{place}: use_lstm is set, but this model has no memory. Use "
+                    "impala_cnn_torch, with framework: torch."
+                )
+            self._set((*own, "lstm_size"), self._take(*rllibs, "lstm_cell_size") or 256, place)
+            self._translated.append("use_lstm → the model's lstm_size")
+            if _meant(self._take(*rllibs, "lstm_use_prev_action_reward")):
+                self._set((*own, "previous_action"), True, place)
+                self._remarks.append("The memory is given the previous action, but no reward.")
+        lacking = [(*rllibs, key) for key in _keys(self.document, *rllibs)]
+        if self._old:
+            lacking += [(*own, k) for k in _keys(self.document, *own) - set(map(fold, options))]
+        for keys in lacking:
+            self._take(*keys)
+        if lacking:
+            names = ", ".join(sorted(keys[-1] for keys in lacking))
+            model = self._value("config", "model", "custom_model")
+            self._remarks.append(
+                f"The kit's {model} lacks these options, and is built without: {names}."
+            )
+
+    def _value(self, *keys: str) -> Any:
+        return self.document.section(*keys).data
+
+    def _number(self, key: str, default: int) -> int:
+        value = self._value("config", key)
+        if value is None:
+            return default
+        if type(value) not in (int, float) or not 0 <= value < math.inf or value % 1:
+            place = self.document.where("config", key)
+            raise InputError(f"{place}: {key} should be a whole number, not {value!r}.")
+        return int(value)
+
+    def _take(self, *keys: str) -> Any:
+        value, self.document = self._value(*keys), self.document.without(*keys)
+        return value
+
+    def _set(self, keys: tuple[str, ...], value: Any, place: str | None = None) -> None:
+        self.document = self.document.replacing(keys, value, place)
+
+    def _ignore(self, *keys: str) -> None:
+        if keys[-1] in _keys(self.document, *keys[:-1]):
+            self._take(*keys)
+            self._ignored.append(keys[-1])
+
+    def _move(self, old: tuple[str, ...], new: tuple[str, ...]) -> None:
+        given, place = self._value(*old), self.document.where(*old)
+        if isinstance(given, dict) and isinstance(later := self._value(*new), dict):
+            given, self.document = given | later, self.document.without(*new)
+        if given is None or self._value(*new) is not None:
+            self._ignore(*old)
+        else:
+            self._take(*old)
+            self._set(new, given, place)
+            self._translated += [f"{old[-1]} → {new[-1]}"] * (old[-1] != new[-1])
+
+
+def _keys(document: Document, *keys: str) -> set[str]:
+    data = document.section(*keys).data
+    return set(map(fold, data)) if isinstance(data, dict) else set()
+
+
+def _meant(value: Any) -> Any:
+    """The starter kit had `explore: True,`, which YAML reads as text."""
+    if not isinstance(value, str):
+        return value
+    word = value.rstrip(", ").lower()
+    return {"true": True, "false": False, "none": None, "null": None}.get(word, word)

@@ -1,0 +1,63 @@
+"""What DQN's replay holds, and how large that is."""
+
+import math
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import psutil
+import tree
+
+from evaluator.documents.errors import InputError
+from evaluator.limits.memory import GIB
+from evaluator.rules.rules import load_rules
+from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.learning.network import Columns, rows
+from procgen_kit.plugins.blame import blame
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.sampling.blank import BlankSource
+from procgen_kit.sampling.building import EnvPlan, build_env
+
+_OVERHEAD = 2500  # Bytes of Python's objects for each step: RLlib keeps a SampleBatch for each.
+
+
+def transitions(steps: Columns, n: int, gamma: float) -> Columns:
+    """From [T + n, N] steps, [T, N] with each one's next n rewards, and the observation after."""
+    length = len(steps["actions"]) - n
+    rewards, ended = np.zeros_like(steps["rewards"][:length]), steps["terminateds"][:length] & False
+    for ahead in range(n):
+        rewards += gamma**ahead * steps["rewards"][ahead : ahead + length] * ~ended
+        ended |= steps["terminateds"][ahead : ahead + length]
+    later = {
+        "rewards": rewards,
+        "terminateds": ended,
+        "new_obs": rows(steps["obs"], slice(n, None)),
+    }
+    return rows(steps, slice(length)) | later
+
+
+def replay_note(experiment: Experiment, catalogue: Catalogue) -> str:
+    s: Any = experiment.config
+    steps = min(s.replay_capacity, experiment.stop.timesteps_total or math.inf)
+    gib = steps * (2 * _observation_bytes(experiment, catalogue) + _OVERHEAD) / GIB
+    note = f"when full, the replay holds {steps:,} steps of two observations each: {gib:,.1f} GiB"
+    note += (
+        " before compression, whose gain depends on the game." if s.compress_observations else "."
+    )
+    memories = {"this machine": psutil.virtual_memory().total / GIB}
+    memories["the rules' instance"] = load_rules("sample-efficiency").instance.memory_gib
+    # The program itself takes about 2 GiB.
+    if short := [f"{name} has {size:.0f}" for name, size in memories.items() if gib + 2 > size]:
+        fix = "" if s.compress_observations else ", or set compress_observations: true"
+        note += f"\n  That may not fit: {', and '.join(short)}. Lower replay_capacity{fix}."
+    return note
+
+
+def _observation_bytes(experiment: Experiment, catalogue: Catalogue) -> int:
+    try:
+        with closing(BlankSource()) as source:
+            plan = EnvPlan.of(experiment, catalogue)
+            env = build_env(plan, experiment.config.env_config, source, 1, rollout=False)
+            return sum(array.nbytes for array in tree.flatten(env.reset()))
+    except Exception as error:
+        raise InputError(f"the env cannot be built: {blame(error, catalogue.submission)}") from None

@@ -1,0 +1,151 @@
+"""The kit's side of RLlib's TensorFlow policies. Import it only for such an experiment."""
+
+import contextlib
+import logging
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import torch
+from ray.rllib.algorithms.dqn.dqn_tf_policy import compute_q_values
+from ray.rllib.models.tf.tf_modelv2 import TFModelV2
+from ray.rllib.policy.sample_batch import SampleBatch
+
+from evaluator.documents.errors import InputError
+from procgen_kit.learning.network import Columns
+from procgen_kit.rllib.policy import misfit
+from procgen_kit.rllib.stock.policy import Space, StockPolicy
+
+# Tracing runs both arms of its check for an infinite KL, so it warns whatever the KL is.
+logging.getLogger("ray.rllib.utils.tf_utils").setLevel(logging.ERROR)
+tf.compat.v1.enable_v2_behavior()  # In a worker, RLlib has imported it first, and undone that.
+# Models from 2020 all call this. RLlib now finds the variables itself, and fails if it is told.
+TFModelV2.register_variables = lambda self, variables: None
+
+
+class Adam(tf.keras.optimizers.Adam):
+    """See `procgen_kit.learning.adam`, of which this is the mirror."""
+
+    def __init__(self, epsilon: float, style: str) -> None:
+        super().__init__(epsilon=epsilon, jit_compile=False)
+        self._given, self._style = epsilon, style
+
+    def update_step(self, gradient: Any, variable: Any) -> None:
+        if self._style == "torch":
+            step = tf.cast(self.iterations + 1, variable.dtype)
+            self.epsilon = self._given * tf.sqrt(1 - self.beta_2**step)
+        super().update_step(gradient, variable)
+
+
+class TensorFlowSide(StockPolicy):
+    entropy_coeff: Any
+    cur_lr: Any
+
+    def __init__(self, observation_space: Space, action_space: Space, config: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # They are fixed once a first policy is built.
+            tf.config.threading.set_intra_op_parallelism_threads(torch.get_num_threads())
+            if not config["num_gpus"]:
+                tf.config.set_visible_devices([], "GPU")
+        if config["num_gpus"] and not tf.config.get_visible_devices("GPU"):
+            print("Note: TensorFlow finds no GPU. Put tensorflow[and-cuda] in requirements.txt.")
+            config = config | {"num_gpus": 0}
+        tf.random.set_seed(np.random.randint(2**31))
+        super().__init__(observation_space, action_space, config)
+        if self.model.get_initial_state():
+            raise InputError(
+                "a recurrent model must be in torch. Use impala_cnn_torch's lstm_size."
+            )
+        self._optimizer = Adam(self.settings.adam_epsilon, self.settings.adam_epsilon_style)
+        self._optimizer.build(self.model.trainable_variables())
+        self._optimizers = [self._optimizer]
+        self._act = tf.function(
+            self.outputs or self._outputs, autograph=False, reduce_retracing=True
+        )
+
+    def _outputs(self, inputs: Columns) -> tuple[Any, Any]:
+        batch = SampleBatch(inputs, _is_training=False)
+        return self.model(batch)[0], tf.reshape(self.model.value_function(), [-1])
+
+    def act(self, inputs: Columns) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.tensor(each.numpy()) for each in self._act(inputs))
+
+    def describe(self) -> str:
+        device = "cuda" if tf.config.get_visible_devices("GPU") else "cpu"
+        return f"{device}, {torch.get_num_threads()} threads, fp32, TensorFlow"
+
+    def is_finite(self) -> bool:
+        return bool(tf.math.is_finite(tf.linalg.global_norm(self.model.trainable_variables())))
+
+    def set_rates(self, lr: float, entropy_coeff: float | None) -> None:
+        self._optimizer.learning_rate.assign(lr)
+        self.cur_lr.assign(lr)
+        if entropy_coeff is not None:
+            self.entropy_coeff.assign(entropy_coeff)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Lists of arrays: Keras numbers its names by how many layers the process has made."""
+        return {name: [each.numpy() for each in own] for name, own in self._saved().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, own in self._saved().items():
+            shapes = [tuple(each.shape) for each in own]
+            if shapes != [np.shape(each) for each in state[name]]:
+                raise misfit(f"The variables of its {name} are now shaped {shapes}.")
+            for variable, saved in zip(own, state[name], strict=True):
+                variable.assign(saved)
+
+    def _saved(self) -> dict[str, list[Any]]:
+        target = getattr(self, "target_model", None)
+        return {
+            "model": self.model.variables(),
+            "optimizers": self._optimizer.variables,
+            "targets": target.variables() if target else [],
+        }
+
+
+class PPOLoss:
+    """As `ppo.PPOLoss`. RLlib's TensorFlow PPO also ignores `grad_clip` and `custom_loss`."""
+
+    settings: Any
+    model: Any
+    _mean_vf_loss: Any
+
+    def loss(self, model: Any, dist_class: Any, train_batch: Any) -> Any:
+        total, s = super().loss(model, dist_class, train_batch), self.settings  # type: ignore[misc]
+        values, old, targets = (
+            model.value_function(),
+            train_batch["vf_preds"],
+            train_batch["value_targets"],
+        )
+        errors = tf.square(values - targets)
+        if s.vf_clip_param:
+            held = old + tf.clip_by_value(values - old, -s.vf_clip_param, s.vf_clip_param)
+            errors = tf.maximum(errors, tf.square(held - targets))
+        vf_loss = tf.reduce_mean(errors)
+        total += s.vf_loss_coeff * (vf_loss - self._mean_vf_loss)
+        logp = dist_class(model.last_output(), model).logp(train_batch["actions"])
+        clipped = tf.abs(tf.exp(logp - train_batch["action_logp"]) - 1) > s.clip_param
+        self._clip_fraction = tf.reduce_mean(tf.cast(clipped, tf.float32))
+        self._mean_vf_loss, self._total_loss = vf_loss, total
+        return model.custom_loss(total, train_batch)
+
+    def compute_gradients_fn(self, optimizer: Any, loss: Any) -> list[tuple[Any, Any]]:
+        pairs = optimizer.compute_gradients(loss, self.model.trainable_variables())
+        gradients, variables = zip(*pairs, strict=True)
+        self._norm = tf.linalg.global_norm(gradients)
+        if self.settings.grad_clip:
+            gradients, _ = tf.clip_by_global_norm(gradients, self.settings.grad_clip, self._norm)
+        return list(zip(gradients, variables, strict=True))
+
+    def stats_fn(self, train_batch: Any) -> dict[str, Any]:
+        own = {"clip_fraction": self._clip_fraction, "grad_gnorm": getattr(self, "_norm", 0.0)}
+        return super().stats_fn(train_batch) | own  # type: ignore[misc]
+
+
+class QValues:
+    model: Any
+
+    def outputs(self, inputs: Columns) -> tuple[Any, Any]:
+        batch = SampleBatch(obs=inputs["obs"], _is_training=False)
+        q_values = compute_q_values(self, self.model, batch)[0]
+        return q_values, tf.reduce_max(q_values, axis=1)
