@@ -7,7 +7,14 @@ docs/performance.md has its measured learning curve and speed.
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, StrictBool, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+    model_validator,
+)
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.tune.registry import register_trainable
 from torch import Tensor

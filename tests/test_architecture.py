@@ -57,7 +57,10 @@ def test_a_room_imports_only_the_rooms_before_it(root, package):
 
 
 def test_only_one_room_touches_rllib(root):
-    rooms = {path.parent.name for path, _ in offenders(root / "procgen_kit", ["ray.rllib"])}
+    rooms = {
+        path.relative_to(root).parts[1]
+        for path, _ in offenders(root / "procgen_kit", ["ray.rllib"])
+    }
     assert rooms == {"rllib"}
 
 
@@ -70,6 +73,7 @@ def test_the_command_line_loads_without_ray_or_torch(root):
 def test_a_torch_experiment_does_not_import_tensorflow_though_it_is_installed(root):
     code = (
         "import importlib.util, sys; from procgen_kit.cli.main import main; main(['validate']);"
+        "main(['validate', '--set=env=no_such_env']);"  # Which loads all the other plugins.
         "print(bool(importlib.util.find_spec('tensorflow')), 'tensorflow' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)

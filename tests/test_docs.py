@@ -6,6 +6,8 @@ import re
 import pytest
 
 from algorithms.batched_ppg import PPGSettings
+from algorithms.rllib_dqn import APEXSettings
+from algorithms.rllib_impala import APPOSettings
 from algorithms.rllib_ppo import StockPPOSettings
 from evaluator.games.settings import GameSettings, PrivateGame
 from evaluator.grader.settings import GraderSettings, read_settings
@@ -41,7 +43,10 @@ def test_the_plugins_page_trains_and_rolls_out(with_examples, env):
 
 
 def test_every_key_is_described(root, experiment_from):
-    page = "".join((root / f"docs/{name}.md").read_text() for name in ("experiments", "toolbox"))
+    page = "".join(
+        (root / f"docs/{name}.md").read_text()
+        for name in ("experiments", "toolbox", "rllib", "tensorflow")
+    )
     kinds = (
         Outline,
         Stop,
@@ -49,10 +54,12 @@ def test_every_key_is_described(root, experiment_from):
         GameSettings,
         PPGSettings,
         StockPPOSettings,
+        APPOSettings,
+        APEXSettings,
         ImpalaOptions,
     )
     keys = {key for kind in kinds for key in kind.key_names()}
-    for file in root.glob("experiments/*.yaml"):  # Between them, they list every shipped plugin.
+    for file in root.glob("experiments/*[!f].yaml"):  # All but TensorFlow's.
         config = experiment_from(path=file).config
         for entry in (
             *config.wrappers,
@@ -93,7 +100,7 @@ def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):
         for folder in ("models", "envs", "algorithms")
         for path in root.glob(f"{folder}/**/*.py")
     ]
-    sources.remove(root / "algorithms/rllib_ppo.py")
+    sources = [path for path in sources if not path.name.startswith("rllib_")]
     text = "\n".join(path.read_text() for path in [*sources, root / "docs/plugins.md"])
     lines = re.findall(r"^from (procgen_kit\.\w+\.\w+) import (\([^)]+|.+)", text, re.M)
     names = [(module, names.partition("#")[0]) for module, names in lines]

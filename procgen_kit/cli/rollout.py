@@ -16,13 +16,14 @@ from pathlib import Path
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
-from procgen_kit.cli import arguments
+from procgen_kit.cli import arguments, legacy
 from procgen_kit.cli.arguments import shown
 from procgen_kit.cli.display import Display
 from procgen_kit.experiment.experiment import RolloutSettings
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.tensorflow import use_tensorflow
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.choosing import chosen
 from procgen_kit.runs.folder import dated_names, find_checkpoint
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--debug", action="store_true", help="let errors keep their tracebacks")
     arguments.add_overrides(parser)
     arguments.add_experiment(parser)
+    legacy.add_rollout_arguments(parser)
 
 
 def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
@@ -116,6 +118,7 @@ def check_play_arguments(options: argparse.Namespace) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    legacy.apply_rollout_arguments(options)
     check_play_arguments(options)
     given = options.checkpoint or os.environ.get("CHECKPOINT")
     if not given:
@@ -175,6 +178,8 @@ def _played(
     options: argparse.Namespace,
     catalogue: Catalogue,
 ) -> Rollout:
+    if any(each.experiment["config"]["framework"] == "tf2" for each in checkpoints):
+        use_tensorflow(catalogue.submission)  # Before RLlib is imported.
     from procgen_kit.rllib.playing import Play, roll_out
 
     wanted = options.episodes

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
-from procgen_kit.cli import arguments, rollout
+from procgen_kit.cli import arguments, legacy, rollout
 from procgen_kit.cli.arguments import shown
 from procgen_kit.cli.display import Display, watching
 from procgen_kit.plugins.catalogue import Catalogue
@@ -52,10 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--rollout", action="store_true", help="then play the run")
     rollout.add_play_arguments(parser.add_argument_group("with --rollout"))
+    legacy.add_train_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     started = time.time()
+    legacy.apply_train_arguments(options)
     if options.rollout:
         rollout.check_play_arguments(options)
     elif flag := rollout.first_play_argument(options):

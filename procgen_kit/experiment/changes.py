@@ -12,6 +12,7 @@ from procgen_kit.plugins.catalogue import Catalogue
 _SHAPE_OF_STATE: list[Keys] = [
     ("run",),
     ("env",),
+    ("config", "framework"),
     *(("config", "model", key) for key in ("custom_model", "custom_model_config")),
 ]
 _IDENTITY_OF_RUN: list[Keys] = [("config", key) for key in ("env_config", "wrappers", "seed")]

@@ -16,6 +16,7 @@ from procgen_kit.install.environment import ensure, made_by_kit
 SWITCH = "RLLIB_TEST_NO_TF_IMPORT"
 VARIABLES = {
     "TF_USE_LEGACY_KERAS": "1",  # RLlib is written for Keras 2.
+    "TF_ENABLE_ONEDNN_OPTS": "1",  # Off by default on many CPUs, at a third of the speed.
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Or it takes the whole GPU at once.
 }

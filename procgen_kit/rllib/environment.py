@@ -26,6 +26,7 @@ def before_importing_ray(on_cluster: bool = False) -> None:
     if not on_cluster:  # Despite its name, this keeps Ray on the loopback address on Linux too.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     logging.getLogger("ray.rllib.utils.framework").setLevel(logging.ERROR)
+    logging.getLogger("ray.rllib.models.catalog").setLevel(logging.ERROR)  # Chides 2020's models.
     logging.getLogger("ray._common.deprecation").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"(ray|gym|gymnasium|gym3)(\.|$)")
 

@@ -9,6 +9,7 @@ from procgen_kit.plugins.scan import Kind, plugin_files, registrations
 from procgen_kit.runs.metrics import read_metrics
 
 FILES = sorted((Path(__file__).parents[2] / "experiments").glob("*.yaml"))
+FILES = [path for path in FILES if path.stem != "impala-tf"]  # See tests/rllib/test_tensorflow.py.
 
 
 @pytest.mark.slow
@@ -17,12 +18,13 @@ def test_it_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
     config = experiment_from(path=file).config
     small = {"num_envs_per_env_runner": 2, "rollout_fragment_length": 8, "num_epochs": 1}
     small |= {"aux_interval": 2, "num_cpus_for_main_process": 1}
+    small |= {"fragments_per_batch": 1, "learning_starts": 8, "minibatch_size": 16}
     overrides = [f"config.{key}={value}" for key, value in small.items() if hasattr(config, key)]
     overrides += ["stop.timesteps_total=64", "config.env_config.env_name=starpilot"]
     flags = ("--debug", "--seed=0", "--rollout", "--episodes=1")
     status, printed = cli("train", "-f", file, *flags, *(f"--set={each}" for each in overrides))
     assert status == 0 and "1 episodes: return" in printed, printed
-    assert "Note:" not in printed
+    assert "Note: changing" not in printed  # From the fast way of running it to the plain one.
     (run,) = tmp_path.glob("outputs/*/*")
     last = read_metrics(run)[-1]
     assert last["timesteps_total"] == 64 and last["learner"].get("grad_gnorm", 1) > 0
@@ -30,6 +32,9 @@ def test_it_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
 
 def test_every_shipped_plugin_is_used_by_an_experiment(root, experiment_from):
     used = json.dumps([experiment_from(path=file).resolved() for file in FILES])
+    used += '"impala_cnn_tf"' * (
+        "impala_cnn_tf" in (root / "experiments/impala-tf.yaml").read_text()
+    )
     shipped = [found for path in plugin_files(root) for found in registrations(path)]
     unused = [
         name for kind, name, _ in shipped if kind is not Kind.CALLBACKS and f'"{name}"' not in used

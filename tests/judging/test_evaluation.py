@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from evaluator.judging.folder import EvaluationFolder, Plan
 from evaluator.judging.results import GameResult, Usage, Verdict
@@ -195,6 +196,49 @@ def test_the_kit_is_judged_on_the_judges_game_and_levels(submission, monkeypatch
     assert "asked for its own" not in printed
     (own_account,) = game.glob("outputs/tiny/starpilot-*/rollouts/*.json")
     assert json.loads(own_account.read_text())["returns"] == result["returns"]
+
+
+TWICE = """\
+if [[ $1 == --train ]]; then
+  bash ./kit.sh --train --set stop.timesteps_total=128 || exit
+  exec bash ./kit.sh --train --resume --set stop.timesteps_total=256
+fi
+exec bash ./kit.sh "$@"
+"""
+DQN = {"fragments_per_batch": 1, "learning_starts": 32, "training_intensity": 1, "n_step": 3}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("run", "more"),
+    [
+        ("PPO", {"num_epochs": 1, "model": {"custom_model": "impala_cnn_tf"}}),
+        ("IMPALA", {}),
+        ("APPO", {}),
+        ("DQN", DQN | {"num_atoms": 11, "noisy": True}),
+        ("APEX", DQN | {"num_env_runners": 2, "num_envs_per_env_runner": 2}),
+    ],
+)
+def test_rllibs_algorithms_train_resume_and_roll_out_under_the_judge(
+    submission, monkeypatch, run, more
+):
+    use_this_environment(submission, monkeypatch)
+    tiny = yaml.safe_load((submission.path / "experiments/tiny.yaml").read_text())["tiny"]
+    del tiny["config"]["num_epochs"]
+    tiny |= {"run": run, "config": tiny["config"] | more}
+    submission.write("experiments/tiny.yaml", json.dumps({"tiny": tiny}))
+    submission.write("kit.sh", (submission.path / "run.sh").read_text())
+    submission.write("run.sh", f"#!/bin/bash\n{TWICE}")
+    status, printed = submission.run(
+        *("--evaluate", "--preset=smoke", "--games=starpilot", "--steps=256", "--episodes=2"),
+        "--train-time=10m",
+    )
+    assert status == 0, printed
+    (game,) = submission.path.glob("evaluations/*/games/starpilot-0")
+    result = json.loads((game / "result.json").read_text())
+    assert (result["verdict"], result["stopped_by"], len(result["returns"])) == ("ok", "steps", 2)
+    assert "Going on from step 128" in (game / "train.log").read_text()
+    assert "trained for 256 steps" in (game / "rollout.log").read_text()
 
 
 @slow

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from evaluator.documents.errors import InputError
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.metrics import read_metrics
 
@@ -63,9 +62,9 @@ def test_train_batch_size_is_shared_among_the_runners(experiment_from):
     assert experiment_from(TWO, *keys).config.rollout_fragment_length == 10
 
 
-def test_rllibs_ppo_refuses_runners(experiment_from):
-    with pytest.raises(InputError, match="num_env_runners"):
-        experiment_from(TWO, "run=PPO")
+def test_rllibs_ppo_learns_from_all_the_runners(train):
+    algorithm = train(TWO, "run=PPO", "stop.timesteps_total=1024")
+    assert {episode.slot // 4 for episode in algorithm.tally.recent} == {0, 1}
 
 
 TELLS = """\

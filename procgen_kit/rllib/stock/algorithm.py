@@ -41,6 +41,7 @@ class StockAlgorithm(SamplingAlgorithm):
     @classmethod
     def configure(cls, config: Any) -> Any:
         s = config.settings
+        config.model["custom_model"] = _told_when_learning(config.model["custom_model"])
         config.simple_optimizer = True  # The other optimiser gives no word between minibatches.
         config.reporting(min_time_s_per_iteration=None, min_sample_timesteps_per_iteration=0)
         config.env_runners(
@@ -82,6 +83,21 @@ class StockAlgorithm(SamplingAlgorithm):
         self._check_finite({})  # On the next pass, torch would raise an error of its own.
         self.beat("learning", min(1, self._rows_learnt / self._rows_due))
         self._rows_learnt += count
+
+
+@functools.cache
+def _told_when_learning(model: type) -> type:
+    """RLlib loses `is_training` on the way to the model, and DQN never sets it."""
+
+    def forward(self: Any, input_dict: Any, state: Any, seq_lens: Any) -> Any:
+        learning = getattr(self, "training", False)
+        if isinstance(input_dict, SampleBatch):
+            input_dict.set_training(learning)
+        else:
+            input_dict["is_training"] = learning
+        return model.forward(self, input_dict, state, seq_lens)  # type: ignore[attr-defined]
+
+    return type(model.__name__, (model,), {"forward": forward})
 
 
 def by_env(fragment: Columns) -> Columns:

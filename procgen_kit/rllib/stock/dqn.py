@@ -27,9 +27,7 @@ class QValues:
     model: Any
 
     def outputs(self, inputs: Columns) -> tuple[Tensor, Tensor]:
-        q_values = compute_q_values(self, self.model, {"obs": inputs["obs"], "is_training": False})[
-            0
-        ]
+        q_values = compute_q_values(self, self.model, {"obs": inputs["obs"]})[0]
         return q_values, q_values.amax(1)
 
 
@@ -71,13 +69,7 @@ class StockDQN(StockAlgorithm, dqn.DQN):
     @classmethod
     def configure(cls, config: Any) -> Any:
         s, config = config.settings, super().configure(config)
-        replay = {"type": replay_buffers.MultiAgentReplayBuffer, "capacity": s.replay_capacity}
-        if s.prioritized_replay:
-            replay["type"] = replay_buffers.MultiAgentPrioritizedReplayBuffer
-            replay |= {
-                k: getattr(s, k) for k in ("prioritized_replay_alpha", "prioritized_replay_eps")
-            }
-        config.replay_buffer_config = replay
+        config.replay_buffer_config = {"type": replay_buffers.MultiAgentReplayBuffer}  # See below.
         config.env_runners(num_envs_per_env_runner=1, rollout_fragment_length=s.n_step)
         own = ("num_atoms", "v_min", "v_max", "noisy", "sigma0", "dueling", "double_q", "n_step")
         return config.training(
@@ -92,6 +84,17 @@ class StockDQN(StockAlgorithm, dqn.DQN):
     def setup(self, config: Any) -> None:
         super().setup(config)
         self._waiting: Columns | None = None  # The last steps, whose next n are still to come.
+
+    def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
+        """RLlib's own fails on its old API stack, whatever type it is given."""
+        s = self.settings
+        if not s.prioritized_replay:
+            return replay_buffers.MultiAgentReplayBuffer(s.replay_capacity)
+        return replay_buffers.MultiAgentPrioritizedReplayBuffer(
+            s.replay_capacity,
+            prioritized_replay_alpha=s.prioritized_replay_alpha,
+            prioritized_replay_eps=s.prioritized_replay_eps,
+        )
 
     def training_step(self) -> Any:
         s, policy, results = self.settings, self.get_policy(), LearnerInfoBuilder()

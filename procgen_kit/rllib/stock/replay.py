@@ -45,7 +45,7 @@ def replay_note(experiment: Experiment, catalogue: Catalogue) -> str:
         " before compression, whose gain depends on the game." if s.compress_observations else "."
     )
     memories = {"this machine": psutil.virtual_memory().total / GIB}
-    memories["the rules' instance"] = load_rules("sample-efficiency").instance.memory_gib
+    memories["the rules' instance"] = load_rules("full").instance.memory_gib
     # The program itself takes about 2 GiB.
     if short := [f"{name} has {size:.0f}" for name, size in memories.items() if gib + 2 > size]:
         fix = "" if s.compress_observations else ", or set compress_observations: true"

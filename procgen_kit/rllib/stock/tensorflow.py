@@ -62,8 +62,15 @@ class TensorFlowSide(StockPolicy):
             self.outputs or self._outputs, autograph=False, reduce_retracing=True
         )
 
+    def learn_on_batch(self, minibatch: Any) -> Any:
+        self.model.training = True  # As a torch module's. Each graph keeps what it was traced with.
+        try:
+            return super().learn_on_batch(minibatch)
+        finally:
+            self.model.training = False
+
     def _outputs(self, inputs: Columns) -> tuple[Any, Any]:
-        batch = SampleBatch(inputs, _is_training=False)
+        batch = SampleBatch(inputs)
         return self.model(batch)[0], tf.reshape(self.model.value_function(), [-1])
 
     def act(self, inputs: Columns) -> tuple[torch.Tensor, ...]:
@@ -146,6 +153,6 @@ class QValues:
     model: Any
 
     def outputs(self, inputs: Columns) -> tuple[Any, Any]:
-        batch = SampleBatch(obs=inputs["obs"], _is_training=False)
+        batch = SampleBatch(obs=inputs["obs"])
         q_values = compute_q_values(self, self.model, batch)[0]
         return q_values, tf.reduce_max(q_values, axis=1)

@@ -6,7 +6,9 @@ has work to do: each minibatch after a batch's first comes from an older policy.
 
 from typing import Any
 
+import numpy as np
 from ray.rllib.algorithms import appo, impala
+from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED
 from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
 
@@ -42,6 +44,10 @@ class _VTrace(StockAlgorithm):
         if len(fragment["actions"]) < self.fragment_length:
             raise BudgetSpent
         return fragment
+
+    def for_rllib(self, fragment: Columns) -> SampleBatch:
+        """RLlib pads no batch that it can see is one agent's."""
+        return super().for_rllib(fragment | {"agent_index": np.zeros_like(fragment["actions"])})
 
     def _training_step_old_api_stack(self) -> Any:
         batch, results = self.sample(), LearnerInfoBuilder()

@@ -1,0 +1,25 @@
+# RLlib's own DQN with all of Rainbow's options. The settings have not been tuned.
+rainbow:
+  run: DQN
+  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  checkpoint_freq: 4
+  config:
+    env_config:
+      env_name: coinrun
+    minibatch_size: 256
+    training_intensity: 4
+    learning_starts: 20_000
+    target_network_update_freq: 32_000
+    lr: 2.5e-4
+    adam_epsilon: 1.5e-4
+    replay_capacity: 400_000
+    prioritized_replay_alpha: 0.5
+    prioritized_replay_beta_schedule: [[0, 0.4], [8e6, 1]]
+    n_step: 3
+    num_atoms: 51
+    v_min: -10
+    v_max: 10
+    normalize_rewards: true       # So that every game's values fit in that range.
+    noisy: true                   # The noise explores, in place of epsilon.
+    initial_epsilon: 0
+    final_epsilon: 0

@@ -1,0 +1,72 @@
+"""Check that a model's torch and TensorFlow versions start, compute and learn alike.
+
+examples:
+  procgen-kit parity
+  procgen-kit parity --torch model.custom_model_config.padding=symmetric
+  procgen-kit parity experiments/mine.yaml --tf model.custom_model=my_keras_net
+"""
+
+import argparse
+import re
+
+from evaluator.documents.document import Document
+from evaluator.documents.errors import Failure
+from procgen_kit.cli import arguments
+from procgen_kit.experiment.experiment import Experiment, check
+from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.options import declared_options
+from procgen_kit.plugins.blame import blame
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.scan import Kind
+from procgen_kit.plugins.tensorflow import use_tensorflow
+
+_SIDES = {"torch": "torch", "tf": "tf2"}  # A model's suffix, and its framework.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_experiment_to_check(parser)
+    for side in _SIDES:
+        parser.add_argument(
+            f"--{side}",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="change one of config's keys on this side only; may be repeated",
+        )
+
+
+def run(options: argparse.Namespace) -> int:
+    name, document = arguments.chosen_experiment(options)
+    catalogue = Catalogue(arguments.submission_folder(options))
+    use_tensorflow(catalogue.submission)
+    given = check(name, with_overrides(document, options.overrides), catalogue)
+    in_torch, in_tf = (_side(given, side, getattr(options, side), catalogue) for side in _SIDES)
+    from procgen_kit.rllib.parity.comparing import Comparison
+
+    print(f"{in_torch.config.model.custom_model} against {in_tf.config.model.custom_model}")
+    try:
+        findings = list(Comparison(in_torch, in_tf, catalogue).findings())
+    except Exception as error:
+        raise Failure(blame(error, catalogue.submission)) from None
+    for each in findings:
+        print(f"  {each.check:18} {'DIFFER' if each.differs else 'agree ':6}  {each.detail}")
+    if differ := any(each.differs for each in findings):
+        print("docs/tensorflow.md explains each option.")
+    return int(differ)
+
+
+def _side(given: Experiment, side: str, changes: list[str], catalogue: Catalogue) -> Experiment:
+    """The experiment's model and update, under RLlib's PPO, which both frameworks have."""
+    shared = catalogue.load(Kind.ALGORITHM, "PPO").Settings.key_names()
+    config = {key: value for key, value in given.resolved()["config"].items() if key in shared}
+    config |= {"framework": _SIDES[side], "precision": "fp32", "micro_batch_size": None}
+    model, declared = config["model"], given.config.model.custom_model
+    model["custom_model"] = re.sub(r"_(torch|tf)$", f"_{side}", declared)
+    if kind := declared_options(catalogue.load(Kind.MODEL, declared)):  # Only what was changed.
+        chosen = kind.model_validate(model["custom_model_config"])
+        model["custom_model_config"] = chosen.model_dump(mode="json", exclude_defaults=True)
+    document = Document({"run": "PPO", "env": given.env, "config": config}, f"the {side} side")
+    document = with_overrides(
+        document, [f"config.{each.removeprefix('config.')}" for each in changes]
+    )
+    return check(given.name, document, catalogue)

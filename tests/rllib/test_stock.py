@@ -1,0 +1,163 @@
+"""RLlib's own IMPALA, APPO and DQN. tests/judging has them under the judge."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evaluator.documents.errors import Failure, InputError
+from procgen_kit.learning.adam import Adam
+from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.rllib.stock.replay import transitions
+from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.sampling.batched import BatchedWrapper
+from procgen_kit.sampling.sampler import Cursor
+
+DQN = (
+    "run=DQN",
+    "config.fragments_per_batch=1",
+    "config.learning_starts=32",
+    "config.training_intensity=1",
+)
+RAINBOW = (
+    *DQN,
+    "config.num_atoms=11",
+    "config.noisy=true",
+    "config.n_step=3",
+    "config.compress_observations=true",
+)
+PLAIN_DQN = (
+    *DQN,
+    "config.prioritized_replay=false",
+    "config.dueling=false",
+    "config.double_q=false",
+)
+
+
+class NameTheColour(BatchedWrapper):
+    """Each step is an episode, and pays for the action that matches its picture."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space, self.action_space = Box(0, 255, (2, 2, 3), np.uint8), Discrete(3)
+        self.rng = np.random.default_rng(0)
+
+    def reset(self):
+        self.colours = self.rng.integers(3, size=self.num_envs)
+        return np.tile(255 * np.eye(3, dtype=np.uint8)[self.colours, None, None], (2, 2, 1))
+
+    def step(self, actions):
+        self.env.step(actions)
+        rewards = (actions == self.colours).astype(np.float32)
+        return self.reset(), rewards, np.ones(self.num_envs, bool)
+
+
+@pytest.fixture(autouse=True)
+def _without_ppo_s_keys(tiny):
+    register_wrapper("name_the_colour", NameTheColour)
+    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [["run=IMPALA"], ["run=APPO"], RAINBOW, PLAIN_DQN], ids=str)
+def test_it_learns_a_small_task(train, how):
+    algorithm = train(
+        *("config.wrappers=[name_the_colour]", "stop.timesteps_total=3072", "checkpoint_freq=0"),
+        *("config.model.custom_model_config={channels: [16], blocks: 0}", "config.lr=2e-3", *how),
+    )
+    task = algorithm.env
+    while not isinstance(task, NameTheColour):
+        task = task.env
+    for _ in range(5):
+        assert (
+            algorithm.get_policy().act(Cursor(task).inputs)[0].argmax(1).numpy() == task.colours
+        ).all()
+
+
+@pytest.mark.parametrize(
+    "how", [["run=IMPALA"], ["run=APPO", "config.use_kl_loss=true"], RAINBOW], ids=str
+)
+def test_it_keeps_to_its_steps_and_resumes_with_all_its_state(train, build, how):
+    first = train(*how, "stop.timesteps_total=300")
+    rows = read_metrics(first.job.run.path)
+    assert [row["timesteps_total"] for row in rows] == [64, 128, 192, 256]
+    assert rows[-1]["learner"]["cur_lr"] == 5e-4
+    saved = first.get_policy().state_dict()
+    assert saved["optimizers"][0] and bool(saved["targets"]) == (how[0] != "run=IMPALA")
+    torch.testing.assert_close(
+        build("stop.timesteps_total=400", resume=True).get_policy().state_dict(), saved
+    )
+
+
+def test_dqn_s_model_gets_its_options_and_its_epsilon_follows_the_steps(train):
+    algorithm = train(*DQN, "config.epsilon_timesteps=128", "config.final_epsilon=0.2")
+    assert algorithm.get_policy().model.network.hidden.out_features == 16
+    rows = [row["learner"] for row in read_metrics(algorithm.job.run.path)]
+    assert [row["epsilon"] for row in rows] == pytest.approx([1, 0.6, 0.2, 0.2])
+    assert [row["replay_size"] for row in rows] == [60, 124, 188, 252]
+    chances = algorithm.get_policy().act(Cursor(algorithm.env).inputs)[0].softmax(-1).sort().values
+    assert torch.allclose(chances, torch.tensor([0.2 / 15] * 14 + [0.8 + 0.2 / 15]))
+
+
+@given(st.integers(1, 4), st.integers(0, 99))
+def test_n_step_rewards_stop_at_an_episode_s_end(n, seed):
+    rng = np.random.default_rng(seed)
+    rewards, ends = rng.random((9, 2), np.float32), rng.random((9, 2)) < 0.3
+    places = np.arange(18).reshape(9, 2)
+    found = transitions(
+        {"obs": places, "actions": places, "rewards": rewards, "terminateds": ends}, n, 0.5
+    )
+    for t, slot in np.ndindex(9 - n, 2):
+        taken = next((k + 1 for k in range(n) if ends[t + k, slot]), n)
+        expected = sum(0.5**k * rewards[t + k, slot] for k in range(taken))
+        assert found["rewards"][t, slot] == pytest.approx(expected)
+        assert found["terminateds"][t, slot] == ends[t : t + n, slot].any()
+        assert found["new_obs"][t, slot] == places[t + n, slot]
+
+
+def test_a_replay_s_size_is_worked_out_from_the_wrapped_observation(experiment_from):
+    def note(*more):
+        return experiment_from(
+            "run=DQN", "stop.timesteps_total=8e6", "config.replay_capacity=4e5", *more
+        ).notes[0]
+
+    assert "400,000 steps of two observations each: 10.1 GiB" in note()
+    assert "the rules' instance" not in note()
+    stacked = note("env=stacked_procgen_env")
+    assert "37.6 GiB" in stacked and "the rules' instance has 16. Lower replay_capacity" in stacked
+
+
+def test_apex_says_what_it_is(experiment_from):
+    assert (
+        "its DQN, with 2 env runners and one prioritised replay"
+        in experiment_from("run=APEX").notes[0]
+    )
+
+
+def test_in_dqn_train_batch_size_is_the_minibatch(experiment_from, tiny):
+    tiny.write_text(tiny.read_text().replace("minibatch_size: 32", "train_batch_size: 48"))
+    config = experiment_from("run=DQN").config
+    assert (config.minibatch_size, config.rollout_fragment_length) == (48, 16)
+
+
+@pytest.mark.parametrize("run", ["IMPALA", "DQN"])
+def test_a_memory_is_refused_where_it_would_be_lost(build, run):
+    with pytest.raises(Failure, match="cannot train a recurrent model"):
+        build(f"run={run}", "config.model.custom_model_config.lstm_size=4")
+
+
+def test_a_model_of_the_other_framework_is_refused(experiment_from):
+    with pytest.raises(InputError, match="'impala_cnn_tf' is not for the framework torch"):
+        experiment_from("config.framework=torch", "config.model.custom_model=impala_cnn_tf")
+
+
+@pytest.mark.parametrize(
+    ("style", "expected"), [("torch", 1 / 2), ("tensorflow", 1 / (1 + 1000**0.5))]
+)
+def test_adam_s_first_step_on_a_gradient_as_small_as_epsilon(style, expected):
+    weight = torch.zeros(1)
+    weight.grad = torch.full((1,), 1e-5)
+    Adam([weight], 1e-5, style).step()
+    assert weight.item() == pytest.approx(-1e-3 * expected, rel=1e-4)

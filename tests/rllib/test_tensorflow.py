@@ -1,0 +1,105 @@
+"""In processes of their own, since RLlib looks for TensorFlow only once."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.metrics import read_metrics
+
+pytestmark = pytest.mark.slow
+OPTIONS = "model.custom_model_config"
+
+
+def in_one_process(root, commands):
+    """Each command's exit status and output. TensorFlow takes long to import."""
+    code = (
+        "import contextlib, io, json, sys; from procgen_kit.cli.main import main\n"
+        "for command in json.loads(sys.argv[1]):\n"
+        "    out = io.StringIO()\n"
+        "    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):\n"
+        "        status = main(command)\n"
+        "    print(json.dumps([status, out.getvalue()]))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, json.dumps(commands)], cwd=root, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def test_parity_holds_and_each_trap_is_caught(root):
+    small = ["parity", f"--set=config.{OPTIONS}={{channels: [16, 8], blocks: 1, hidden_size: 32}}"]
+    traps = {
+        f"{OPTIONS}.initializer=he": "initialisation .* stages.0.conv: .* `initializer`",
+        f"{OPTIONS}.initializer=orthogonal": "initialisation .* `initializer`",
+        f"{OPTIONS}.initializer=torch": "initialisation .* `initializer`",
+        f"{OPTIONS}.bias=random": "initialisation .* stages.0.conv: .* `bias`",
+        f"{OPTIONS}.padding=symmetric": "outputs .* stages.0.blocks.0.first, .* `padding`",
+        f"{OPTIONS}.flatten=channels_first": "outputs .* input of hidden, .* `flatten`",
+        "adam_epsilon_style=torch": "3 steps of Adam .* `adam_epsilon_style`",
+        "adam_epsilon=1e-7": "3 steps of Adam .* `adam_epsilon`",
+        "grad_clip=0.4": "clipped gradients .* stages.0.conv",
+        "vf_clip_param=null": "loss ",
+    }
+    options = list(traps)
+    agreeing = [
+        ["parity"],
+        [*small, *(f"--set=config.{each}" for each in (options[1], *options[3:]))],
+    ]
+    agreeing += [[*small, f"--set=config.{each}"] for each in options[:3:2]]
+    one_sided = [[*small, f"--{('torch', 'tf')[i % 2]}={trap}"] for i, trap in enumerate(traps)]
+    results = in_one_process(root, agreeing + one_sided)
+    for status, printed in results[: len(agreeing)]:
+        assert status == 0 and printed.count(" agree ") == 5, printed
+    for said, (status, printed) in zip(traps.values(), results[len(agreeing) :], strict=True):
+        first = next((line for line in printed.splitlines() if "DIFFER" in line), printed)
+        assert status == 1 and re.match(f"  {said}", first), printed
+
+
+def test_each_of_rllib_s_algorithms_trains_resumes_and_rolls_out(root, tiny, tmp_path):
+    text = tiny.read_text().replace("    num_epochs: 2\n", "")
+    tiny.write_text(text.replace("    model:\n", "    model:\n      custom_model: impala_cnn_tf\n"))
+    dqn = [
+        "config.fragments_per_batch=1",
+        "config.learning_starts=32",
+        "config.training_intensity=1",
+    ]
+    dqn += ["config.num_atoms=5", "config.noisy=true", "env=stacked_procgen_env"]
+    runs = {
+        "PPO": ["config.num_epochs=1"],
+        "IMPALA": [],
+        "APPO": [],
+        "DQN": [*dqn, "config.num_env_runners=1"],
+    }
+    commands = []
+    for run, more in runs.items():
+        train = [
+            "train",
+            f"-f{tiny}",
+            "--debug",
+            f"--local-dir={tmp_path / run}",
+            f"--set=run={run}",
+        ]
+        train += [f"--set={each}" for each in (*more, "stop.timesteps_total=128")]
+        frozen = ["--resume", "--set=stop.timesteps_total=192", "--set=config.lr=0"]
+        commands += [train, [*train, *frozen, "--rollout", "--episodes=1"]]
+    *results, refused = in_one_process(root, [*commands, ["validate", str(tiny)]])
+    assert refused[0] != 0 and "BatchedPPO is for torch models only" in refused[1]
+    for status, printed in results:
+        assert status == 0 and "TensorFlow" in printed, printed
+    for run in runs:
+        (folder,) = tmp_path.glob(f"{run}/tiny/*")
+        first, second, third = (
+            Checkpoint.open(p).state()["policy"] for p in sorted(folder.glob("checkpoints/*"))
+        )
+        assert not all(map(np.array_equal, first["model"], second["model"]))
+        assert all(
+            map(np.array_equal, second["model"], third["model"])
+        )  # It was loaded, and lr is 0.
+        assert third["optimizers"][0] > second["optimizers"][0] > 0  # Adam's count of its steps.
+        assert read_metrics(folder)[-1]["timesteps_total"] == 192
