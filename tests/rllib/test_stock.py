@@ -24,6 +24,8 @@ DQN = (
 RAINBOW = (
     *DQN,
     "config.num_atoms=11",
+    "config.v_min=0",
+    "config.v_max=1",
     "config.noisy=true",
     "config.n_step=3",
     "config.compress_observations=true",
@@ -97,7 +99,13 @@ def test_dqn_s_model_gets_its_options_and_its_epsilon_follows_the_steps(train):
     rows = [row["learner"] for row in read_metrics(algorithm.job.run.path)]
     assert [row["epsilon"] for row in rows] == pytest.approx([1, 0.6, 0.2, 0.2])
     assert [row["replay_size"] for row in rows] == [60, 124, 188, 252]
-    chances = algorithm.get_policy().act(Cursor(algorithm.env).inputs)[0].softmax(-1).sort().values
+    chances = (
+        algorithm.get_policy()
+        .act({"obs": np.zeros((4, 64, 64, 3), np.uint8)})[0]
+        .softmax(-1)
+        .sort()
+        .values
+    )
     assert torch.allclose(chances, torch.tensor([0.2 / 15] * 14 + [0.8 + 0.2 / 15]))
 
 
@@ -144,7 +152,7 @@ def test_in_dqn_train_batch_size_is_the_minibatch(experiment_from, tiny):
 
 @pytest.mark.parametrize("run", ["IMPALA", "DQN"])
 def test_a_memory_is_refused_where_it_would_be_lost(build, run):
-    with pytest.raises(Failure, match="cannot train a recurrent model"):
+    with pytest.raises(Failure, match="can train a recurrent model"):
         build(f"run={run}", "config.model.custom_model_config.lstm_size=4")
 
 

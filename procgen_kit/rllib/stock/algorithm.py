@@ -41,7 +41,8 @@ class StockAlgorithm(SamplingAlgorithm):
     @classmethod
     def configure(cls, config: Any) -> Any:
         s = config.settings
-        config.model["custom_model"] = _told_when_learning(config.model["custom_model"])
+        memory = cls.TAKES_MEMORY and s.framework == "torch"
+        config.model["custom_model"] = _adapted(config.model["custom_model"], memory)
         config.simple_optimizer = True  # The other optimiser gives no word between minibatches.
         config.reporting(min_time_s_per_iteration=None, min_sample_timesteps_per_iteration=0)
         config.env_runners(
@@ -52,11 +53,6 @@ class StockAlgorithm(SamplingAlgorithm):
     def setup(self, config: Any) -> None:
         super().setup(config)
         policy = self.get_policy()
-        if policy.is_recurrent() and not self.TAKES_MEMORY:
-            raise InputError(
-                f"{self.job.experiment.run} cannot train a recurrent model here. "
-                "Use PPO, BatchedPPO or BatchedPPG, or stack frames in place of a memory."
-            )
         self.env_runner.sample, policy.on_learning = self.sample, self._learning_from
 
     def sample(self) -> SampleBatch:
@@ -86,18 +82,27 @@ class StockAlgorithm(SamplingAlgorithm):
 
 
 @functools.cache
-def _told_when_learning(model: type) -> type:
-    """RLlib loses `is_training` on the way to the model, and DQN never sets it."""
+def _adapted(model: Any, takes_memory: bool) -> type:
+    def get_initial_state(self: Any) -> Any:
+        if (state := model.get_initial_state(self)) and not takes_memory:
+            raise InputError(
+                "only PPO, BatchedPPO and BatchedPPG can train a recurrent model, and only in "
+                "torch. Use one of those, or stack frames in place of a memory."
+            )
+        return state
 
     def forward(self: Any, input_dict: Any, state: Any, seq_lens: Any) -> Any:
+        """RLlib loses `is_training` on the way to the model, and DQN never sets it."""
         learning = getattr(self, "training", False)
         if isinstance(input_dict, SampleBatch):
             input_dict.set_training(learning)
         else:
             input_dict["is_training"] = learning
-        return model.forward(self, input_dict, state, seq_lens)  # type: ignore[attr-defined]
+        return model.forward(self, input_dict, state, seq_lens)
 
-    return type(model.__name__, (model,), {"forward": forward})
+    return type(
+        model.__name__, (model,), {"forward": forward, "get_initial_state": get_initial_state}
+    )
 
 
 def by_env(fragment: Columns) -> Columns:

@@ -11,7 +11,6 @@ from ray.rllib.algorithms.dqn.dqn_tf_policy import compute_q_values
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from evaluator.documents.errors import InputError
 from procgen_kit.learning.network import Columns
 from procgen_kit.rllib.policy import misfit
 from procgen_kit.rllib.stock.policy import Space, StockPolicy
@@ -51,10 +50,6 @@ class TensorFlowSide(StockPolicy):
             config = config | {"num_gpus": 0}
         tf.random.set_seed(np.random.randint(2**31))
         super().__init__(observation_space, action_space, config)
-        if self.model.get_initial_state():
-            raise InputError(
-                "a recurrent model must be in torch. Use impala_cnn_torch's lstm_size."
-            )
         self._optimizer = Adam(self.settings.adam_epsilon, self.settings.adam_epsilon_style)
         self._optimizer.build(self.model.trainable_variables())
         self._optimizers = [self._optimizer]

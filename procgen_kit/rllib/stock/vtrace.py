@@ -37,6 +37,7 @@ class _VTrace(StockAlgorithm):
     def setup(self, config: Any) -> None:
         super().setup(config)
         self._learner_thread.stopped = True
+        self._learner_thread.learner_queue_size.push(0)  # RLlib reports on it, and warns of none.
 
     def sample_fragment(self) -> Columns:
         """The loss takes only whole fragments, so one that the last steps cut short is dropped."""
