@@ -25,3 +25,8 @@ class Conventions(Options):
 
 Padding = Annotated[Literal["same", "symmetric"], AnyCase]
 """Of a max-pool of stride 2. On an even side, "same" pads the end only, and "symmetric" both."""
+
+
+def is_policy(outputs: int) -> bool:
+    """Procgen has 15 actions. DQN asks for 256 outputs, as features, which must not start small."""
+    return outputs <= 15

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ray.rllib.models import ModelCatalog
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 
-from models.conventions import Conventions, Padding
+from models.conventions import Conventions, Padding, is_policy
 from models.inputs import Inputs
 from procgen_kit.experiment.options import takes
 
@@ -59,8 +59,9 @@ def impala(picture: Any, num_actions: int, options: ImpalaTFOptions) -> list[Any
     if options.flatten == "channels_first":
         x = layers.Permute((3, 1, 2))(x)
     x = tf.nn.relu(dense(layers.Flatten()(tf.nn.relu(x)), options.hidden_size, options))
-    no_preference = initializers.Orthogonal(0.01)
-    return [dense(x, num_actions, options, kernel_initializer=no_preference), dense(x, 1, options)]
+    no_preference = {"kernel_initializer": initializers.Orthogonal(0.01)}
+    head = dense(x, num_actions, options, **no_preference if is_policy(num_actions) else {})
+    return [head, dense(x, 1, options)]
 
 
 @takes(ImpalaTFOptions)

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from models.conventions import Conventions
+from models.conventions import Conventions, is_policy
 from models.inputs import Inputs
 from models.lstm import LSTM
 
@@ -40,7 +40,8 @@ class PictureNetwork(nn.Module):
         for layer in self.train().modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 initialise(layer, options)
-        nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # Start with no preference.
+        if is_policy(num_actions):
+            nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # Start with no preference.
 
     def features(self, picture: Tensor) -> Tensor:
         x = self.stages(picture).relu()

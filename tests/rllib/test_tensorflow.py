@@ -23,13 +23,13 @@ def in_one_process(root, commands):
         "    out = io.StringIO()\n"
         "    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):\n"
         "        status = main(command)\n"
-        "    print(json.dumps([status, out.getvalue()]))"
+        "    print('RESULT', json.dumps([status, out.getvalue()]))"
     )
     done = subprocess.run(
         [sys.executable, "-c", code, json.dumps(commands)], cwd=root, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    return [json.loads(line) for line in re.findall("RESULT (.*)", done.stdout)]
 
 
 def test_parity_holds_and_each_trap_is_caught(root):

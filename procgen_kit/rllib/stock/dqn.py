@@ -8,6 +8,7 @@ import torch
 import tree
 from ray.rllib.algorithms import dqn
 from ray.rllib.algorithms.dqn.dqn_torch_policy import compute_q_values
+from ray.rllib.models.torch.modules.noisy_layer import NoisyLayer
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils import replay_buffers
 from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
@@ -25,6 +26,16 @@ from procgen_kit.rllib.stock.replay import replay_note, transitions
 
 class QValues:
     model: Any
+    update_target: Any
+
+    def __init__(self, *arguments: Any) -> None:
+        """RLlib starts all of a noisy layer's weights at one large value, from which it learns
+        nothing. They are drawn anew here, as by Fortunato et al. (2018)."""
+        super().__init__(*arguments)
+        for layer in (each for each in self.model.modules() if isinstance(each, NoisyLayer)):
+            layer.w.data.uniform_(-1, 1).div_(math.sqrt(layer.in_size))
+            layer.sigma_w.data.fill_(layer.sigma0 / math.sqrt(layer.in_size))
+        self.update_target()
 
     def outputs(self, inputs: Columns) -> tuple[Tensor, Tensor]:
         q_values = compute_q_values(self, self.model, {"obs": inputs["obs"]})[0]
