@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from ray.tune.registry import register_trainable
 
 from procgen_kit.experiment.settings import Fraction, Schedule
@@ -35,7 +35,7 @@ class DQNSettings(StockSettings):
     prioritized_replay_beta_schedule: Schedule | None = None
     prioritized_replay_eps: PositiveFloat = 1e-6
 
-    hiddens: tuple[PositiveInt, ...] = Field((256,), min_length=1)  # After the model's 256 outputs.
+    hiddens: tuple[PositiveInt, ...] = (256,)  # With none, the model's outputs are the values.
     double_q: bool = True
     dueling: bool = True
     n_step: PositiveInt = 1
@@ -58,7 +58,9 @@ class DQNSettings(StockSettings):
         return renamed or given
 
     @model_validator(mode="after")
-    def _range_in_order(self) -> Self:
+    def _head_can_be_built(self) -> Self:
+        if not self.hiddens and (self.dueling or self.noisy or self.num_atoms > 1):
+            raise ValueError("with no hiddens, set dueling and noisy to false, and num_atoms to 1.")
         if self.v_min >= self.v_max:
             raise ValueError(f"v_min is {self.v_min:g}, and must be below v_max, {self.v_max:g}.")
         return self

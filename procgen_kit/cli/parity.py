@@ -10,7 +10,7 @@ import argparse
 import re
 
 from evaluator.documents.document import Document
-from evaluator.documents.errors import Failure
+from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments
 from procgen_kit.experiment.experiment import Experiment, check
 from procgen_kit.experiment.file import with_overrides
@@ -69,4 +69,7 @@ def _side(given: Experiment, side: str, changes: list[str], catalogue: Catalogue
     document = with_overrides(
         document, [f"config.{each.removeprefix('config.')}" for each in changes]
     )
+    named = document.section("config", "model", "custom_model").data
+    if side == "tf" and named == declared and given.config.framework == "torch":
+        raise InputError(f"{declared} has no twin by name. Add --tf model.custom_model=NAME.")
     return check(given.name, document, catalogue)

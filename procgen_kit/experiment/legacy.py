@@ -24,7 +24,10 @@ _RENAMED = {
 }
 _LAYOUT = ("num_workers", "num_envs_per_worker", "num_gpus_per_worker", "timesteps_per_iteration")
 _ONLY_IN_2020 = {*_RENAMED, *_LAYOUT, "use_pytorch"}
-_NO_EFFECT_AT_TOP = ("disable_evaluation_worker", "local_dir", "verbose", "queue_trials")
+_NO_EFFECT_AT_TOP = (
+    *("disable_evaluation_worker", "local_dir", "verbose", "queue_trials", "max_failures"),
+    *("checkpoint_score_attr", "reuse_actors", "upload_dir"),
+)
 _NO_EFFECT = """
     broadcast_interval clip_actions collect_metrics_timeout compress_observations
     custom_resources_per_worker eager eager_tracing evaluation_config evaluation_num_workers
@@ -32,12 +35,21 @@ _NO_EFFECT = """
     log_sys_usage max_sample_requests_in_flight_per_worker memory memory_per_worker min_iter_time_s
     minibatch_buffer_size monitor no_eager_on_workers normalize_actions num_aggregation_workers
     num_cpus_for_driver num_cpus_per_worker num_data_loader_buffers object_store_memory
-    object_store_memory_per_worker optimizer preprocessor_pref remote_env_batch_wait_ms
+    object_store_memory_per_worker preprocessor_pref remote_env_batch_wait_ms
     remote_worker_envs replay_buffer_num_slots sample_async shuffle_buffer_size shuffle_sequences
     simple_optimizer soft_horizon synchronize_filters tf_session_args vf_share_layers
-    worker_side_prioritization decay momentum epsilon kl_coeff kl_target lambda
-    prioritized_replay_beta_annealing_timesteps
+    worker_side_prioritization prioritized_replay_beta_annealing_timesteps
 """.split()  # noqa: SIM905
+# In a file of today's, these are more likely meant for another algorithm, and are refused.
+_NO_EFFECT_IN_2020 = (
+    "decay",
+    "momentum",
+    "epsilon",
+    "kl_coeff",
+    "kl_target",
+    "lambda",
+    "optimizer",
+)
 _NO_EARLY_END = "Procgen cannot end an episode before the game does"
 # The one value that each of these may have, and why.
 _FIXED: dict[str, tuple[Any, str]] = {
@@ -102,12 +114,16 @@ class Translation:
             self._translate_exploration()
         if "final_prioritized_replay_beta" in old:
             self._translate_beta()
+        if self._old and self._value("config", "prioritized_replay_alpha") == 0:
+            self._take("config", "prioritized_replay_alpha")
+            self._set(("config", "prioritized_replay"), False)
+            self._translated.append("prioritized_replay_alpha: 0 → a uniform replay")
         run = fold(self._value("run"))
         if old & set(_LAYOUT[:2]) or (self._old and run in _DEFAULTS):
             self._translate_layout(_DEFAULTS.get(run, {}))
         if isinstance(self._value("config", "optimizer"), dict):
             self._ignore("config", "optimizer")
-        for key in old & {*_NO_EFFECT, *_LAYOUT} if self._old else ():
+        for key in old & {*_NO_EFFECT, *_LAYOUT, *_NO_EFFECT_IN_2020 * self._old}:
             self._ignore("config", key)
         self._translate_model(options)
 
@@ -125,6 +141,11 @@ class Translation:
         if self._old and self._value("checkpoint_at_end") is False:
             self._ignore("checkpoint_at_end")
         model = ("config", "model")
+        for keys in (("config", "callbacks"), (*model, "custom_action_dist")):
+            if self._old and not self._value(*keys):
+                self._ignore(*keys)
+        if self._value("num_samples") == 1:
+            self._ignore("num_samples")
         self._move((*model, "custom_options"), (*model, "custom_model_config"))
         if name := self._take(*model, "custom_preprocessor"):
             self._remarks.append(
@@ -163,7 +184,7 @@ class Translation:
                 "Remove it. For a bonus, see the curiosity wrapper in docs/toolbox.md."
             )
         if per_env is not None:
-            self._set(("config", "epsilon_per_env"), per_env, self.document.where(*keys))
+            self._default(("config", "epsilon_per_env"), per_env, self.document.where(*keys))
         for key in sorted(_keys(self.document, *keys) & self._known):
             self._move((*keys, key), ("config", key))
         self._ignored += [f"exploration_config.{k}" for k in _keys(self.document, *keys) - {"type"}]
@@ -171,12 +192,11 @@ class Translation:
 
     def _translate_beta(self) -> None:
         place = self.document.where("config", "final_prioritized_replay_beta")
-        first = self._value("config", "prioritized_replay_beta") or 0.4
+        first = self._value("config", "prioritized_replay_beta")
         last = self._take("config", "final_prioritized_replay_beta")
         steps = self._take("config", "prioritized_replay_beta_annealing_timesteps") or 20_000
-        self._set(
-            ("config", "prioritized_replay_beta_schedule"), [[0, first], [steps, last]], place
-        )
+        points = [[0, 0.4 if first is None else first], [steps, last]]
+        self._default(("config", "prioritized_replay_beta_schedule"), points, place)
         self._translated.append("beta's annealing → prioritized_replay_beta_schedule")
 
     def _translate_layout(self, defaults: dict[str, Any]) -> None:
@@ -191,7 +211,7 @@ class Translation:
             return
         defaults = {"num_envs_per_worker": 1, "rollout_fragment_length": 256} | defaults
         if capacity := defaults.get("replay_capacity"):
-            self._set(("config", "replay_capacity"), self._number("replay_capacity", capacity))
+            self._default(("config", "replay_capacity"), capacity)
         workers, each, fragment, wanted, least = (
             self._number(key, defaults.get(key, 0))
             for key in (
@@ -210,20 +230,19 @@ class Translation:
         # 2020 sampled whole rounds of all the envs' fragments, until it had enough.
         rounds = max(1, math.ceil((least if replays else wanted) / (envs * fragment)))
         if "fragments_per_batch" in self._known:
-            new["fragments_per_batch"] = rounds
+            new["fragments_per_batch"] = rounds = self._number("fragments_per_batch", rounds)
         else:
             new["rollout_fragment_length"] *= rounds
-        unless_set: dict[str, Any] = {}
         if replays:
-            unless_set["minibatch_size"] = wanted
+            new["minibatch_size"] = wanted
             if fold(self._value("run")) == "dqn":  # One update a round.
-                unless_set["training_intensity"] = wanted / (envs * fragment)
+                new["training_intensity"] = wanted / (envs * fragment)
         elif "vtrace_clip_rho_threshold" in self._known:  # It gathered whole workers' fragments.
-            unless_set["minibatch_size"] = math.ceil(wanted / (each * fragment)) * each * fragment
-        new |= {k: v for k, v in unless_set.items() if self._value("config", k) is None}
+            new["minibatch_size"] = math.ceil(wanted / (each * fragment)) * each * fragment
         place = self.document.where("config", "num_workers")
+        self._set(("config", "rollout_fragment_length"), new["rollout_fragment_length"], place)
         for key, value in new.items():
-            self._set(("config", key), value, place)
+            self._default(("config", key), value, place)
         for key in ("train_batch_size", *_LAYOUT[:2], *_LAYOUT[3:] * replays):
             self._take("config", key)
         self._remarks.append(
@@ -235,7 +254,12 @@ class Translation:
 
     def _runners(self, workers: int, envs: int) -> int:
         if self._value("config", "num_env_runners") is not None:
-            return self._number("num_env_runners", 0)
+            if (given := self._number("num_env_runners", 0)) and envs % given:
+                raise InputError(
+                    f"{self.document.where('config', 'num_env_runners')}: {envs} envs cannot be "
+                    f"shared evenly among {given} runners. Set num_envs_per_env_runner too."
+                )
+            return given
         if self._value("config", "num_gpus_per_worker") and cards():
             return 0  # They acted on the GPU, and now only the learner does.
         most = min(workers, len(os.sched_getaffinity(0)) - 1)
@@ -245,20 +269,19 @@ class Translation:
     def _translate_model(self, options: Collection[str] | None) -> None:
         own, rllibs = (("config", "model", k) for k in ("custom_model_config", "rllib_options"))
         place, memory = self.document.where(*rllibs, "use_lstm"), self._value(*rllibs, "use_lstm")
-        if _meant(memory) and self._value("config", "model", "max_seq_len") is None:
-            self._set(("config", "model", "max_seq_len"), 20, place)
+        if _meant(memory) and "lstm_size" not in (options or ()):
+            raise InputError(
+                f"{place}: use_lstm is set, but this model has no option for a memory. Use "
+                "impala_cnn_torch, or give yours one as docs/plugins.md shows."
+            )
         if options is None:
             return
         if _meant(self._take(*rllibs, "use_lstm")):
-            if "lstm_size" not in options:
-                raise InputError(
-                    f"{place}: use_lstm is set, but this model has no memory. Use "
-                    "impala_cnn_torch, with framework: torch."
-                )
-            self._set((*own, "lstm_size"), self._take(*rllibs, "lstm_cell_size") or 256, place)
+            self._default(("config", "model", "max_seq_len"), 20, place)
+            self._default((*own, "lstm_size"), self._take(*rllibs, "lstm_cell_size") or 256, place)
             self._translated.append("use_lstm → the model's lstm_size")
             if _meant(self._take(*rllibs, "lstm_use_prev_action_reward")):
-                self._set((*own, "previous_action"), True, place)
+                self._default((*own, "previous_action"), True, place)
                 self._remarks.append("The memory is given the previous action, but no reward.")
         lacking = [(*rllibs, key) for key in _keys(self.document, *rllibs)]
         if self._old:
@@ -290,6 +313,10 @@ class Translation:
 
     def _set(self, keys: tuple[str, ...], value: Any, place: str | None = None) -> None:
         self.document = self.document.replacing(keys, value, place)
+
+    def _default(self, keys: tuple[str, ...], value: Any, place: str | None = None) -> None:
+        if self._value(*keys) is None:
+            self._set(keys, value, place)
 
     def _ignore(self, *keys: str) -> None:
         if keys[-1] in _keys(self.document, *keys[:-1]):

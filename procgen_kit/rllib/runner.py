@@ -70,6 +70,7 @@ class Runner:
             settings = settings.model_copy(update={"precision": "auto"})
         experiment = dataclasses.replace(job.experiment, config=settings)
         self._policy = playing_policy(experiment, catalogue, self._env, gpus=0)
+        self._policy.runner = self._index  # For one that explores differently in each.
         self._sampler = Sampler(self._env, self._policy.act, lambda done: None)
 
     def load(self, weights: Any, now: float) -> None:

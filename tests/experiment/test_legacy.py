@@ -90,6 +90,9 @@ def test_dqn_and_impala_keep_their_updates_sizes(experiment_from, tiny):
 def test_a_key_of_today_s_has_the_last_word(experiment_from):
     config = experiment_from("config.num_epochs=7", "config.num_envs_per_env_runner=4").config
     assert (config.num_epochs, config.batch_size) == (7, 32)
+    lstm = ("config.model.use_lstm=true", "config.model.custom_model_config.lstm_size=32")
+    config = experiment_from("config.fragments_per_batch=3", "config.callbacks={}", *lstm).config
+    assert (config.batch_size, config.model.custom_model_config["lstm_size"]) == (144, 32)
 
 
 def test_of_a_repeated_key_the_last_value_counts_as_it_did(experiment_from, tiny):
@@ -111,6 +114,7 @@ def test_of_a_repeated_key_the_last_value_counts_as_it_did(experiment_from, tiny
             "num_workers: many",
             "old.yaml:13: num_workers should be a whole number",
         ),
+        ("horizon: null", "num_env_runners: 4", "6 envs cannot be shared evenly among 4"),
         ("horizon: null", "num_sgd_itre: 1", "old.yaml:24: unknown key 'num_sgd_itre'"),
         ("horizon: null", "exploration_config: {type: Curiosity}", "cannot explore by Curiosity"),
     ],

@@ -109,6 +109,26 @@ def test_dqn_s_model_gets_its_options_and_its_epsilon_follows_the_steps(train):
     assert torch.allclose(chances, torch.tensor([0.2 / 15] * 14 + [0.8 + 0.2 / 15]))
 
 
+def test_dqn_s_schedules_move_within_a_batch_and_its_target_has_no_dropout(train):
+    longer = (
+        "config.fragments_per_batch=4",
+        "config.epsilon_timesteps=384",
+        "config.final_epsilon=0",
+    )
+    algorithm = train(*DQN, *longer)
+    (row,) = read_metrics(algorithm.job.run.path)
+    assert row["learner"]["epsilon"] == 0.5  # As the last fragment began.
+    assert not any(each.training for each in algorithm.get_policy().target_models.values())
+
+
+def test_apex_spreads_its_epsilons_over_all_the_runners(build):
+    policy, found = build("run=APEX", "config.num_env_runners=4").get_policy(), []
+    for runner in range(4):
+        policy.runner, policy.now = runner, 0
+        found.append(policy.epsilons(1).item())
+    assert found == sorted(found, reverse=True) and found[0] > 100 * found[-1]
+
+
 @given(st.integers(1, 4), st.integers(0, 99))
 def test_n_step_rewards_stop_at_an_episode_s_end(n, seed):
     rng = np.random.default_rng(seed)

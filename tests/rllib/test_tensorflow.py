@@ -103,3 +103,45 @@ def test_each_of_rllib_s_algorithms_trains_resumes_and_rolls_out(root, tiny, tmp
         )  # It was loaded, and lr is 0.
         assert third["optimizers"][0] > second["optimizers"][0] > 0  # Adam's count of its steps.
         assert read_metrics(folder)[-1]["timesteps_total"] == 192
+
+
+FROM_2020 = """\
+import types
+
+import tensorflow as tf
+from ray.rllib.models import ModelCatalog
+from ray.rllib.models.tf.tf_modelv2 import TFModelV2
+
+
+class Old(TFModelV2):
+    def __init__(self, obs_space, action_space, num_outputs, model_config, name):
+        super().__init__(obs_space, action_space, num_outputs, model_config, name)
+        given = tf.keras.Input((3,))
+        shared = tf.keras.layers.Dense(5)(given)
+        self.pi = tf.keras.Model(given, tf.keras.layers.Dense(num_outputs)(shared))
+        self.vf = tf.keras.Model(given, tf.keras.layers.Dense(1)(shared))
+        self.aside = types.SimpleNamespace(gain=tf.Variable([1.0, 1.0, 1.0]))
+        self.register_variables([*self.pi.variables, *self.vf.variables, self.aside.gain])
+
+    def forward(self, input_dict, state, seq_lens):
+        x = self.aside.gain * tf.reduce_mean(tf.cast(input_dict["obs"], tf.float32), (1, 2)) / 255
+        self.values = self.vf(x)[:, 0]
+        return self.pi(x), state
+
+    def value_function(self):
+        return self.values
+
+
+ModelCatalog.register_custom_model("old", Old)
+"""
+
+
+def test_a_model_from_2020_has_each_of_its_variables_trained_and_saved_once(submission):
+    submission.write("models/old.py", FROM_2020)
+    changes = ("run=PPO", "config.model={custom_model: old}", "stop.timesteps_total=64")
+    status, printed = submission.run("--train", "--debug", *(f"--set={each}" for each in changes))
+    assert status == 0, printed
+    (path,) = submission.path.glob("outputs/tiny/*/checkpoints/*")
+    saved = Checkpoint.open(path).state()["policy"]["model"]
+    assert sorted(each.size for each in saved) == [1, 3, 5, 5, 15, 15, 75]
+    assert next(each for each in saved if each.size == 3).tolist() != [1, 1, 1]

@@ -9,6 +9,7 @@ import torch
 from ray.rllib.policy.sample_batch import SampleBatch
 from scipy import stats
 
+from evaluator.documents.errors import InputError
 from evaluator.games.engine import LocalSource
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.learning.losses import log_probability
@@ -43,6 +44,8 @@ class Comparison:
             for _ in range(8):
                 self._obs = env.step(np.random.randint(int(env.action_space.n), size=_FRAMES))[0]
         self._torch = playing_policy(in_torch, catalogue, env, gpus=0)
+        if self._torch.is_recurrent():
+            raise InputError("parity is for feed-forward models. Leave the memory out.")
         self._tf = playing_policy(in_tf, catalogue, env, gpus=0)
         self._pairs = layers.paired(self._torch.model, *map(list, self._layers_inputs()))
 

@@ -47,6 +47,7 @@ class EpsilonGreedy:
 
     settings: Any
     now: float
+    runner = 0
 
     def act(self, inputs: Columns) -> tuple[Tensor, ...]:
         q_values, values = super().act(inputs)  # type: ignore[misc]
@@ -58,7 +59,8 @@ class EpsilonGreedy:
     def epsilons(self, count: int) -> Tensor:
         s = self.settings
         if s.epsilon_per_env and self.now < math.inf:  # Ape-X's spread (Horgan et al., 2018).
-            return 0.4 ** torch.linspace(1, 8, count)
+            places = (self.runner + (torch.arange(count) + 0.5) / count) / max(1, s.num_env_runners)
+            return 0.4 ** (1 + 7 * places)
         line = ((0, s.initial_epsilon), (s.epsilon_timesteps, s.final_epsilon))
         return torch.full((count,), scheduled(s.final_epsilon, line, self.now))
 
@@ -109,17 +111,18 @@ class StockDQN(StockAlgorithm, dqn.DQN):
 
     def training_step(self) -> Any:
         s, policy, results = self.settings, self.get_policy(), LearnerInfoBuilder()
-        if s.prioritized_replay:
-            beta = scheduled(
-                s.prioritized_replay_beta, s.prioritized_replay_beta_schedule, policy.now
-            )
-            self.local_replay_buffer.underlying_buffer_call_args["beta"] = beta
         self._fragments_taken = 0
         while self._fragments_taken < s.fragments:
+            policy.now = self.tally.steps  # A batch here is only a row of metrics.
+            if s.prioritized_replay:
+                first, schedule = s.prioritized_replay_beta, s.prioritized_replay_beta_schedule
+                beta = scheduled(first, schedule, policy.now)
+                self.local_replay_buffer.underlying_buffer_call_args["beta"] = beta
             for info in super().training_step().values():
                 results.add_learn_on_batch_results({"learner_stats": info["learner_stats"]})
         stats = results.finalize().get("default_policy", {}).get("learner_stats", {})
-        stats["epsilon"] = policy.epsilons(s.num_envs).mean()
+        if not s.epsilon_per_env:
+            stats["epsilon"] = policy.epsilons(1)
         stats["replay_size"] = len(self.local_replay_buffer)
         return {
             "default_policy": {

@@ -49,7 +49,10 @@ class TorchSide(OnTorch, StockPolicy):
         super().__init__(observation_space, action_space, config)
         s = self.settings
         self.network = network_of(self, self.outputs)
+        # RLlib has no hook for this that all its policies share, and steps whatever is listed here.
         self._optimizers = [Adam(self.model.parameters(), s.adam_epsilon, s.adam_epsilon_style)]
+        for target in self._targets():
+            target.eval()  # RLlib leaves dropout on in it.
 
     def set_rates(self, lr: float, entropy_coeff: float | None) -> None:
         set_learning_rate(self._optimizers[0], lr)

@@ -18,8 +18,21 @@ from procgen_kit.rllib.stock.policy import Space, StockPolicy
 # Tracing runs both arms of its check for an infinite KL, so it warns whatever the KL is.
 logging.getLogger("ray.rllib.utils.tf_utils").setLevel(logging.ERROR)
 tf.compat.v1.enable_v2_behavior()  # In a worker, RLlib has imported it first, and undone that.
-# Models from 2020 all call this. RLlib now finds the variables itself, and fails if it is told.
-TFModelV2.register_variables = lambda self, variables: None
+
+
+def _register_variables(model: Any, variables: Any) -> None:
+    """Models from 2020 all call this, and RLlib's now fails. It finds any attribute's by itself."""
+    vars(model).setdefault("registered", []).extend(variables)
+
+
+def _variables(model: Any, as_dict: bool = False) -> Any:
+    """Each once. RLlib lists one for each attribute that leads to it, and would update it twice."""
+    found = TFModelV2._find_sub_modules("", vars(model))
+    unique = dict({each.ref(): (name, each) for name, each in found.items()}.values())
+    return unique if as_dict else list(unique.values())
+
+
+TFModelV2.register_variables, TFModelV2.variables = _register_variables, _variables
 
 
 class Adam(tf.keras.optimizers.Adam):
