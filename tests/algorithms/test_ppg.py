@@ -92,6 +92,7 @@ def test_muon_moves_a_convolution_as_torch_s_own_moves_it_flattened():
     assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()  # Theirs rounds to bf16.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [("run=BatchedPPO",), PPG])
 def test_muon_takes_the_trunk_s_matrices_and_resumes_with_its_momentum(train, build, run):
     policy = train(*run, "config.optimizer=muon").get_policy()

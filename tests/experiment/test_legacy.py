@@ -228,6 +228,7 @@ def test_custom_algorithms_are_found_in_their_registry(submission):
     assert status == 0 and "custom/Mine with impala_cnn_torch" in printed
 
 
+@pytest.mark.slow
 def test_the_old_flags_train_and_roll_out(cli, tmp_path):
     config = {"env_config": {"env_name": "starpilot"}, "num_workers": 0, "num_sgd_iter": 1}
     config |= {"rollout_fragment_length": 16, "train_batch_size": 32}

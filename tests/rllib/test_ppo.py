@@ -56,6 +56,7 @@ def test_the_whole_update_is_the_recipes(build):
     algorithm = build(
         *("config.rollout_fragment_length=12", "config.minibatch_size=48"),
         *("config.num_epochs=4", "config.micro_batch_size=20", "config.lr=5e-3"),
+        "config.adam_epsilon_style=torch",
     )
     assert isinstance(algorithm, Algorithm) and isinstance(algorithm.get_policy(), TorchPolicy)
     batch, rng = (
@@ -130,7 +131,7 @@ def test_the_same_seed_gives_the_same_run(train, run):
 
 @both
 def test_metrics_have_their_usual_names_in_json_and_tensorboard(train, run):
-    run_folder = train(run, "stop.timesteps_total=640").job.run.path
+    run_folder = train(run, "stop.timesteps_total=640", "config.lr=5e-3").job.run.path
     rows = read_metrics(run_folder)
     assert [row["timesteps_total"] for row in rows] == list(range(64, 641, 64))
     last = rows[-1]

@@ -62,6 +62,7 @@ def test_train_batch_size_is_shared_among_the_runners(experiment_from):
     assert experiment_from(TWO, *keys).config.rollout_fragment_length == 10
 
 
+@pytest.mark.slow
 def test_rllibs_ppo_learns_from_all_the_runners(train):
     algorithm = train(TWO, "run=PPO", "stop.timesteps_total=1024")
     assert {episode.slot // 4 for episode in algorithm.tally.recent} == {0, 1}

@@ -258,8 +258,8 @@ def test_a_resume_finds_the_run_of_the_game_asked_for(build):
 
 def test_a_run_that_failed_to_start_is_not_the_one_resumed(train, build):
     good = train("stop.timesteps_total=16").job.run
-    with pytest.raises(ValueError, match="takes one"):
-        build("env=in_a_dict")
+    with pytest.raises(InputError, match="takes one"):
+        build("env=in_a_dict", "config.wrappers=[frame_stack]")
     resumed = train("stop.timesteps_total=40", resume=True)
     assert (resumed.job.run, saved_steps(resumed)) == (good, [16, 40])
 

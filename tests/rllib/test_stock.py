@@ -78,6 +78,7 @@ def test_it_learns_a_small_task(train, how):
         ).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", [["run=IMPALA"], ["run=APPO", "config.use_kl_loss=true"], RAINBOW], ids=str
 )

@@ -88,6 +88,15 @@ def test_each_of_rllib_s_algorithms_trains_resumes_and_rolls_out(root, tiny, tmp
         train += [f"--set={each}" for each in (*more, "stop.timesteps_total=128")]
         frozen = ["--resume", "--set=stop.timesteps_total=192", "--set=config.lr=0"]
         commands += [train, [*train, *frozen, "--rollout", "--episodes=1"]]
+    small = (
+        "num_envs_per_env_runner=2",
+        "rollout_fragment_length=8",
+        "num_epochs=1",
+        "env_config.env_name=starpilot",
+    )
+    shipped = ["train", "-fexperiments/impala-tf.yaml", "--debug", f"--local-dir={tmp_path}"]
+    shipped += ["--set=stop.timesteps_total=32", "--rollout", "--episodes=1"]
+    commands.append([*shipped, *(f"--set=config.{each}" for each in small)])
     *results, refused = in_one_process(root, [*commands, ["validate", str(tiny)]])
     assert refused[0] != 0 and "BatchedPPO is for torch models only" in refused[1]
     for status, printed in results:

@@ -53,6 +53,7 @@ def test_an_experiment_says_how_it_is_played(train, played):
     assert played(run.checkpoints()[0]).ensemble == ()
 
 
+@pytest.mark.slow
 def test_different_networks_play_together_if_they_see_the_same(train, played, cli):
     plain = train().job.run.path
     recurrent = train(

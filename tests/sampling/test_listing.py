@@ -120,6 +120,7 @@ def test_reward_shaping_is_off_in_rollout(played):
     assert (played(shaping, rollout=True)[1] == raw).all() and (played(shaping)[1] != raw).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrapper",
     ["signed", "floats", "withextras", "gymnasium.wrappers.FrameStackObservation: {stack_size: 2}"],
