@@ -89,22 +89,26 @@ def _plugins():
     ModelCatalog.register_custom_model("unaware", UnawareModel)
 
 
-def share_right(train, cli, *overrides):
+def share_right(build, cli, *overrides):
     """In the rollout. Episodes of 5 steps straddle both sequences of 8 and batches of 16."""
-    algorithm = train(
+    algorithm = build(
         *(
             "config.wrappers=[recall]",
             "config.model.max_seq_len=8",
             "config.lr=3e-3",
-            "checkpoint_freq=0",
+            "checkpoint_freq=4",
             "config.model.custom_model_config.channels=[16]",
             "config.model.custom_model_config.blocks=0",
             "config.vf_clip_param=null",
             "config.num_epochs=4",
         ),
         *("config.num_envs_per_env_runner=16", "config.minibatch_size=128", "config.gamma=0.9"),
-        *("config.env_config.env_name=maze", "stop.timesteps_total=10240", *overrides),
+        *("config.env_config.env_name=maze", "stop.timesteps_total=32768", *overrides),
     )
+    Recall.answers.clear()
+    # When it catches on is a matter of luck, so it trains until it has, or to its limit.
+    while not algorithm.train()["done"] and sum(Recall.answers[-400:]) < 396:
+        pass
     Recall.answers.clear()
     status, printed = cli("rollout", algorithm.job.run.path, "--episodes=2", "--seed=0")
     assert status == 0, printed
@@ -112,15 +116,15 @@ def share_right(train, cli, *overrides):
 
 
 @pytest.mark.slow
-def test_a_recurrent_policy_solves_a_memory_task_that_the_plain_one_cannot(train, cli):
-    assert share_right(train, cli, LSTM) > 0.95
-    assert share_right(train, cli) < 0.7
+def test_a_recurrent_policy_solves_a_memory_task_that_the_plain_one_cannot(build, cli):
+    assert share_right(build, cli, LSTM) > 0.95
+    assert share_right(build, cli, "stop.timesteps_total=16384") < 0.7
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [["run=PPO", "config.kl_coeff=0"], ["config.num_env_runners=1"]])
-def test_so_it_does_under_rllib_s_own_ppo_and_with_a_runner(train, cli, how):
-    assert share_right(train, cli, LSTM, *how) > 0.95
+def test_so_it_does_under_rllib_s_own_ppo_and_with_a_runner(build, cli, how):
+    assert share_right(build, cli, LSTM, *how) > 0.95
 
 
 @pytest.mark.parametrize(
