@@ -9,8 +9,8 @@ usage: ./run.sh --train [ARGS]             train the experiment
        ./run.sh --train --rollout [ARGS]   one, then the other
        ./run.sh --evaluate [ARGS]          judge it on all 16 games, under the competition's limits
        ./run.sh --test [--all] [ARGS]      run the tests; --all adds the extras and the slow ones
-       ./run.sh --setup [EXTRA...]         only install (extras: tensorflow, aws, test, browser, lint)
-       ./run.sh COMMAND [ARGS]             any procgen-kit command: validate, fit, submit, status, ...
+       ./run.sh --setup [EXTRA...]         only install (docs/setup.md lists the extras)
+       ./run.sh COMMAND [ARGS]             any procgen-kit command: validate, sweep, report, submit, ...
 
 Add --help after --train, --rollout, --evaluate or a command for its ARGS.
 
@@ -64,7 +64,7 @@ case ${1:---help} in
     ;;
   --test)
     extras=(test)
-    [[ " $* " != *" --all "* ]] || extras+=(tensorflow aws browser)
+    [[ " $* " != *" --all "* ]] || extras+=(tensorflow aws bohb wandb mocks browser)
     set_up "${extras[@]}"
     cd "$here"
     exec "$python" -m pytest "${@:2}"

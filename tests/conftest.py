@@ -213,17 +213,44 @@ def wait_for():
     return wait
 
 
+TWO_NODES = """\
+import sys, tempfile
+from ray.cluster_utils import Cluster
+
+with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+    small = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
+    cluster = Cluster(True, head_node_args={**small, "include_dashboard": False, "temp_dir": scratch})
+    node = cluster.add_node(**small)
+    print(cluster.address, node.all_processes["raylet"][0].process.pid, flush=True)
+    sys.stdin.read()
+    cluster.shutdown()
+"""
+
+
+class Nodes:
+    def __init__(self, address, raylet, variables):
+        self.address, self.variables, self._second = address, variables, psutil.Process(int(raylet))
+
+    def second_holds(self, suffix):
+        """Whether a process of the second node has such a file open."""
+        try:
+            files = [f.path for p in self._second.children(True) for f in p.open_files()]
+        except psutil.Error:
+            return False
+        return any(path.endswith(suffix) for path in files)
+
+    def kill_second(self):
+        for process in [self._second, *self._second.children(True)]:
+            with suppress(psutil.Error):
+                process.kill()
+
+
 @pytest.fixture
-def cluster():
-    """A running Ray on the loopback address: its address, and the variables that let one in."""
-    code = (
-        "import ray; from procgen_kit.rllib.cluster import *\n"
-        "with ray_session(None, Path.cwd(), 1, 0):\n"
-        "    print(ray.get_runtime_context().gcs_address, flush=True); input()"
-    )
-    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "token-of-this-test"}
+def nodes(tmp_path, request):
+    """A Ray cluster of two. They start outside the submission, as another machine's would."""
+    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "token-of-this-test"}
+    own = {"PYTHONPATH": "", "RAY_health_check_period_ms": "1000"} | getattr(request, "param", {})
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-c", code]
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | token, **pipes) as head:
-        yield head.stdout.readline().strip(), token
-        head.communicate("\n")
+    command = [sys.executable, "-c", TWO_NODES]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | variables | own, **pipes) as head:
+        yield Nodes(*head.stdout.readline().split(), variables)

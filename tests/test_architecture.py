@@ -10,7 +10,7 @@ ROOMS = {
     "evaluator": ["documents", "rules", "games", "proxy", "limits", "scoring", "judging", "grader"],
     "procgen_kit": [
         *("install", "plugins", "experiment", "learning", "sampling"),
-        *("runs", "rllib", "reports", "submission", "cli"),
+        *("runs", "rllib", "sweeps", "cloud", "reports", "submission", "cli"),
     ],
 }
 PLUGINS = ("models", "envs", "algorithms")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 _NEVER_AT_TOP = re.compile(r"outputs|evaluations|nohup\.out|.*\.log")
 _NEVER = {".git", "__pycache__"}
-_MARKS_OF_NO_SOURCE = ("pyvenv.cfg", ".evaluation", "CACHEDIR.TAG")
+_MARKS_OF_NO_SOURCE = ("pyvenv.cfg", ".evaluation", ".sweep", ".report", "CACHEDIR.TAG")
 
 
 @dataclass(frozen=True)

@@ -26,3 +26,10 @@ def published_return(game: str, track: str, steps: int) -> float | None:
     if not points[0] <= steps <= points[-1]:
         return None
     return float(np.interp(steps, points, _curves()[track][game]))
+
+
+def published_curve(game: str, mode: str, levels: int) -> tuple[list[int], list[float]] | None:
+    """Steps and training returns, if the published runs trained on that mode and those levels."""
+    part = {0: "sample-efficiency", 200: "generalization-training"}.get(levels)
+    returns = _curves()[part].get(game) if part and mode == "easy" else None
+    return (_curves()["steps"], returns) if returns else None

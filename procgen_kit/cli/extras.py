@@ -8,8 +8,8 @@ from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments
 from procgen_kit.experiment.framework import framework_of
 from procgen_kit.experiment.legacy import Translation
+from procgen_kit.install.extras import need_extra
 from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.tensorflow import install_tensorflow
 
 
 def main() -> int:
@@ -23,7 +23,7 @@ def main() -> int:
         return 0
     try:
         if framework == "tf2":
-            install_tensorflow(catalogue.submission)
+            need_extra("tensorflow", catalogue.submission)
     except Failure as failure:
         print(failure, file=sys.stderr)
         return failure.exit_status

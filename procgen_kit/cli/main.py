@@ -9,15 +9,18 @@ from pathlib import Path
 from evaluator import __version__
 from evaluator.documents.errors import Failure
 from procgen_kit.cli import (
+    batch,
     compare,
     evaluate,
     fit,
     grader,
     parity,
+    report,
     rollout,
     score,
     status,
     submit,
+    sweep,
     train,
     validate,
 )
@@ -32,6 +35,9 @@ _COMMANDS = {
     "compare": compare,
     "fit": fit,
     "parity": parity,
+    "sweep": sweep,
+    "batch": batch,
+    "report": report,
     "submit": submit,
     "status": status,
     "grader": grader,

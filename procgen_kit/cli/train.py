@@ -15,9 +15,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
-from procgen_kit.cli import arguments, legacy, rollout
+from procgen_kit.cli import arguments, legacy, rollout, sweep
 from procgen_kit.cli.arguments import shown
 from procgen_kit.cli.display import Display, watching
+from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.space import is_sweep
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.reports.tables import duration
 from procgen_kit.rllib.job import Job
@@ -58,6 +60,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     started = time.time()
     legacy.apply_train_arguments(options)
+    if not options.resume and is_sweep(
+        with_overrides(arguments.chosen_experiment(options)[1], options.overrides)
+    ):
+        return _as_sweep(options)
     if options.rollout:
         rollout.check_play_arguments(options)
     elif flag := rollout.first_play_argument(options):
@@ -80,6 +86,16 @@ def run(options: argparse.Namespace) -> int:
     if options.rollout:
         rollout.play([start.run.path], [], options, catalogue)
     return 0
+
+
+def _as_sweep(options: argparse.Namespace) -> int:
+    if options.debug or options.restore or options.seed is not None:
+        raise InputError("this experiment is a sweep, which takes no --debug, --restore or --seed.")
+    if options.rollout:
+        rollout.check_play_arguments(options)
+    return sweep.run(
+        argparse.Namespace(**vars(options) | {"out": None, "dry_run": False, "storage": None})
+    )
 
 
 def _start(options: argparse.Namespace, catalogue: Catalogue) -> Start:

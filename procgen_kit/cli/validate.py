@@ -13,7 +13,10 @@ import yaml
 from procgen_kit.cli import arguments
 from procgen_kit.experiment.experiment import check
 from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.space import is_sweep
 from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.reports.sweeps import describe_plan
+from procgen_kit.sweeps.plan import make_plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     name, document = arguments.chosen_experiment(options)
     catalogue = Catalogue(arguments.submission_folder(options))
-    experiment = check(name, with_overrides(document, options.overrides), catalogue)
+    if is_sweep(document := with_overrides(document, options.overrides)):
+        print(f"Valid. {describe_plan(make_plan(name, document, catalogue)[0])}")
+        return 0
+    experiment = check(name, document, catalogue)
     for note in experiment.notes:
         print(f"Note: {note}", file=sys.stderr)
     if options.show:

@@ -23,6 +23,7 @@ from procgen_kit.experiment.framework import check_framework, with_framework
 from procgen_kit.experiment.legacy import Translation
 from procgen_kit.experiment.options import declared_options
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EnvConfig, ModelConfig
+from procgen_kit.experiment.space import is_sweep
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.plugins.scan import Kind
 
@@ -44,6 +45,14 @@ class RolloutSettings(Settings):
     temperature: NonNegativeFloat = 1.0
 
 
+class Tracking(Settings):
+    """Weights & Biases. Its key is never here, but in WANDB_API_KEY or from `wandb login`."""
+
+    project: str
+    entity: str | None = None
+    video_interval: PositiveInt | None = 50
+
+
 class Outline(Settings):
     """What can be checked without importing a plugin."""
 
@@ -54,6 +63,7 @@ class Outline(Settings):
     checkpoint_at_end: bool = True
     keep_checkpoints_num: PositiveInt | None = 5
     rollout: RolloutSettings = RolloutSettings()
+    wandb: Tracking | None = None
     config: dict[str, Any]
 
     @field_validator("checkpoint_at_end")
@@ -75,6 +85,7 @@ class Experiment:
     checkpoint_freq: int
     keep_checkpoints_num: int | None
     rollout: RolloutSettings
+    wandb: Tracking | None
     config: AlgorithmSettings
     notes: tuple[str, ...] = field(default=(), compare=False)
     """What is allowed, but may not be what was meant."""
@@ -95,12 +106,18 @@ class Experiment:
             "checkpoint_freq": self.checkpoint_freq,
             "keep_checkpoints_num": self.keep_checkpoints_num,
             "rollout": self.rollout.model_dump(mode="json"),
+            "wandb": self.wandb and self.wandb.model_dump(mode="json"),
             "config": self.config.model_dump(mode="json"),
         }
 
 
 def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
     """The experiment in `document`, with its plugins loaded, or an `InputError`."""
+    if is_sweep(document):
+        raise InputError(
+            f"{document.origin}: this is a sweep, and one experiment is needed here. "
+            "Run it with ./run.sh sweep, and then use the best.yaml that it writes."
+        )
     translation = Translation(document)
     document = translation.document
     outline = document.read_as(Outline)
@@ -140,6 +157,7 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
         outline.checkpoint_freq,
         outline.keep_checkpoints_num,
         outline.rollout,
+        outline.wandb,
         config,
     )
     notes = [*translation.notice(), *_likely_typos(section, config.env_config)]

@@ -38,6 +38,7 @@ def as_judged(document: Document) -> tuple[Document, list[str]]:
         ("config", "env_config", key): value for key, value in terms.game.model_dump().items()
     }
     changes |= {("config", "evaluation_interval"): None, ("config", "seed"): terms.seed}
+    changes["wandb",] = None  # There is no network.
     if terms.steps:  # An experiment may stop sooner.
         own = document.section("stop").read_as(Stop).timesteps_total
         changes["stop", "timesteps_total"] = min(own or terms.steps, terms.steps)

@@ -4,14 +4,12 @@ RLlib looks for it once, on import, and would spend 20 s on that in every proces
 """
 
 import importlib
-import importlib.util
 import os
 import sys
 from pathlib import Path
 
-from evaluator.documents.errors import Failure, InputError
-from evaluator.games.library import under_judge
-from procgen_kit.install.environment import ensure, made_by_kit
+from evaluator.documents.errors import InputError
+from procgen_kit.install.extras import need_extra
 
 SWITCH = "RLLIB_TEST_NO_TF_IMPORT"
 VARIABLES = {
@@ -26,18 +24,6 @@ def in_use() -> bool:
     return SWITCH not in os.environ
 
 
-def install_tensorflow(submission: Path) -> None:
-    if all(map(importlib.util.find_spec, ("tensorflow", "tf_keras"))):
-        return
-    if under_judge() or not made_by_kit(Path(sys.prefix)):
-        raise Failure(
-            "this experiment needs TensorFlow, which is not installed. Run ./run.sh --setup "
-            "tensorflow, or in an environment of your own, pip install tensorflow tf-keras."
-        )
-    ensure(submission, Path(sys.prefix), {"tensorflow"})
-    importlib.invalidate_caches()
-
-
 def use_tensorflow(submission: Path) -> None:
     """For this process, and for those that it starts."""
     if "ray.rllib" in sys.modules and not in_use():
@@ -45,7 +31,7 @@ def use_tensorflow(submission: Path) -> None:
             "RLlib has been loaded without TensorFlow, which this experiment needs. "
             "Name it first, or run it by itself."
         )
-    install_tensorflow(submission)
+    need_extra("tensorflow", submission)
     os.environ.pop(SWITCH, None)
     for name, value in VARIABLES.items():
         os.environ.setdefault(name, value)

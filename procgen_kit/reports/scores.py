@@ -26,6 +26,11 @@ def find_rollouts(paths: Iterable[Path]) -> list[Rollout]:
     return [Rollout.read(file) for file in files.values()]
 
 
+def standing(rollout: Rollout) -> tuple[bool, int, float]:
+    """Of a game's rollouts, the latest counts and not the best, or replaying would pay."""
+    return not rollout.caveats, min(len(rollout.returns), _ENOUGH), rollout.finished
+
+
 def score_tables(rollouts: Iterable[Rollout]) -> Iterator[Table | str]:
     """For each experiment, a table with one rollout a game, and its footnotes."""
     by_experiment: dict[str, list[Rollout]] = defaultdict(list)
@@ -34,8 +39,7 @@ def score_tables(rollouts: Iterable[Rollout]) -> Iterator[Table | str]:
             rollout
         )
     for name, group in sorted(by_experiment.items()):
-        # The latest and not the best, which would reward playing again and again.
-        group.sort(key=lambda r: (not r.caveats, min(len(r.returns), _ENOUGH), r.finished))
+        group.sort(key=standing)
         chosen = dict(sorted({rollout.game.env_name: rollout for rollout in group}.items()))
         yield name
         yield _table(chosen)

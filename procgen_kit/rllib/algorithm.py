@@ -35,6 +35,7 @@ from procgen_kit.runs.progress import reporting_failure
 from procgen_kit.runs.pulse import Pulse, Stopped
 from procgen_kit.runs.recorder import Recorder
 from procgen_kit.runs.tally import Tally, summarise
+from procgen_kit.runs.tracking import Tracker
 from procgen_kit.sampling.building import (
     EnvPlan,
     WrapperStates,
@@ -75,6 +76,8 @@ class KitAlgorithm(Algorithm):
             if saved:
                 self.load_state_dict(saved)
             self._recorder = Recorder(self.job.run, self.job.experiment, self.tally, self.hooks)
+            run, tracking = self.job.run, self.job.experiment.wandb
+            self._tracker = tracking and Tracker(run, self.job.experiment, tracking, self._source)
             self._pulse = Pulse(self.job.run, self.job.experiment.stop, self.tally, self._source)
             print(f"Sampling: {describe_path(self.env, self.settings)}")
             print(f"Network: {self.get_policy().describe()}")
@@ -105,17 +108,19 @@ class KitAlgorithm(Algorithm):
                 self._batch_steps = self.tally.steps - steps_before
                 seconds = self.tally.seconds - seconds_before
                 row = self._recorder.write_row(self._batch_steps, seconds, sections)
+                if self._tracker:
+                    self._tracker.log(row)
             reason = reason or self._pulse.reason_to_stop(self._batch_steps)
             if reason or self._recorder.checkpoint_due:
                 self._pulse.allow_for_saving(self._recorder.write_checkpoint(self.state_dict))
             if reason:
-                self._recorder.close()
+                self._close_logs()
                 self._pulse.report("stopped", reason=reason)
             return row | {"done": reason is not None}
 
     def cleanup(self) -> None:
         super().cleanup()
-        self._recorder.close()
+        self._close_logs()
         self._source.close()
 
     def beat(self, phase: str, done: float) -> None:
@@ -144,6 +149,12 @@ class KitAlgorithm(Algorithm):
         self._load_wrapper_states(state["wrappers"])
         if self.job.same_run:  # A new run keeps its own seed.
             load_generator_states(state["generators"])
+
+    def _close_logs(self) -> None:
+        self._recorder.close()
+        if self._tracker:
+            self._tracker.close()
+            self._tracker = None
 
     def _wrapper_states(self) -> WrapperStates:
         return wrapper_states(self.env)

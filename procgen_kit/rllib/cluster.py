@@ -27,10 +27,13 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 @contextmanager
-def ray_session(address: str | None, submission: Path, cpus: int, gpus: int) -> Iterator[str]:
+def ray_session(
+    address: str | None, submission: Path, cpus: int, gpus: int, send: list[Path] | None = None
+) -> Iterator[str]:
     """An embedded Ray with `cpus` and `gpus`, or the cluster at `address`.
 
-    Yields a folder for Tune's own files, which is removed at the end.
+    Yields a folder for Tune's own files, which is removed at the end. With `send`, a cluster's
+    nodes are sent those packages and the submission, and need not see them on a shared path.
     """
     older = set(psutil.Process().children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -40,7 +43,7 @@ def ray_session(address: str | None, submission: Path, cpus: int, gpus: int) -> 
         scratch = stack.enter_context(_short_scratch_folder())
         with chdir(submission):  # Ray puts its driver's folder first on the workers' path.
             if address:
-                _join(address, submission)
+                _join(address, submission, send)
             else:
                 stack.enter_context(mock.patch.dict(os.environ, worker_variables(submission)))
                 _start(scratch, stack.enter_context(_doomed_process_group(scratch)), cpus, gpus)
@@ -55,9 +58,14 @@ def node_sizes() -> list[tuple[int, int]]:
     return [(int(node.get("GPU", 0)), int(node.get("CPU", 0))) for node in nodes]
 
 
-def _join(address: str, submission: Path) -> None:
+def _join(address: str, submission: Path, send: list[Path] | None) -> None:
+    wanted: dict[str, Any] = {"env_vars": worker_variables(submission)}
+    if send is not None:
+        del wanted["env_vars"]["PYTHONPATH"]
+        wanted |= {"working_dir": str(submission), "py_modules": list(map(str, send))}
     try:
-        ray.init(address, runtime_env={"env_vars": worker_variables(submission)}, **_QUIET)
+        with mock.patch.dict(os.environ, RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
+            ray.init(address, runtime_env=wanted, **_QUIET)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise Failure(
             f"--ray-address {address}: could not join a Ray cluster there ({error}). "

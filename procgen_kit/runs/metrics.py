@@ -24,7 +24,7 @@ class MetricsLog:
     def append(self, row: dict[str, Any]) -> None:
         with self._path.open("a") as file:
             file.write(json.dumps({"version": METRICS_VERSION, **_finite(row)}) + "\n")
-        for name, value in _scalars(row):
+        for name, value in scalars(row):
             self._events.add_scalar(name, value, row["timesteps_total"])
         self._events.flush()
 
@@ -64,9 +64,9 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _scalars(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+def scalars(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in row.items():
         if isinstance(value, dict):
-            yield from _scalars(value, f"{prefix}{key}/")
+            yield from scalars(value, f"{prefix}{key}/")
         elif isinstance(value, int | float) and math.isfinite(value):
             yield f"{prefix}{key}", value

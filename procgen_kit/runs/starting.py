@@ -12,6 +12,7 @@ from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check
 from procgen_kit.experiment.file import read_experiment, with_overrides
 from procgen_kit.experiment.judged import as_judged
+from procgen_kit.install.extras import need_extra
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.folder import RunFolder, find_checkpoint
@@ -94,6 +95,8 @@ def resumed_run(request: Request, catalogue: Catalogue, run: RunFolder | None = 
 def _checked(name: str, document: Document, catalogue: Catalogue) -> Experiment:
     judged, notes = as_judged(document)
     experiment = check(name, judged, catalogue)
+    if experiment.wandb:
+        need_extra("wandb", catalogue.submission)
     return replace(experiment, notes=(*experiment.notes, *notes))
 
 

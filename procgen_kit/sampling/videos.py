@@ -14,9 +14,13 @@ MOST_VIDEOS = 8
 class Camera:
     """Set as a source's `on_step`, it films the first episode of each of the first few slots."""
 
-    def __init__(self, folder: Path, game: str) -> None:
+    def __init__(self, folder: Path, game: str, slots: int = MOST_VIDEOS) -> None:
         self._folder, self._game = folder, game
-        self._reels: dict[int, list[NDArray[np.uint8]]] = {slot: [] for slot in range(MOST_VIDEOS)}
+        self._reels: dict[int, list[NDArray[np.uint8]]] = {slot: [] for slot in range(slots)}
+
+    @property
+    def filming(self) -> bool:
+        return bool(self._reels)
 
     def __call__(self, games: Games, step: Step) -> None:
         for slot in list(self._reels):

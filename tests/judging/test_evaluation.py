@@ -242,18 +242,26 @@ def test_rllibs_algorithms_train_resume_and_roll_out_under_the_judge(
 
 
 @slow
-def test_games_are_judged_on_a_ray_cluster(agent, cluster, root):
-    address, token = cluster
-    command = [
-        *agent.command,
-        "--ray-address",
-        address,
-        "--games=bigfish,starpilot",
-        "--episodes=2",
-    ]
-    done = subprocess.run(command, cwd=root, env=os.environ | token, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert [agent.result(f"{game}-0")["verdict"] for game in ("bigfish", "starpilot")] == ["ok"] * 2
+def test_on_a_ray_cluster_every_game_is_judged_once_though_a_node_is_killed(
+    agent, nodes, root, wait_for
+):
+    agent.write("def train():\n    import time\n    time.sleep(8)\n    honest_train()")
+    command = [*agent.command, f"--ray-address={nodes.address}", "--games=bigfish,starpilot"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    judge = subprocess.Popen(
+        [*command, "--episodes=2"], cwd=root, env=os.environ | nodes.variables, **pipes
+    )
+    wait_for(lambda: nodes.second_holds("train.log") or judge.poll() is not None)
+    nodes.kill_second()
+    printed, _ = judge.communicate(timeout=400)
+    assert judge.returncode == 0, printed
+    for game in ("bigfish", "starpilot"):
+        result = agent.result(f"{game}-0")
+        assert (result["verdict"], len(result["returns"]), printed.count(f"{game}: ok")) == (
+            "ok",
+            2,
+            1,
+        )
 
 
 @slow

@@ -1,0 +1,27 @@
+# From the submission's folder:
+#   docker build -f deploy/Dockerfile -t procgen-kit .                        (CUDA)
+#   docker build -f deploy/Dockerfile -t procgen-kit --build-arg DEVICE=cpu .
+# torch's CUDA wheels bring their own libraries, so both start from plain Python.
+FROM python:3.11-slim-bookworm
+ARG DEVICE=cuda
+ARG EXTRAS="aws wandb"
+
+# The engine needs glib, and the CPU kernels a compiler. Ray's launcher needs rsync and ssh.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends libglib2.0-0 gcc libc6-dev rsync openssh-client \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV PROCGEN_KIT_VENV=/opt/venv PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+WORKDIR /opt/procgen-kit
+COPY run.sh pyproject.toml constraints.txt requirements.txt README.md LICENSE ./
+COPY evaluator evaluator
+COPY procgen_kit procgen_kit
+
+# hadolint ignore=DL3013,SC2086
+RUN python -m venv /opt/venv \
+    && if [ "$DEVICE" = cpu ]; then \
+         /opt/venv/bin/pip install --no-deps -c constraints.txt torch \
+           --index-url https://download.pytorch.org/whl/cpu; \
+       fi \
+    && ./run.sh --setup $EXTRAS

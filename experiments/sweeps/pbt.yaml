@@ -1,0 +1,12 @@
+# Population-based training. The best member's history becomes schedules.
+population:
+  run: BatchedPPO
+  sweep:
+    method: pbt
+    games: [bigfish, starpilot]
+    samples: 8
+    stages: 10
+  stop: {timesteps_total: 4_000_000}
+  config:
+    lr: {loguniform: [5e-5, 2e-3]}
+    entropy_coeff: {loguniform: [1e-3, 3e-2]}

@@ -1,0 +1,100 @@
+"""Run a sweep on AWS Batch.
+
+examples:
+  procgen-kit batch submit experiments/impala-baseline.yaml --games all --seeds 3 --dry-run
+  procgen-kit batch status outputs/impala-baseline/sweep-1a2b3c4d
+  procgen-kit batch collect outputs/impala-baseline/sweep-1a2b3c4d --checkpoints
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from evaluator.documents.errors import InputError
+from evaluator.documents.reading import read_yaml
+from evaluator.documents.storing import held
+from procgen_kit.cli import arguments
+from procgen_kit.cli.arguments import shown
+from procgen_kit.cli.sweep import add_plan_arguments, chosen_plan, conclude, sweep_folder
+from procgen_kit.cloud import batch
+from procgen_kit.cloud.settings import AwsSettings, describe_cost
+from procgen_kit.install.extras import need_extra
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.reports.sweeps import describe_plan
+from procgen_kit.sweeps.estimates import hours
+from procgen_kit.sweeps.record import Sweep, trial_name
+from procgen_kit.sweeps.storage import S3
+
+_RULES_SPEED = 1111  # 8M steps in two hours.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    submit = actions.add_parser("submit", help="estimate the cost, and send what is unfinished")
+    add_plan_arguments(submit)
+    submit.add_argument("--aws", type=Path, metavar="FILE", help="default: deploy/aws.yaml")
+    submit.add_argument("--yes", action="store_true", help="send it without asking")
+    for name, summary in (
+        ("status", "count the runs in each state"),
+        ("cancel", "end its jobs; what they have saved stays in S3"),
+        ("collect", "fetch the runs so far, and write out the best"),
+    ):
+        action = actions.add_parser(name, help=summary)
+        action.add_argument("sweep", type=Path, metavar="DIR", help="the sweep's folder")
+    action.add_argument("--checkpoints", action="store_true", help="fetch those too")
+
+
+def run(options: argparse.Namespace) -> int:
+    catalogue = Catalogue(arguments.submission_folder(options))
+    if options.action == "submit":
+        return _submit(options, catalogue)
+    need_extra("aws", catalogue.submission)
+    if options.action == "cancel":
+        print(f"Jobs cancelled: {batch.cancel(options.sweep)}. Submitting again goes on with them.")
+        return 0
+    counts, reasons = batch.states(options.sweep)
+    summary = ", ".join(f"{count} {state.lower()}" for state, count in counts.items())
+    print("\n".join([summary or "Batch no longer knows these jobs.", *reasons]))
+    if options.action == "status":
+        return 0
+    with held(options.sweep, "still being swept"):
+        batch.collect(sweep := Sweep.read(options.sweep.resolve()), options.checkpoints)
+    return conclude(sweep, catalogue)
+
+
+def _submit(options: argparse.Namespace, catalogue: Catalogue) -> int:
+    aws = read_yaml(options.aws or shown(catalogue.submission / "deploy/aws.yaml")).read_as(
+        AwsSettings
+    )
+    plan, trials = chosen_plan(options, catalogue)
+    if plan.is_adaptive:
+        raise InputError(
+            f"{plan.sweep.method} steers its trials as they run, which Batch cannot. "
+            "Use --method random, or ./run.sh sweep on a Ray cluster."
+        )
+    speed, folder = options.speed or _RULES_SPEED, sweep_folder(options, plan)
+    each = {trial_name(i): hours(trial, speed) for i, trial in enumerate(trials)}
+    print(describe_plan(plan))
+    if options.dry_run:
+        print(describe_cost(aws, list(each.values()) * len(plan.pairs), speed))
+        return 0
+
+    need_extra("aws", catalogue.submission)
+    S3(storage := f"{aws.storage}/sweep-{plan.short_name}").check()
+    Sweep.claim(folder)
+    with held(folder, "still being swept"):
+        if batch.under_way(folder):
+            raise InputError(f"{shown(folder)}: its jobs are under way. Wait, or cancel them.")
+        sweep = Sweep.begin(folder, plan, catalogue.submission, storage)
+        batch.collect(sweep, checkpoints=False)
+        if not (legs := batch.unfinished(sweep)):
+            return conclude(sweep, catalogue)
+        print(f"To send: {len(legs):,} of them.")
+        print(describe_cost(aws, [each[leg.trial] for leg in legs], speed))
+        if not (
+            options.yes or (sys.stdin.isatty() and input("Send? [y/N] ").lower() in ("y", "yes"))
+        ):
+            raise InputError("Nothing was sent. To send it without being asked, add --yes.")
+        ids = batch.submit(sweep, legs, aws)
+    print(f"Sent as {', '.join(ids)}. Next: ./run.sh batch status {shown(folder)}")
+    return 0

@@ -1,0 +1,146 @@
+"""Train an experiment on many games, seeds and settings, and write out the best.
+
+examples:
+  procgen-kit sweep experiments/impala-baseline.yaml --games all --seeds 3 --dry-run
+  procgen-kit sweep experiments/sweeps/pbt.yaml --ray-address auto --storage s3://mine/sweeps
+  procgen-kit sweep experiments/muon.yaml --set 'config.lr={grid_search: [3e-4, 1e-3]}'
+"""
+
+import argparse
+import signal
+from pathlib import Path
+
+import psutil
+
+from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.storing import held
+from evaluator.games.library import under_judge
+from procgen_kit.cli import arguments
+from procgen_kit.cli.arguments import shown
+from procgen_kit.cli.display import Display, print_report
+from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.experiment.file import with_overrides
+from procgen_kit.install.extras import need_extra
+from procgen_kit.plugins.blame import blame
+from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.reports.sweeps import describe_plan, runs_table, sweep_report
+from procgen_kit.runs.logs import redirected
+from procgen_kit.sweeps import estimates
+from procgen_kit.sweeps.packing import Node, pack
+from procgen_kit.sweeps.plan import Plan, make_plan
+from procgen_kit.sweeps.record import Sweep
+from procgen_kit.sweeps.storage import S3
+from procgen_kit.sweeps.winner import write_winner
+
+_FLAGS = ("games", "seeds", "method", "samples", "episodes")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_plan_arguments(parser)
+    parser.add_argument("--ray-address", metavar="ADDRESS", help="spread the runs over a cluster")
+    parser.add_argument("--storage", metavar="S3_URL", help="keep the runs there, not in --out")
+
+
+def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_experiment_to_check(parser)
+    parser.add_argument("--games", metavar="A,B", help="or all (default: the experiment's)")
+    parser.add_argument("--seeds", type=arguments.positive, metavar="N", help="of each game")
+    parser.add_argument("--method", help="random (the default), asha, bohb or pbt")
+    parser.add_argument("--samples", type=arguments.positive, metavar="N", help="of the ranges")
+    parser.add_argument(
+        "--episodes", type=arguments.whole, metavar="N", help="score each run by a last rollout"
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: in outputs/<experiment>/")
+    parser.add_argument("--dry-run", action="store_true", help="only list the runs and their hours")
+    parser.add_argument(
+        "--speed", type=arguments.positive, metavar="N", help="steps/s, to estimate the hours by"
+    )
+    parser.set_defaults(local_dir=None)
+
+
+def chosen_plan(options: argparse.Namespace, catalogue: Catalogue) -> tuple[Plan, list[Experiment]]:
+    name, document = arguments.chosen_experiment(options)
+    document = with_overrides(document, options.overrides)
+    for flag in _FLAGS:
+        if (value := getattr(options, flag, None)) is not None:
+            document = document.replacing(["sweep", flag], value, f"--{flag}")
+    return make_plan(name, document, catalogue)
+
+
+def sweep_folder(options: argparse.Namespace, plan: Plan) -> Path:
+    default = arguments.outputs_folder(options) / plan.name / f"sweep-{plan.short_name}"
+    return Path(options.out or default).resolve()
+
+
+def run(options: argparse.Namespace) -> int:
+    if under_judge():
+        raise InputError("the judge trains one experiment, not a sweep. Submit its best.yaml.")
+    catalogue = Catalogue(arguments.submission_folder(options))
+    plan, trials = chosen_plan(options, catalogue)
+    print(describe_plan(plan))
+    for note in trials[0].notes:
+        print(f"Note: {note}")
+    if options.dry_run:
+        _estimate(plan, trials, options.speed, catalogue.submission)
+        return 0
+    needs = {"bohb": plan.sweep.method == "bohb", "aws": options.storage, "wandb": trials[0].wandb}
+    for extra in (name for name, needed in needs.items() if needed):
+        need_extra(extra, catalogue.submission)
+
+    folder = sweep_folder(options, plan)
+    storage = options.storage and f"{options.storage.rstrip('/')}/sweep-{plan.short_name}"
+    remote = S3(storage) if storage else None
+    if remote:
+        remote.check()
+    Sweep.claim(folder)
+    with held(folder, "still being swept"):
+        sweep = Sweep.begin(folder, plan, catalogue.submission, storage)
+        print(f"Folder: {shown(folder)}. If interrupted, the same command goes on.")
+        if not sweep.is_finished:
+            _run(sweep, options.ray_address, storage)
+        if remote:
+            remote.fetch("runs", folder / "runs", lambda name: "/checkpoints/" not in name)
+            print(f"The checkpoints are in {storage}/runs")
+    return conclude(sweep, catalogue)
+
+
+def conclude(sweep: Sweep, catalogue: Catalogue) -> int:
+    print_report(sweep_report(sweep))
+    if winner := write_winner(sweep, catalogue):
+        print(f"The best: {shown(winner)}\nFigures: ./run.sh report {shown(sweep.path)}")
+    failed = any(each.results and each.results[-1].failure for each in sweep.trials.values())
+    return int(failed or not sweep.is_finished)
+
+
+def _run(sweep: Sweep, address: str | None, storage: str | None) -> None:
+    from procgen_kit.sweeps.running import run_sweep
+
+    log, usual = sweep.path / "tune.log", signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Display() as display, redirected(log):
+            display.show(None, "Sweeping. Each run's progress is in its folder.")
+            run_sweep(sweep, address, storage, display.say)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    if not sweep.is_finished:
+        print(f"Tune left trials unfinished: see {shown(log)}. The same command goes on.")
+
+
+def _estimate(plan: Plan, trials: list[Experiment], speed: int | None, submission: Path) -> None:
+    from procgen_kit.learning.hardware import local_hardware
+
+    packing = pack(plan, [Node(*local_hardware(), psutil.virtual_memory().available / 2**30)])
+    try:
+        speeds = (
+            [speed] * len(trials) if speed else estimates.speeds(trials, submission, packing.cpus)
+        )
+    except Exception as error:
+        raise Failure(f"A short trial failed: {blame(error, submission)}") from None
+    hours = list(map(estimates.hours, trials, speeds))
+    total = sum(hours) * len(plan.pairs)
+    basis = f"at {speed:,} steps/s" if speed else "from two short batches on this machine"
+    fewer = " Trials that are stopped early take less." * (plan.sweep.method in ("asha", "bohb"))
+    print_report([runs_table(plan, hours), f"{packing}, on this machine."])
+    print(
+        f"Projected {basis}: {total:,.1f} hours of runs, in {total / packing.at_once:,.1f}.{fewer}"
+    )

@@ -1,0 +1,1 @@
+"""Sweeps on AWS Batch."""

@@ -1,0 +1,118 @@
+"""`procgen-kit report`, on copies of a real run with returns that are known."""
+
+import csv
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from procgen_kit.reports.paper.gathering import Gathering
+from procgen_kit.reports.paper.methods import STEPS, Method
+from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.metrics import read_metrics
+
+HOSTILE = "=1+$a_b$ <script>document.title='ran'</script> | 50% & \\end{x} é 字"
+
+
+@pytest.fixture
+def runs(train, tmp_path):
+    real = train().job.run
+    record, row = real.record(), read_metrics(real.path)[-1]
+
+    def make(name, game, returns, lr=5e-4):
+        run = RunFolder.create(tmp_path / "all", game)
+        record["experiment"]["config"] |= {"lr": lr, "env_config": {"env_name": game}}
+        run.write_record(record | {"name": name})
+        with (run.path / "metrics.jsonl").open("w") as file:
+            for i, value in enumerate(returns, 1):
+                own = {
+                    "timesteps_total": 250_000 * i,
+                    "time_total_s": 60 * i,
+                    "episode_reward_mean": value,
+                }
+                print(
+                    json.dumps(
+                        row | own | {"evaluation": {"episode_reward_mean": value and value - 1}}
+                    ),
+                    file=file,
+                )
+            file.write('{"version": 1, "timesteps_to')
+
+    make("plain", "maze", [None, 6, 7, 9])
+    make("plain", "maze", [5, 8])  # Still going.
+    make("plain", "coinrun", [5, 6, 7])
+    make(HOSTILE, "maze", [5, 6])
+    make(HOSTILE, "coinrun", [5, 7])
+    make("late", "maze", [None])
+    shutil.copytree(real.path, tmp_path / "real")
+    return make
+
+
+def test_runs_of_unequal_lengths_are_averaged_as_far_as_each_goes(runs, tmp_path):
+    found = Gathering([tmp_path / "all", tmp_path / "all"])
+    plain = Method("plain", found.methods["plain"])
+    assert len(plain.runs) == 3 and "has ended no episode yet" in found.notes[0]
+    band = plain.curve("maze")
+    assert np.interp([250e3, 1e6], band.x, band.mean).tolist() == [5, 9]
+    band = plain.aggregate(["coinrun", "maze"], STEPS)
+    assert band.x[[0, -1]].tolist() == [500e3, 750e3]
+    assert band.mean[[0, -1]] == pytest.approx([(0.2 + 0.4) / 2, (0.4 + 0.4) / 2])
+    assert plain.gap(["coinrun", "maze"]) == pytest.approx((0.55, 0.35))
+
+
+def test_runs_of_one_name_and_other_settings_are_kept_apart(runs, tmp_path):
+    runs("plain", "maze", [1], lr=1)
+    assert {"plain #1", "plain #2"} <= Gathering([tmp_path / "all"]).methods.keys()
+
+
+def test_nothing_is_overwritten_and_an_empty_path_is_refused(cli, tmp_path):
+    assert "no run, sweep or evaluation here" in cli("report", tmp_path)[1]
+    (tmp_path / "mine.txt").touch()
+    assert cli("report", tmp_path, "--out", tmp_path) == (
+        2,
+        f"--out {tmp_path}: already holds files. Name a new folder.\n",
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not (shutil.which("chromium") and shutil.which("pdflatex")),
+    reason="needs chromium and pdflatex",
+)
+def test_the_tables_the_figures_and_the_page(runs, cli, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    out = tmp_path / "report"
+    (maze,) = sorted(tmp_path.glob("all/maze-*"))[:1]
+    shutil.copytree(tmp_path / "real/checkpoints", maze / "checkpoints")
+    status, printed = cli("report", tmp_path / "all", "--out", out, "--videos", "--title", HOSTILE)
+    assert status == 0 and "coinrun is not filmed" in printed, printed
+
+    assert "| maze | 7.50 ± 0.71 | 5.00 |" in (out / "returns.md").read_text()
+    table = list(csv.DictReader((out / "returns.csv").open()))
+    assert (table[1]["score_mean"], table[2]["method"]) == ("0.5", f"'{HOSTILE}")
+    assert [path.read_bytes()[:4] for path in out.glob("*.pdf")] == [b"%PDF"] * 5
+
+    paper = r"\documentclass{article}\usepackage{array,booktabs}\begin{document}\input{returns}\end{document}"
+    (out / "paper.tex").write_text(paper)
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper"],
+        cwd=out,
+        capture_output=True,
+        stdin=subprocess.DEVNULL,
+    )
+    assert done.returncode == 0, done.stdout[-1500:]
+
+    alone = shutil.copy(out / "index.html", tmp_path / "alone.html")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, requests = browser.new_page(viewport={"width": 400, "height": 800}), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(alone.as_uri())
+        assert page.title() == HOSTILE == page.locator("thead th").last.inner_text()
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 5
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        assert page.locator("video").evaluate("v => v.play().then(() => v.videoWidth)") == 512
+        assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]

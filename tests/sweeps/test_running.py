@@ -1,0 +1,121 @@
+"""Whole sweeps, by the real command, on real games."""
+
+import json
+import signal
+
+import pytest
+
+from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.sweeps.record import Sweep
+
+pytestmark = pytest.mark.slow
+LR = "--set=config.lr={loguniform: [1e-4, 1e-2]}"
+
+
+def results_in(folder):
+    return (
+        [r for t in Sweep.read(folder).trials.values() for r in t.results]
+        if (folder / "sweep.json").exists()
+        else []
+    )
+
+
+def test_a_grid_is_killed_and_resumed_and_its_failed_trial_costs_no_other(
+    submission, wait_for, cli
+):
+    submission.write("envs/fussy.py", FUSSY)
+    command = [
+        *("--train", "--set=sweep={games: [starpilot, bigfish], seeds: 2}"),
+        "--set=config.wrappers=[fussy: {fails: {grid_search: [false, true]}}]",
+    ]
+    first = submission.start(*command)
+    ended = wait_for(
+        lambda: list(submission.path.glob("outputs/tiny/sweep-*/runs/*/*/outcome.json"))
+    )
+    first.send_signal(signal.SIGKILL)
+    wait_for(lambda: not submission.survivors())
+    stamp, folder = ended[0].stat().st_mtime_ns, ended[0].parents[3]
+    assert not Sweep.read(folder).is_finished
+
+    status, printed = submission.run(*command)
+    assert status == 1 and "2 settings × 2 games × 2 seeds = 8 runs" in printed, printed
+    assert "trial-001 failed on bigfish-1: envs/fussy.py:9: ValueError: not this one" in printed
+    assert ended[0].stat().st_mtime_ns == stamp or json.loads(ended[0].read_text())["failure"]
+    good, bad = results_in(folder)
+    for run in folder.glob("runs/*/*"):
+        if run != folder / "runs/trial-001/bigfish-1":
+            assert [row["timesteps_total"] for row in read_metrics(run)] == [64, 128, 192, 256]
+    assert good.score == pytest.approx(sum(each.score for each in good.runs.values()) / 4)
+    assert bad.score is None
+    assert submission.run("validate", folder / "best.yaml")[0] == 0
+    assert "fails: false" in (folder / "best.yaml").read_text()
+    status, printed = cli("report", folder)
+    assert status == 0 and "methods" in printed, printed
+
+
+FUSSY = """\
+import os
+
+from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.sampling.batched import BatchedWrapper
+
+class Fussy(BatchedWrapper):
+    def __init__(self, env, fails: bool):
+        if fails and "bigfish-1" in os.readlink("/proc/self/fd/1"):
+            raise ValueError("not this one")
+        super().__init__(env)
+
+register_wrapper("fussy", Fussy)
+"""
+
+
+@pytest.mark.parametrize("method", ["bohb", "asha"])
+def test_poor_trials_are_stopped_early(submission, method):
+    flags = (f"--method={method}", "--samples=3", "--set=sweep.stages=3", "--out=sweep")
+    status, printed = submission.run("sweep", LR, *flags, "--set=stop.timesteps_total=768")
+    assert status == 0, printed
+    sweep = Sweep.read(submission.path / "sweep")
+    lengths = [len(sweep.trials[name].results) for name in sweep.ranked()]
+    assert len(lengths) == 3 and lengths[0] == 3 and sweep.is_finished
+    first_scores = [each.results[0].score for each in sweep.trials.values()]
+    assert lengths[-1] < 3 or first_scores == sorted(first_scores)  # ASHA stops none that leads.
+    for name, trial in sweep.trials.items():
+        rows = read_metrics(sweep.path / f"runs/{name}/starpilot-1")
+        assert rows[-1]["learner"]["cur_lr"] == trial.point["config.lr"]
+
+
+def test_after_an_exploit_the_optimiser_has_the_mutated_rate_also_across_a_kill(
+    submission, wait_for
+):
+    command = ["sweep", LR, "--method=pbt", "--samples=2", "--set=sweep.stages=3", "--out=sweep"]
+    command += ["--set=stop.timesteps_total=384"]
+    folder, first = submission.path / "sweep", submission.start(*command)
+    wait_for(lambda: len(results_in(folder)) >= 3 or first.poll() is not None)
+    first.send_signal(signal.SIGKILL)
+    wait_for(lambda: not submission.survivors())
+    status, printed = submission.run(*command)
+    assert status == 0, printed
+
+    trials = Sweep.read(folder).trials
+    ((name, last),) = [(n, t.results[2]) for n, t in trials.items() if t.results[2].came_from != n]
+    donor = trials[last.came_from].results[1].point["config.lr"]
+    own, donors = (read_metrics(folder / f"runs/{n}/starpilot-1") for n in (name, last.came_from))
+    assert own[:4] == donors[:4] and len(own) == 6  # Its history is the donor's.
+    assert [row["learner"]["cur_lr"] for row in own[3:]] == [donor, *[last.point["config.lr"]] * 2]
+    assert last.point["config.lr"] != donor
+    assert submission.run("validate", folder / "best.yaml")[0] == 0
+
+
+def test_weights_and_biases_gets_metrics_and_a_video_offline(submission):
+    status, printed = submission.run(
+        "--train",
+        "--debug",
+        "--set=wandb.project=mine",
+        "--set=stop.timesteps_total=1024",
+        WANDB_MODE="offline",
+    )
+    assert status == 0, printed
+    (log,) = submission.path.glob("outputs/tiny/*/wandb/offline-run-*/*.wandb")
+    assert b"learner/cur_lr" in log.read_bytes() and list(
+        log.parent.glob("files/media/videos/*.mp4")
+    )
