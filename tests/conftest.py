@@ -219,7 +219,8 @@ from ray.cluster_utils import Cluster
 
 with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
     small = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
-    cluster = Cluster(True, head_node_args={**small, "include_dashboard": False, "temp_dir": scratch})
+    head = {**small, "include_dashboard": False, "temp_dir": scratch}
+    cluster = Cluster(True, head_node_args=head)
     node = cluster.add_node(**small)
     print(cluster.address, node.all_processes["raylet"][0].process.pid, flush=True)
     sys.stdin.read()
@@ -249,6 +250,8 @@ class Nodes:
 def nodes(tmp_path, request):
     """A Ray cluster of two. They start outside the submission, as another machine's would."""
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "token-of-this-test"}
+    variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On the loopback address only.
+    variables["RAY_USAGE_STATS_ENABLED"] = "0"
     own = {"PYTHONPATH": "", "RAY_health_check_period_ms": "1000"} | getattr(request, "param", {})
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-c", TWO_NODES]

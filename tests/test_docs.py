@@ -13,7 +13,9 @@ from evaluator.games.settings import GameSettings, PrivateGame
 from evaluator.grader.settings import GraderSettings, read_settings
 from evaluator.rules.rules import Rules, load_rules
 from models.impala_cnn_torch import ImpalaOptions
-from procgen_kit.experiment.experiment import Outline, RolloutSettings, Stop
+from procgen_kit.cloud.settings import AwsSettings
+from procgen_kit.experiment.experiment import Outline, RolloutSettings, Stop, Tracking
+from procgen_kit.sweeps.plan import SweepSettings
 
 
 @pytest.fixture
@@ -45,7 +47,7 @@ def test_the_plugins_page_trains_and_rolls_out(with_examples, env):
 def test_every_key_is_described(root, experiment_from):
     page = "".join(
         (root / f"docs/{name}.md").read_text()
-        for name in ("experiments", "toolbox", "rllib", "tensorflow")
+        for name in ("experiments", "toolbox", "rllib", "tensorflow", "sweeps", "cloud")
     )
     kinds = (
         Outline,
@@ -55,6 +57,9 @@ def test_every_key_is_described(root, experiment_from):
         PPGSettings,
         StockPPOSettings,
         APPOSettings,
+        SweepSettings,
+        Tracking,
+        AwsSettings,
         APEXSettings,
         ImpalaOptions,
     )

@@ -182,8 +182,8 @@ def test_the_smoke_experiment_shows_a_bar_on_a_terminal_and_ends_with_a_score(su
 
 
 @pytest.mark.slow
-def test_rllibs_ppo_trains_on_a_running_cluster_as_it_does_alone(submission, train, cluster):
-    address, token = cluster
+def test_rllibs_ppo_trains_on_a_running_cluster_as_it_does_alone(submission, train, nodes):
+    address, token = nodes.address, nodes.variables
     status, printed = submission.run("--train", "--set=run=PPO", "--ray-address", address, **token)
     assert status == 0, printed
     there, here = latest_run(submission), train("run=PPO").job.run

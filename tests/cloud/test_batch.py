@@ -56,7 +56,7 @@ class Aws:
     def sent(self, operation):
         return [params for name, params in self.requests if name == operation]
 
-    def keys(self):
+    def stored(self):
         return [each["Key"] for each in self.s3.list_objects_v2(Bucket="mine").get("Contents", ())]
 
     def _note(self, params, model, **_):
@@ -118,7 +118,7 @@ def test_the_cost_is_stated_and_nothing_is_sent_without_a_yes(submit, aws):
     status, printed = submit("--games=all", "--set=stop.timesteps_total=8e6")
     assert status == 2 and "32.0 instance-hours" in printed and "$16.83" in printed
     assert "price table of 2026-12-26" in printed and "Nothing was sent" in printed
-    assert aws.requests == [] and aws.keys() == []
+    assert aws.requests == [] and aws.stored() == []
 
 
 @pytest.mark.parametrize(("seeds", "sizes"), [(1, [None]), (3, [3]), (7, [3, 3, None])])
@@ -186,7 +186,7 @@ def test_the_job_s_own_command_is_interrupted_and_resumes_from_s3(submit, aws, c
         with pytest.raises(subprocess.TimeoutExpired):
             job.wait(0.05)
     job.send_signal(signal.SIGTERM)
-    assert job.wait(120) == batch.STOPPED and any("/checkpoints/" in key for key in aws.keys())
+    assert job.wait(120) == batch.STOPPED and any("/checkpoints/" in key for key in aws.stored())
     assert start().wait(300) == 0
 
     status, printed = cli("batch", "collect", tmp_path / "sweep")
@@ -204,7 +204,7 @@ def test_a_sweep_keeps_its_runs_in_s3(aws, submission):
     submission.env |= {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
     status, printed = submission.run("sweep", "--storage=s3://mine/kept", "--out=sweep")
     assert status == 0 and Sweep.read(submission.path / "sweep").is_finished, printed
-    assert any(key.endswith("starpilot-1/checkpoints/step-000000256.npz") for key in aws.keys())
+    assert any(key.endswith("starpilot-1/checkpoints/step-000000256.npz") for key in aws.stored())
     assert len(read_metrics(submission.path / "sweep/runs/trial-000/starpilot-1")) == 4
 
 

@@ -95,7 +95,8 @@ def test_the_tables_the_figures_and_the_page(runs, cli, tmp_path):
     assert (table[1]["score_mean"], table[2]["method"]) == ("0.5", f"'{HOSTILE}")
     assert [path.read_bytes()[:4] for path in out.glob("*.pdf")] == [b"%PDF"] * 5
 
-    paper = r"\documentclass{article}\usepackage{array,booktabs}\begin{document}\input{returns}\end{document}"
+    paper = r"\documentclass{article}\usepackage{array,booktabs}"
+    paper += r"\begin{document}\input{returns}\end{document}"
     (out / "paper.tex").write_text(paper)
     done = subprocess.run(
         ["pdflatex", "-halt-on-error", "paper"],

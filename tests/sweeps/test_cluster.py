@@ -14,10 +14,8 @@ pytestmark = pytest.mark.slow
 def test_a_sweep_s_results_all_arrive_once_on_nodes_with_no_engine_of_their_own(
     submission, nodes, wait_for
 ):
-    submission.write(
-        "envs/new.py",
-        "from ray.tune.registry import register_env\nfrom .procgen_env_wrapper import create\nregister_env('new', create)",
-    )
+    code = (submission.path / "envs/procgen_env_wrapper.py").read_text()
+    submission.write("envs/new.py", code.replace('"procgen_env_wrapper"', '"new"'))
     flags = (
         "--games=starpilot,bigfish",
         "--set=env=new",
