@@ -38,3 +38,5 @@ available_node_types:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 100}}
 
 setup_commands: []                          # The image has it all.
+file_mounts: {}
+cluster_synced_files: []

@@ -29,15 +29,15 @@ class Aws:
             "Role"
         ]["Arn"]
         made = self.client.create_compute_environment(
-            computeEnvironmentName="c", type="UNMANAGED", state="ENABLED", serviceRole=role
+            computeEnvironmentName="cpus", type="UNMANAGED", state="ENABLED", serviceRole=role
         )
         order = [{"order": 1, "computeEnvironment": made["computeEnvironmentArn"]}]
         self.client.create_job_queue(
-            jobQueueName="q", state="ENABLED", priority=1, computeEnvironmentOrder=order
+            jobQueueName="jobs", state="ENABLED", priority=1, computeEnvironmentOrder=order
         )
         self.settings = {
             "region": "us-east-1",
-            "queue": "q",
+            "queue": "jobs",
             "image": "kit:latest",
             "storage": "s3://mine/sweeps",
         }

@@ -18,7 +18,7 @@ HOSTILE = "=1+$a_b$ <script>document.title='ran'</script> | 50% & \\end{x} ├й хн
 
 @pytest.fixture
 def runs(train, tmp_path):
-    real = train().job.run
+    real = train("config.env_config.env_name=maze").job.run
     record, row = real.record(), read_metrics(real.path)[-1]
 
     def make(name, game, returns, lr=5e-4):
