@@ -80,16 +80,18 @@ def _submit(options: argparse.Namespace, catalogue: Catalogue) -> int:
         return 0
 
     need_extra("aws", catalogue.submission)
-    S3(storage := f"{aws.storage}/sweep-{plan.short_name}").check()
+    S3(aws.storage).check()
     Sweep.claim(folder)
     with held(folder, "still being swept"):
         if batch.under_way(folder):
             raise InputError(f"{shown(folder)}: its jobs are under way. Wait, or cancel them.")
-        sweep = Sweep.begin(folder, plan, catalogue.submission, storage)
+        sweep = Sweep.begin(folder, plan, catalogue.submission, aws.storage)
+        for note in sweep.notes:
+            print(f"Note: {note}")
         batch.collect(sweep, checkpoints=False)
         if not (legs := batch.unfinished(sweep)):
             return conclude(sweep, catalogue)
-        print(f"To send: {len(legs):,} of them.")
+        print(f"To send: {len(legs):,} of them, with the code in {shown(sweep.snapshot)}")
         print(describe_cost(aws, [each[leg.trial] for leg in legs], speed))
         if not (
             options.yes or (sys.stdin.isatty() and input("Send? [y/N] ").lower() in ("y", "yes"))

@@ -88,19 +88,21 @@ def run(options: argparse.Namespace) -> int:
         need_extra(extra, catalogue.submission)
 
     folder = sweep_folder(options, plan)
-    storage = options.storage and f"{options.storage.rstrip('/')}/sweep-{plan.short_name}"
-    remote = S3(storage) if storage else None
-    if remote:
-        remote.check()
+    if place := options.storage and options.storage.rstrip("/"):
+        S3(place).check()
     Sweep.claim(folder)
     with held(folder, "still being swept"):
-        sweep = Sweep.begin(folder, plan, catalogue.submission, storage)
+        sweep = Sweep.begin(folder, plan, catalogue.submission, place)
         print(f"Folder: {shown(folder)}. If interrupted, the same command goes on.")
+        for note in sweep.notes:
+            print(f"Note: {note}")
         if not sweep.is_finished:
-            _run(sweep, options.ray_address, storage)
-        if remote:
-            remote.fetch("runs", folder / "runs", lambda name: "/checkpoints/" not in name)
-            print(f"The checkpoints are in {storage}/runs")
+            _run(sweep, options.ray_address, sweep.storage)
+        if sweep.storage:
+            S3(sweep.storage).fetch(
+                "runs", folder / "runs", lambda name: "/checkpoints/" not in name
+            )
+            print(f"The checkpoints are in {sweep.storage}/runs")
     return conclude(sweep, catalogue)
 
 

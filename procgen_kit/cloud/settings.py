@@ -1,5 +1,6 @@
 """`aws.yaml`: where a sweep's jobs run, what each gets, and what that may cost."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -61,7 +62,8 @@ def describe_cost(aws: AwsSettings, hours: list[float], speed: float) -> str:
     """`hours` has each job's projection. A job is taken to have an instance to itself."""
     prices = read_yaml(Path(__file__).with_name("prices.yaml")).data
     price, limit = aws.price_per_hour or prices.get(aws.instance), aws.time_limit_s / 3600
-    likely, most = sum(min(each, limit) for each in hours), len(hours) * limit
+    hours = [limit if math.isinf(each) else each for each in hours]
+    likely, most = sum(hours), sum(math.ceil(each / limit) for each in hours) * limit
     lines = [
         f"Projected at {speed:,.0f} steps/s: {likely:,.1f} instance-hours; "
         f"{most:,.1f} if every job meets its time limit."
@@ -79,8 +81,8 @@ def describe_cost(aws: AwsSettings, hours: list[float], speed: float) -> str:
         )
     else:
         lines.append(f"There is no price for a {aws.instance}: set price_per_hour for an estimate.")
-    if max(hours) > limit:
+    if (rounds := math.ceil(max(hours) / limit)) > 1:
         lines.append(
-            "Note: a run may not end within time_limit_s. Submitting again goes on with it."
+            f"Note: that is {rounds} submissions, since time_limit_s ends a job each time."
         )
     return "\n".join(lines)

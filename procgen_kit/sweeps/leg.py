@@ -55,7 +55,12 @@ class Leg(Settings):
         for game, seed in plan.pairs:
             document, last = plan.one_run(point, game, seed), stage == plan.stages
             if not last:
-                steps = document.section("stop").read_as(Stop).timesteps_total or 0
+                stop = document.section("stop").read_as(Stop)
+                steps = stop.timesteps_total or 0
+                if seconds := stop.time_total_s:
+                    document = document.replacing(
+                        ["stop", "time_total_s"], seconds * stage / plan.stages
+                    )
                 document = document.replacing(
                     ["stop", "timesteps_total"], steps * stage // plan.stages
                 )

@@ -92,15 +92,21 @@ class Plan(Settings):
     @property
     def count(self) -> int:
         """Of trials."""
-        return self._samples * math.prod(map(len, self._grid.values()))
+        return (
+            self.most_trials if self.sweep.method in ("bohb", "pbt") else len(list(self.points()))
+        )
 
     def points(self) -> Iterator[Point]:
         """Each sample is crossed with the grid, as in Tune. BOHB chooses its own instead."""
-        rng = random.Random(self.sweep.search_seed)
+        rng, seen = random.Random(self.sweep.search_seed), set()
         for _ in range(self._samples):
             drawn = {key: _draw(each, rng) for key, each in self.space.items()}
             for places in itertools.product(*self._grid.values()):
-                yield drawn | dict(zip(self._grid, places, strict=True))
+                point = drawn | dict(zip(self._grid, places, strict=True))
+                # A second of the same would be the very same runs. A population's members diverge.
+                if self.sweep.method in ("bohb", "pbt") or tuple(point.values()) not in seen:
+                    seen.add(tuple(point.values()))
+                    yield point
 
     def setting(self, point: Point) -> dict[str, Any]:
         """The value of each open key."""
@@ -120,6 +126,10 @@ class Plan(Settings):
         self, point: Point, game: str, seed: int, places: Document | None = None
     ) -> Document:
         return self.filled(self.setting(point) | {_GAME: game, _SEED: seed}, places)
+
+    @property
+    def most_trials(self) -> int:
+        return self._samples * math.prod(map(len, self._grid.values()))
 
     @property
     def _grid(self) -> dict[str, range]:
@@ -143,14 +153,19 @@ def make_plan(name: str, document: Document, catalogue: Catalogue) -> tuple[Plan
         if spelt and space[spelt].kind != "grid_search":
             raise InputError(f"{given.origin}: every trial has the same {own}. Use grid_search.")
         values = space.pop(spelt).values if spelt else [given.data]
-        if settings.section(own).data is None and values != [None]:
+        by_flag = given.origin.startswith("--") and not settings.where(own).startswith("--")
+        if (
+            values != [None]
+            and (settings.section(own).data is None or spelt or by_flag)
+            and not settings.where(own).startswith(f"--{own}")
+        ):
             settings = settings.replacing([own], values, given.origin)
     sweep = settings.read_as(SweepSettings)
     if not sweep.games:
         raise InputError(f"{document.origin}: no game is named. Add --games, or sweep.games.")
     document = document.replacing(_GAME.split("."), sweep.games[0]).without(*_SEED.split("."))
     plan = Plan(name=name, experiment=document.data, space=space, sweep=sweep)
-    if (runs := plan.count * len(plan.pairs)) > MOST_RUNS:
+    if (runs := plan.most_trials * len(plan.pairs)) > MOST_RUNS:
         raise InputError(f"{settings.origin}: {runs:,} runs are over {MOST_RUNS:,}. Ask for fewer.")
 
     points = list(plan.points())

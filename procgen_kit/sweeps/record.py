@@ -4,8 +4,9 @@ Tune saves no scheduler's state, so a sweep goes on from this record alone.
 """
 
 import json
+import secrets
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,9 @@ class Sweep:
     trials: dict[str, Trial]
     storage: str | None = None
     """The place in S3 where its runs are, if they are not in its folder."""
+    code: list[str] = field(default_factory=list)
+    """The digest of each version of the code that it has run with."""
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, path: Path) -> "Sweep":
@@ -68,7 +72,13 @@ class Sweep:
         trials = {
             name: stored.section("trials", name).read_as(Trial) for name in stored.data["trials"]
         }
-        return cls(path, stored.section("plan").read_as(Plan), trials, stored.data["storage"])
+        return cls(
+            path,
+            stored.section("plan").read_as(Plan),
+            trials,
+            stored.data["storage"],
+            stored.data["code"],
+        )
 
     @classmethod
     def claim(cls, path: Path) -> None:
@@ -84,28 +94,35 @@ class Sweep:
     @classmethod
     def begin(cls, path: Path, plan: Plan, submission: Path, storage: str | None) -> "Sweep":
         """Go on with what is there, on a fresh copy of the code: a fault may have been mended."""
-        trials = {}
+        files = select_files(submission, most_mb=100)
+        files = replace(files, names=[n for n in files.names if not n.name.startswith(".env")])
+        code = files.digest()[:12]
         if (path / "sweep.json").exists():
-            if (earlier := cls.read(path)).plan.short_name != plan.short_name:
-                raise InputError(f"{path}: holds another sweep. Name a new folder with --out.")
-            if earlier.storage != storage and (earlier.storage or (path / "runs").exists()):
-                raise InputError(
-                    f"{path}: this sweep's runs are in {earlier.storage or 'its folder'}. "
-                    "Go on with them there, or name a new folder with --out."
-                )
-            trials = earlier.trials
-        elif plan.sweep.method != "bohb":
-            trials = {trial_name(i): Trial(point=p) for i, p in enumerate(plan.points())}
-        sweep = cls(path, plan, trials, storage)
-        sweep._forget_unsettled()
+            sweep = cls.read(path)
+            sweep._check_same(plan, storage)
+            sweep.plan = plan
+            sweep._forget_unsettled()
+        else:
+            points = () if plan.sweep.method == "bohb" else plan.points()
+            trials = {trial_name(i): Trial(point=each) for i, each in enumerate(points)}
+            # The folder's own name there, so that two folders never share their runs.
+            sweep = cls(path, plan, trials, storage and f"{storage}/sweep-{secrets.token_hex(4)}")
+        sweep.notes = list(files.left_out)
+        if sweep.code and sweep.code[-1] != code:
+            sweep.notes.append(
+                "the code has changed since this sweep last ran. What has ended is kept, and is not "
+                "run again: for that, name a new folder with --out."
+            )
+        if not sweep.is_finished and sweep.code[-1:] != [code]:
+            sweep.code.append(code)
+            remove(sweep.snapshot)
+            files.copy_to(sweep.snapshot)
         sweep.write()
-        remove(sweep.snapshot)
-        select_files(submission, most_mb=100).copy_to(sweep.snapshot)
         return sweep
 
     @property
     def snapshot(self) -> Path:
-        return self.path / "snapshot"
+        return self.path / "snapshots" / self.code[-1]
 
     @property
     def is_finished(self) -> bool:
@@ -115,7 +132,12 @@ class Sweep:
         trials = {name: each.model_dump(mode="json") for name, each in self.trials.items()}
         SWEEP.write(
             self.path / "sweep.json",
-            {"plan": self.plan.model_dump(mode="json"), "storage": self.storage, "trials": trials},
+            {
+                "plan": self.plan.model_dump(mode="json"),
+                "storage": self.storage,
+                "code": self.code,
+                "trials": trials,
+            },
         )
 
     def note(self, name: str, stage: int, result: Result) -> bool:
@@ -149,6 +171,15 @@ class Sweep:
 
         return sorted(self.trials, key=merit, reverse=True)
 
+    def _check_same(self, plan: Plan, storage: str | None) -> None:
+        if self.plan.short_name != plan.short_name:
+            raise InputError(f"{self.path}: holds another sweep. Name a new folder with --out.")
+        if (self.storage and self.storage.rpartition("/")[0]) != storage:
+            raise InputError(
+                f"{self.path}: this sweep's runs are in {self.storage or 'its folder'}. "
+                "Go on with them there, or name a new folder with --out."
+            )
+
     def _forget_unsettled(self) -> None:
         """A failure is tried again. PBT goes back to the last stage that all its members ended."""
         lengths = {name: len(each.results) for name, each in self.trials.items()}
@@ -156,6 +187,10 @@ class Sweep:
             stage = min(lengths.values())
             while stage and all(each.results[stage - 1].failure for each in self.trials.values()):
                 stage -= 1
+            if stage == self.plan.stages and any(
+                t.results[-1].failure for t in self.trials.values()
+            ):
+                stage -= 1  # There is no later stage in which to replace that member.
             lengths = dict.fromkeys(lengths, stage)
         else:
             lengths = {

@@ -96,6 +96,12 @@ class _Recording(tune.Callback):
     def __init__(self, sweep: Sweep, say: Say) -> None:
         self._sweep, self._say = sweep, say
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its callbacks, for a restore that the kit never asks of it.
+
+    def __deepcopy__(self, memo: Any) -> "_Recording":
+        return self
+
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:

@@ -197,7 +197,7 @@ def test_the_job_s_own_command_is_interrupted_and_resumes_from_s3(submit, aws, c
     assert json.loads((run / "run.json").read_text())["started_from"] and list(
         run.glob("rollouts/*")
     )
-    assert "To send: 1 of them" in submit(*flags)[1]
+    assert "To send: 1 of them," in submit(*flags)[1]
 
 
 def test_a_sweep_keeps_its_runs_in_s3(aws, submission):

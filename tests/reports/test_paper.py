@@ -24,7 +24,7 @@ def runs(train, tmp_path):
     def make(name, game, returns, lr=5e-4):
         run = RunFolder.create(tmp_path / "all", game)
         record["experiment"]["config"] |= {"lr": lr, "env_config": {"env_name": game}}
-        run.write_record(record | {"name": name})
+        run.write_record(record | {"name": name, "seed": len(returns)})
         with (run.path / "metrics.jsonl").open("w") as file:
             for i, value in enumerate(returns, 1):
                 own = {
@@ -63,6 +63,8 @@ def test_runs_of_unequal_lengths_are_averaged_as_far_as_each_goes(runs, tmp_path
 
 
 def test_runs_of_one_name_and_other_settings_are_kept_apart(runs, tmp_path):
+    runs("plain", "maze", [5, 8])  # The same seed again.
+    assert len(Gathering([tmp_path / "all"]).methods["plain"]) == 3
     runs("plain", "maze", [1], lr=1)
     assert {"plain #1", "plain #2"} <= Gathering([tmp_path / "all"]).methods.keys()
 

@@ -123,6 +123,8 @@ def _intervals(methods: list[Method], samples: list[aggregates.Sample]) -> Drawn
             value, low, high = sample.interval(statistic)
             axes.barh(place, high - low, 0.6, low, color=colour, alpha=0.6)
             axes.vlines(value, place - 0.3, place + 0.3, color="black")
+            if math.isclose(low, high):
+                axes.annotate("no interval", (value, place), (4, -3), textcoords="offset points")
         axes.set(title=title, xlabel="score", ylim=(len(methods) - 0.5, -0.5))
         axes.set_yticks(range(len(methods)), [_short(each.name, 40) for each in methods])
         axes.use_sticky_edges = False

@@ -27,7 +27,7 @@ Floats = NDArray[np.float64]
 _INCIDENTAL = ("seed", "env_name", "num_cpus_for_main_process", "num_gpus", "private_range")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     path: Path
     game: str
@@ -39,6 +39,11 @@ class Run:
     returns: tuple[float, ...] = ()
     """Of its rollout's episodes, if it has one."""
     judged: bool = False
+    seed: int | None = None
+
+    @property
+    def steps(self) -> int:
+        return int(self.train[-1, 0]) if len(self.train) else 0
 
     @property
     def final(self) -> tuple[float, ...]:
@@ -64,14 +69,17 @@ class Gathering:
                 raise InputError(f"{path}: no run, sweep or evaluation here. Check the path.")
             for folder in folders:
                 self._add(folder)
+        self.methods = self._named()
 
-    @property
-    def methods(self) -> dict[str, list[Run]]:
+    def _named(self) -> dict[str, list[Run]]:
         """Runs of one name but of other settings are never averaged together."""
         found = {}
         for name, variants in self._groups.items():
             for number, runs in enumerate(variants.values(), 1):
                 found[f"{name} #{number}" if len(variants) > 1 else name] = runs
+                self.notes += [f"{name} #{number} is the one of {runs[0].path}."] * (
+                    len(variants) > 1
+                )
         return found
 
     def _add(self, folder: Path) -> None:
@@ -101,7 +109,13 @@ class Gathering:
             variant = variant or repr(
                 _essence({k: experiment[k] for k in ("run", "env", "config")})
             )
-            self._groups[label or record["name"]][variant].append(run)
+            # The same seed twice is one run, copied or begun again. The longer stands for it.
+            group, key = self._groups[label or record["name"]][variant], (run.game, record["seed"])
+            twin = next((each for each in group if (each.game, each.seed) == key), None)
+            group.append(run := replace(run, seed=record["seed"]))
+            if twin:
+                group.remove(shorter := min(run, twin, key=lambda each: each.steps))
+                self.notes.append(f"{shorter.path} is left out: another run has its game and seed.")
 
     def _add_evaluation(self, folder: EvaluationFolder) -> None:
         if folder.path in self._seen:

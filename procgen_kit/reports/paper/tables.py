@@ -38,6 +38,10 @@ def final_rows(methods: list[Method], shared: list[str]) -> Rows:
         )
     counts = [sorted({len(runs) for runs in each.games.values()}) for each in methods]
     rows.append(["seeds", *(" to ".join(map(str, dict.fromkeys([n[0], n[-1]]))) for n in counts)])
+    lengths = [sorted({run.steps for run in each.runs}) for each in methods]
+    rows.append(
+        ["steps", *(" to ".join(dict.fromkeys([f"{n[0]:,}", f"{n[-1]:,}"])) for n in lengths)]
+    )
     rows.append(["from", *(", ".join(sorted({run.basis for run in m.runs})) for m in methods)])
     return rows
 
@@ -71,7 +75,9 @@ def as_latex(rows: Rows) -> str:
             [_escaped(cell) for cell in (row[0], *row[first : first + _ACROSS])] for row in rows
         ]
         head, *body = (" & ".join(row) + r" \\" for row in part)
-        games = sum(not row[0].startswith(("mean score", "seeds", "from")) for row in rows[1:])
+        games = sum(
+            not row[0].startswith(("mean score", "seeds", "steps", "from")) for row in rows[1:]
+        )
         columns = r">{\raggedleft\arraybackslash}p{0.17\linewidth}" * (len(part[0]) - 1)
         lines = [rf"\begin{{tabular}}{{l{columns}}}", r"\toprule", head, r"\midrule", *body[:games]]
         tables.append(

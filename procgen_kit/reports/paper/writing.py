@@ -16,8 +16,14 @@ _MOST_VIDEO_BYTES = 40e6
 
 
 def ranked(methods: list[Method]) -> list[Method]:
-    """Those with the most games first, and then the best."""
-    return sorted(methods, key=lambda m: (len(m.games), m.mean_score(list(m.games))), reverse=True)
+    """Those with the most games first, then those not stopped early, then the best."""
+    longest = max(run.steps for each in methods for run in each.runs)
+
+    def merit(method: Method) -> tuple[int, bool, float]:
+        far = 2 * max(run.steps for run in method.runs) >= longest
+        return len(method.games), far, method.mean_score(list(method.games))
+
+    return sorted(methods, key=merit, reverse=True)
 
 
 def write_report(folder: Path, methods: list[Method], notes: list[str], title: str) -> None:
