@@ -110,7 +110,7 @@ class Sweep:
         sweep.notes = list(files.left_out)
         if sweep.code and sweep.code[-1] != code:
             sweep.notes.append(
-                "the code has changed since this sweep last ran. What has ended is kept, and is not "
+                "the code has changed since this sweep last ran. What has ended is kept, not "
                 "run again: for that, name a new folder with --out."
             )
         if not sweep.is_finished and sweep.code[-1:] != [code]:
