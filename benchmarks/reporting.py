@@ -37,7 +37,7 @@ def make_up(real: RunFolder, folder: Path) -> None:
             run.parent.name,
             game,
         )
-        RunFolder(run).write_record(record)
+        RunFolder(run).write_record(record | {"seed": number})
         steps, pace = BATCH * np.arange(1, BATCHES + 1), rng.lognormal(0.15 * method - 0.4, 0.2)
         curve = np.interp(pace * steps, *published_curve(game, "easy", 0) or ((), ()))
         with (run / "metrics.jsonl").open("w") as file:

@@ -17,6 +17,7 @@ from evaluator.judging.snapshot import commit_of, select_files
 from evaluator.limits import sandbox
 from evaluator.rules.ranges import score_range
 from evaluator.rules.rules import load_rules
+from procgen_kit.reports.paper.gathering import Gathering
 
 slow = pytest.mark.slow
 
@@ -196,6 +197,12 @@ def test_the_kit_is_judged_on_the_judges_game_and_levels(submission, monkeypatch
     assert "asked for its own" not in printed
     (own_account,) = game.glob("outputs/tiny/starpilot-*/rollouts/*.json")
     assert json.loads(own_account.read_text())["returns"] == result["returns"]
+    ((run,),) = Gathering([submission.path / "evaluations"]).methods.values()
+    assert (run.basis, list(run.returns), run.settings.num_levels) == (
+        "the judge",
+        result["returns"],
+        0,
+    )
 
 
 TWICE = """\

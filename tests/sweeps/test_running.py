@@ -72,13 +72,17 @@ register_wrapper("fussy", Fussy)
 @pytest.mark.parametrize("method", ["bohb", "asha"])
 def test_poor_trials_are_stopped_early(submission, method):
     flags = (f"--method={method}", "--samples=3", "--set=sweep.stages=3", "--out=sweep")
+    flags += ("--set=sweep.cpus_per_run=1000",) * (method == "asha")  # One run at a time.
     status, printed = submission.run("sweep", LR, *flags, "--set=stop.timesteps_total=768")
     assert status == 0, printed
     sweep = Sweep.read(submission.path / "sweep")
     lengths = [len(sweep.trials[name].results) for name in sweep.ranked()]
     assert len(lengths) == 3 and lengths[0] == 3 and sweep.is_finished
-    first_scores = [each.results[0].score for each in sweep.trials.values()]
-    assert lengths[-1] < 3 or first_scores == sorted(first_scores)  # ASHA stops none that leads.
+    first, second, _ = (each.results for each in sweep.trials.values())
+    if method == "asha":  # It judges each against those before it, and they came in order.
+        assert (len(second) == 1) == (second[0].score < first[0].score)
+    else:
+        assert lengths[-1] < 3
     for name, trial in sweep.trials.items():
         rows = read_metrics(sweep.path / f"runs/{name}/starpilot-1")
         assert rows[-1]["learner"]["cur_lr"] == trial.point["config.lr"]

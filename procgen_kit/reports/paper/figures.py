@@ -97,14 +97,16 @@ def _gap(methods: list[Method], games: list[str]) -> Drawn:
             ends.plot(place, gap[1], color=colour, marker="o", markerfacecolor="white")
             ends.annotate(
                 f"{gap[0] - gap[1]:+.3f}",
-                (place, np.mean(gap)),
-                (7, -3),
+                (place, min(gap)),
+                (0, -13),
                 textcoords="offset points",
+                ha="center",
+                fontsize=8,
             )
     for axes in curves:
         axes.set(xlabel="steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    ends.set(xticks=[], xlim=(-0.5, len(methods) - 0.3), xlabel="at the end, with train less test")
+    ends.set(xticks=[], xlim=(-0.5, len(methods) - 0.5), xlabel="at the end, with train less test")
     figure.axes[0].set(ylabel="mean score")
     _legend(figure, methods)
     caption = (
