@@ -175,7 +175,7 @@ def make_plan(name: str, document: Document, catalogue: Catalogue) -> tuple[Plan
     if plan.is_adaptive:
         _check_stages(plan, trials, settings)
     if sweep.method == "pbt":
-        _check_population(plan, document, catalogue)
+        _check_population(plan, trials[0], document, catalogue)
     return plan, trials
 
 
@@ -205,10 +205,11 @@ def _check_stages(plan: Plan, trials: list[Experiment], settings: Document) -> N
         )
 
 
-def _check_population(plan: Plan, document: Document, catalogue: Catalogue) -> None:
+def _check_population(
+    plan: Plan, first: Experiment, document: Document, catalogue: Catalogue
+) -> None:
     """Any member may take over any other's checkpoint, and go on with other values."""
     point = next(plan.points())
-    first = check(plan.name, plan.one_run(point, *plan.pairs[0], document), catalogue)
     for key, (kind, values) in plan.space.items():
         keys = key.split(".")
         if (

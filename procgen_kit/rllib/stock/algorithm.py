@@ -105,6 +105,11 @@ def _adapted(model: Any, takes_memory: bool) -> type:
     )
 
 
+def passed_on(config: Any, *keys: str) -> Any:
+    """`config` with the experiment's values of `keys`, which RLlib knows by the same names."""
+    return config.training(**{key: getattr(config.settings, key) for key in keys})
+
+
 def by_env(fragment: Columns) -> Columns:
     """A copy with N × T rows: each env's steps, and then the next env's."""
     return tree.map_structure(

@@ -19,7 +19,7 @@ from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.learning.network import Columns, rows
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.rllib.stock.algorithm import StockAlgorithm, by_env, policy_class
+from procgen_kit.rllib.stock.algorithm import StockAlgorithm, by_env, passed_on, policy_class
 from procgen_kit.rllib.stock.policy import TorchSide
 from procgen_kit.rllib.stock.replay import replay_note, transitions
 
@@ -85,8 +85,7 @@ class StockDQN(StockAlgorithm, dqn.DQN):
         config.replay_buffer_config = {"type": replay_buffers.MultiAgentReplayBuffer}  # See below.
         config.env_runners(num_envs_per_env_runner=1, rollout_fragment_length=s.n_step)
         own = ("num_atoms", "v_min", "v_max", "noisy", "sigma0", "dueling", "double_q", "n_step")
-        return config.training(
-            **{key: getattr(s, key) for key in (*own, "target_network_update_freq")},
+        return passed_on(config, *own, "target_network_update_freq").training(
             hiddens=list(s.hiddens),
             train_batch_size=s.minibatch_size,
             num_steps_sampled_before_learning_starts=s.learning_starts,

@@ -17,7 +17,7 @@ from torch import Tensor
 from procgen_kit.learning.advantages import advantages
 from procgen_kit.learning.losses import clipped_squared_error
 from procgen_kit.learning.network import Columns, clip_gradients
-from procgen_kit.rllib.stock.algorithm import StockAlgorithm, policy_class
+from procgen_kit.rllib.stock.algorithm import StockAlgorithm, passed_on, policy_class
 from procgen_kit.rllib.stock.policy import AdaptiveKL, TorchSide
 
 
@@ -70,19 +70,11 @@ class StockPPO(StockAlgorithm, ppo.PPO):
 
     @classmethod
     def configure(cls, config: Any) -> Any:
-        s = config.settings
-        return (
-            super()
-            .configure(config)
-            .training(
-                num_epochs=s.num_epochs,
-                minibatch_size=min(s.minibatch_size, s.batch_size),
-                clip_param=s.clip_param,
-                vf_clip_param=math.inf,  # The policy does the clipping.
-                vf_loss_coeff=s.vf_loss_coeff,
-                kl_coeff=s.kl_coeff,
-                kl_target=s.kl_target,
-            )
+        s, config = config.settings, super().configure(config)
+        passed_on(config, "num_epochs", "clip_param", "vf_loss_coeff", "kl_coeff", "kl_target")
+        return config.training(
+            minibatch_size=min(s.minibatch_size, s.batch_size),
+            vf_clip_param=math.inf,  # The policy does the clipping.
         )
 
     def for_rllib(self, fragment: Columns) -> SampleBatch:

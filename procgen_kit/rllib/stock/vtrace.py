@@ -14,25 +14,16 @@ from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
 
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.network import Columns
-from procgen_kit.rllib.stock.algorithm import StockAlgorithm, policy_class
+from procgen_kit.rllib.stock.algorithm import StockAlgorithm, passed_on, policy_class
 from procgen_kit.rllib.stock.policy import AdaptiveKL, side_for
 
 
 class _VTrace(StockAlgorithm):
     @classmethod
     def configure(cls, config: Any) -> Any:
-        s = config.settings
-        return (
-            super()
-            .configure(config)
-            .training(
-                num_epochs=s.num_epochs,
-                vf_loss_coeff=s.vf_loss_coeff,
-                vtrace_clip_rho_threshold=s.vtrace_clip_rho_threshold,
-                vtrace_clip_pg_rho_threshold=s.vtrace_clip_pg_rho_threshold,
-                learner_queue_timeout=0.1,
-            )
-        )
+        caps = "vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"
+        config = passed_on(super().configure(config), "num_epochs", "vf_loss_coeff", *caps)
+        return config.training(learner_queue_timeout=0.1)
 
     def setup(self, config: Any) -> None:
         super().setup(config)
@@ -78,14 +69,5 @@ class StockAPPO(_VTrace, appo.APPO):
 
     @classmethod
     def configure(cls, config: Any) -> Any:
-        s = config.settings
-        return (
-            super()
-            .configure(config)
-            .training(
-                clip_param=s.clip_param,
-                use_kl_loss=s.use_kl_loss,
-                kl_coeff=s.kl_coeff,
-                kl_target=s.kl_target,
-            )
-        )
+        own = "clip_param", "use_kl_loss", "kl_coeff", "kl_target"
+        return passed_on(super().configure(config), *own)
