@@ -123,13 +123,26 @@ def train(build):
     return make
 
 
+@pytest.fixture(scope="session")
+def kernel_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("kernels")
+
+
 @pytest.fixture
-def cli(capfd, tmp_path, monkeypatch):
+def cache(tmp_path_factory, kernel_cache):
+    """A cache of the test's own, but for the kernels, which take seconds to compile."""
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "kernels").symlink_to(kernel_cache)
+    return folder
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, cache, monkeypatch):
     """Run a command in this process. Gives its exit status and all that it printed."""
     from procgen_kit.cli.main import main
 
     monkeypatch.setenv("OUTPUTS_DIR", str(tmp_path / "outputs"))
-    monkeypatch.setenv("PROCGEN_KIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PROCGEN_KIT_CACHE", str(cache))
 
     def run(*arguments):
         capfd.readouterr()
@@ -145,7 +158,7 @@ def cli(capfd, tmp_path, monkeypatch):
 class Submission:
     """A copy of the starter kit that a test may edit, and whose real commands it may run."""
 
-    def __init__(self, path):
+    def __init__(self, path, cache):
         self.path = path
         environment = path.with_name('Ann\'s "own" $venv')
         environment.symlink_to(sys.prefix)
@@ -156,7 +169,7 @@ class Submission:
         for pattern in ("aicrowd.json", "run.sh", "*.py", "pyproject.toml", "*.txt"):
             for file in ROOT.glob(pattern):
                 shutil.copy(file, path)
-        self.env["PROCGEN_KIT_CACHE"] = str(path.parent / "cache")
+        self.env["PROCGEN_KIT_CACHE"] = str(cache)
         self.write("experiments/tiny.yaml", TINY)
         self.write("aicrowd.json", '{"experiment": "experiments/tiny.yaml"}')
 
@@ -193,8 +206,8 @@ class Submission:
 
 
 @pytest.fixture
-def submission(tmp_path):
-    copy = Submission(tmp_path / "my submission")
+def submission(tmp_path, cache):
+    copy = Submission(tmp_path / "my submission", cache)
     yield copy
     for process in copy.survivors():
         with suppress(psutil.Error):
@@ -214,12 +227,13 @@ def wait_for():
 
 
 TWO_NODES = """\
-import sys, tempfile
+import os, sys, tempfile
 from ray.cluster_utils import Cluster
 
 with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+    os.environ["RAY_TMPDIR"] = scratch  # Or Ray notes the address in a folder that may not exist.
     small = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
-    head = {**small, "include_dashboard": False, "temp_dir": scratch}
+    head = {**small, "include_dashboard": False}
     cluster = Cluster(True, head_node_args=head)
     node = cluster.add_node(**small)
     print(cluster.address, node.all_processes["raylet"][0].process.pid, flush=True)
