@@ -125,7 +125,9 @@ def _parse_yaml(text: str | bytes, origin: str) -> Document:
         raise InputError(f"{origin}:{line}: not YAML: {error.problem}{context}. {fix}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{origin}: not text ({error.reason}). Save it as UTF-8.") from None
-    except (ValueError, KeyError, RecursionError) as error:
+    except RecursionError:
+        raise _too_much(origin) from None
+    except (ValueError, KeyError) as error:
         raise InputError(f"{origin}: not YAML that can be read ({error}). Simplify it.") from None
 
 
@@ -139,14 +141,34 @@ def read_json(path: Path) -> Document:
 
 def parse_json(text: bytes, origin: str) -> Document:
     try:
-        return Document(json.loads(text), origin)
+        data = json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{origin}:{error.lineno}: not JSON: {error.msg}. "
             "Look for a stray or missing comma or quote, here or on the line above."
         ) from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_much(origin) from None
+    except ValueError as error:
         raise InputError(f"{origin}: not JSON ({error}). Save it as UTF-8 text.") from None
+    if not _within_limits(data):
+        raise _too_much(origin)
+    return Document(data, origin)
+
+
+def _within_limits(data: Any) -> bool:
+    level, values = [data], 0
+    for _ in range(MAX_DEPTH + 1):
+        values += len(level)
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    return not level and values <= MAX_VALUES
+
+
+def _too_much(origin: str) -> InputError:
+    return InputError(
+        f"{origin}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. Simplify it."
+    )
 
 
 def _read(path: Path) -> bytes:

@@ -1,7 +1,7 @@
 import pytest
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.reading import parse_yaml, read_json, read_yaml
+from evaluator.documents.reading import parse_json, parse_yaml, read_json, read_yaml
 from evaluator.documents.storing import Format, atomic_file
 
 
@@ -70,7 +70,7 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
         ("a: !!python/name:os.getcwd ''", "f:1: the tag"),
         ("a: &a [*a]", "contains itself"),
         (BOMB, "aliases expanded"),
-        ("[" * 5000, "f: not YAML"),
+        ("[" * 5000, "f: more than .* 32 levels"),
         (b"a: \xe9", "Save it as UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
@@ -84,6 +84,22 @@ def test_bad_json_is_refused_with_its_line(tmp_path):
     (tmp_path / "a.json").write_text('{\n"a": 1\n"b": 2}')
     with pytest.raises(InputError, match=r"a\.json:3: not JSON"):
         read_json(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("parse", [parse_yaml, parse_json])
+def test_both_kinds_of_file_have_the_same_limit_on_nesting(parse):
+    def nested(levels):
+        return b'{"a": [' * (levels // 2) + b"1" + b"]}" * (levels // 2)
+
+    assert parse(nested(32), "f").data["a"]
+    for levels in (34, 5000):
+        with pytest.raises(InputError, match="32 levels"):
+            parse(nested(levels), "f")
+
+
+def test_json_of_too_many_values_is_refused():
+    with pytest.raises(InputError, match="f: more than 50,000 values"):
+        parse_json(str([0] * 50_000).encode(), "f")
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
