@@ -60,6 +60,10 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="which of the file's experiments, or another name to keep its runs under",
     )
+    add_local_dir(parser)
+
+
+def add_local_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--local-dir",
         type=Path,

@@ -11,6 +11,7 @@ from evaluator.documents.errors import Failure
 from procgen_kit.cli import (
     batch,
     compare,
+    doctor,
     evaluate,
     fit,
     grader,
@@ -41,6 +42,7 @@ _COMMANDS = {
     "submit": submit,
     "status": status,
     "grader": grader,
+    "doctor": doctor,
 }
 
 
