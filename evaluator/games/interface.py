@@ -61,6 +61,7 @@ class GameSource(ABC):
         self.steps = 0
         self.slots = 0
         self.on_step: Callable[[Games, Step], None] | None = None
+        """Told of each step, with the frames that were acted on in place of those that follow."""
         self._step_limit = step_limit
         self._episodes: list[Episode] = []
         self._opened: list[Games] = []
@@ -109,6 +110,7 @@ class Games(ABC):
         self.settings, self.count, self.first_slot = settings, count, source.slots
         self._source, self._clock = source, 0
         self._began, self._returns = [0] * count, [0.0] * count
+        self._acted_on: NDArray[np.uint8] | None = None
 
     @abstractmethod
     def _send(self, actions: NDArray[np.integer]) -> None: ...
@@ -128,6 +130,7 @@ class Games(ABC):
             )
         if self._source.steps + self.count > self._source._step_limit:
             raise BudgetSpent
+        self._acted_on = self.frames.copy() if self._source.on_step else None
         self._send(actions)
         self._source.steps += self.count
 
@@ -147,8 +150,8 @@ class Games(ABC):
             episode = Episode(self.first_slot + i, self._returns[i], self._clock - self._began[i])
             self._source._episodes.append(episode)
             self._returns[i], self._began[i] = 0.0, self._clock
-        if self._source.on_step:
-            self._source.on_step(self, step)
+        if self._source.on_step and self._acted_on is not None:
+            self._source.on_step(self, step._replace(frames=self._acted_on))
         return step
 
     def step(self, actions: ArrayLike) -> Step:

@@ -26,10 +26,9 @@ class Camera:
         for slot in list(self._reels):
             if (i := slot - games.first_slot) not in range(games.count):
                 continue
-            if not step.ends[i]:
-                self._reels[slot].append(step.frames[i].copy())
-            elif frames := self._reels.pop(slot):
-                self._write(frames)
+            self._reels[slot].append(step.frames[i].copy())
+            if step.ends[i]:
+                self._write(self._reels.pop(slot))
 
     def _write(self, frames: list[NDArray[np.uint8]]) -> None:
         number = 1

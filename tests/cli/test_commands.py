@@ -57,7 +57,7 @@ def test_a_rollout_cut_short_says_so(played):
 def test_videos_hold_their_episodes_and_replace_none(played, tmp_path):
     rollouts = [played("--episodes", "1", "--video-dir", tmp_path / "v")[0] for _ in range(2)]
     frames = [imageio_ffmpeg.count_frames_and_secs(v)[0] for v in sorted(tmp_path.glob("v/*.mp4"))]
-    assert frames == [rollout.lengths[0] - 1 for rollout in rollouts]
+    assert frames == [rollout.lengths[0] for rollout in rollouts]
 
 
 class Inflate(BatchedWrapper):
