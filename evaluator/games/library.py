@@ -118,7 +118,12 @@ def library_hash() -> str:
     return hashlib.sha256(library.read_bytes()).hexdigest()
 
 
-if __name__ == "__main__":  # Set-up's last step: fetch the engine, and see that it loads.
+def trial_command(python: str | Path) -> list[str]:
+    """Fetches the engine and opens a game, apart: a build that does not suit the host can crash."""
+    return [str(python), "-P", "-m", "evaluator.games.library"]
+
+
+if __name__ == "__main__":
     try:
         load().ProcgenGym3Env(1, "coinrun", num_threads=0).close()
     except Failure as failure:

@@ -1,1 +1,6 @@
 """The `procgen-kit` command: one thin module for each subcommand."""
+
+import sys
+
+if sys.platform == "win32":  # Where not even `doctor` could be imported.
+    sys.exit("procgen-kit does not run on Windows itself. Run `wsl --install`, and use it there.")

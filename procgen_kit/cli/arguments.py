@@ -89,7 +89,10 @@ def submission_folder(options: argparse.Namespace) -> Path:
     for folder in [Path.cwd(), *Path.cwd().parents]:
         if (folder / MANIFEST).exists():
             return folder
-    raise InputError(f"no {MANIFEST} here or above. Run this inside a submission's folder.")
+    raise InputError(
+        f"no {MANIFEST} here or above. Run this inside a submission's folder, "
+        "or start one: procgen-kit init DIR"
+    )
 
 
 def experiment_file(options: argparse.Namespace) -> Path:

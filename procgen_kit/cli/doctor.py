@@ -17,6 +17,7 @@ from typing import Literal, NamedTuple
 
 from evaluator.documents.errors import InputError
 from evaluator.documents.storing import cache_folder
+from evaluator.games import library
 from evaluator.limits import gpu, sandbox
 from procgen_kit.cli import arguments
 
@@ -66,8 +67,7 @@ def _python() -> Finding:
 
 
 def _engine() -> Finding:
-    """In a process of its own, since a build that does not suit the host can crash on loading."""
-    command = [sys.executable, "-P", "-m", "evaluator.games.library"]
+    command = library.trial_command(sys.executable)
     trial = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if not trial.returncode:
         return Finding("ok", "it loads, and opens a game")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from evaluator import __version__
-from evaluator.documents.errors import Failure
+from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import (
     batch,
     compare,
@@ -15,6 +15,7 @@ from procgen_kit.cli import (
     evaluate,
     fit,
     grader,
+    init,
     parity,
     report,
     rollout,
@@ -25,9 +26,11 @@ from procgen_kit.cli import (
     train,
     validate,
 )
+from procgen_kit.cli.arguments import submission_folder
 from procgen_kit.rllib.environment import before_importing_ray
 
 _COMMANDS = {
+    "init": init,
     "train": train,
     "rollout": rollout,
     "validate": validate,
@@ -44,6 +47,7 @@ _COMMANDS = {
     "grader": grader,
     "doctor": doctor,
 }
+_RUN_PLUGINS = (train, rollout, validate, fit, parity, sweep, batch)
 
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:
@@ -51,6 +55,8 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
     options = _parser().parse_args(arguments)
     options.submission = submission or os.environ.get("PROCGEN_KIT_SUBMISSION")
     before_importing_ray(on_cluster=bool(getattr(options, "ray_address", None)))
+    if arguments is None and _COMMANDS[options.command] in _RUN_PLUGINS:
+        _hand_over_to_own_copy(options)
     try:
         return int(_COMMANDS[options.command].run(options))
     except Failure as failure:
@@ -59,6 +65,20 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+
+
+def _hand_over_to_own_copy(options: argparse.Namespace) -> None:
+    """Ray's workers and the judge run a submission's own copy of the kit, so this process must."""
+    try:
+        folder = submission_folder(options)
+    except InputError:  # The command says so, if it needs one.
+        return
+    own = folder / "procgen_kit/cli/main.py"
+    paths = [str(folder), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    if own.is_file() and not own.samefile(__file__) and paths[1:2] != paths[:1]:  # Never twice.
+        path = os.pathsep.join(paths)
+        command = [sys.executable, "-P", "-m", "procgen_kit", *sys.argv[1:]]
+        os.execve(sys.executable, command, os.environ | {"PYTHONPATH": path})
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -93,7 +93,7 @@ def _install(submission: Path, folder: Path, extras: set[str]) -> None:
             tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
             raise Failure(f"{tail}\npip failed. Mend what it says above, and run this again.")
 
-    if subprocess.run([python, "-P", "-m", "evaluator.games.library"]).returncode:
+    if subprocess.run(library.trial_command(python)).returncode:
         raise Failure("The engine is not set up. Mend what it says above, and run this again.")
 
 

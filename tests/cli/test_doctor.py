@@ -1,5 +1,7 @@
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -42,3 +44,19 @@ def test_a_folder_for_runs_that_cannot_be_made_is_a_fault(cli, tiny):
     status, printed = cli("doctor", "--local-dir", tiny / "runs")
     state, text = line(printed, "disk for runs")
     assert (status, state) == (1, "fault") and "OUTPUTS_DIR" in text
+
+
+def test_a_platform_with_no_build_of_the_engine_is_told_what_to_do(root, tmp_path):
+    command = ["setarch", "i686", sys.executable, "-m", "procgen_kit", "doctor"]
+    variables = os.environ | {"PROCGEN_KIT_ENGINE": str(tmp_path / "engine")}
+    done = subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True)
+    state, text = line(done.stdout, "engine")
+    assert (done.returncode, state) == (1, "fault")
+    assert "no usable build for Linux on i686. Use x86-64 Linux" in text
+
+
+def test_windows_is_sent_to_wsl(root):
+    code = "import sys; sys.platform = 'win32'; import procgen_kit.cli.main"
+    done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 1 and "wsl --install" in done.stderr
+    assert "Traceback" not in done.stderr
