@@ -1,1 +1,1 @@
-"""Policies and callbacks, usable by name once registered. See docs/plugins.md."""
+"""Policies and callbacks, usable by name once registered. See docs/policies.md."""

@@ -88,7 +88,7 @@ def measure(network: Network, game: str, episodes: int) -> Stopwatch:
             EnvPlan(BatchedProcgen), EnvConfig(env_name=game), source, MOST_ENVS, rollout=True
         )
         seed = np.random.SeedSequence(0)
-        play(env, source, watch.act, episodes, seed=seed, on_step=watch.stepped)
+        play(env, source, watch.act, episodes, seed=seed, on_progress=watch.stepped)
     return watch
 
 

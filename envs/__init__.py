@@ -1,1 +1,1 @@
-"""Envs and wrappers, usable by name once registered. See docs/plugins.md."""
+"""Envs and wrappers, usable by name once registered. See docs/wrappers.md."""

@@ -15,6 +15,7 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000  # After aliases are expanded.
 MAX_DEPTH = 32
 
+_TOO_MUCH = f"more than {MAX_VALUES:,} values or {MAX_DEPTH} levels"
 _TAG = "tag:yaml.org,2002:"
 _DECIMAL = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?$")
 
@@ -50,8 +51,8 @@ class _Builder:
         self._values += 1
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
             raise InputError(
-                f"{self._at(node)}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels, "
-                "with aliases expanded. Look for an alias that repeats or contains itself."
+                f"{self._at(node)}: {_TOO_MUCH}, with aliases expanded. "
+                "Look for an alias that repeats or contains itself."
             )
         if node.tag == f"{_TAG}map":
             return self._mapping(node, path, depth + 1)
@@ -145,7 +146,7 @@ def parse_json(text: bytes, origin: str) -> Document:
     except json.JSONDecodeError as error:
         raise InputError(
             f"{origin}:{error.lineno}: not JSON: {error.msg}. "
-            "Look for a stray or missing comma or quote, here or on the line above."
+            "Look for a stray or missing comma or quote, or a comment, here or on the line above."
         ) from None
     except RecursionError:
         raise _too_much(origin) from None
@@ -166,9 +167,7 @@ def _within_limits(data: Any) -> bool:
 
 
 def _too_much(origin: str) -> InputError:
-    return InputError(
-        f"{origin}: more than {MAX_VALUES:,} values or {MAX_DEPTH} levels. Simplify it."
-    )
+    return InputError(f"{origin}: {_TOO_MUCH}. Simplify it.")
 
 
 def _read(path: Path) -> bytes:

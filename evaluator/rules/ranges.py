@@ -1,6 +1,13 @@
 """The 16 games, and the ranges that turn a return into a score."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Returns = TypeVar("Returns", float, "NDArray[np.float64]")
 
 
 @dataclass(frozen=True)
@@ -15,7 +22,7 @@ class ScoreRange:
     def width(self) -> float:
         return self.return_max - self.return_blind
 
-    def score(self, mean_return: float) -> float:
+    def score(self, mean_return: Returns) -> Returns:
         """0 for a blind agent and 1 for a perfect one. Not clipped."""
         return (mean_return - self.return_blind) / self.width
 

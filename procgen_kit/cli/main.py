@@ -29,7 +29,7 @@ from procgen_kit.cli import (
 from procgen_kit.cli.arguments import submission_folder
 from procgen_kit.rllib.environment import before_importing_ray
 
-_COMMANDS = {
+COMMANDS = {
     "init": init,
     "train": train,
     "rollout": rollout,
@@ -52,13 +52,13 @@ _RUN_PLUGINS = (train, rollout, validate, fit, parity, sweep, batch)
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:
     """Run one command and return its exit status. `submission` is found from the cwd if None."""
-    options = _parser().parse_args(arguments)
+    options = command_line().parse_args(arguments)
     options.submission = submission or os.environ.get("PROCGEN_KIT_SUBMISSION")
     before_importing_ray(on_cluster=bool(getattr(options, "ray_address", None)))
-    if arguments is None and _COMMANDS[options.command] in _RUN_PLUGINS:
+    if arguments is None and COMMANDS[options.command] in _RUN_PLUGINS:
         _hand_over_to_own_copy(options)
     try:
-        return int(_COMMANDS[options.command].run(options))
+        return int(COMMANDS[options.command].run(options))
     except Failure as failure:
         print(failure, file=sys.stderr)
         return failure.exit_status
@@ -81,11 +81,11 @@ def _hand_over_to_own_copy(options: argparse.Namespace) -> None:
         os.execve(sys.executable, command, os.environ | {"PYTHONPATH": path})
 
 
-def _parser() -> argparse.ArgumentParser:
+def command_line() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("procgen-kit", description="Train and score Procgen agents.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, module in COMMANDS.items():
         summary, _, examples = str(module.__doc__).partition("\n\n")
         command = commands.add_parser(
             name,

@@ -97,7 +97,7 @@ def run(options: argparse.Namespace) -> int:
         for note in sweep.notes:
             print(f"Note: {note}")
         if not sweep.is_finished:
-            _run(sweep, options.ray_address, sweep.storage)
+            _run(sweep, options.ray_address)
         if sweep.storage:
             S3(sweep.storage).fetch(
                 "runs", folder / "runs", lambda name: "/checkpoints/" not in name
@@ -114,14 +114,14 @@ def conclude(sweep: Sweep, catalogue: Catalogue) -> int:
     return int(failed or not sweep.is_finished)
 
 
-def _run(sweep: Sweep, address: str | None, storage: str | None) -> None:
+def _run(sweep: Sweep, address: str | None) -> None:
     from procgen_kit.sweeps.running import run_sweep
 
     log, usual = sweep.path / "tune.log", signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with Display() as display, redirected(log):
             display.show(None, "Sweeping. Each run's progress is in its folder.")
-            run_sweep(sweep, address, storage, display.say)
+            run_sweep(sweep, address, display.say)
     finally:
         signal.signal(signal.SIGTERM, usual)
     if not sweep.is_finished:

@@ -56,7 +56,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "horizon": (None, _NO_EARLY_END),
     "no_done_at_end": (False, "every episode's end is terminal"),
     "batch_mode": ("truncate_episodes", "the games step together, so a batch cuts episodes"),
-    "observation_filter": ("nofilter", "filters are now wrappers: see docs/plugins.md"),
+    "observation_filter": ("nofilter", "filters are now wrappers: see docs/wrappers.md"),
     "explore": (True, "training always explores; for a greedy rollout, use --greedy"),
     "use_critic": (True, "the kit's algorithms all have a critic"),
     "use_gae": (True, "for plain returns, set lambda: 1"),
@@ -150,7 +150,7 @@ class Translation:
         if name := self._take(*model, "custom_preprocessor"):
             self._remarks.append(
                 f"custom_preprocessor {name!r} is not run: preprocessors are now wrappers. "
-                "List one under config.wrappers (see docs/plugins.md)."
+                "List one under config.wrappers (see docs/wrappers.md)."
             )
         for key in sorted(_keys(self.document, *model) & set(_MODEL_KEYS)):
             place = self.document.where(*model, key)
@@ -272,7 +272,7 @@ class Translation:
         if _meant(memory) and "lstm_size" not in (options or ()):
             raise InputError(
                 f"{place}: use_lstm is set, but this model has no option for a memory. Use "
-                "impala_cnn_torch, or give yours one as docs/plugins.md shows."
+                "impala_cnn_torch, or give yours one as docs/models.md shows."
             )
         if options is None:
             return

@@ -52,12 +52,6 @@ def ray_session(
         yield scratch
 
 
-def node_sizes() -> list[tuple[int, int]]:
-    """The GPUs and the CPUs of each live node."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [(int(node.get("GPU", 0)), int(node.get("CPU", 0))) for node in nodes]
-
-
 def _join(address: str, submission: Path, send: list[Path] | None) -> None:
     wanted: dict[str, Any] = {"env_vars": worker_variables(submission)}
     if send is not None:

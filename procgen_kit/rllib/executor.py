@@ -12,7 +12,8 @@ from evaluator.judging.phase import CANCELLED, Cancelled
 from evaluator.judging.results import GameResult
 from evaluator.judging.task import Task
 from evaluator.rules.rules import Rules
-from procgen_kit.rllib.cluster import node_sizes, ray_session
+from procgen_kit.rllib.cluster import ray_session
+from procgen_kit.rllib.nodes import largest, live_nodes
 
 
 @contextmanager
@@ -22,11 +23,10 @@ def ray_executor(
     """The executor, and how many games the cluster has room for at once."""
     # Workers import the evaluation's own copy of the judge, as the local servers do.
     with ray_session(address, folder.judge, cpus=0, gpus=0):
-        nodes = node_sizes()
-        most_gpus, most_cpus = max(nodes)
-        cpus = max(1, min(rules.instance.vcpus, most_cpus))
-        gpus = min(most_gpus, 1 if rules.instance.gpu else 0)
-        room = sum(min(c // cpus, g) if gpus else c // cpus for g, c in nodes)
+        nodes = live_nodes()
+        cpus = max(1, min(rules.instance.vcpus, largest(nodes).cpus))
+        gpus = min(largest(nodes).gpus, 1 if rules.instance.gpu else 0)
+        room = sum(min(c // cpus, g) if gpus else c // cpus for c, g, _ in nodes)
         # A lost node's game is retried on another. A worker is not reused, so it holds no state.
         remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(judge_game)
 

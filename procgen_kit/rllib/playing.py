@@ -42,7 +42,7 @@ class Play:
     temperature: float = 1.0
     step_limit: int | None = None
     video_folder: Path | None = None
-    on_step: Callable[[int], None] = lambda episodes_done: None
+    on_progress: Callable[[int], None] = lambda episodes_done: None
 
 
 def _to_play(checkpoint: Checkpoint, overrides: list[str]) -> Document:
@@ -118,5 +118,5 @@ def _episodes(
             how.episodes,
             seed=seed,
             temperature=how.temperature,
-            on_step=how.on_step,
+            on_progress=how.on_progress,
         )

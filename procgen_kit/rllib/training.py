@@ -11,8 +11,9 @@ from procgen_kit.learning.hardware import local_hardware, resources
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.plugins.scan import Kind
 from procgen_kit.rllib.algorithm import KitAlgorithm
-from procgen_kit.rllib.cluster import node_sizes, ray_session
+from procgen_kit.rllib.cluster import ray_session
 from procgen_kit.rllib.job import Job
+from procgen_kit.rllib.nodes import largest, live_nodes
 from procgen_kit.runs.progress import Progress
 
 
@@ -39,9 +40,9 @@ def train_under_tune(job: Job, address: str | None) -> None:
     algorithm = Catalogue(job.submission).load(Kind.ALGORITHM, job.experiment.run)
     with ray_session(address, job.submission, *local_hardware()) as scratch:
         # Tune would wait for ever for more than any one node has.
-        largest_gpus, largest_cpus = max(node_sizes())
-        cpus, gpus = resources(job.experiment.config, largest_cpus, largest_gpus)
-        unused = sum(node_cpus for _, node_cpus in node_sizes()) - cpus
+        nodes = live_nodes()
+        cpus, gpus = resources(job.experiment.config, largest(nodes).cpus, largest(nodes).gpus)
+        unused = sum(node.cpus for node in nodes) - cpus
         spare = min(unused, job.experiment.config.num_env_runners)
         job = dataclasses.replace(job, cpus=cpus, gpus=gpus, spare_cpus=spare, own_process=True)
         tuner = tune.Tuner(

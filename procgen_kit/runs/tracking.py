@@ -44,6 +44,9 @@ class Tracker:
             sent["video"] = wandb.Video(str(path), format="mp4")
             self._sent.add(path)
         self._wandb.log(sent)
+        camera = self._source.on_step
+        if isinstance(camera, Camera) and not camera.filming:
+            self._source.on_step = None  # While it is set, each step's frames are copied.
         if self._interval and row["training_iteration"] % self._interval == 0:
             self._film()
 
@@ -52,7 +55,6 @@ class Tracker:
 
     def _film(self) -> None:
         """The first env, from now to its episode's end, unless that is being filmed already."""
-        camera = self._source.on_step
-        if self._interval and not (isinstance(camera, Camera) and camera.filming):
+        if self._interval and not self._source.on_step:
             self._videos.mkdir(exist_ok=True)
             self._source.on_step = Camera(self._videos, self._game, slots=1)

@@ -22,7 +22,7 @@ def play(
     *,
     seed: np.random.SeedSequence,
     temperature: float = 1.0,
-    on_step: Callable[[int], None] = lambda episodes_done: None,
+    on_progress: Callable[[int], None] = lambda episodes_done: None,
 ) -> list[Episode]:
     """`count` episodes, each env playing its fixed share; or fewer if the budget runs out."""
     owed = shares(count, env.num_envs)
@@ -43,5 +43,5 @@ def play(
             if owed[episode.slot]:
                 owed[episode.slot] -= 1
                 played.append(episode)
-        on_step(len(played))
+        on_progress(len(played))
     return played

@@ -70,11 +70,11 @@ def _check_space(observations: Any, space: gymnasium.Space[Any]) -> None:
 
 
 class Sampler:
-    def __init__(self, env: BatchedEnv, act: Act, on_step: Callable[[float], None]) -> None:
-        """`on_step` is told after each step how much of the batch is in. It may raise to stop."""
+    def __init__(self, env: BatchedEnv, act: Act, on_progress: Callable[[float], None]) -> None:
+        """`on_progress` hears after each step how much of the batch is in, and may raise."""
         parts = env.parts if isinstance(env, Halves) else [(slice(None), env)]
         self._parts = [(slots, Cursor(part)) for slots, part in parts]
-        self._act, self._on_step = act, on_step
+        self._act, self._on_progress = act, on_progress
         self._buffers = Buffers(env.num_envs)
 
     def sample(self, length: int) -> Columns:
@@ -91,7 +91,7 @@ class Sampler:
         taken = 0
         try:
             for taken in steps(length):
-                self._on_step(taken / length)
+                self._on_progress(taken / length)
         except BudgetSpent:
             if not taken:
                 raise

@@ -28,7 +28,7 @@ def play_unseen_levels(
     wrapper_states: WrapperStates,
     act: Act,
     seed: np.random.SeedSequence,
-    on_step: Callable[[float], None],
+    on_progress: Callable[[float], None],
 ) -> list[Episode]:
     """These games have a source of their own: nothing is learnt from them, and no step counts."""
     count = settings.evaluation_duration
@@ -36,4 +36,6 @@ def play_unseen_levels(
         config = unseen_levels(settings.env_config)
         env = build_env(plan, config, source, min(count, MOST_ENVS), rollout=True)
         load_wrapper_states(env, wrapper_states)
-        return play(env, source, act, count, seed=seed, on_step=lambda done: on_step(done / count))
+        return play(
+            env, source, act, count, seed=seed, on_progress=lambda done: on_progress(done / count)
+        )

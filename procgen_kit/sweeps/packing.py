@@ -3,15 +3,10 @@
 from typing import NamedTuple
 
 from evaluator.documents.errors import InputError
+from procgen_kit.rllib.nodes import Node
 from procgen_kit.sweeps.plan import Plan
 
 _MOST_CPUS, _MOST_ON_A_GPU = 16, 4
-
-
-class Node(NamedTuple):
-    cpus: int
-    gpus: int
-    memory_gib: float
 
 
 class Packing(NamedTuple):

@@ -15,15 +15,16 @@ from evaluator.documents.errors import InputError
 from evaluator.games import library
 from procgen_kit.learning.hardware import local_hardware
 from procgen_kit.rllib.cluster import ray_session
+from procgen_kit.rllib.nodes import live_nodes
 from procgen_kit.sweeps.methods import search
-from procgen_kit.sweeps.packing import Node, pack
+from procgen_kit.sweeps.packing import pack
 from procgen_kit.sweeps.record import Result, Sweep, Trial, trial_name
 from procgen_kit.sweeps.trial import Orders, SweepTrial, plain
 
 Say = Callable[[str], None]
 
 
-def run_sweep(sweep: Sweep, address: str | None, storage: str | None, say: Say) -> None:
+def run_sweep(sweep: Sweep, address: str | None, say: Say) -> None:
     plan = sweep.plan
     # A scheduler must hear all results again. Without one, a trial that has ended can be left.
     names = [n for n, each in sweep.trials.items() if plan.is_adaptive or not each.ended]
@@ -33,15 +34,15 @@ def run_sweep(sweep: Sweep, address: str | None, storage: str | None, say: Say) 
     with ray_session(
         address, sweep.snapshot, *local_hardware(), _engine() if address else None
     ) as scratch:
-        if address and not storage:
+        if address and not sweep.storage:
             _check_shared(sweep.path)
-        packing = pack(plan, _nodes())
+        packing = pack(plan, live_nodes())
         say(str(packing))
         submission = None if address else sweep.snapshot
         orders = Orders(
             plan,
             dict(sweep.trials),
-            storage or str(sweep.path),
+            sweep.storage or str(sweep.path),
             submission,
             packing.cpus,
             packing.gpus,
@@ -115,13 +116,6 @@ class _Recording(tune.Callback):
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         self._sweep.change(str(trial), ended=True)
-
-
-def _nodes() -> list[Node]:
-    found = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [
-        Node(int(r.get("CPU", 0)), int(r.get("GPU", 0)), r.get("memory", 0) / 2**30) for r in found
-    ]
 
 
 def _engine() -> list[Path]:

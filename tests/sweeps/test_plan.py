@@ -5,7 +5,8 @@ import yaml
 
 from evaluator.documents.errors import InputError
 from procgen_kit.experiment.file import read_experiment, with_overrides
-from procgen_kit.sweeps.packing import Node, pack
+from procgen_kit.rllib.nodes import Node
+from procgen_kit.sweeps.packing import pack
 from procgen_kit.sweeps.plan import make_plan
 from procgen_kit.sweeps.record import Outcome, Result, Sweep, Trial
 from procgen_kit.sweeps.winner import write_winner

@@ -92,8 +92,7 @@ class Method:
 
 
 def _scored(run: Run, returns: Floats) -> Floats:
-    limits = run.settings.score_range
-    return (returns - limits.return_blind) / limits.width
+    return run.settings.score_range.score(returns)
 
 
 def shared_games(methods: list[Method]) -> list[str]:

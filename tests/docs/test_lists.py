@@ -1,9 +1,7 @@
-"""The manual's examples run, and its lists are whole."""
+"""The manual's lists are whole, and its links lead somewhere."""
 
 import importlib
 import re
-
-import pytest
 
 from algorithms.batched_ppg import PPGSettings
 from algorithms.rllib_dqn import APEXSettings
@@ -16,32 +14,6 @@ from models.impala_cnn_torch import ImpalaOptions
 from procgen_kit.cloud.settings import AwsSettings
 from procgen_kit.experiment.experiment import Outline, RolloutSettings, Stop, Tracking
 from procgen_kit.sweeps.plan import SweepSettings
-
-
-@pytest.fixture
-def with_examples(submission, root):
-    page = (root / "docs/plugins.md").read_text()
-    for name, text in re.findall(r"```\w+\n# (\S+/\S+)\n(.*?)```", page, re.DOTALL):
-        submission.write(name, text)
-    return submission
-
-
-@pytest.mark.parametrize(
-    "env",
-    [
-        "less_sky",
-        pytest.param("costly_end", marks=pytest.mark.slow),
-        pytest.param("grey", marks=pytest.mark.slow),
-    ],
-)
-def test_the_plugins_page_trains_and_rolls_out(with_examples, env):
-    status, printed = with_examples.run(
-        "--train", "--rollout", "-f", "experiments/mine.yaml", "--debug", f"--set=env={env}"
-    )
-    assert status == 0, printed
-    assert "Reinforce with small_cnn" in printed and "5 episodes: return" in printed
-    (metrics,) = with_examples.path.glob("outputs/mine/*/metrics.jsonl")
-    assert metrics.read_text().count('"mean_value"') == 4
 
 
 def test_every_key_is_described(root, experiment_from):
@@ -106,7 +78,8 @@ def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):
         for path in root.glob(f"{folder}/**/*.py")
     ]
     sources = [path for path in sources if not path.name.startswith("rllib_")]
-    text = "\n".join(path.read_text() for path in [*sources, root / "docs/plugins.md"])
+    pages = [root / f"docs/{name}.md" for name in ("models", "wrappers", "policies")]
+    text = "\n".join(path.read_text() for path in [*sources, *pages])
     lines = re.findall(r"^from (procgen_kit\.\w+\.\w+) import (\([^)]+|.+)", text, re.M)
     names = [(module, names.partition("#")[0]) for module, names in lines]
     used = {(module, name) for module, some in names for name in re.findall(r"\w+", some)}
@@ -115,5 +88,10 @@ def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):
 
 def test_links_lead_somewhere(root):
     for page in [root / "README.md", *root.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page}: {target}"
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page}: {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, f"{page}: {name}#{anchor}"

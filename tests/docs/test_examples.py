@@ -1,0 +1,127 @@
+"""The manual's snippets and commands run. Those that take hours, or need AWS, are only parsed."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from evaluator.judging.setting_up import environment_for
+from procgen_kit.cli.main import COMMANDS, command_line
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The words of each line of its shell blocks."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line]
+
+
+def save_files(page, submission):
+    for text in blocks(page, r"\w+"):
+        if named := re.match(r"# (\S+/\S+)\n", text):
+            submission.write(named[1], text)
+
+
+def test_every_command_parses_and_names_files_that_exist():
+    written = [words for page in PAGES for words in commands(page)]
+    for module in COMMANDS.values():
+        _, examples = module.__doc__.replace("\\\n", "").split("examples:\n")
+        written += [shlex.split(line, comments=True) for line in examples.splitlines()]
+    manual = "".join(page.read_text() for page in PAGES)
+    parsed = set()
+    for words in written:
+        for name in re.findall(r"\b(?:experiments|benchmarks|examples)/[\w./-]+", " ".join(words)):
+            assert (ROOT / name).exists() or f"# {name}\n" in manual or "mine" in name, words
+        program, *rest = [word for word in words if not re.match(r"[A-Z_]+=", word)] or [""]
+        if program in ("./run.sh", "procgen-kit") and rest[0] not in ("--setup", "--test"):
+            command, *rest = rest[: rest.index(">>")] if ">>" in rest else rest
+            parsed.add(command_line().parse_args([command.lstrip("-"), *rest]).command)
+    assert parsed == set(COMMANDS)
+
+
+@pytest.mark.parametrize(
+    "page, flags, expected",
+    [
+        ("models", ["--debug"], "BatchedPPO with small_cnn"),
+        pytest.param("wrappers", [], "noise", marks=pytest.mark.slow),
+        pytest.param("wrappers", ["--debug", "--set=env=grey"], "noise", marks=pytest.mark.slow),
+        pytest.param(
+            "wrappers", ["--debug", "--set=env=costly_end"], "noise", marks=pytest.mark.slow
+        ),
+        pytest.param("policies", ["--debug"], "Reinforce with", marks=pytest.mark.slow),
+    ],
+)
+def test_a_page_of_plugins_trains_and_rolls_out(submission, page, flags, expected):
+    save_files(f"docs/{page}.md", submission)
+    ((_, *words),) = commands(f"docs/{page}.md")
+    status, printed = submission.run(*words, *flags)
+    assert status == 0 and expected in printed and "5 episodes: return" in printed, printed
+    (metrics,) = submission.path.glob("outputs/*/*/metrics.jsonl")
+    rows = [json.loads(line) for line in metrics.read_text().splitlines()]
+    assert [("mean_value" in row["custom_metrics"]) for row in rows] == [page == "policies"] * 4
+
+
+@pytest.mark.parametrize("page", ["experiments", "sweeps", "rollout", "toolbox"])
+def test_a_page_s_yaml_is_accepted(cli, tmp_path, page):
+    (text,) = blocks(f"docs/{page}.md", "yaml")
+    if page == "toolbox":  # It shows only `config`.
+        text = "mine:\n" + re.sub("(?m)^", "  ", text)
+    (tmp_path / "page.yaml").write_text(text)
+    omitted = ["--set=run=BatchedPPO", "--set=config.env_config.env_name=maze"]
+    command = ["sweep", "--dry-run"] if page == "sweeps" else ["validate", *omitted]
+    status, printed = cli(*command, tmp_path / "page.yaml")
+    assert status == 0, printed
+
+
+def test_the_snippet_reads_a_checkpoint_s_weights(train, tmp_path):
+    model = train().get_policy().model
+    names = {"path": sorted(tmp_path.glob("runs/*/*/checkpoints/*"))[-1]}
+    exec(*blocks("docs/formats.md", "python"), names)
+    assert names["weights"].keys() == model.state_dict().keys()
+    assert all(names["weights"][name].equal(value) for name, value in model.state_dict().items())
+
+
+SHRUNK = {  # Flags that bring a command down to seconds. The last of a repeated flag counts.
+    "--rollout": ["--episodes=2"],
+    "--evaluate": ["--preset=smoke", "--games=bigfish"],
+    "sweep": ["--games=bigfish", "--seeds=1"],
+    "--train --resume": ["--set=stop.timesteps_total=320", "--debug"],
+    "--train --set": ["--debug"],
+    "--train --rollout": ["--debug"],
+}
+
+
+@pytest.mark.slow
+def test_the_readme_s_commands_run_in_order(submission, cache, cli, tmp_path):
+    cached = environment_for(submission.path, cache)
+    cached.parent.mkdir()
+    cached.symlink_to(sys.prefix)  # In place of minutes of installing another.
+    submission.write(".gitignore", (ROOT / ".gitignore").read_text())
+    cli("grader", "init", tmp_path / "grader")
+    remote = cli("grader", "add-team", tmp_path / "grader", "Ants")[1].splitlines()[0]
+    git = "init; config user.name Ann; config user.email ann@example.com; add -A; commit -m Start"
+    for words in [*map(str.split, git.split(";")), ["remote", "add", "grader", remote]]:
+        subprocess.run(["git", *words], cwd=submission.path, check=True, capture_output=True)
+
+    printed = ""
+    for words in commands("README.md"):
+        if "./run.sh" not in words or "--test" in words:
+            continue
+        start = words.index("./run.sh")
+        variables, words = dict(each.split("=") for each in words[:start]), words[start + 1 :]
+        flags = SHRUNK.get(" ".join(words[:2])) or SHRUNK.get(words[0], [])
+        status, output = submission.run(*words, *flags, **variables)
+        assert status == 0, output
+        printed += output
+    for sign in ("2 episodes: return", "Resuming", "scaled down", "index.html", "queued for Ants"):
+        assert sign in printed
