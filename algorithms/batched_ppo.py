@@ -4,6 +4,7 @@ To make your own algorithm, copy this file and change the name in its last line.
 docs/performance.md has its measured learning curve and speed.
 """
 
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -20,6 +21,7 @@ from ray.tune.registry import register_trainable
 from torch import Tensor
 
 from algorithms.heads import trunk_matrices
+from algorithms.inverse_dynamics import InverseDynamics
 from algorithms.muon import Muon
 from procgen_kit.experiment.listed import Augmentations
 from procgen_kit.experiment.settings import (
@@ -39,7 +41,7 @@ from procgen_kit.rllib.policy import BatchedPolicy, set_learning_rate
 
 
 class PPOSettings(AlgorithmSettings):
-    FIXED_ON_RESUME = ("optimizer",)
+    FIXED_ON_RESUME = ("optimizer", "inverse_dynamics_coeff")
 
     num_epochs: PositiveInt = 3  # Passes over each batch.
     minibatch_size: PositiveInt = 2048  # Steps behind each step of the optimiser.
@@ -62,6 +64,7 @@ class PPOSettings(AlgorithmSettings):
     augmentations: Augmentations = ()  # Applied in learning, and never in acting.
     augmentation_mode: Annotated[Literal["plain", "drac"], AnyCase] = "plain"
     drac_coeff: NonNegativeFloat = 0.1  # The weight of DrAC's consistency loss.
+    inverse_dynamics_coeff: NonNegativeFloat = 0.0  # The weight of telling the previous action.
     normalize_rewards: bool = True  # Divide by the deviation of the discounted return,
     clip_rewards: PositiveFloat | StrictBool | None = 10.0  # and then clip.
 
@@ -79,6 +82,9 @@ class PPOPolicy(BatchedPolicy):
 
     def optimizer(self) -> list[torch.optim.Optimizer]:
         self.augment = self.augmenter(self.settings.augmentations)
+        self.inverse_dynamics = None
+        if self.settings.inverse_dynamics_coeff:
+            self.inverse_dynamics = InverseDynamics(self.model, int(self.action_space.n))
         self.optimizers = self.new_optimizers()
         return self.optimizers
 
@@ -138,7 +144,10 @@ class PPOPolicy(BatchedPolicy):
         drac = s.augmentation_mode == "drac"
         augmented = steps | {"obs": self.augment(steps["obs"])}
         # DrAC's second pass draws the same dropout, or the two would differ by that alone.
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], drac):
+        with (
+            torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], drac),
+            self.inverse_dynamics.watching() if self.inverse_dynamics else nullcontext(),
+        ):
             logits, values = self.network(steps if drac else augmented)
         old_logits, actions = steps["action_dist_inputs"], steps["actions"]
 
@@ -160,6 +169,9 @@ class PPOPolicy(BatchedPolicy):
             "kl": kl,
             "clip_fraction": (ratios - 1).abs() > s.clip_param,
         }
+        if self.inverse_dynamics:
+            terms["inverse_dynamics_loss"] = errors = self.inverse_dynamics.loss(steps)
+            terms["total_loss"] = terms["total_loss"] + s.inverse_dynamics_coeff * errors
         if drac:
             terms["drac_loss"] = self.inconsistency(augmented, logits.detach(), values.detach())
             terms["total_loss"] = terms["total_loss"] + s.drac_coeff * terms["drac_loss"]

@@ -1,9 +1,9 @@
-"""What the shipped networks share: all that follows their convolutions."""
+"""What the shipped networks share: all that surrounds their convolutions."""
 
 from typing import Any
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,7 +13,9 @@ from models.lstm import LSTM
 
 
 class HeadOptions(Conventions):
+    centre_gain: PositiveFloat | None = None  # Take each channel's mean away, and scale by this.
     average_pool: PositiveInt | None = None  # Pool the last picture down to this side.
+    feature_norm: bool = False  # Layer norm on what the convolutions give.
     hidden_size: PositiveInt = 256  # The dense layer that both heads share.
     dropout: float = Field(default=0.0, ge=0, lt=1)  # Of that layer, in learning only.
     previous_action: bool = False  # Give it to that layer too.
@@ -30,6 +32,7 @@ class PictureNetwork(nn.Module):
         self.inputs, self.stages, self.options = inputs, stages, options
         with torch.no_grad():
             size = self.eval().features(torch.zeros(1, *inputs.picture_shape)).shape[1]
+        self.feature_norm = nn.LayerNorm(size) if options.feature_norm else nn.Identity()
         size += inputs.vector_size + num_actions * options.previous_action
         self.hidden = nn.Linear(size, options.hidden_size)
         self.lstm = LSTM(options.hidden_size, options.lstm_size) if options.lstm_size else None
@@ -44,6 +47,8 @@ class PictureNetwork(nn.Module):
             nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # Start with no preference.
 
     def features(self, picture: Tensor) -> Tensor:
+        if self.options.centre_gain:
+            picture = (picture - picture.mean((2, 3), keepdim=True)) * self.options.centre_gain
         x = self.stages(picture).relu()
         if self.options.average_pool:
             x = functional.adaptive_avg_pool2d(x, self.options.average_pool)
@@ -60,7 +65,8 @@ class PictureNetwork(nn.Module):
         picture, vectors = self.inputs(observations)
         if self.options.previous_action:
             vectors.append(functional.one_hot(prev_actions.long(), self.policy_head.out_features))
-        x = self.hidden(torch.cat([self.features(picture), *vectors], dim=1)).relu()
+        features = self.feature_norm(self.features(picture))
+        x = self.hidden(torch.cat([features, *vectors], dim=1)).relu()
         x = functional.dropout(x, self.options.dropout, self.training)
         if not self.lstm:
             return self.policy_head(x), self.value_head(x)[:, 0]

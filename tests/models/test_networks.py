@@ -65,3 +65,16 @@ def test_a_picture_is_scaled_by_its_own_range(high, kind):
     space = Box(0, high, (2, 8, 8, 3), kind)
     picture, _ = Inputs(space)(torch.from_numpy(space.high[None]))
     assert torch.equal(picture, torch.ones(1, 6, 8, 8))
+
+
+@pytest.mark.parametrize("gain", [None, 4])
+def test_centring_hides_a_tint_over_the_whole_picture(gain):
+    model, frames = impala(centre_gain=gain), torch.randint(200, (2, 64, 64, 3))
+    tinted = frames + torch.tensor([50, 0, 20])
+    assert torch.allclose(model(frames)[1], model(tinted)[1], atol=1e-4) == bool(gain)
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_the_feature_norm_hides_the_features_scale(norm):
+    model, frames = impala(feature_norm=norm), torch.randint(100, (2, 64, 64, 3))
+    assert torch.allclose(model(frames)[1], model(2 * frames)[1], atol=1e-2) == norm

@@ -1,0 +1,83 @@
+"""The auxiliary task of telling the previous action."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from ray.rllib.models import ModelCatalog
+from torch import nn
+
+from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.rllib.policy import ActorCritic
+from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.sampling.batched import BatchedWrapper
+
+ON = "config.inverse_dynamics_coeff=1"
+
+
+class Echo(BatchedWrapper):
+    """Shows which of three actions was taken, or else a colour drawn at random."""
+
+    def __init__(self, env, truthful: bool):
+        super().__init__(env)
+        self.observation_space, self.action_space = Box(0, 255, (1, 1, 3), np.uint8), Discrete(3)
+        self.truthful, self.rng = truthful, np.random.default_rng(0)
+
+    def reset(self):
+        return np.zeros((self.num_envs, 1, 1, 3), np.uint8)
+
+    def step(self, actions):
+        _, rewards, ends = self.env.step(actions)
+        shown = actions if self.truthful else self.rng.integers(3, size=self.num_envs)
+        return 255 * np.eye(3, dtype=np.uint8)[shown][:, None, None], 0 * rewards, ends
+
+
+class StepByStep(nn.Module):
+    state_size = 16
+
+    def __init__(self, outputs):
+        super().__init__()
+        self.cell, self.policy = nn.RNNCell(3, 16), nn.Linear(16, outputs)
+
+    def forward(self, frames, state):
+        state = self.cell(frames.flatten(1) / 255, state)
+        return self.policy(state)[:, :3], state[:, 0], state
+
+
+class StepByStepModel(ActorCritic):
+    def build(self, observation_space, num_actions, spare=0):
+        return StepByStep(num_actions + spare)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _plugins():
+    register_wrapper("echo", Echo)
+    ModelCatalog.register_custom_model("step_by_step", StepByStepModel)
+
+
+@pytest.mark.parametrize(
+    "truthful, model",
+    [
+        (True, "{custom_model_config: {channels: [16], blocks: 0, hidden_size: 16}}"),
+        (False, "{custom_model_config: {channels: [16], blocks: 0, hidden_size: 16}}"),
+        (True, "{custom_model: step_by_step, max_seq_len: 4}"),
+    ],
+)
+def test_it_is_learnt_just_where_the_frame_shows_the_action(train, truthful, model):
+    echo = f"config.wrappers=[echo: {{truthful: {truthful}}}]"
+    steady = ("config.lr=2e-2", "config.entropy_coeff=1", "config.num_epochs=6")
+    algorithm = train(ON, echo, f"config.model={model}", *steady)
+    loss = read_metrics(algorithm.job.run.path)[-1]["learner"]["inverse_dynamics_loss"]
+    assert loss < 0.2 if truthful else loss > 0.9  # A blind guess costs log(3).
+
+
+def test_its_head_is_saved_and_resumed(train, build):
+    before = train(ON).get_policy().inverse_dynamics.head.weight
+    resumed = build(ON, "stop.timesteps_total=512", resume=True).get_policy()
+    assert torch.equal(resumed.inverse_dynamics.head.weight, before)
+
+
+def test_a_model_with_no_policy_head_is_told_the_fix(build):
+    model = "config.model={custom_model: step_by_step, custom_model_config: {spare: 1}}"
+    with pytest.raises(ValueError, match="set inverse_dynamics_coeff: 0"):
+        build(ON, "config.wrappers=[echo: {truthful: true}]", model)
