@@ -52,7 +52,8 @@ def _findings(outputs: Path) -> Iterator[tuple[str, Finding]]:
     yield "GPU", _gpu()
     yield "compiler", _compiler()
     yield "shared memory", _room(Path("/dev/shm"), 1, "Under Docker, pass --shm-size=2g.")
-    yield "disk for runs", _room(outputs, 2, "Name another folder in OUTPUTS_DIR.", needed=True)
+    elsewhere = "Name another folder in --local-dir or OUTPUTS_DIR."
+    yield "disk for runs", _room(outputs, 2, elsewhere, needed=True)
     yield "disk for cache", _room(cache_folder(), 10, "Name another folder in PROCGEN_KIT_CACHE.")
     yield "isolation", _isolation()
 

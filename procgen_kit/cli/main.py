@@ -47,7 +47,7 @@ COMMANDS = {
     "grader": grader,
     "doctor": doctor,
 }
-_RUN_PLUGINS = (train, rollout, validate, fit, parity, sweep, batch)
+_RUN_PLUGINS = (train, rollout, validate, fit, parity, sweep, batch, submit)
 
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:

@@ -1,7 +1,7 @@
 """Make figures, tables and a page from runs, sweeps and evaluations, finished or not.
 
 examples:
-  procgen-kit report outputs/impala-baseline outputs/ppg
+  procgen-kit report outputs/quick outputs/ppg
   procgen-kit report evaluations/1a2b3c4d --videos --out figures --title "My agent"
 """
 

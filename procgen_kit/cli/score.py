@@ -1,7 +1,7 @@
 """Print the scores of several games' rollouts, and their mean.
 
 examples:
-  procgen-kit score outputs/impala-baseline
+  procgen-kit score outputs/quick
   procgen-kit score coinrun.json bigfish.json
 """
 

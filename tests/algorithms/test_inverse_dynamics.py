@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from ray.rllib.models import ModelCatalog
 from torch import nn
 
+from algorithms.inverse_dynamics import InverseDynamics
 from procgen_kit.plugins.catalogue import register_wrapper
 from procgen_kit.rllib.policy import ActorCritic
 from procgen_kit.runs.metrics import read_metrics
@@ -72,9 +73,28 @@ def test_it_is_learnt_just_where_the_frame_shows_the_action(train, truthful, mod
 
 
 def test_its_head_is_saved_and_resumed(train, build):
-    before = train(ON).get_policy().inverse_dynamics.head.weight
+    (before,) = train(ON).get_policy().model.inverse_dynamics_heads
     resumed = build(ON, "stop.timesteps_total=512", resume=True).get_policy()
-    assert torch.equal(resumed.inverse_dynamics.head.weight, before)
+    assert torch.equal(resumed.model.inverse_dynamics_heads[0].weight, before.weight)
+
+
+def test_each_member_of_an_ensemble_learns_it(train):
+    members = "{members: [{channels: [4], blocks: 0}, {channels: [4], blocks: 0, hidden_size: 8}]}"
+    model = f"config.model={{custom_model: impala_ensemble, custom_model_config: {members}}}"
+    algorithm = train(ON, model, "config.wrappers=[echo: {truthful: true}]")
+    heads = algorithm.get_policy().model.inverse_dynamics_heads
+    assert [(h.in_features, bool(h.weight.grad.any())) for h in heads] == [(256, True), (8, True)]
+
+
+def test_a_head_that_is_given_other_rows_than_the_steps_is_told_the_fix():
+    head = nn.Linear(4, 3)
+    task = InverseDynamics(nn.Sequential(head), 3)
+    steps = {"prev_actions": torch.zeros(8), "episode_starts": torch.zeros(8, dtype=torch.bool)}
+    for shape in [(16, 4), (2, 4, 4), (3, 4)]:
+        with task.watching():
+            head(torch.zeros(shape))
+        with pytest.raises(ValueError, match="one row a step"):
+            task.loss(steps)
 
 
 def test_a_model_with_no_policy_head_is_told_the_fix(build):

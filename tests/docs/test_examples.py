@@ -93,7 +93,7 @@ def test_the_snippet_reads_a_checkpoint_s_weights(train, tmp_path):
 
 SHRUNK = {  # Flags that bring a command down to seconds. The last of a repeated flag counts.
     "--rollout": ["--episodes=2"],
-    "--evaluate": ["--preset=smoke", "--games=bigfish"],
+    "--evaluate": ["--games=bigfish", "--steps=128"],
     "sweep": ["--games=bigfish", "--seeds=1"],
     "--train --resume": ["--set=stop.timesteps_total=320", "--debug"],
     "--train --set": ["--debug"],
@@ -115,7 +115,11 @@ def test_the_readme_s_commands_run_in_order(submission, cache, cli, tmp_path):
 
     printed = ""
     for words in commands("README.md"):
-        if "./run.sh" not in words or "--test" in words:
+        if words[1:] in (
+            ["--train"],
+            ["--evaluate"],
+            ["--test"],
+        ):  # The first two recur, with flags.
             continue
         start = words.index("./run.sh")
         variables, words = dict(each.split("=") for each in words[:start]), words[start + 1 :]

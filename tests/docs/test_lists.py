@@ -36,8 +36,8 @@ def test_every_key_is_described(root, experiment_from):
         ImpalaOptions,
     )
     keys = {key for kind in kinds for key in kind.key_names()}
-    for file in root.glob("experiments/*[!f].yaml"):  # All but TensorFlow's.
-        config = experiment_from(path=file).config
+    for name in ("quick", "impala-deep", "nature", "shaped", "augmented", "drac", "ppg"):
+        config = experiment_from(path=root / f"experiments/{name}.yaml").config
         for entry in (
             *config.wrappers,
             *config.reward_transforms,

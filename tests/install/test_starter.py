@@ -126,4 +126,5 @@ def test_the_wheel_trains_evaluates_and_submits(cli, run, tmp_path, tiny, cache)
     run("git", "remote", "add", "grader", remote, cwd=agent)
     for setting in GIT[2::2]:
         run("git", "config", *setting.split("="), cwd=agent)
-    assert "queued for Ants" in run("procgen-kit", "submit", "first", cwd=agent)
+    printed = run("procgen-kit", "submit", "first", cwd=agent)
+    assert "queued for Ants" in printed and "its own copy" in printed
