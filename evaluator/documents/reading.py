@@ -23,7 +23,20 @@ _DECIMAL = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?$")
 class _Loader(yaml.SafeLoader):
     """PyYAML follows YAML 1.1, where `5e-4` is text, `010` is 8 and `2020-12-01` is a date."""
 
+    def __init__(self, text: str | bytes, origin: str) -> None:
+        super().__init__(text)
+        self._origin, self._values = origin, 0
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        """PyYAML takes seconds over a file that is far past the limits, so it is stopped early."""
+        if self.flow_level > MAX_DEPTH:
+            raise _too_much(self._origin)
+        super().fetch_flow_collection_start(token_class)
+
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise _too_much(self._origin)
         if kind is yaml.ScalarNode and implicit[0] and _DECIMAL.match(value):
             return "!decimal"
         tag: str = super().resolve(kind, value, implicit)
@@ -112,7 +125,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Document:
 
 def _parse_yaml(text: str | bytes, origin: str) -> Document:
     try:
-        loader = _Loader(text)
+        loader = _Loader(text, origin)
         node = loader.get_single_node()
         builder = _Builder(loader, origin)
         data = builder.build(node) if node else None

@@ -71,6 +71,8 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
         ("a: &a [*a]", "contains itself"),
         (BOMB, "aliases expanded"),
         ("[" * 5000, "f: more than .* 32 levels"),
+        ("[" * 40 + "}", "f: more than .* 32 levels"),  # Before it reads as far as the mistake.
+        pytest.param("- 1\n" * 50_001 + "}", "f: more than 50,000 values", id="long"),
         (b"a: \xe9", "Save it as UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
