@@ -24,9 +24,10 @@ from procgen_kit.install.extras import need_extra
 from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.reports.sweeps import describe_plan, runs_table, sweep_report
+from procgen_kit.rllib.nodes import Node
 from procgen_kit.runs.logs import redirected
 from procgen_kit.sweeps import estimates
-from procgen_kit.sweeps.packing import Node, pack
+from procgen_kit.sweeps.packing import pack
 from procgen_kit.sweeps.plan import Plan, make_plan
 from procgen_kit.sweeps.record import Sweep
 from procgen_kit.sweeps.storage import S3
