@@ -53,10 +53,12 @@ def test_every_command_parses_and_names_files_that_exist():
     "page, flags, expected",
     [
         ("models", ["--debug"], "BatchedPPO with small_cnn"),
-        pytest.param("wrappers", [], "noise", marks=pytest.mark.slow),
-        pytest.param("wrappers", ["--debug", "--set=env=grey"], "noise", marks=pytest.mark.slow),
+        pytest.param("wrappers", [], "slower path", marks=pytest.mark.slow),
         pytest.param(
-            "wrappers", ["--debug", "--set=env=costly_end"], "noise", marks=pytest.mark.slow
+            "wrappers", ["--debug", "--set=env=grey"], "slower path", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "wrappers", ["--debug", "--set=env=costly_end"], "slower path", marks=pytest.mark.slow
         ),
         pytest.param("policies", ["--debug"], "Reinforce with", marks=pytest.mark.slow),
     ],
@@ -115,17 +117,13 @@ def test_the_readme_s_commands_run_in_order(submission, cache, cli, tmp_path):
 
     printed = ""
     for words in commands("README.md"):
-        if words[1:] in (
-            ["--train"],
-            ["--evaluate"],
-            ["--test"],
-        ):  # The first two recur, with flags.
-            continue
+        if words[1:] in (["--train"], ["--evaluate"], ["--test"]):
+            continue  # The first two recur, with flags.
         start = words.index("./run.sh")
         variables, words = dict(each.split("=") for each in words[:start]), words[start + 1 :]
         flags = SHRUNK.get(" ".join(words[:2])) or SHRUNK.get(words[0], [])
         status, output = submission.run(*words, *flags, **variables)
         assert status == 0, output
         printed += output
-    for sign in ("2 episodes: return", "Resuming", "scaled down", "index.html", "queued for Ants"):
-        assert sign in printed
+    signs = ("2 episodes: return", "Going on from", "Scaled-down", "index.html", "queued for Ants")
+    assert [sign for sign in signs if sign not in printed] == [], printed
