@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
@@ -27,14 +28,20 @@ def write_starter(folder: Path) -> None:
         raise InputError(f"{folder}: it already has {names}. Name a new folder, or move those.")
     if any(folder.resolve().is_relative_to((source / name).resolve()) for name in parts):
         raise InputError(f"{folder}: that is inside the files to copy. Name a folder elsewhere.")
-    caches = shutil.ignore_patterns("__pycache__")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in parts:
-            if (source / name).is_dir():
-                shutil.copytree(source / name, folder / name, ignore=caches)
-            else:
-                shutil.copy(source / name, folder / name)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Half a copy would bar a retry.
+            copies = [_copy(source / name, Path(scratch, name)) for name in parts]
+            for copy in copies:
+                copy.rename(folder / copy.name)
     except OSError as error:
-        why = error.strerror or error  # copytree gives a list of causes.
+        why = error.args[0][0][-1] if isinstance(error, shutil.Error) else error.strerror
         raise InputError(f"{folder}: cannot be written ({why}). Name another folder.") from None
+
+
+def _copy(source: Path, target: Path) -> Path:
+    if source.is_dir():
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
+    else:
+        shutil.copy(source, target)
+    return target

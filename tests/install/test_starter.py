@@ -51,6 +51,13 @@ def test_it_overwrites_nothing_and_never_copies_into_itself(cli, root, tmp_path,
     assert status == 2 and "cannot be written" in printed
 
 
+def test_a_copy_that_fails_halfway_leaves_nothing(root, tmp_path):
+    command = ["prlimit", "--fsize=100000", sys.executable, "-Bm", "procgen_kit", "init", tmp_path]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 2 and "File too large" in done.stderr
+    assert len(done.stderr.splitlines()) == 1 and list(tmp_path.iterdir()) == []
+
+
 @pytest.fixture
 def run(tmp_path, cache):
     """Runs commands in a new environment, which borrows the tests' libraries but has no kit."""
