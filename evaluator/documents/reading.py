@@ -134,8 +134,7 @@ def _parse_yaml(text: str | bytes, origin: str) -> Document:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = error.context_mark
         context = f" ({error.context}, from line {began.line + 1})" if began else ""
-        tab = "\\t" in str(error.problem)
-        fix = "Use spaces, not tabs." if tab else "Check the indentation, colons and brackets."
+        fix = _fix_for(error)
         raise InputError(f"{origin}:{line}: not YAML: {error.problem}{context}. {fix}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{origin}: not text ({error.reason}). Save it as UTF-8.") from None
@@ -143,6 +142,17 @@ def _parse_yaml(text: str | bytes, origin: str) -> Document:
         raise _too_much(origin) from None
     except (ValueError, KeyError) as error:
         raise InputError(f"{origin}: not YAML that can be read ({error}). Simplify it.") from None
+
+
+def _fix_for(error: yaml.MarkedYAMLError) -> str:
+    if "\\t" in str(error.problem):
+        return "Use spaces, not tabs."
+    if mark := error.problem_mark:
+        lines = str(mark.buffer).splitlines()[: mark.line + 1]
+        for number, line in enumerate(lines, 1):
+            if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:  # As pasted from a web page.
+                return f"Line {number} has a no-break space: type a plain one."
+    return "Check the indentation, colons and brackets."
 
 
 def read_yaml(path: Path, allow_repeats: bool = False) -> Document:

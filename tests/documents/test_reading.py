@@ -66,6 +66,8 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
     [
         ("a:\n  b: 1\n c: 2", "f:3: not YAML"),
         ("a:\n\tb: 1", "f:2: .*spaces, not tabs"),
+        ("a:\n  b:\xa01\n  c: 2".encode(), "f:3: .*Line 2 has a no-break space"),
+        ("a: 1  # Or\xa02.\n b: 2", "f:2: .*Check the indentation"),
         ("a: *nowhere", "f:1: .*undefined alias"),
         ("a: !!python/name:os.getcwd ''", "f:1: the tag"),
         ("a: &a [*a]", "contains itself"),
