@@ -13,7 +13,7 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments
 from procgen_kit.experiment.experiment import Experiment, check
-from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.file import read_experiment, with_overrides
 from procgen_kit.experiment.options import declared_options
 from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.catalogue import Catalogue
@@ -36,7 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    name, document = arguments.chosen_experiment(options)
+    file = arguments.experiment_file(options)
+    if file.name == "quick.yaml" and not options.file:
+        file = file.with_name("impala-baseline.yaml")
+        print(f"Note: quick's network has no twin in TensorFlow, so this checks {file}.")
+    name, document = read_experiment(file, options.experiment_name)
     catalogue = Catalogue(arguments.submission_folder(options))
     use_tensorflow(catalogue.submission)
     given = check(name, with_overrides(document, options.overrides), catalogue)
