@@ -161,6 +161,7 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
         config,
     )
     notes = [*translation.notice(), *_likely_typos(section, config.env_config)]
+    notes += _overruled_by_schedules(section, config)
     return replace(experiment, notes=(*notes, *algorithm.notes(experiment, catalogue)))
 
 
@@ -170,6 +171,12 @@ def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
         for meant in difflib.get_close_matches(key, GameSettings.model_fields, n=1, cutoff=0.9):
             place = config.where("env_config", key)
             yield f"{place}: {key!r} goes to your env, not to the game. Did you mean {meant!r}?"
+
+
+def _overruled_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
+    for key in settings.key_names():
+        if config.section(key).data is not None and config.section(f"{key}_schedule").data:
+            yield f"{config.where(key)}: {key} has no effect beside {key}_schedule. Remove one."
 
 
 def _with_plugins_resolved(document: Document, outline: Outline, catalogue: Catalogue) -> Document:

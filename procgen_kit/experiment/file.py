@@ -51,4 +51,8 @@ def with_overrides(document: Document, overrides: Iterable[str]) -> Document:
         if not equals or not all(keys):
             raise InputError(f"{place}: write KEY=VALUE, as in --set config.lr=1e-4.")
         document = document.replacing(keys, parse_yaml(value, place).data, place)
+        schedule = [*keys[:-1], f"{keys[-1]}_schedule"]  # The file's would overrule the flag.
+        given = document.section(*schedule)
+        if len(keys) == 2 and given.data and not given.origin.startswith("--set "):
+            document = document.replacing(schedule, None, place)
     return document

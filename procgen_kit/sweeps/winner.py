@@ -25,6 +25,7 @@ def write_winner(sweep: Sweep, catalogue: Catalogue) -> Path | None:
         if all(value == values[0] for value in values):
             continue
         if (schedule := f"{key.lower().removeprefix('config.')}_schedule") in keys:
+            document = document.without(*key.split("."))
             document = document.replacing(["config", schedule], _steps(lineage, values))
         else:
             lines.append(f"{key} has no schedule, so this is its last value. By stage: {values}.")

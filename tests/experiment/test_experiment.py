@@ -87,6 +87,19 @@ def test_the_batch_size_can_set_the_fragments_length(experiment_from):
     assert config.config.rollout_fragment_length == 32
 
 
+def test_a_rate_given_by_flag_replaces_the_file_s_schedule(root, experiment_from):
+    quick = root / "experiments/quick.yaml"
+    assert experiment_from("config.gamma=0.9", path=quick).config.lr_schedule
+    constant = experiment_from("config.LR=1e-4", path=quick)
+    assert (constant.config.lr, constant.config.lr_schedule, constant.notes) == (1e-4, None, ())
+
+    both = ["config.lr_schedule=[[0, 1]]", "config.lr=1e-4"]
+    for flags in (both, both[::-1]):
+        experiment = experiment_from(*flags, path=quick)
+        (note,) = experiment.notes
+        assert experiment.config.lr_schedule and "lr has no effect beside lr_schedule" in note
+
+
 def test_a_resolved_experiment_reads_back_as_itself(tmp_path, experiment_from):
     experiment = experiment_from("config.lr_schedule=[[0, 1e-3], [8e6, 0]]")
     (tmp_path / "again.yaml").write_text(yaml.safe_dump({"tiny": experiment.resolved()}))

@@ -118,6 +118,7 @@ def test_the_winner_of_a_population_has_its_ancestors_values_as_a_schedule(
     path = write_winner(population(plan_from(*PBT), tmp_path, table), catalogue)
     config = yaml.safe_load(path.read_text())["tiny"]["config"]
     assert config["lr_schedule"] == [[0, 5e-3], [63, 5e-3], [64, 4e-3], [127, 4e-3], [128, 3.2e-3]]
+    assert "lr" not in config
 
 
 def test_a_population_goes_on_from_the_last_stage_that_all_ended(plan_from, root, tmp_path):
