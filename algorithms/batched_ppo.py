@@ -1,4 +1,4 @@
-"""PPO (Schulman et al., 2017) by the recipe of openai/train-procgen, which is the default.
+"""PPO (Schulman et al., 2017). Its default settings are the recipe of openai/train-procgen.
 
 To make your own algorithm, copy this file and change the name in its last line.
 docs/performance.md has its measured learning curve and speed.
