@@ -63,6 +63,16 @@ def fetch(folder: Path) -> None:
     """Download the pinned wheels into `folder`, which appears whole or not at all."""
     check_host()
     print(f"Fetching OpenAI's Procgen engine (36 MB) into {folder}", file=sys.stderr)
+    try:
+        _download(folder)
+    except OSError as error:
+        fix = "Name a new folder in PROCGEN_KIT_ENGINE."
+        raise Failure(
+            f"{folder}: the engine cannot be put here ({error.strerror}). {fix}"
+        ) from None
+
+
+def _download(folder: Path) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         wheels, unpacked = Path(scratch, "wheels.txt"), Path(scratch, "engine")
@@ -72,7 +82,11 @@ def fetch(folder: Path) -> None:
         command += [f"--target={unpacked}", f"--requirement={wheels}"]
         pip = subprocess.run(command, capture_output=True, text=True)
         if pip.returncode:
-            raise Failure(f"{pip.stderr}The engine could not be fetched. Check the network.")
+            raise Failure(
+                f"{pip.stderr}The engine could not be fetched: that needs pip and a package index. "
+                "With no network, copy another machine's procgen-engine folder, and name it in "
+                "PROCGEN_KIT_ENGINE."
+            )
         if not (folder / "procgen").exists():  # Another process may have got there first.
             unpacked.rename(folder)
 

@@ -72,8 +72,10 @@ def _engine() -> Finding:
     trial = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if not trial.returncode:
         return Finding("ok", "it loads, and opens a game")
-    why = (trial.stderr.strip().splitlines() or [f"it ended with status {trial.returncode}"])[-1]
-    return Finding("fault", f"{why} (docs/setup.md says where the engine is kept)")
+    *before, why = trial.stderr.strip().splitlines() or [f"it ended with status {trial.returncode}"]
+    text = f"{why} (docs/setup.md says where the engine is kept)"
+    from_pip = [line for line in before if line.startswith("ERROR") or "module named pip" in line]
+    return Finding("fault", " ".join([*from_pip[-1:], text]))
 
 
 def _gpu() -> Finding:

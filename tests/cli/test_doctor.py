@@ -40,6 +40,26 @@ def test_an_engine_that_does_not_load_is_a_fault(cli, tmp_path, monkeypatch):
     assert "Traceback" not in printed
 
 
+def test_an_engine_that_cannot_be_fetched_is_told_with_pip_s_cause(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("PROCGEN_KIT_ENGINE", str(tmp_path / "engine"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.delenv("PIP_FIND_LINKS", raising=False)
+    status, printed = cli("doctor")
+    state, text = line(printed, "engine")
+    assert (status, state) == (1, "fault") and "procgen==0.10.7" in text
+    assert "PROCGEN_KIT_ENGINE" in text and not (tmp_path / "engine").exists()
+
+
+def test_a_folder_for_the_engine_that_cannot_be_made_is_told_the_fix(root, tiny, tmp_path):
+    variables = os.environ | {"PROCGEN_KIT_ENGINE": str(tiny / "engine")}
+    for words in [["doctor"], ["train", "-f", tiny, "--local-dir", tmp_path / "runs"]]:
+        command = [sys.executable, "-m", "procgen_kit", *words]
+        done = subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True)
+        printed = done.stdout + done.stderr
+        assert done.returncode == 1 and "a new folder in PROCGEN_KIT_ENGINE" in printed, printed
+        assert "Traceback" not in printed
+
+
 def test_a_folder_for_runs_that_cannot_be_made_is_a_fault(cli, tiny):
     status, printed = cli("doctor", "--local-dir", tiny / "runs")
     state, text = line(printed, "disk for runs")
