@@ -14,7 +14,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from ray.tune.registry import register_trainable
 from torch import Tensor
 
-from algorithms.batched_ppo import PPOPolicy, PPOSettings
+from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
 from algorithms.heads import heads
 from algorithms.replay import Replay
 from procgen_kit.experiment.listed import Augmentations
@@ -22,7 +22,6 @@ from procgen_kit.experiment.settings import Schedule
 from procgen_kit.learning import losses
 from procgen_kit.learning.network import Columns, averaged
 from procgen_kit.learning.schedules import scheduled
-from procgen_kit.rllib.batched import BatchedAlgorithm
 
 
 class PPGSettings(PPOSettings):
@@ -118,7 +117,7 @@ class PPGPolicy(PPOPolicy):
         return {"total_loss": vf_loss + self.settings.aux_kl_coeff * kl}
 
 
-class BatchedPPG(BatchedAlgorithm):
+class BatchedPPG(BatchedPPO):
     Settings = PPGSettings
     Policy = PPGPolicy
 

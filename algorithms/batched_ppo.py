@@ -187,5 +187,15 @@ class BatchedPPO(BatchedAlgorithm):
     Settings = PPOSettings
     Policy = PPOPolicy
 
+    @classmethod
+    def notes(cls, experiment: Any, catalogue: Any) -> list[str]:
+        s, notes = experiment.config, super().notes(experiment, catalogue)
+        if s.inverse_dynamics_coeff and s.model.custom_model_config.get("previous_action"):
+            notes.append(
+                "previous_action gives the model the very answer that inverse_dynamics_coeff asks "
+                "it for, so that task teaches nothing. Remove one."
+            )
+        return notes
+
 
 register_trainable("BatchedPPO", BatchedPPO)

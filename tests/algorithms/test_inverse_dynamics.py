@@ -101,3 +101,13 @@ def test_a_model_with_no_policy_head_is_told_the_fix(build):
     model = "config.model={custom_model: step_by_step, custom_model_config: {spare: 1}}"
     with pytest.raises(ValueError, match="set inverse_dynamics_coeff: 0"):
         build(ON, "config.wrappers=[echo: {truthful: true}]", model)
+
+
+@pytest.mark.parametrize("run", ["BatchedPPO", "BatchedPPG"])
+def test_a_model_that_is_given_the_answer_is_pointed_out(cli, root, run):
+    command = ["validate", root / "experiments/quick.yaml", f"--set=run={run}"]
+    given = "--set=config.model.custom_model_config.previous_action=true"
+    off = "--set=config.inverse_dynamics_coeff=0"
+    for flags, noted in [([given], True), ([], False), ([given, off], False)]:
+        status, printed = cli(*command, *flags)
+        assert (status, "teaches nothing" in printed) == (0, noted), printed
