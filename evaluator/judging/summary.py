@@ -99,8 +99,8 @@ def compare(a: Summary, b: Summary) -> Comparison:
     for each in (a, b):
         if each.missing:
             raise InputError(
-                f"{each.folder.path}: {len(each.missing)} games have no result. "
-                "Run its evaluate command again to finish them."
+                f"{each.folder.path}: no result yet for {len(each.missing)} of its runs. "
+                "Run its evaluate command again to finish."
             )
     games = [game for game in a.rules.games if game in b.rules.games]
     if not games:

@@ -16,6 +16,7 @@ from procgen_kit.cli import arguments
 from procgen_kit.cli.arguments import shown
 from procgen_kit.reports.paper.gathering import Gathering
 from procgen_kit.reports.paper.methods import Method
+from procgen_kit.reports.tables import counted
 from procgen_kit.runs.folder import RunFolder, dated_names
 
 
@@ -53,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     for note in found.notes:
         print(f"Note: {note}")
     runs, page = sum(len(each.runs) for each in methods), shown(folder.resolve() / "index.html")
-    print(f"{runs:,} runs of {len(methods)} methods: {page}")
+    print(f"{counted(runs, 'run')} of {counted(len(methods), 'method')}: {page}")
     return 0
 
 

@@ -24,6 +24,7 @@ from procgen_kit.experiment.file import with_overrides
 from procgen_kit.plugins.blame import blame
 from procgen_kit.plugins.catalogue import Catalogue
 from procgen_kit.plugins.tensorflow import use_tensorflow
+from procgen_kit.reports.tables import counted
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.choosing import chosen
 from procgen_kit.runs.folder import dated_names, find_checkpoint
@@ -142,7 +143,7 @@ def play(
         print(f"The videos are in {options.video_dir}")
     game, count = result.game, len(result.returns)
     print(
-        f"{game.env_name} ({game.distribution_mode}, {game.levels}), {count:,} episodes: "
+        f"{game.env_name} ({game.distribution_mode}, {game.levels}), {counted(count, 'episode')}: "
         f"return {result.mean_return:.2f}, score {result.score:.3f}"
     )
     for caveat in result.caveats:

@@ -5,17 +5,16 @@ from pathlib import Path
 
 from rich.table import Table
 
-from procgen_kit.reports.tables import words_table
+from procgen_kit.reports.tables import counted, words_table
 from procgen_kit.sweeps.plan import Plan
 from procgen_kit.sweeps.record import Sweep, Trial, trial_name
 
 
 def describe_plan(plan: Plan) -> str:
     s, stages = plan.sweep, f", by {plan.sweep.method} in {plan.stages} stages" * plan.is_adaptive
-    return (
-        f"{plan.name}: {plan.count} settings × {len(s.games)} games × {len(s.seeds)} seeds = "
-        f"{plan.count * len(plan.pairs):,} runs{stages}"
-    )
+    sizes = {"setting": plan.count, "game": len(s.games), "seed": len(s.seeds)}
+    product = " × ".join(counted(size, noun) for noun, size in sizes.items())
+    return f"{plan.name}: {product} = {counted(plan.count * len(plan.pairs), 'run')}{stages}"
 
 
 def runs_table(plan: Plan, hours: list[float]) -> Table:

@@ -23,7 +23,7 @@ def test_it_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
     overrides += ["stop.timesteps_total=64", "config.env_config.env_name=starpilot"]
     flags = ("--debug", "--seed=0", "--rollout", "--episodes=1")
     status, printed = cli("train", "-f", file, *flags, *(f"--set={each}" for each in overrides))
-    assert status == 0 and "1 episodes: return" in printed, printed
+    assert status == 0 and "1 episode: return" in printed, printed
     assert "Note: changing" not in printed  # From the fast way of running it to the plain one.
     (run,) = tmp_path.glob("outputs/*/*")
     last = read_metrics(run)[-1]

@@ -342,4 +342,4 @@ def test_compare_gives_differences_and_the_probability_of_improvement(agent, cli
     assert "B - A: 0.250 [" in printed and "better on a game: 0.62 [" in printed
     assert "different rules: games" in printed and "heist" not in printed
     status, printed = cli("compare", a, stored(agent, "c", {"maze": [5]}))
-    assert status == 2 and "1 games have no result" in printed
+    assert status == 2 and "no result yet for 1 of its runs" in printed
