@@ -12,6 +12,7 @@ from typing import Any
 from evaluator.documents.errors import InputError, suggestion
 from procgen_kit.plugins import legacy, tensorflow
 from procgen_kit.plugins.blame import blame
+from procgen_kit.plugins.importing import uncollected_libraries
 from procgen_kit.plugins.scan import FOLDERS, Kind, imports_tensorflow, plugin_files, registrations
 
 # The kinds that Tune's registry has no place for.
@@ -107,7 +108,8 @@ class Catalogue:
             return problem
         parts, before = path.relative_to(self.submission).with_suffix("").parts, set(sys.modules)
         try:
-            importlib.import_module(".".join(parts).removesuffix(".__init__"))
+            with uncollected_libraries():
+                importlib.import_module(".".join(parts).removesuffix(".__init__"))
         except (Exception, SystemExit) as error:
             files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
             finders = [legacy.gone_imports] * isinstance(error, ImportError)
