@@ -18,7 +18,7 @@ RESAMPLING_NOISE = 0.007
 
 def main() -> int:
     a, b = (np.random.RandomState(seed).normal(seed / 5, 0.3, (5, 6)).round(1) for seed in (1, 2))
-    sample, agree = aggregates.Sample(a[:, :, None].tolist()), True
+    sample, agree = aggregates.ScoreSample(a[:, :, None].tolist()), True
     for ours, theirs in [
         (aggregates.mean, metrics.aggregate_mean),
         (aggregates.interquartile_mean, metrics.aggregate_iqm),

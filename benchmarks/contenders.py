@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import yaml
 from racing import Contender, KitContender
 
-from evaluator.documents.storing import cache_folder
+from evaluator.documents.storage import cache_folder
 from evaluator.games import library
 
 HERE = Path(__file__).resolve().parent
@@ -125,24 +125,26 @@ def _python_path(*first: Path) -> str:
 
 
 def _print_facts(overrides: list[str]) -> None:
-    from procgen_kit.rllib.environment import before_importing_ray
+    from procgen_kit.plugins.libraries import before_importing_ray
 
     before_importing_ray()
     import torch
 
     from evaluator.documents.errors import Failure
-    from procgen_kit.experiment.experiment import check
+    from procgen_kit.experiment.experiment import check_experiment
     from procgen_kit.experiment.file import read_experiment, with_overrides
-    from procgen_kit.learning.hardware import local_hardware, resources
-    from procgen_kit.learning.tuning import fastest_precision
-    from procgen_kit.plugins.catalogue import Catalogue
+    from procgen_kit.learning.execution.config import fastest_precision
+    from procgen_kit.learning.execution.hardware import choose_resources, local_hardware
+    from procgen_kit.plugins.catalogue import PluginRegistry
 
-    name, document = read_experiment(ROOT / "experiments/impala-baseline.yaml")
+    _, name, document = read_experiment(ROOT / "experiments/impala-baseline.yaml")
     try:
-        experiment = check(name, with_overrides(document, overrides), Catalogue(ROOT))
+        experiment = check_experiment(
+            name, with_overrides(document, overrides), PluginRegistry(ROOT)
+        )
     except Failure as failure:
         sys.exit(str(failure))
-    threads, gpus = resources(experiment.config, *local_hardware())
+    threads, gpus = choose_resources(experiment.config, *local_hardware())
     device = torch.device("cuda" if gpus else "cpu")
     machine = {
         "cpu": torch.cpu.get_capabilities()["cpu_name"],

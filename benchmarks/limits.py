@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from evaluator.games.engine import LocalSource
 from evaluator.games.settings import GameSettings
 from procgen_kit.experiment.settings import AlgorithmSettings
-from procgen_kit.learning.hardware import prepare_process
+from procgen_kit.learning.execution.config import TYPES, choose_execution, fastest_precision
+from procgen_kit.learning.execution.hardware import prepare_process
 from procgen_kit.learning.network import Columns, Network
-from procgen_kit.learning.tuning import TYPES, choose_tuning, fastest_precision
 
 Work = Callable[[], float]
 """Does a little, and says how many steps of training that is worth."""
@@ -34,14 +34,14 @@ def tuned_network(recipe: SimpleNamespace) -> Network:
     chosen = {"env_config": vars(recipe.env_config)} | {key: getattr(recipe, key) for key in keys}
     device, options = torch.device(recipe.device), vars(recipe.model.custom_model_config)
     model = Impala(Box(0, 255, (64, 64, 3), np.uint8), 15, ImpalaOptions(**options)).to(device)
-    tuning = choose_tuning(AlgorithmSettings.model_validate(chosen), model, device)
-    return Network(model, lambda columns: model(columns["obs"]), device, tuning)
+    execution = choose_execution(AlgorithmSettings.model_validate(chosen), model, device)
+    return Network(model, lambda columns: model(columns["obs"]), device, execution)
 
 
 def network(recipe: SimpleNamespace) -> Work:
     """One pass to act and `num_epochs` to learn, with no games, loss or optimiser around them."""
     tuned, envs = tuned_network(recipe), recipe.num_envs_per_env_runner
-    count = max(envs, tuned.tuning.micro_batch_size or recipe.minibatch_size)
+    count = max(envs, tuned.execution.micro_batch_size or recipe.minibatch_size)
     frames = torch.randint(256, (count, 64, 64, 3), dtype=torch.uint8, device=tuned.device)
 
     def loss(columns: Columns) -> dict[str, torch.Tensor]:

@@ -15,7 +15,7 @@ from racing import KitContender
 
 from evaluator.games.interface import FRAME_SHAPE
 from procgen_kit.runs.metrics import read_metrics
-from procgen_kit.runs.progress import Progress
+from procgen_kit.runs.monitor import Progress
 
 MOST_DRIFT = 1.03
 

@@ -22,16 +22,16 @@ from torch import Tensor
 
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
-from evaluator.proxy.serving import RunningServer
+from evaluator.proxy.server_process import ServerProcess
 from evaluator.proxy.terms import Terms
 from evaluator.rules.ranges import GAMES
 from procgen_kit.experiment.settings import EnvConfig
-from procgen_kit.learning.hardware import prepare_process
+from procgen_kit.learning.execution.hardware import prepare_process
 from procgen_kit.learning.network import Columns, Network, count_rows
-from procgen_kit.rllib.environment import before_importing_ray
+from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.sampling.batched import BatchedProcgen
-from procgen_kit.sampling.building import EnvPlan, build_env
-from procgen_kit.sampling.episodes import MOST_ENVS, play
+from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS, play_episodes
+from procgen_kit.sampling.make_env import EnvFactory, make_env
 
 LEAST_RATIO, STEPS_A_TURN = 0.85, 4
 
@@ -57,7 +57,7 @@ class Stopwatch:
 
     def act(self, inputs: Columns) -> tuple[Tensor, ...]:
         count = count_rows(inputs)
-        self._now = self.all_live if count == MOST_ENVS else self.tail
+        self._now = self.all_live if count == MAX_ROLLOUT_ENVS else self.tail
         if self._now is self.all_live and self._now.turns % STEPS_A_TURN == 0:
             self._network.act(inputs)
             began = time.perf_counter()
@@ -76,19 +76,23 @@ class Stopwatch:
 
 
 def measure(network: Network, game: str, episodes: int) -> Stopwatch:
-    limits = {"steps": None, "seconds": 3600, "grace_seconds": 1, "max_envs": MOST_ENVS}
+    limits = {"steps": None, "seconds": 3600, "grace_seconds": 1, "max_envs": MAX_ROLLOUT_ENVS}
     given = {"phase": "rollout", "game": GameSettings(env_name=game), "episodes": episodes}
     terms, watch = Terms.model_validate({"seed": 0, **given, **limits}), Stopwatch(network)
     with (
         tempfile.TemporaryDirectory() as folder,
-        RunningServer(Path(folder, "socket"), terms, secret=0) as server,
-        closing(RemoteSource(slots=MOST_ENVS, address=server.address)) as source,
+        ServerProcess(Path(folder, "socket"), terms, secret=0) as server,
+        closing(RemoteSource(slots=MAX_ROLLOUT_ENVS, address=server.address)) as source,
     ):
-        env = build_env(
-            EnvPlan(BatchedProcgen), EnvConfig(env_name=game), source, MOST_ENVS, rollout=True
+        env = make_env(
+            EnvFactory(BatchedProcgen),
+            EnvConfig(env_name=game),
+            source,
+            MAX_ROLLOUT_ENVS,
+            rollout=True,
         )
         seed = np.random.SeedSequence(0)
-        play(env, source, watch.act, episodes, seed=seed, on_progress=watch.stepped)
+        play_episodes(env, source, watch.act, episodes, seed=seed, on_progress=watch.stepped)
     return watch
 
 

@@ -22,7 +22,7 @@ from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Games
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
-from evaluator.proxy.serving import RunningServer
+from evaluator.proxy.server_process import ServerProcess
 from evaluator.proxy.terms import Terms
 from evaluator.rules.ranges import GAMES
 
@@ -53,7 +53,7 @@ def measure(game: str, rounds: int) -> Iterator[NDArray[np.float64]]:
     terms = Terms.model_validate({"phase": "train", "game": settings, "seed": 0, **limits})
     with (
         tempfile.TemporaryDirectory() as folder,
-        RunningServer(Path(folder, "socket"), terms, secret=0) as server,
+        ServerProcess(Path(folder, "socket"), terms, secret=0) as server,
         closing(LocalSource(np.random.SeedSequence(0))) as local,  # The same levels.
         closing(RemoteSource(address=server.address)) as remote,
     ):

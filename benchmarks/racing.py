@@ -17,7 +17,7 @@ import psutil
 
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import read_metrics
-from procgen_kit.runs.progress import Progress
+from procgen_kit.runs.monitor import Progress
 
 _PROGRESS = "out/games/*/outputs/*/*/progress.json"  # As in an evaluation's folder.
 

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.rllib.environment import before_importing_ray
+from procgen_kit.plugins.libraries import before_importing_ray
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST = 0.05
@@ -39,14 +39,13 @@ class Clock:
 
 
 def built(overrides: list[str], outputs: Path) -> Any:
-    from procgen_kit.plugins.catalogue import Catalogue
-    from procgen_kit.rllib.job import Job
-    from procgen_kit.rllib.training import build_here
-    from procgen_kit.runs.starting import Request, new_run
+    from procgen_kit.experiment.file import read_experiment
+    from procgen_kit.plugins.catalogue import PluginRegistry
+    from procgen_kit.runs.spec import new_run
+    from procgen_kit.training.launch import build_algorithm
 
-    request = Request(ROOT / "experiments/impala-baseline.yaml", None, overrides, outputs)
-    start = new_run(request, Catalogue(ROOT))
-    return build_here(Job(start.experiment, ROOT, start.run, 0, time.time()))
+    file = read_experiment(ROOT / "experiments/impala-baseline.yaml")
+    return build_algorithm(new_run(file, overrides, outputs, PluginRegistry(ROOT)))
 
 
 def timed_batch(algorithm: Any) -> float:

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from procgen_kit.rllib.environment import before_importing_ray
+from procgen_kit.plugins.libraries import before_importing_ray
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too small to share out.
 for variable in ("EXPERIMENT", "CHECKPOINT", "EPISODES", "OUTPUTS_DIR", "PROCGEN_KIT_SUBMISSION"):
@@ -68,41 +68,42 @@ def tiny(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def catalogue():
-    from procgen_kit.plugins.catalogue import Catalogue
+def registry():
+    from procgen_kit.plugins.catalogue import PluginRegistry
 
-    return Catalogue(ROOT)
+    return PluginRegistry(ROOT)
 
 
 @pytest.fixture
-def experiment_from(tiny, catalogue):
+def experiment_from(tiny, registry):
     """`experiment_from("config.lr=0")` is the tiny experiment, checked, with those overrides."""
-    from procgen_kit.experiment.experiment import check
+    from procgen_kit.experiment.experiment import check_experiment
     from procgen_kit.experiment.file import read_experiment, with_overrides
 
     def make(*overrides, path=tiny):
-        name, document = read_experiment(path)
-        return check(name, with_overrides(document, overrides), catalogue)
+        _, name, document = read_experiment(path)
+        return check_experiment(name, with_overrides(document, overrides), registry)
 
     return make
 
 
 @pytest.fixture
-def build(tiny, catalogue, tmp_path):
+def build(tiny, registry, tmp_path):
     """`build(*overrides)` is a real RLlib algorithm for the tiny experiment, in this process."""
-    from procgen_kit.rllib.job import Job
-    from procgen_kit.rllib.training import build_here
-    from procgen_kit.runs.starting import Request, new_run, resumed_run
+    from procgen_kit.experiment.file import read_experiment
+    from procgen_kit.runs.spec import latest_run, new_run, resumed_run
+    from procgen_kit.training.launch import build_algorithm
 
     built = []
 
     def make(*overrides, resume=False, restore=None):
-        request = Request(tiny, None, list(overrides), tmp_path / "runs")
-        start = resumed_run(request, catalogue) if resume else new_run(request, catalogue, restore)
-        start.record(time.time())
-        checkpoint = start.checkpoint and start.checkpoint.path
-        job = Job(start.experiment, ROOT, start.run, start.seed, time.time(), checkpoint)
-        built.append(build_here(job))
+        file, overrides, outputs = read_experiment(tiny), list(overrides), tmp_path / "runs"
+        if resume:
+            spec = resumed_run(file, overrides, latest_run(file, overrides, outputs), registry)
+        else:
+            spec = new_run(file, overrides, outputs, registry, restore)
+        spec.record()
+        built.append(build_algorithm(spec))
         return built[-1]
 
     yield make

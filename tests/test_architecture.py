@@ -6,11 +6,12 @@ import sys
 
 import pytest
 
-ROOMS = {
+PACKAGES = {
     "evaluator": ["documents", "rules", "games", "proxy", "limits", "scoring", "judging", "grader"],
     "procgen_kit": [
         *("install", "plugins", "experiment", "learning", "sampling"),
-        *("runs", "rllib", "sweeps", "cloud", "reports", "submission", "cli"),
+        *("runs", "cluster", "rllib", "training", "parity", "sweeps", "cloud", "reports"),
+        *("submission", "cli"),
     ],
 }
 PLUGINS = ("models", "envs", "algorithms")
@@ -48,20 +49,22 @@ def test_plugins_keep_out_of_the_judge(root, folder):
     assert offenders(root / folder, ["evaluator"]) == []
 
 
-@pytest.mark.parametrize("package", ROOMS)
-def test_a_room_imports_only_the_rooms_before_it(root, package):
-    rooms = ROOMS[package]
-    assert {path.parent.name for path in (root / package).glob("*/__init__.py")} == set(rooms)
-    for i, room in enumerate(rooms):
-        assert offenders(root / package / room, [f"{package}.{r}" for r in rooms[i + 1 :]]) == []
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_folder_imports_only_the_folders_before_it(root, package):
+    folders = PACKAGES[package]
+    assert {path.parent.name for path in (root / package).glob("*/__init__.py")} == set(folders)
+    for i, folder in enumerate(folders):
+        assert (
+            offenders(root / package / folder, [f"{package}.{r}" for r in folders[i + 1 :]]) == []
+        )
 
 
-def test_only_one_room_touches_rllib(root):
-    rooms = {
+def test_only_one_folder_touches_rllib(root):
+    folders = {
         path.relative_to(root).parts[1]
         for path, _ in offenders(root / "procgen_kit", ["ray.rllib"])
     }
-    assert rooms == {"rllib"}
+    assert folders == {"rllib"}
 
 
 def test_the_command_line_loads_without_ray_or_torch(root):

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from evaluator.documents.errors import InputError, suggestion
-from evaluator.documents.settings import Settings, fold
+from evaluator.documents.settings import Settings, fold_case
 
 Keys = tuple[str, ...]
 S = TypeVar("S", bound=Settings)
@@ -29,7 +29,7 @@ class Document:
 
     def where(self, *keys: object) -> str:
         """The place of the deepest of `keys` that has one."""
-        path = tuple(map(fold, keys))
+        path = tuple(map(fold_case, keys))
         while path and path not in self.places:
             path = path[:-1]
         return self.places.get(path, self.origin)
@@ -40,7 +40,7 @@ class Document:
         for key in keys:
             entries = _entries(data) or {}
             data = entries.get(_spelling(entries, key))
-        prefix, depth = tuple(map(fold, keys)), len(keys)
+        prefix, depth = tuple(map(fold_case, keys)), len(keys)
         places = {path[depth:]: at for path, at in self.places.items() if path[:depth] == prefix}
         return Document(data, self.where(*keys), places, self.repeats)
 
@@ -58,7 +58,7 @@ class Document:
                     f"{place}: {above} is a list of {len(parent)}, with no entry {key!r}. "
                     "Name an entry by its place, counting from 0."
                 )
-            path = (*path, fold(key))
+            path = (*path, fold_case(key))
             slot = int(key) if isinstance(parent, list) else _spelling(parent, key)
             if len(path) == len(keys):
                 parent[slot] = value
@@ -116,7 +116,9 @@ def _entries(data: Any) -> dict[Any, Any] | None:
 
 def _spelling(mapping: dict[Any, Any], key: Any) -> Any:
     """`key` as `mapping` spells it."""
-    return key if key in mapping else next((k for k in mapping if fold(k) == fold(key)), key)
+    return (
+        key if key in mapping else next((k for k in mapping if fold_case(k) == fold_case(key)), key)
+    )
 
 
 def _explain(kind: type[Settings], path: Keys, errors: list[ErrorDetails]) -> str:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, mod
 from evaluator.documents.errors import suggestion
 
 
-def fold(key: object) -> str:
+def fold_case(key: object) -> str:
     """The spelling by which keys are compared: `LR` is `lr`, and `lambda_` is `lambda`."""
     return str(key).lower().rstrip("_")
 
@@ -17,7 +17,7 @@ def one_of(kind: str, name: object, valid: Iterable[str]) -> str:
     """The valid name that `name` spells, in any letter case."""
     valid = list(valid)
     for option in valid:
-        if fold(option) == fold(name).strip():
+        if fold_case(option) == fold_case(name).strip():
             return option
     raise ValueError(f"no {kind} named {name!r}. {suggestion(name, valid)}")
 
@@ -44,10 +44,10 @@ class Settings(BaseModel):
             return {}
         if not isinstance(given, dict):
             return given
-        spellings = {fold(key): key for key in cls.key_names()}
+        spellings = {fold_case(key): key for key in cls.key_names()}
         respelt: dict[str, Any] = {}
         for key, value in given.items():
-            name = spellings.get(fold(key), str(key))
+            name = spellings.get(fold_case(key), str(key))
             if respelt.setdefault(name, value) not in (value,):
                 raise ValueError(f"{name!r} is set twice, once as {key!r}. Keep one.")
         return respelt

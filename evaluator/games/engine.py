@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from evaluator.documents.errors import Failure
 from evaluator.games import library
-from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, Games, GameSource, RuleBroken, Step
+from evaluator.games.interface import (
+    FRAME_SHAPE,
+    NUM_ACTIONS,
+    Games,
+    GameSource,
+    RuleBroken,
+    StepResult,
+)
 from evaluator.games.settings import GameSettings
 
 _LEAST_GAMES_A_THREAD = 8  # With fewer, waking the thread takes longer than its work.
@@ -91,9 +98,9 @@ class Engine(Games):
             raise RuleBroken(f"action {bad} is outside 0..{NUM_ACTIONS - 1}.")
         self._engine.act(actions)
 
-    def _receive(self) -> Step:
+    def _receive(self) -> StepResult:
         rewards, observation, ends = self._engine.observe()
-        return Step(observation["rgb"], rewards.copy(), ends.copy())
+        return StepResult(observation["rgb"], rewards.copy(), ends.copy())
 
     def close(self) -> None:
         self._engine.close()

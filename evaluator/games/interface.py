@@ -24,7 +24,7 @@ class BudgetSpent(Exception):
     """The step would pass the limit, and was not taken."""
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     frames: NDArray[np.uint8]
     """[N, 64, 64, 3]. Lent: read it before the next `send`, which overwrites it."""
     rewards: NDArray[np.float32]
@@ -45,7 +45,7 @@ class Budget(NamedTuple):
     seconds: float = math.inf
 
 
-def shares(episodes: int, slots: int) -> NDArray[np.int64]:
+def episodes_per_slot(episodes: int, slots: int) -> NDArray[np.int64]:
     """How many of `episodes` each slot plays.
 
     They are fixed beforehand: taking the first to finish would favour short episodes, which in
@@ -60,7 +60,7 @@ class GameSource(ABC):
     def __init__(self, step_limit: float = math.inf) -> None:
         self.steps = 0
         self.slots = 0
-        self.on_step: Callable[[Games, Step], None] | None = None
+        self.on_step: Callable[[Games, StepResult], None] | None = None
         """Told of each step, with the frames that were acted on in place of those that follow."""
         self._step_limit = step_limit
         self._episodes: list[Episode] = []
@@ -104,7 +104,7 @@ class Games(ABC):
     """N games that step together. Work done between `send` and `receive` can overlap the step."""
 
     frames: NDArray[np.uint8]
-    """The current frames, lent as in `Step`."""
+    """The current frames, lent as in `StepResult`."""
 
     def __init__(self, source: GameSource, settings: GameSettings, count: int) -> None:
         self.settings, self.count, self.first_slot = settings, count, source.slots
@@ -116,7 +116,7 @@ class Games(ABC):
     def _send(self, actions: NDArray[np.integer]) -> None: ...
 
     @abstractmethod
-    def _receive(self) -> Step: ...
+    def _receive(self) -> StepResult: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -134,7 +134,7 @@ class Games(ABC):
         self._send(actions)
         self._source.steps += self.count
 
-    def receive(self) -> Step:
+    def receive(self) -> StepResult:
         try:
             step = self._receive()
         except BudgetSpent:  # A server's refusal comes with its reply.
@@ -154,7 +154,7 @@ class Games(ABC):
             self._source.on_step(self, step._replace(frames=self._acted_on))
         return step
 
-    def step(self, actions: ArrayLike) -> Step:
+    def step(self, actions: ArrayLike) -> StepResult:
         self.send(actions)
         return self.receive()
 

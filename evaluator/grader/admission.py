@@ -15,7 +15,7 @@ import psutil
 from evaluator.documents.errors import InputError
 from evaluator.grader.commit import Commit
 from evaluator.grader.queue import Queue, State, Submission, Team
-from evaluator.grader.repository import PREFIX, Repository
+from evaluator.grader.repository import TAG_PREFIX, Repository
 from evaluator.grader.settings import GraderSettings
 from evaluator.grader.status import quota_of
 
@@ -33,7 +33,7 @@ class Update(NamedTuple):
     @property
     def tag(self) -> str | None:
         """Its name, if it is a submission's tag."""
-        return self.ref.removeprefix(_TAGS) if self.ref.startswith(_TAGS + PREFIX) else None
+        return self.ref.removeprefix(_TAGS) if self.ref.startswith(_TAGS + TAG_PREFIX) else None
 
 
 def check_refs(repository: Repository, updates: Sequence[Update]) -> None:

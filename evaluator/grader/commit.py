@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.reading import MAX_BYTES, parse_json, parse_yaml
+from evaluator.documents.parser import MAX_BYTES, parse_json, parse_yaml
 from evaluator.grader.repository import GitError, Repository
 from evaluator.rules.manifest import MANIFEST, Manifest
 

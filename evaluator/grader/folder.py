@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evaluator.documents.errors import InputError, suggestion
-from evaluator.documents.storing import atomic_file
+from evaluator.documents.storage import atomic_file, claim_folder
 from evaluator.grader import queue
 from evaluator.grader.commit import MAX_TOTAL_MB
 from evaluator.grader.queue import Queue, Team
@@ -58,13 +58,8 @@ class GraderFolder:
     @classmethod
     def create(cls, path: Path) -> "GraderFolder":
         folder = cls(path.resolve())
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()):
-                raise InputError(f"{path}: holds other files. Name a new or empty folder.")
-            (path / ".gitignore").write_text("*\n")
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}. Name another folder.") from None
+        claim_folder(path, "Name a new or empty folder.")
+        (path / ".gitignore").write_text("*\n")
         shutil.copyfile(_HERE / "grader.yaml", folder.rules_file)
         folder.install_hooks()
         queue.create(folder.database)

@@ -13,12 +13,12 @@ from evaluator.grader.commit import Commit
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Submission, Team
 from evaluator.grader.settings import Contest
-from evaluator.judging.evaluation import default_jobs, judging
-from evaluator.judging.folder import EvaluationFolder, Plan, remove
+from evaluator.judging.evaluation import default_jobs, judge_in_background
+from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, remove_folder
 from evaluator.judging.results import GameResult
-from evaluator.judging.setting_up import SetUpFailed, environment_for, set_up
-from evaluator.judging.snapshot import Files
-from evaluator.judging.summary import Summary
+from evaluator.judging.set_up import SetUpFailed, environment_for, set_up
+from evaluator.judging.snapshot import SubmissionFiles
+from evaluator.judging.summary import EvaluationSummary
 
 _ENVIRONMENTS_KEPT = 2
 # Where people keep keys and clones. A Python that lies in one of these is still shown.
@@ -48,17 +48,19 @@ class Grading:
             environment = self._environment()
             set_up(folder, environment, hidden)
             jobs, isolate = jobs or default_jobs(plan.rules), hidden is not None
-            with judging(folder, environment, jobs, isolate, hidden=hidden or ()) as all_done:
+            with judge_in_background(
+                folder, environment, jobs, isolate, hidden=hidden or ()
+            ) as all_done:
                 while not all_done():
                     done = sum((folder.game(*pair) / "result.json").exists() for pair in plan.pairs)
                     tick(f"{self.track}: {done} of {len(plan.pairs)} runs judged")
                     time.sleep(0.25)
-        summary = Summary(folder)
+        summary = EvaluationSummary(folder)
         if summary.missing:
             raise Failure(summary.results[summary.missing[0]].detail)
         return _for_the_team(summary)
 
-    def _begun(self) -> Plan:
+    def _begun(self) -> EvaluationPlan:
         """The evaluation's plan. One that was interrupted goes on, with the judge it began with."""
         folder, rules = self.folder, self.contest.rules_of(self.track)
         private = {
@@ -71,7 +73,7 @@ class Grading:
             plan = folder.record().plan
             if (plan.rules, plan.private_games) == (rules, private):
                 return plan
-        remove(folder.path)
+        remove_folder(folder.path)
         folder.claim()
         commit = Commit(self.grader.repository(self.team), self.submission.commit_sha)
         try:
@@ -79,8 +81,8 @@ class Grading:
         except InputError as problem:  # The rules have changed since it was pushed.
             raise SetUpFailed(str(problem)) from None
         with tempfile.TemporaryDirectory(dir=folder.path) as export:
-            files = Files(Path(export), commit.export(Path(export)), left_out=[])
-            plan = Plan.of(files, rules, os.path.normpath(manifest.experiment), private)
+            files = SubmissionFiles(Path(export), commit.export(Path(export)), left_out=[])
+            plan = EvaluationPlan.of(files, rules, os.path.normpath(manifest.experiment), private)
             return folder.begin(plan, files, commit.sha).plan
 
     def _environment(self) -> Path:
@@ -90,7 +92,7 @@ class Grading:
         os.utime(environment, follow_symlinks=False)
         others = set(environment.parent.iterdir()) - {environment}
         for old in sorted(others, key=os.path.getmtime, reverse=True)[_ENVIRONMENTS_KEPT - 1 :]:
-            remove(old)
+            remove_folder(old)
         return environment
 
 
@@ -102,7 +104,7 @@ def hidden_from_submissions(grader: GraderFolder, contest: Contest) -> tuple[Pat
     return tuple(path for path in folders if path.is_dir() and path.resolve() != Path("/"))
 
 
-def _for_the_team(summary: Summary) -> dict[str, Any]:
+def _for_the_team(summary: EvaluationSummary) -> dict[str, Any]:
     """A finished track, for the team's status and the leaderboard."""
     plan, overall = summary.record.plan, summary.overall()
     assert overall
@@ -117,7 +119,7 @@ def _for_the_team(summary: Summary) -> dict[str, Any]:
     }
 
 
-def _remark(result: GameResult, plan: Plan) -> dict[str, Any]:
+def _remark(result: GameResult, plan: EvaluationPlan) -> dict[str, Any]:
     remark = {"game": result.game, "seed": result.seed, "verdict": result.verdict}
     if result.game in plan.private_games:  # An agent could write what it saw into either.
         return remark | {"detail": "A private game's logs are not shown.", "log_tail": []}

@@ -14,8 +14,8 @@ from evaluator.grader import admission, rounds, status
 from evaluator.grader.admission import Update
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import State, Team
-from evaluator.grader.quota import clock
-from evaluator.grader.repository import PREFIX
+from evaluator.grader.quota import format_time
+from evaluator.grader.repository import TAG_PREFIX
 
 
 def main(hook: str) -> int:
@@ -34,7 +34,7 @@ def main(hook: str) -> int:
         outcome = "Nothing was pushed, and no quota was spent." if before else "The push stands."
         _say(f"The grader has a fault of its own. Tell its organiser. {outcome}")
         with (folder.path / "hooks.log").open("a") as log:
-            print(clock(time.time()), repository.name, traceback.format_exc(), file=log)
+            print(format_time(time.time()), repository.name, traceback.format_exc(), file=log)
         return 1
     return 0
 
@@ -57,9 +57,9 @@ def _before(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
 
 def _after(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
     for update in updates:
-        meant = update.ref.rpartition("/")[2].lower().startswith(PREFIX.rstrip("-"))
+        meant = update.ref.rpartition("/")[2].lower().startswith(TAG_PREFIX.rstrip("-"))
         if meant and not update.tag and update.new.strip("0"):
-            _say(f"{update.ref} is not a submission, which is a tag that starts with {PREFIX}.")
+            _say(f"{update.ref} is not a submission, which is a tag that starts with {TAG_PREFIX}.")
     if not (tags := [update.tag for update in updates if update.tag]):
         return
     with _the_organisers():

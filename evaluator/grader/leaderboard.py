@@ -10,10 +10,10 @@ from typing import Any
 
 import jinja2
 
-from evaluator.documents.storing import Format, atomic_file
+from evaluator.documents.storage import Format, atomic_file
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Queue, State, Submission
-from evaluator.grader.quota import clock
+from evaluator.grader.quota import format_time
 from evaluator.grader.settings import Contest, GraderSettings
 from evaluator.judging.summary import ONE_SEED_LEAVES_OUT
 from evaluator.rules.published import comparable, published_return
@@ -35,7 +35,7 @@ def write(folder: GraderFolder, records: Queue, settings: GraderSettings, number
         place.mkdir(parents=True, exist_ok=True)
         texts = {
             "leaderboard.json": json.dumps(LEADERBOARD.stamp(board), indent=1),
-            "index.html": _template().render(board, top=top, clock=clock),
+            "index.html": _template().render(board, top=top, clock=format_time),
         }
         for name, text in texts.items():
             with atomic_file(place / name) as file:

@@ -6,8 +6,8 @@ from evaluator.documents.errors import InputError, suggestion
 from evaluator.grader import leaderboard, status
 from evaluator.grader.folder import GraderFolder, team_named
 from evaluator.grader.queue import Queue, State, Submission, failed_games
-from evaluator.grader.repository import PREFIX
-from evaluator.judging.folder import EvaluationFolder, remove
+from evaluator.grader.repository import TAG_PREFIX
+from evaluator.judging.folder import EvaluationFolder, remove_folder
 
 
 def retry(folder: GraderFolder, team: str | None, tag: str | None, set_ups: bool) -> list[str]:
@@ -52,7 +52,7 @@ def _announce(
 
 
 def _tagged(records: Queue, team: str, tag: str) -> Submission:
-    tag = PREFIX + tag.removeprefix(PREFIX)
+    tag = TAG_PREFIX + tag.removeprefix(TAG_PREFIX)
     by_tag = {each.tag: each for each in records.submissions(team=team_named(records, team).id)}
     if tag not in by_tag:
         raise InputError(f"that team has no tag {tag!r}. {suggestion(tag, by_tag)}")
@@ -80,4 +80,4 @@ def _forget_failed_games(folder: GraderFolder, submission: Submission) -> None:
     for track, result in submission.tracks.items():
         evaluation = EvaluationFolder(folder.evaluation(submission.id, track))
         for failure in result["failures"]:
-            remove(evaluation.game(failure["game"], failure["seed"]))
+            remove_folder(evaluation.game(failure["game"], failure["seed"]))

@@ -37,12 +37,12 @@ class Quota:
         )
         if when := self.frees_up(now):
             hours, minutes = divmod(int((when - now) // 60) + 1, 60)
-            words += f" The next frees up at {clock(when)}, in {hours} h {minutes} min."
+            words += f" The next frees up at {format_time(when)}, in {hours} h {minutes} min."
         return words
 
     def _recent(self, now: float) -> list[float]:
         return sorted(pushed for pushed in self.charged if pushed > now - DAY)
 
 
-def clock(when: float) -> str:
+def format_time(when: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from evaluator.documents.errors import Failure
 
-PREFIX = "submission-"
+TAG_PREFIX = "submission-"
 
 
 class GitError(Failure):

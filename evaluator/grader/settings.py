@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.reading import read_yaml
-from evaluator.documents.settings import Settings, fold, one_of
+from evaluator.documents.parser import read_yaml
+from evaluator.documents.settings import Settings, fold_case, one_of
 from evaluator.games.settings import PrivateGame
 from evaluator.rules.ranges import GAMES
 from evaluator.rules.rules import TRACKS, Rules, Seconds, extending, load_rules
@@ -34,7 +34,7 @@ class Contest(Settings):
     @classmethod
     def _names_of_their_own(cls, given: Any) -> Any:
         for name in given if isinstance(given, dict) else ():
-            if fold(name) in GAMES or not re.fullmatch(r"\w[\w-]{0,39}", str(name)):
+            if fold_case(name) in GAMES or not re.fullmatch(r"\w[\w-]{0,39}", str(name)):
                 raise ValueError(
                     f"{name!r} cannot name a private game. Use up to 40 letters, digits and "
                     "hyphens, and not a public game's name."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.storing import Format
+from evaluator.documents.storage import Format
 from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.quota import Quota
 from evaluator.grader.repository import GitError, Repository

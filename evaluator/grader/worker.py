@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
-from evaluator.documents.storing import held
+from evaluator.documents.storage import lock_folder
 from evaluator.games import library
 from evaluator.grader import admission, leaderboard, rounds, status
 from evaluator.grader.folder import GraderFolder
@@ -18,7 +18,7 @@ from evaluator.grader.grading import Grading, hidden_from_submissions
 from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import GitError
 from evaluator.grader.settings import Contest, GraderSettings
-from evaluator.judging.setting_up import SetUpFailed
+from evaluator.judging.set_up import SetUpFailed
 from evaluator.limits import sandbox
 
 _POLL_S = 1.0
@@ -40,7 +40,7 @@ class Worker:
             )
 
     def work(self, until_empty: bool) -> None:
-        with held(self._folder.path, "another grader is working this queue"):
+        with lock_folder(self._folder.path, "another grader is working this queue"):
             self._start()
             self._say(f"Working the queue. The leaderboard is {self._folder.public}/index.html")
             while True:

@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from evaluator.judging.folder import EvaluationFolder, remove
+from evaluator.judging.folder import EvaluationFolder, remove_folder
 from evaluator.judging.game import fault, judge_game
 from evaluator.judging.phase import CANCELLED
 from evaluator.judging.results import GameResult
-from evaluator.judging.task import Task
+from evaluator.judging.task import GameTask
+from evaluator.limits.allocation import host_memory
 from evaluator.limits.memory import GIB
-from evaluator.limits.seat import host_memory
 from evaluator.rules.rules import Rules
 
-Executor = Callable[[Task], GameResult]
+Executor = Callable[[GameTask], GameResult]
 """Runs `judge_game` somewhere, and waits for it. Once `CANCELLED` is set it raises `Cancelled`."""
 
 _GIB_PER_SHARED_GAME = 3
@@ -30,7 +30,7 @@ def default_jobs(rules: Rules) -> int:
 
 
 @contextmanager
-def judging(
+def judge_in_background(
     folder: EvaluationFolder,
     environment: Path,
     jobs: int,
@@ -47,7 +47,7 @@ def judging(
     sharing = jobs_per_host or min(jobs, len(pairs))
 
     def judge(game: str, seed: int) -> None:
-        task = Task(folder, record, game, seed, environment, sharing, isolate, hidden)
+        task = GameTask(folder, record, game, seed, environment, sharing, isolate, hidden)
         try:
             result = executor(task)
         except Exception as error:  # The machine that it ran on was lost, say.
@@ -67,4 +67,4 @@ def judging(
     finally:
         CANCELLED.set()
         pool.shutdown(cancel_futures=True)
-        remove(folder.prepared)
+        remove_folder(folder.prepared)

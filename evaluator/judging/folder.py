@@ -15,18 +15,18 @@ from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings
-from evaluator.documents.storing import Format
+from evaluator.documents.storage import Format, claim_folder
 from evaluator.games.settings import PrivateGame
 from evaluator.judging.results import RESULT, GameResult, Verdict
-from evaluator.judging.snapshot import Files, select_files
-from evaluator.proxy.serving import HOME
+from evaluator.judging.snapshot import SubmissionFiles, select_files
+from evaluator.proxy.server_process import PACKAGE_ROOT
 from evaluator.rules.rules import Rules
 
 EVALUATION = Format("procgen-kit evaluation", 1)
 PROGRESS = Format("procgen-kit game progress", 1)
 
 
-class Plan(Settings):
+class EvaluationPlan(Settings):
     """All that makes two results comparable. A folder holds the results of one plan."""
 
     rules: Rules
@@ -37,8 +37,12 @@ class Plan(Settings):
 
     @classmethod
     def of(
-        cls, files: Files, rules: Rules, experiment: str, private: Mapping[str, PrivateGame] = {}
-    ) -> "Plan":
+        cls,
+        files: SubmissionFiles,
+        rules: Rules,
+        experiment: str,
+        private: Mapping[str, PrivateGame] = {},
+    ) -> "EvaluationPlan":
         digests = {"code_sha256": files.digest(), "evaluator_sha256": _own_files().digest()}
         return cls(rules=rules, experiment=experiment, private_games=dict(private), **digests)
 
@@ -57,7 +61,7 @@ class Plan(Settings):
         """Every game and seed."""
         return [(game, seed) for seed in range(self.rules.seeds) for game in self.weights]
 
-    def differences(self, other: "Plan") -> list[str]:
+    def differences(self, other: "EvaluationPlan") -> list[str]:
         found = [
             f"rules ({key})" for key, value in self.rules if value != getattr(other.rules, key)
         ]
@@ -66,8 +70,8 @@ class Plan(Settings):
         return found + [names[key] for key in names if getattr(self, key) != getattr(other, key)]
 
 
-class Record(Settings):
-    plan: Plan
+class EvaluationRecord(Settings):
+    plan: EvaluationPlan
     commit: str | None
     evaluator_version: str
     left_out: tuple[str, ...]
@@ -97,25 +101,20 @@ class EvaluationFolder:
     def game(self, game: str, seed: int) -> Path:
         return self.path / "games" / f"{game}-{seed}"
 
-    def record(self) -> Record:
+    def record(self) -> EvaluationRecord:
         path = self.path / "evaluation.json"
         if not path.exists():
             raise InputError(f"{self.path}: not an evaluation's folder. Check the path.")
-        return Document(EVALUATION.read(path), str(path)).read_as(Record)
+        return Document(EVALUATION.read(path), str(path)).read_as(EvaluationRecord)
 
     def claim(self) -> None:
         """Make the folder, or check that it is an evaluation's and may be written to."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            names = {path.name for path in self.path.iterdir()}
-            if names and ".evaluation" not in names:
-                raise InputError(f"{self.path}: holds other files. Name a new folder with --out.")
-            (self.path / ".evaluation").touch()
-            (self.path / ".gitignore").write_text("*\n")  # It holds a secret, and checkpoints.
-        except OSError as error:
-            raise InputError(f"{self.path}: {error.strerror}. Name another with --out.") from None
+        claim_folder(self.path, "Name a new folder with --out.", ".evaluation")
+        (self.path / ".gitignore").write_text("*\n")  # It holds a secret, and checkpoints.
 
-    def begin(self, plan: Plan, files: Files, commit: str | None) -> Record:
+    def begin(
+        self, plan: EvaluationPlan, files: SubmissionFiles, commit: str | None
+    ) -> EvaluationRecord:
         """Take the snapshot; or, if there is one, check that it is of the same plan."""
         if (self.path / "evaluation.json").exists():
             record = self.record()
@@ -126,11 +125,11 @@ class EvaluationFolder:
                 )
             return record
         for half_made in (self.snapshot, self.judge):
-            remove(half_made)
+            remove_folder(half_made)
         copies = files.copy_to(self.snapshot), _own_files().copy_to(self.judge / "evaluator")
         if [each.digest() for each in copies] != [plan.code_sha256, plan.evaluator_sha256]:
             raise InputError(f"{files.root}: changed while it was being copied. Run this again.")
-        record = Record(
+        record = EvaluationRecord(
             plan=plan,
             commit=commit,
             evaluator_version=__version__,
@@ -160,11 +159,11 @@ class EvaluationFolder:
         return None
 
 
-def _own_files() -> Files:
-    return select_files(HOME / "evaluator", most_mb=30)
+def _own_files() -> SubmissionFiles:
+    return select_files(PACKAGE_ROOT / "evaluator", most_mb=30)
 
 
-def remove(folder: Path) -> None:
+def remove_folder(folder: Path) -> None:
     """Remove a folder of the evaluator's own making, whatever modes an agent has left in it."""
     if not folder.exists():
         return

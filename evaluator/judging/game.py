@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from evaluator.judging.folder import remove
-from evaluator.judging.phase import Outcome, Phase
+from evaluator.judging.folder import remove_folder
+from evaluator.judging.phase import Phase, PhaseResult
 from evaluator.judging.results import GameResult, Verdict
-from evaluator.judging.task import Task
+from evaluator.judging.task import GameTask
 from evaluator.limits import sandbox
-from evaluator.limits.seat import Seat, take_seat
+from evaluator.limits.allocation import ResourceAllocation, allocate_resources
 from evaluator.rules.rules import Rules
 
 # An agent that keeps its batches whole, or leaves itself time to save, stops just short of a limit.
 _NEAR_ENOUGH = 0.99
 
 
-def judge_game(task: Task) -> GameResult:
+def judge_game(task: GameTask) -> GameResult:
     """Whatever goes wrong, there is a result: an error in the judge's code is its own fault."""
     try:
         return _judged(task)
@@ -29,42 +29,42 @@ def judge_game(task: Task) -> GameResult:
     finally:
         with suppress(OSError):
             for scratch in (task.work, task.address.parent):
-                remove(scratch)
+                remove_folder(scratch)
             (task.folder / "progress.json").unlink(missing_ok=True)
 
 
-def fault(task: Task, error: BaseException) -> GameResult:
+def fault(task: GameTask, error: BaseException) -> GameResult:
     lines = "".join(traceback.format_exception(error)).splitlines()[-12:]
     return _result(task, {}, verdict=Verdict.EVALUATOR_FAULT, detail=str(error), log_tail=lines)
 
 
-def _judged(task: Task) -> GameResult:
-    remove(task.folder)  # What an interrupted attempt left.
+def _judged(task: GameTask) -> GameResult:
+    remove_folder(task.folder)  # What an interrupted attempt left.
     for folder in (task.work / "home", task.work / "tmp", task.outputs, task.address.parent):
         folder.mkdir(parents=True)
     shutil.copytree(task.evaluation.prepared, task.work / "submission", symlinks=True)
     unguarded = sandbox.why_unavailable() if task.isolate else "it was switched off"
 
-    with take_seat(task.rules.instance, task.jobs) as seat:
-        training = Phase(task, task.terms(training=True), seat, not unguarded).run()
+    with allocate_resources(task.rules.instance, task.jobs) as allocation:
+        training = Phase(task, task.terms(training=True), allocation, not unguarded).run()
         fields: dict[str, Any] = {"training": training.usage}
         phases = [training]
         if not (verdict := _foul(training, "training")):
-            rollout = Phase(task, task.terms(training=False), seat, not unguarded).run()
+            rollout = Phase(task, task.terms(training=False), allocation, not unguarded).run()
             phases.append(rollout)
             verdict = _foul(rollout, "rollout") or _verdict(training, rollout, task.rules)
             fields |= {"rollout": rollout.usage, "returns": rollout.account.returns}
             fields["stopped_by"] = _stopped_by(training, task.rules)
 
     host = {
-        "hardware": seat.hardware(),
+        "hardware": allocation.hardware(),
         "isolated": not unguarded,
         "engine_sha256": training.account.engine_sha256,
     }
-    return _result(task, host, notes=_notes(seat, unguarded, phases), **fields, **verdict)
+    return _result(task, host, notes=_notes(allocation, unguarded, phases), **fields, **verdict)
 
 
-def _foul(outcome: Outcome, phase: str) -> dict[str, Any] | None:
+def _foul(outcome: PhaseResult, phase: str) -> dict[str, Any] | None:
     if why := outcome.account.violation:
         return {"verdict": Verdict.RULE_BROKEN, "detail": f"in {phase}, {why}"}
     if outcome.out_of_memory:
@@ -75,7 +75,7 @@ def _foul(outcome: Outcome, phase: str) -> dict[str, Any] | None:
     return None
 
 
-def _verdict(training: Outcome, rollout: Outcome, rules: Rules) -> dict[str, Any]:
+def _verdict(training: PhaseResult, rollout: PhaseResult, rules: Rules) -> dict[str, Any]:
     account, status = rollout.account, rollout.usage.exit_status
     played = f"{account.episodes:,} of {rules.episodes:,} episodes"
     log_tail: tuple[str, ...] = ()
@@ -99,15 +99,17 @@ def _verdict(training: Outcome, rollout: Outcome, rules: Rules) -> dict[str, Any
     return {"verdict": verdict, "detail": detail.strip(), "log_tail": log_tail}
 
 
-def _stopped_by(training: Outcome, rules: Rules) -> str:
+def _stopped_by(training: PhaseResult, rules: Rules) -> str:
     account = training.account
     if account.ended_by == "steps" or account.steps >= _NEAR_ENOUGH * rules.steps:
         return "steps"
     return "time" if account.seconds >= _NEAR_ENOUGH * rules.train_time else "agent"
 
 
-def _notes(seat: Seat, unguarded: str | None, phases: list[Outcome]) -> list[str]:
-    notes = list(seat.shortfalls)
+def _notes(
+    allocation: ResourceAllocation, unguarded: str | None, phases: list[PhaseResult]
+) -> list[str]:
+    notes = list(allocation.shortfalls)
     if unguarded:
         notes.append(
             f"The agent was not isolated, since {unguarded}. It could reach the network, the "
@@ -118,7 +120,7 @@ def _notes(seat: Seat, unguarded: str | None, phases: list[Outcome]) -> list[str
     return notes
 
 
-def _result(task: Task, host: dict[str, Any], **fields: Any) -> GameResult:
+def _result(task: GameTask, host: dict[str, Any], **fields: Any) -> GameResult:
     record = task.record
     provenance = {
         "commit": record.commit,
@@ -137,7 +139,7 @@ def _result(task: Task, host: dict[str, Any], **fields: Any) -> GameResult:
     )
 
 
-def _installed(task: Task) -> list[str]:
+def _installed(task: GameTask) -> list[str]:
     """The packages in the submission's environment, read without running any of it."""
     found = task.environment.glob("lib/python*/site-packages/*.dist-info")
     return sorted(path.name.removesuffix(".dist-info") for path in found)

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from evaluator.documents.errors import Failure
 from evaluator.judging.folder import PROGRESS
 from evaluator.judging.results import Usage
-from evaluator.judging.setting_up import run_sh
-from evaluator.judging.task import Task
-from evaluator.limits.gpu import GpuWatch
-from evaluator.limits.guarded import Guarded
-from evaluator.limits.log import CappedLog
-from evaluator.limits.memory import GIB, MemoryWatch
-from evaluator.limits.seat import Seat, host_memory
-from evaluator.proxy.serving import RunningServer
+from evaluator.judging.set_up import run_sh
+from evaluator.judging.task import GameTask
+from evaluator.limits.allocation import ResourceAllocation, host_memory
+from evaluator.limits.gpu import GpuMemoryMonitor
+from evaluator.limits.memory import GIB, MemoryMonitor
+from evaluator.limits.process import CappedLog, SupervisedProcess
+from evaluator.proxy.server_process import ServerProcess
 from evaluator.proxy.terms import Account, Terms
 
 CANCELLED = threading.Event()
@@ -29,7 +28,7 @@ class Cancelled(BaseException):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PhaseResult:
     account: Account
     usage: Usage
     out_of_memory: str | None
@@ -37,26 +36,37 @@ class Outcome:
 
 
 class Phase:
-    def __init__(self, task: Task, terms: Terms, seat: Seat, isolated: bool) -> None:
-        self._task, self._terms, self._seat, self._isolated = task, terms, seat, isolated
-        self._gpu = GpuWatch(seat.card.uuid) if seat.card and seat.own_card else None
+    def __init__(
+        self, task: GameTask, terms: Terms, allocation: ResourceAllocation, isolated: bool
+    ) -> None:
+        self._task, self._terms, self._allocation, self._isolated = (
+            task,
+            terms,
+            allocation,
+            isolated,
+        )
+        self._gpu = (
+            GpuMemoryMonitor(allocation.card.uuid)
+            if allocation.card and allocation.own_card
+            else None
+        )
 
-    def run(self) -> Outcome:
-        task, terms, seat = self._task, self._terms, self._seat
+    def run(self) -> PhaseResult:
+        task, terms, allocation = self._task, self._terms, self._allocation
         home, folder = task.evaluation.judge, task.work / "submission"
-        with task.server(terms, seat.cpus) as server:
+        with task.server(terms, allocation.cpus) as server:
             self._began = time.monotonic()
             log = CappedLog(task.folder / f"{terms.phase}.log", task.rules.max_log_mb)
-            with Guarded(
+            with SupervisedProcess(
                 run_sh(folder, f"--{terms.phase}"),
                 home=home,
                 folder=folder,
-                variables=task.variables(self._isolated) | seat.variables(),
-                cpus=seat.cpus,
+                variables=task.variables(self._isolated) | allocation.variables(),
+                cpus=allocation.cpus,
                 log=log,
-                sandbox=task.sandbox(gpu=bool(seat.card)) if self._isolated else (),
+                sandbox=task.sandbox(gpu=bool(allocation.card)) if self._isolated else (),
             ) as agent:
-                self._memory = MemoryWatch(agent.process.pid, own_shm=self._isolated)
+                self._memory = MemoryMonitor(agent.process.pid, own_shm=self._isolated)
                 status = self._watch(agent, server)
             wall_seconds, account = time.monotonic() - self._began, server.finish()
         usage = Usage(
@@ -74,9 +84,9 @@ class Phase:
         out_of_memory = self._over_memory()
         if usage.exit_status and account.ended_by != "episodes":
             out_of_memory = out_of_memory or self._hardware_ran_out(log_tail)
-        return Outcome(account, usage, out_of_memory, log_tail)
+        return PhaseResult(account, usage, out_of_memory, log_tail)
 
-    def _watch(self, agent: Guarded, server: RunningServer) -> int | None:
+    def _watch(self, agent: SupervisedProcess, server: ServerProcess) -> int | None:
         """The agent's exit status, or None when it is time to kill it."""
         terms, ended_at, shown_at = self._terms, None, 0.0
         wall_cap = terms.seconds * self._task.rules.rollout_wall_factor
@@ -105,7 +115,7 @@ class Phase:
         return status
 
     def _over_memory(self) -> str | None:
-        instance = self._seat.instance
+        instance = self._allocation.instance
         if self._memory.peak > instance.memory_gib * GIB:
             return (
                 f"{self._memory.peak / GIB:.2f} GiB of memory, of {instance.memory_gib:g} allowed"

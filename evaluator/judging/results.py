@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from evaluator.documents.settings import Settings
-from evaluator.documents.storing import Format
+from evaluator.documents.storage import Format
 from evaluator.rules.ranges import ScoreRange
 
 RESULT = Format("procgen-kit result", 1)

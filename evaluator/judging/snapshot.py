@@ -16,7 +16,7 @@ _MARKS_OF_NO_SOURCE = ("pyvenv.cfg", ".evaluation", ".sweep", ".report", "CACHED
 
 
 @dataclass(frozen=True)
-class Files:
+class SubmissionFiles:
     root: Path
     names: list[Path]
     left_out: list[str]
@@ -32,7 +32,7 @@ class Files:
             digest.update(os.fsencode(f"{name}\0{kind}\0{len(content)}\0") + content)
         return digest.hexdigest()
 
-    def copy_to(self, folder: Path) -> "Files":
+    def copy_to(self, folder: Path) -> "SubmissionFiles":
         for name in self.names:
             source, copy = self.root / name, folder / name
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -40,10 +40,10 @@ class Files:
                 copy.symlink_to(_link_target(source))
             else:
                 shutil.copy(source, copy)
-        return Files(folder, self.names, self.left_out)
+        return SubmissionFiles(folder, self.names, self.left_out)
 
 
-def select_files(root: Path, most_mb: float) -> Files:
+def select_files(root: Path, most_mb: float) -> SubmissionFiles:
     """What git tracks or would track; outside git, all but environments, caches and results."""
     listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
     names = set(map(Path, filter(None, listed.split("\0"))))
@@ -56,7 +56,7 @@ def select_files(root: Path, most_mb: float) -> Files:
             left_out.append(f"{name} was left out: it is over {most_mb:g} MB.")
         else:
             kept.append(name)
-    return Files(root, kept, left_out)
+    return SubmissionFiles(root, kept, left_out)
 
 
 def _expanded(root: Path, names: Iterable[Path]) -> Iterator[Path]:

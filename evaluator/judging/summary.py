@@ -11,7 +11,7 @@ from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.results import GameResult, Verdict
 from evaluator.rules.published import comparable, published_return
 from evaluator.scoring import aggregates
-from evaluator.scoring.aggregates import Interval, Sample
+from evaluator.scoring.aggregates import Interval, ScoreSample
 from evaluator.scoring.estimates import Estimate
 
 ONE_SEED_LEAVES_OUT = (
@@ -21,7 +21,7 @@ ONE_SEED_LEAVES_OUT = (
 ONE_SEED = f"{ONE_SEED_LEAVES_OUT} Use --seeds 3 or more."
 
 
-class Summary:
+class EvaluationSummary:
     def __init__(self, folder: EvaluationFolder) -> None:
         self.folder, self.record = folder, folder.record()
         self.rules = self.record.plan.rules
@@ -29,9 +29,11 @@ class Summary:
         self.results = {pair: result for pair, result in found.items() if result}
         self.missing = folder.unfinished()
 
-    def sample(self, games: Sequence[str], seed: int = 0) -> Sample:
+    def sample(self, games: Sequence[str], seed: int = 0) -> ScoreSample:
         runs = range(self.rules.seeds)
-        return Sample([[self.results[g, run].episode_scores for g in games] for run in runs], seed)
+        return ScoreSample(
+            [[self.results[g, run].episode_scores for g in games] for run in runs], seed
+        )
 
     def overall(self) -> dict[str, Interval] | None:
         """None while any game has no result, or has only the evaluator's own fault."""
@@ -86,7 +88,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class EvaluationComparison:
     games: dict[str, tuple[Estimate, Estimate]]
     difference: Interval
     """B's mean score less A's."""
@@ -95,7 +97,7 @@ class Comparison:
     notes: list[str]
 
 
-def compare(a: Summary, b: Summary) -> Comparison:
+def compare(a: EvaluationSummary, b: EvaluationSummary) -> EvaluationComparison:
     for each in (a, b):
         if each.missing:
             raise InputError(
@@ -116,7 +118,7 @@ def compare(a: Summary, b: Summary) -> Comparison:
             notes.append(f"{name} is scaled down or altered: {'; '.join(departures)}.")
         if failed := sorted({r.game for r in each.results.values() if not r.verdict.passed}):
             notes.append(f"{name} failed {', '.join(failed)}, counted at the least return.")
-    return Comparison(
+    return EvaluationComparison(
         {game: (a.game_score(game), b.game_score(game)) for game in games},
         Interval.of(
             mean(after.scores) - mean(before.scores), mean(after.resampled) - mean(before.resampled)

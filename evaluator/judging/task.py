@@ -9,9 +9,9 @@ from pathlib import Path
 
 from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings, PrivateGame
-from evaluator.judging.folder import EvaluationFolder, Record
+from evaluator.judging.folder import EvaluationFolder, EvaluationRecord
 from evaluator.limits.sandbox import sandbox_command
-from evaluator.proxy.serving import RunningServer
+from evaluator.proxy.server_process import ServerProcess
 from evaluator.proxy.terms import Terms
 from evaluator.rules.rules import Rules
 
@@ -20,9 +20,9 @@ PASSED_ON = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETY
 
 
 @dataclass(frozen=True)
-class Task:
+class GameTask:
     evaluation: EvaluationFolder
-    record: Record
+    record: EvaluationRecord
     game: str
     seed: int
     environment: Path
@@ -77,10 +77,10 @@ class Task:
         text = f"{self.record.secret} {self.game} {self.seed} {terms.phase}"
         return int.from_bytes(hashlib.sha256(text.encode()).digest())
 
-    def server(self, terms: Terms, cpus: Iterable[int]) -> RunningServer:
+    def server(self, terms: Terms, cpus: Iterable[int]) -> ServerProcess:
         played = self.private.played(self.rules, terms.phase == "train") if self.private else None
         engine = self.private.engine if self.private else None
-        return RunningServer(
+        return ServerProcess(
             self.address, terms, self.secret(terms), self.evaluation.judge, cpus, played, engine
         )
 
@@ -108,7 +108,9 @@ class Task:
         )
 
 
-def shared_variables(evaluation: EvaluationFolder, record: Record, venv: Path) -> dict[str, str]:
+def shared_variables(
+    evaluation: EvaluationFolder, record: EvaluationRecord, venv: Path
+) -> dict[str, str]:
     """What `run.sh` is told in all three of its calls."""
     return {
         "AICROWD_IS_GRADING": "true",

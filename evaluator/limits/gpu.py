@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 
-class Card(NamedTuple):
+class GpuDevice(NamedTuple):
     number: str
     uuid: str
     name: str
@@ -15,7 +15,7 @@ class Card(NamedTuple):
     """In bytes, as is `total`."""
 
 
-def cards() -> list[Card]:
+def list_gpus() -> list[GpuDevice]:
     """Those that `CUDA_VISIBLE_DEVICES` allows. There are none where `nvidia-smi` fails."""
     query = [
         "--query-gpu=index,uuid,name,memory.total,memory.used",
@@ -26,7 +26,7 @@ def cards() -> list[Card]:
             ["nvidia-smi", *query], text=True, timeout=20, stderr=subprocess.DEVNULL
         )
         found = [
-            Card(index, uuid, name, int(total) * 2**20, int(used) * 2**20)
+            GpuDevice(index, uuid, name, int(total) * 2**20, int(used) * 2**20)
             for index, uuid, name, total, used in (line.split(", ") for line in table.splitlines())
         ]
     except (OSError, subprocess.SubprocessError, ValueError):
@@ -36,7 +36,7 @@ def cards() -> list[Card]:
     return [card for card in found if {card.number, card.uuid} & set(visible.split(","))]
 
 
-class GpuWatch:
+class GpuMemoryMonitor:
     """The rise in a card's used memory. Per-process figures are not to be had in a container."""
 
     def __init__(self, uuid: str) -> None:
@@ -51,4 +51,4 @@ class GpuWatch:
         return self.peak
 
     def _used(self) -> int:
-        return sum(card.used for card in cards() if card.uuid == self._uuid)
+        return sum(card.used for card in list_gpus() if card.uuid == self._uuid)

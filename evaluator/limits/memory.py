@@ -11,7 +11,7 @@ import psutil
 GIB = 2**30
 
 
-class MemoryWatch:
+class MemoryMonitor:
     def __init__(self, root: int, own_shm: bool) -> None:
         """`own_shm` says that the tree has a /dev/shm to itself, whose files then count."""
         self.peak = 0

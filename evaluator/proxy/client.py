@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, Budget, BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.protocol import Kind
+from evaluator.proxy.protocol import MessageKind
 from evaluator.proxy.remote import RemoteGames, RemoteSource
 from evaluator.proxy.terms import Terms
 
@@ -78,11 +78,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
 
     def get_state(self) -> None:
         """The engine has this, but under the judge it breaks a rule."""
-        self._games.connection.ask(Kind.GET_STATE)
+        self._games.connection.ask(MessageKind.GET_STATE)
 
     def set_state(self, state: Any) -> None:
         """The engine has this, but under the judge it breaks a rule."""
-        self._games.connection.ask(Kind.SET_STATE)
+        self._games.connection.ask(MessageKind.SET_STATE)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._source.close()

@@ -9,11 +9,12 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,7 +25,7 @@ MAX_MESSAGE = 32_768
 ACTION = np.dtype("<i4")
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     HELLO = 1
     OPEN = 2
     STEP = 3
@@ -42,11 +43,11 @@ class Kind(IntEnum):
     """The request broke a rule, and the game has failed."""
 
 
-def header(kind: Kind) -> bytes:
+def header(kind: MessageKind) -> bytes:
     return bytes((VERSION, kind))
 
 
-def message(kind: Kind, **body: Any) -> bytes:
+def message(kind: MessageKind, **body: Any) -> bytes:
     return header(kind) + json.dumps(body).encode()
 
 
@@ -60,7 +61,7 @@ def short_path(address: Path) -> Iterator[str]:
         os.close(folder)
 
 
-class Board:
+class SharedBuffer:
     """The shared memory in which the server shows N games. The server never reads it back."""
 
     def __init__(self, descriptor: int, count: int) -> None:
@@ -85,3 +86,32 @@ class Board:
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
         return descriptor
+
+
+T = TypeVar("T")
+
+_WATCH_S = 0.0006
+_SLEEPS_AFTER_A_MISS = 16
+
+
+class SpinWait:
+    """Waking an idle CPU takes as long as a step of one game, above all in a virtual machine.
+
+    Where watching fails, because the other end is running a network or needs this very CPU, it is
+    not tried for the next few waits.
+    """
+
+    def __init__(self) -> None:
+        self._sleeps_owed = 0
+
+    def watch(self, look: Callable[[], T]) -> T | None:
+        """What `look` finds, if it finds something soon."""
+        if self._sleeps_owed:
+            self._sleeps_owed -= 1
+            return None
+        until = time.monotonic() + _WATCH_S
+        while time.monotonic() < until:
+            if found := look():
+                return found
+        self._sleeps_owed = _SLEEPS_AFTER_A_MISS
+        return None

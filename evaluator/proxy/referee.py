@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from evaluator.documents.errors import Failure
 from evaluator.games import library
 from evaluator.games.engine import LocalSource
-from evaluator.games.interface import Budget, BudgetSpent, Games, RuleBroken, shares
+from evaluator.games.interface import Budget, BudgetSpent, Games, RuleBroken, episodes_per_slot
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.protocol import Board
+from evaluator.proxy.protocol import SharedBuffer
 from evaluator.proxy.terms import Account, Terms
 
 
@@ -24,11 +24,11 @@ class Refused(Failure):
 
 
 @dataclass
-class Table:
+class Session:
     """The games of one connection."""
 
     games: Games
-    board: Board
+    board: SharedBuffer
     descriptor: int
     stepped: bool = False
     turns: int = 0
@@ -45,7 +45,7 @@ class Referee:
         self._returns: deque[float] = deque(maxlen=terms.episodes or 100)
         self._episodes = self._envs_open = 0
         self._owed: NDArray[np.int64] | None = None  # In rollout, each slot's episodes to come.
-        self._abandoned: list[Table] = []
+        self._abandoned: list[Session] = []
         self._ignored: set[str] = set()
         self._ended_by: Any = None
         self._ended_at = math.inf
@@ -85,7 +85,7 @@ class Referee:
         if self._ended_by != "episodes":  # The score was settled by then.
             self.violation = self.violation or why
 
-    def open(self, count: int, slots: int | None, wishes: dict[str, Any]) -> Table:
+    def open(self, count: int, slots: int | None, wishes: dict[str, Any]) -> Session:
         """`count` games. A rollout's first request declares its `slots`, for good."""
         fixed = self.terms.game.model_dump()
         self._ignored |= {key for key, value in fixed.items() if wishes.get(key, value) != value}
@@ -94,13 +94,13 @@ class Referee:
         if self._envs_open + count > self.terms.max_envs:
             raise Refused(f"at most {self.terms.max_envs:,} envs may be open at once.")
         self._envs_open += count
-        descriptor = Board.allocate(count)
-        board = Board(descriptor, count)
-        table = Table(self._source.open_onto(self._played, board.frames), board, descriptor)
+        descriptor = SharedBuffer.allocate(count)
+        board = SharedBuffer(descriptor, count)
+        table = Session(self._source.open_onto(self._played, board.frames), board, descriptor)
         self._show_live(table)
         return table
 
-    def step(self, table: Table, actions: NDArray[np.int32]) -> None:
+    def step(self, table: Session, actions: NDArray[np.int32]) -> None:
         self._check_clock()
         if self.violation:
             raise RuleBroken(self.violation)
@@ -120,12 +120,12 @@ class Referee:
         table.turns += 1
         board.turn[0] = table.turns % 256
 
-    def reset(self, table: Table) -> None:
+    def reset(self, table: Session) -> None:
         """Never restarts a game. Before a connection's first step it is harmless."""
         if table.stepped:
             table.games.reset()
 
-    def leave(self, table: Table) -> bool:
+    def leave(self, table: Session) -> bool:
         """Whether the table is gone. In rollout it waits, as it was, for the agent's return."""
         if self.terms.episodes:
             table.stepped = False
@@ -135,12 +135,12 @@ class Referee:
         self._source.release(table.games)
         return True
 
-    def _seat_in_rollout(self, count: int, slots: int) -> Table | None:
+    def _seat_in_rollout(self, count: int, slots: int) -> Session | None:
         """An abandoned table to go on with, or None if there are slots left for a new one."""
         if self._owed is None:
             if not count <= slots <= self.terms.max_envs:
                 raise Refused(f"a rollout has from {count:,} to {self.terms.max_envs:,} envs.")
-            self._owed = shares(self.terms.episodes or 0, slots)
+            self._owed = episodes_per_slot(self.terms.episodes or 0, slots)
         if self._source.slots + count <= len(self._owed):
             return None
         for i, table in enumerate(self._abandoned):
@@ -161,7 +161,7 @@ class Referee:
         if self._episodes == self.terms.episodes:
             self._end("episodes")
 
-    def _show_live(self, table: Table) -> None:
+    def _show_live(self, table: Session) -> None:
         slots = slice(table.games.first_slot, table.games.first_slot + table.games.count)
         table.board.live[:] = True if self._owed is None else self._owed[slots] > 0
 

@@ -19,15 +19,22 @@ from evaluator.games.interface import (
     Games,
     GameSource,
     RuleBroken,
-    Step,
+    StepResult,
 )
 from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.protocol import MAX_MESSAGE, Board, Kind, header, message, short_path
+from evaluator.proxy.protocol import (
+    MAX_MESSAGE,
+    MessageKind,
+    SharedBuffer,
+    SpinWait,
+    header,
+    message,
+    short_path,
+)
 from evaluator.proxy.terms import Terms
-from evaluator.proxy.waiting import Lookout
 
-_STEP, _OK = header(Kind.STEP), header(Kind.OK)
+_STEP, _OK = header(MessageKind.STEP), header(MessageKind.OK)
 _SEES_WRITES_IN_ORDER = platform.machine() == "x86_64"
 _GONE = "the connection to the env server is closed."
 
@@ -64,16 +71,16 @@ class Connection:
             raise Failure(_GONE) from None
         return None if reply == _OK else _body(reply)
 
-    def ask(self, kind: Kind) -> Any:
+    def ask(self, kind: MessageKind) -> Any:
         self.send(header(kind))
         return self.receive()
 
-    def open(self, count: int, slots: int | None, wishes: dict[str, Any]) -> Board:
-        self.send(message(Kind.OPEN, count=count, slots=slots, settings=wishes))
+    def open(self, count: int, slots: int | None, wishes: dict[str, Any]) -> SharedBuffer:
+        self.send(message(MessageKind.OPEN, count=count, slots=slots, settings=wishes))
         reply, descriptors, _, _ = socket.recv_fds(self._socket, MAX_MESSAGE, 1)
         _body(reply)
         try:
-            return Board(descriptors[0], count)
+            return SharedBuffer(descriptors[0], count)
         finally:
             os.close(descriptors[0])
 
@@ -84,11 +91,11 @@ class Connection:
 def _body(reply: bytes) -> Any:
     if not reply:
         raise Failure(_GONE)
-    if reply[1] == Kind.SPENT:
+    if reply[1] == MessageKind.SPENT:
         raise BudgetSpent("The steps or the time have run out. Save now, and exit.")
     body = json.loads(reply[2:])
-    if reply[1] != Kind.OK:
-        raise (RuleBroken if reply[1] == Kind.BROKEN else Failure)(body["why"])
+    if reply[1] != MessageKind.OK:
+        raise (RuleBroken if reply[1] == MessageKind.BROKEN else Failure)(body["why"])
     return body
 
 
@@ -105,12 +112,12 @@ class RemoteSource(GameSource):
         super().__init__(step_limit)
         self.address, self.declared_slots = address, slots
         self._connection = Connection(address)
-        hello = self._connection.ask(Kind.HELLO)
+        hello = self._connection.ask(MessageKind.HELLO)
         self.terms = Terms(**hello["terms"])
         self.engine_sha256: str = hello["engine_sha256"]
 
     def budget(self) -> Budget:
-        left = self._connection.ask(Kind.BUDGET)
+        left = self._connection.ask(MessageKind.BUDGET)
         steps = math.inf if left["steps"] is None else left["steps"]
         return Budget(min(steps, super().budget().steps), left["seconds"])
 
@@ -129,13 +136,13 @@ class RemoteGames(Games):
         self.connection = Connection(source.address)
         self._board = self.connection.open(count, source.declared_slots, wishes.model_dump())
         self._pack = struct.Struct(f"<{count}i").pack
-        self._lookout, self._turn = Lookout(), 0
+        self._lookout, self._turn = SpinWait(), 0
         self.frames = self._board.frames
         self.live = self._board.live
         """Which games' episodes still count. In training, all."""
 
     def reset(self) -> NDArray[np.uint8]:
-        self.connection.ask(Kind.RESET)
+        self.connection.ask(MessageKind.RESET)
         return self.frames
 
     def close(self) -> None:
@@ -152,9 +159,9 @@ class RemoteGames(Games):
     def _stepped(self) -> bool:
         return self._board.turn[0] != self._turn
 
-    def _receive(self) -> Step:
+    def _receive(self) -> StepResult:
         if _SEES_WRITES_IN_ORDER and self._lookout.watch(self._stepped):
             self.connection.unread = True
         else:
             self.connection.receive()
-        return Step(self.frames, self._board.rewards.copy(), self._board.ends.copy())
+        return StepResult(self.frames, self._board.rewards.copy(), self._board.ends.copy())

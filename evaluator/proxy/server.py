@@ -22,13 +22,20 @@ from pydantic import ConfigDict, PositiveInt, ValidationError
 from evaluator.documents.settings import Settings
 from evaluator.games.interface import BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.protocol import ACTION, MAX_MESSAGE, VERSION, Kind, header, message
-from evaluator.proxy.referee import Referee, Refused, Table
+from evaluator.proxy.protocol import (
+    ACTION,
+    MAX_MESSAGE,
+    VERSION,
+    MessageKind,
+    SpinWait,
+    header,
+    message,
+)
+from evaluator.proxy.referee import Referee, Refused, Session
 from evaluator.proxy.terms import Terms
-from evaluator.proxy.waiting import Lookout
 
 _REPORT_EVERY_S = 0.2
-_STEP, _OK = header(Kind.STEP), header(Kind.OK)
+_STEP, _OK = header(MessageKind.STEP), header(MessageKind.OK)
 
 
 class _Opening(Settings):
@@ -43,14 +50,14 @@ class Server:
     def __init__(self, listener: socket.socket, referee: Referee) -> None:
         self._listener, self._referee = listener, referee
         self._clients: dict[int, socket.socket] = {}
-        self._tables: dict[int, Table] = {}
+        self._tables: dict[int, Session] = {}
         self._poll = select.epoll()
         self._poll.register(listener, select.EPOLLIN)
         self._poll.register(sys.stdin, select.EPOLLIN)
 
     def serve(self) -> None:
         next_report, judge = 0.0, sys.stdin.fileno()
-        lookout, look = Lookout(), functools.partial(self._poll.poll, 0, 32)
+        lookout, look = SpinWait(), functools.partial(self._poll.poll, 0, 32)
         while True:
             if time.monotonic() >= next_report:
                 self.report()
@@ -99,39 +106,41 @@ class Server:
                 self._referee.excuse(time.monotonic() - began)
                 return _OK, []
             kind, body = _parse(request)
-            if kind == Kind.OPEN and not table:
+            if kind == MessageKind.OPEN and not table:
                 table = self._tables[descriptor] = self._open(body)
                 self._referee.excuse(time.monotonic() - began)
-                return message(Kind.OK), [table.descriptor]
+                return message(MessageKind.OK), [table.descriptor]
             return self._answer_question(kind, table), []
         except BudgetSpent:
-            return header(Kind.SPENT), []
+            return header(MessageKind.SPENT), []
         except Refused as refusal:
-            return message(Kind.REFUSED, why=str(refusal)), []
+            return message(MessageKind.REFUSED, why=str(refusal)), []
         except RuleBroken as broken:
             self._referee.break_rule(str(broken))
-            return message(Kind.BROKEN, why=str(broken)), []
+            return message(MessageKind.BROKEN, why=str(broken)), []
 
-    def _open(self, body: bytes) -> Table:
+    def _open(self, body: bytes) -> Session:
         try:
             opening = _Opening.model_validate_json(body)
         except ValidationError:
             raise RuleBroken("a malformed message: OPEN needs a positive `count`.") from None
         return self._referee.open(opening.count, opening.slots, opening.settings or {})
 
-    def _answer_question(self, kind: int, table: Table | None) -> bytes:
-        if kind == Kind.HELLO:
+    def _answer_question(self, kind: int, table: Session | None) -> bytes:
+        if kind == MessageKind.HELLO:
             terms = self._referee.terms.model_dump()
             return message(
-                Kind.OK, terms=terms, engine_sha256=self._referee.account().engine_sha256
+                MessageKind.OK, terms=terms, engine_sha256=self._referee.account().engine_sha256
             )
-        if kind == Kind.BUDGET:
+        if kind == MessageKind.BUDGET:
             steps, seconds = self._referee.budget()
-            return message(Kind.OK, steps=steps if math.isfinite(steps) else None, seconds=seconds)
-        if kind == Kind.RESET and table:
+            return message(
+                MessageKind.OK, steps=steps if math.isfinite(steps) else None, seconds=seconds
+            )
+        if kind == MessageKind.RESET and table:
             self._referee.reset(table)
             return _OK
-        if kind in (Kind.GET_STATE, Kind.SET_STATE):
+        if kind in (MessageKind.GET_STATE, MessageKind.SET_STATE):
             raise RuleBroken("a game's state was to be saved or loaded, which the rules forbid.")
         raise RuleBroken(f"a malformed message: kind {kind} is unknown, misplaced or misshapen.")
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from evaluator.documents.reading import read_json
+from evaluator.documents.parser import read_json
 from evaluator.documents.settings import Settings
 
 MANIFEST = "aicrowd.json"

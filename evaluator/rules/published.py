@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evaluator.documents.reading import read_yaml
+from evaluator.documents.parser import read_yaml
 from evaluator.rules.rules import Rules
 
 

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_v
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError, suggestion
-from evaluator.documents.reading import read_yaml
-from evaluator.documents.settings import Settings, fold, one_of
+from evaluator.documents.parser import read_yaml
+from evaluator.documents.settings import Settings, fold_case, one_of
 from evaluator.rules.ranges import GAMES
 
 TRACKS = ("sample-efficiency", "generalization")
@@ -67,7 +67,7 @@ class Rules(Settings):
         names = given.replace(",", " ").split() if isinstance(given, str) else given
         if not isinstance(names, list | tuple):
             return given
-        if [fold(name) for name in names] == ["all"]:
+        if [fold_case(name) for name in names] == ["all"]:
             return GAMES
         return sorted({one_of("game", name, GAMES) for name in names})
 
@@ -130,7 +130,7 @@ def load_rules(preset: str, flags: Mapping[str, tuple[Any, str]] | None = None) 
 
 def _extended(name: str, beside: Path, place: str, seen: tuple[Path, ...]) -> Document:
     presets, path = read_yaml(_HERE / "presets.yaml"), beside / name
-    if fold(name) in presets.data:
+    if fold_case(name) in presets.data:
         own = presets.section(name)
         if not own.section("extends").data:
             return own
@@ -150,6 +150,6 @@ def extending(own: Document, beside: Path, seen: tuple[Path, ...] = ()) -> Docum
     base = str(own.section("extends").data or "full")
     document = _extended(base, beside, own.where("extends"), seen)
     for key, value in own.data.items():
-        if fold(key) != "extends":
+        if fold_case(key) != "extends":
             document = document.replacing([str(key)], value, own.where(key))
     return document

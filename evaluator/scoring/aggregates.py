@@ -54,7 +54,7 @@ def probability_of_improvement(before: Scores, after: Scores) -> Scores:
     return (np.sign(gaps).mean((-3, -2, -1)) + 1) / 2
 
 
-class Sample:
+class ScoreSample:
     """An evaluation's scores, and those of evaluations that might have been."""
 
     def __init__(self, episodes: Sequence[Sequence[Sequence[float]]], seed: int = 0) -> None:

@@ -5,10 +5,9 @@ import math
 import os
 from pathlib import Path
 
-from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.rules.manifest import MANIFEST, read_manifest
-from procgen_kit.experiment.file import read_experiment
+from procgen_kit.experiment.file import ExperimentFile, read_experiment
 
 
 def non_negative(text: str) -> float:
@@ -100,21 +99,21 @@ def experiment_file(options: argparse.Namespace) -> Path:
     submission = submission_folder(options)
     if given := options.file or os.environ.get("EXPERIMENT"):
         inside = submission / given
-        return shown(inside) if inside.exists() and not Path(given).exists() else Path(given)
+        return display_path(inside) if inside.exists() and not Path(given).exists() else Path(given)
     return manifests_experiment(submission)
 
 
 def manifests_experiment(submission: Path) -> Path:
-    path = submission / read_manifest(shown(submission)).experiment
+    path = submission / read_manifest(display_path(submission)).experiment
     if not path.is_file():
         raise InputError(
-            f"{shown(submission / MANIFEST)}: experiment is {str(shown(path))!r}, and there is no "
-            "such file. Name one from experiments/."
+            f"{display_path(submission / MANIFEST)}: experiment is {str(display_path(path))!r}, "
+            "and there is no such file. Name one from experiments/."
         )
-    return shown(path)
+    return display_path(path)
 
 
-def chosen_experiment(options: argparse.Namespace) -> tuple[str, Document]:
+def chosen_experiment(options: argparse.Namespace) -> ExperimentFile:
     return read_experiment(experiment_file(options), options.experiment_name)
 
 
@@ -123,6 +122,6 @@ def outputs_folder(options: argparse.Namespace) -> Path:
     return Path(given or submission_folder(options) / "outputs").resolve()
 
 
-def shown(path: Path) -> Path:
+def display_path(path: Path) -> Path:
     """`path` as short as it can be said from the current folder, without `..`."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

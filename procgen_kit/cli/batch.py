@@ -11,17 +11,17 @@ import sys
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.reading import read_yaml
-from evaluator.documents.storing import held
+from evaluator.documents.parser import read_yaml
+from evaluator.documents.storage import lock_folder
 from procgen_kit.cli import arguments
-from procgen_kit.cli.arguments import shown
+from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.sweep import add_plan_arguments, chosen_plan, conclude, sweep_folder
 from procgen_kit.cloud import batch
 from procgen_kit.cloud.settings import AwsSettings, describe_cost
-from procgen_kit.install.extras import need_extra
-from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.install.environment import require_extra
+from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.reports.sweeps import describe_plan
-from procgen_kit.sweeps.estimates import hours
+from procgen_kit.sweeps.plan import projected_hours
 from procgen_kit.sweeps.record import Sweep, trial_name
 from procgen_kit.sweeps.storage import S3
 
@@ -45,10 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    catalogue = Catalogue(arguments.submission_folder(options))
+    registry = PluginRegistry(arguments.submission_folder(options))
     if options.action == "submit":
-        return _submit(options, catalogue)
-    need_extra("aws", catalogue.submission)
+        return _submit(options, registry)
+    require_extra("aws", registry.submission)
     if options.action == "cancel":
         print(f"Jobs cancelled: {batch.cancel(options.sweep)}. Submitting again goes on with them.")
         return 0
@@ -57,46 +57,48 @@ def run(options: argparse.Namespace) -> int:
     print("\n".join([summary or "Batch no longer knows these jobs.", *reasons]))
     if options.action == "status":
         return 0
-    with held(options.sweep, "still being swept"):
+    with lock_folder(options.sweep, "still being swept"):
         batch.collect(sweep := Sweep.read(options.sweep.resolve()), options.checkpoints)
-    return conclude(sweep, catalogue)
+    return conclude(sweep, registry)
 
 
-def _submit(options: argparse.Namespace, catalogue: Catalogue) -> int:
-    aws = read_yaml(options.aws or shown(catalogue.submission / "deploy/aws.yaml")).read_as(
+def _submit(options: argparse.Namespace, registry: PluginRegistry) -> int:
+    aws = read_yaml(options.aws or display_path(registry.submission / "deploy/aws.yaml")).read_as(
         AwsSettings
     )
-    plan, trials = chosen_plan(options, catalogue)
+    plan, trials = chosen_plan(options, registry)
     if plan.is_adaptive:
         raise InputError(
             f"{plan.sweep.method} steers its trials as they run, which Batch cannot. "
             "Use --method random, or ./run.sh sweep on a Ray cluster."
         )
     speed, folder = options.speed or _RULES_SPEED, sweep_folder(options, plan)
-    each = {trial_name(i): hours(trial, speed) for i, trial in enumerate(trials)}
+    each = {trial_name(i): projected_hours(trial, speed) for i, trial in enumerate(trials)}
     print(describe_plan(plan))
     if options.dry_run:
         print(describe_cost(aws, list(each.values()) * len(plan.pairs), speed))
         return 0
 
-    need_extra("aws", catalogue.submission)
+    require_extra("aws", registry.submission)
     S3(aws.storage).check()
     Sweep.claim(folder)
-    with held(folder, "still being swept"):
+    with lock_folder(folder, "still being swept"):
         if batch.under_way(folder):
-            raise InputError(f"{shown(folder)}: its jobs are under way. Wait, or cancel them.")
-        sweep = Sweep.begin(folder, plan, catalogue.submission, aws.storage)
+            raise InputError(
+                f"{display_path(folder)}: its jobs are under way. Wait, or cancel them."
+            )
+        sweep = Sweep.begin(folder, plan, registry.submission, aws.storage)
         for note in sweep.notes:
             print(f"Note: {note}")
         batch.collect(sweep, checkpoints=False)
-        if not (legs := batch.unfinished(sweep)):
-            return conclude(sweep, catalogue)
-        print(f"To send: {len(legs):,} of them, with the code in {shown(sweep.snapshot)}")
-        print(describe_cost(aws, [each[leg.trial] for leg in legs], speed))
+        if not (tasks := batch.unfinished(sweep)):
+            return conclude(sweep, registry)
+        print(f"To send: {len(tasks):,} of them, with the code in {display_path(sweep.snapshot)}")
+        print(describe_cost(aws, [each[task.trial] for task in tasks], speed))
         if not (
             options.yes or (sys.stdin.isatty() and input("Send? [y/N] ").lower() in ("y", "yes"))
         ):
             raise InputError("Nothing was sent. To send it without being asked, add --yes.")
-        ids = batch.submit(sweep, legs, aws)
-    print(f"Sent as {', '.join(ids)}. Next: ./run.sh batch status {shown(folder)}")
+        ids = batch.submit(sweep, tasks, aws)
+    print(f"Sent as {', '.join(ids)}. Next: ./run.sh batch status {display_path(folder)}")
     return 0

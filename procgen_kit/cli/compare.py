@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 from evaluator.judging.folder import EvaluationFolder
-from evaluator.judging.summary import Summary, compare
+from evaluator.judging.summary import EvaluationSummary, compare
 from procgen_kit.cli.display import print_report
 from procgen_kit.reports.evaluations import comparison_report
 
@@ -19,6 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    a, b = (Summary(EvaluationFolder(path)) for path in (options.a, options.b))
+    a, b = (EvaluationSummary(EvaluationFolder(path)) for path in (options.a, options.b))
     print_report([f"A: {options.a}", f"B: {options.b}", *comparison_report(compare(a, b))])
     return 0

@@ -16,9 +16,10 @@ from rich.table import Table
 from rich.text import Text
 
 from procgen_kit.experiment.experiment import Experiment
-from procgen_kit.reports.tables import duration
-from procgen_kit.runs.folder import RunFolder
-from procgen_kit.runs.progress import Progress
+from procgen_kit.reports.tables import format_duration
+from procgen_kit.runs.monitor import Progress
+from procgen_kit.runs.spec import RunSpec
+from procgen_kit.streams import open_output
 
 _PLAIN_EVERY_S = 10.0
 _RAYS_OWN = (":actor_name:", ":task_name:", ":job_id:")  # What Ray writes for its log monitor.
@@ -36,12 +37,12 @@ def print_report(parts: Iterable[RenderableType]) -> None:
         console.print(part)
 
 
-class Display:
+class ProgressDisplay:
     """It writes to a copy of standard output, so it goes on working while that is redirected."""
 
     def __init__(self, plain: bool = False, on_stderr: bool = False) -> None:
         sys.stdout.flush()
-        self._file = os.fdopen(os.dup(2 if on_stderr else 1), "w", buffering=1, errors="replace")
+        self._file = open_output(os.dup(2 if on_stderr else 1))
         console = plain_console(self._file)
         live = console.is_interactive and not plain
         self._console = console
@@ -91,7 +92,7 @@ class Display:
 def describe(progress: Progress, experiment: Experiment) -> tuple[float | None, str]:
     """How much of the run is done, if that can be known, and its status line."""
     if progress.phase == "starting":
-        return None, "Starting the trial"
+        return None, "Starting"
     stop = experiment.stop
     limit = f"/{stop.timesteps_total:,}" if stop.timesteps_total else ""
     parts = [f"{progress.steps:,}{limit} steps", f"{progress.phase} {progress.phase_done:.0%}"]
@@ -102,13 +103,14 @@ def describe(progress: Progress, experiment: Experiment) -> tuple[float | None, 
         parts.append(f"return {progress.mean_return:.2f}, score {score:.3f}")
     if progress.seconds_left is None:
         return None, " | ".join(parts)
-    parts.append(f"{duration(progress.seconds_left)} left")
+    parts.append(f"{format_duration(progress.seconds_left)} left")
     return progress.seconds / (progress.seconds + progress.seconds_left), " | ".join(parts)
 
 
 @contextmanager
-def watching(run: RunFolder, experiment: Experiment, display: Display) -> Iterator[None]:
+def showing_progress(spec: RunSpec, display: ProgressDisplay) -> Iterator[None]:
     """Show the run's progress, and what its process prints, from a thread."""
+    run = spec.run
     finished = threading.Event()
     run.output_log.touch()
 
@@ -123,7 +125,7 @@ def watching(run: RunFolder, experiment: Experiment, display: Display) -> Iterat
             progress = Progress.read(run)
             if progress.phase not in ("stopped", "failed"):
                 topic = "starting" if progress.phase == "starting" else "training"
-                display.show(*describe(progress, experiment), topic)
+                display.show(*describe(progress, spec.experiment), topic)
 
     thread = threading.Thread(target=watch, args=(run.output_log.stat().st_size,), daemon=True)
     thread.start()

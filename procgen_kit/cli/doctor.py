@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.storing import cache_folder
+from evaluator.documents.storage import cache_folder
 from evaluator.games import library
 from evaluator.limits import gpu, sandbox
 from procgen_kit.cli import arguments
@@ -79,7 +79,7 @@ def _engine() -> Finding:
 
 
 def _gpu() -> Finding:
-    if not (cards := gpu.cards()):
+    if not (cards := gpu.list_gpus()):
         fix = "If there is one, check NVIDIA's driver (nvidia-smi) and CUDA_VISIBLE_DEVICES."
         return Finding("note", f"none found, so training uses the CPU. {fix}")
     import torch

@@ -10,31 +10,32 @@ import argparse
 import json
 import math
 import os
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.storing import held
+from evaluator.documents.storage import lock_folder
 from evaluator.games import library
 from evaluator.games.settings import GameSettings
-from evaluator.judging.evaluation import Executor, default_jobs, judging
-from evaluator.judging.folder import EvaluationFolder, Plan
+from evaluator.judging.evaluation import Executor, default_jobs, judge_in_background
+from evaluator.judging.folder import EvaluationFolder, EvaluationPlan
 from evaluator.judging.game import judge_game
-from evaluator.judging.setting_up import environment_for, set_up
-from evaluator.judging.snapshot import Files, commit_of, select_files
-from evaluator.judging.summary import Summary
+from evaluator.judging.set_up import environment_for, set_up
+from evaluator.judging.snapshot import SubmissionFiles, commit_of, select_files
+from evaluator.judging.summary import EvaluationSummary
 from evaluator.rules.manifest import read_manifest
 from evaluator.rules.rules import Rules
 from procgen_kit.cli import arguments
-from procgen_kit.cli.arguments import shown
-from procgen_kit.cli.display import Display, print_report
+from procgen_kit.cli.arguments import display_path
+from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.cli.rules import add_rules, chosen_rules
 from procgen_kit.experiment.file import read_experiment
-from procgen_kit.experiment.judged import overruled
+from procgen_kit.experiment.judged import overruled_settings
 from procgen_kit.reports.evaluations import LiveTable, describe_rules, evaluation_report
-from procgen_kit.reports.tables import duration
+from procgen_kit.reports.tables import format_duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,27 +61,27 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
     """`evaluations` stands in for the submission's own folder of that name."""
     submission = arguments.submission_folder(options)
     if not (submission / "run.sh").is_file():
-        raise InputError(f"{shown(submission)}: no run.sh here. Name a submission's folder.")
+        raise InputError(f"{display_path(submission)}: no run.sh here. Name a submission's folder.")
     if b"\r\n" in (submission / "run.sh").read_bytes():
         raise InputError(
-            f"{shown(submission / 'run.sh')}: has Windows line endings. Save it with LF."
+            f"{display_path(submission / 'run.sh')}: has Windows line endings. Save it with LF."
         )
-    manifest = read_manifest(shown(submission))
+    manifest = read_manifest(display_path(submission))
     rules = chosen_rules(options, manifest)
     files = select_files(submission, rules.max_file_mb)
     experiment = _experiment(options.experiment, manifest.experiment, files)
     notes = files.left_out + overruled_by(rules, submission, experiment)
-    plan = Plan.of(files, rules, str(experiment))
+    plan = EvaluationPlan.of(files, rules, str(experiment))
 
     default = (evaluations or submission / "evaluations") / plan.short_name
     folder = EvaluationFolder((options.out or default).resolve())
     if not options.out and not folder.path.exists():
         notes += _left_unfinished(default.parent, plan)
     folder.claim()
-    with held(folder.path, "still being judged"), Display(on_stderr=True) as display:
+    with lock_folder(folder.path, "still being judged"), ProgressDisplay(on_stderr=True) as display:
         folder.begin(plan, files, commit_of(submission))
         display.say(f"Judging {submission} on the {describe_rules(rules)}")
-        display.say(f"Results: {shown(folder.path)}")
+        display.say(f"Results: {display_path(folder.path)}")
         for note in notes:
             display.say(f"Note: {note}")
         if folder.unfinished():
@@ -88,7 +89,7 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
         else:
             display.say("Already judged. To judge a game again, delete its folder in games/.")
 
-    summary = Summary(folder)
+    summary = EvaluationSummary(folder)
     if options.json:
         print(json.dumps(summary.as_json(), indent=1))
     else:
@@ -96,7 +97,7 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
     return 0 if all(each.verdict.passed for each in summary.results.values()) else 1
 
 
-def _experiment(given: Path | None, named: str, files: Files) -> Path:
+def _experiment(given: Path | None, named: str, files: SubmissionFiles) -> Path:
     """Its path within the submission. An agent that is not built on the kit needs none."""
     path = Path(os.path.normpath(files.root / (given or named)))
     if given and given.exists():
@@ -113,18 +114,19 @@ def _experiment(given: Path | None, named: str, files: Files) -> Path:
 def overruled_by(rules: Rules, submission: Path, experiment: Path) -> list[str]:
     if not _uses_the_kit(submission):
         return []
-    _, document = read_experiment(shown(submission / experiment))
-    return overruled(document, GameSettings.by_rules(rules, rules.games[0], training=True))
+    document = read_experiment(display_path(submission / experiment)).document
+    return overruled_settings(document, GameSettings.by_rules(rules, rules.games[0], training=True))
 
 
-def _left_unfinished(evaluations: Path, plan: Plan) -> Iterator[str]:
+def _left_unfinished(evaluations: Path, plan: EvaluationPlan) -> Iterator[str]:
     """Someone who repeats a command after an edit may think that it is going on from before."""
     for path in evaluations.glob("*/evaluation.json"):
         with suppress(InputError):
             other = EvaluationFolder(path.parent)
             if other.record().plan.rules == plan.rules and other.unfinished():
                 changed = ", ".join(plan.differences(other.record().plan))
-                yield f"{shown(other.path)} is unfinished, but of other {changed}: starting anew."
+                why = f"differs in {changed}: starting a new evaluation"
+                yield f"{display_path(other.path)} is unfinished, but {why}."
 
 
 def _uses_the_kit(submission: Path) -> bool:
@@ -132,14 +134,19 @@ def _uses_the_kit(submission: Path) -> bool:
 
 
 def _judge(
-    folder: EvaluationFolder, plan: Plan, options: argparse.Namespace, display: Display
+    folder: EvaluationFolder,
+    plan: EvaluationPlan,
+    options: argparse.Namespace,
+    display: ProgressDisplay,
 ) -> None:
     library.locate()  # Once, and not in each game's server.
     with ExitStack() as stack:
+        # Closing the terminal does not cancel the evaluation. Agents would inherit SIG_IGN.
+        stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, lambda *_: None))
         executor: Executor = judge_game
         jobs, jobs_per_host = options.jobs or default_jobs(plan.rules), None
         if options.ray_address:
-            from procgen_kit.rllib.executor import ray_executor
+            from procgen_kit.cluster.executor import ray_executor
 
             executor, room = stack.enter_context(
                 ray_executor(options.ray_address, folder, plan.rules)
@@ -149,14 +156,14 @@ def _judge(
         longest = math.ceil(left / jobs) * plan.rules.longest_game_seconds
         display.say(
             f"{left} of {len(plan.pairs)} runs to judge, {min(jobs, left)} at a time. That can "
-            f"take up to {duration(longest)}. If interrupted, the same command goes on."
+            f"take up to {format_duration(longest)}. If interrupted, the same command goes on."
         )
         display.show(None, "Running run.sh --setup", topic="setup")
         environment = environment_for(folder.snapshot)
         set_up(folder, environment)
         isolate = not options.no_isolation
         all_done = stack.enter_context(
-            judging(folder, environment, jobs, isolate, executor, jobs_per_host)
+            judge_in_background(folder, environment, jobs, isolate, executor, jobs_per_host)
         )
         table, done = LiveTable(folder, plan), False
         while not done:

@@ -8,22 +8,22 @@ from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments
 from procgen_kit.experiment.framework import framework_of
 from procgen_kit.experiment.legacy import Translation
-from procgen_kit.install.extras import need_extra
-from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.install.environment import require_extra
+from procgen_kit.plugins.catalogue import PluginRegistry
 
 
 def main() -> int:
     folder = os.environ.get("PROCGEN_KIT_SUBMISSION")
     options = argparse.Namespace(submission=folder, file=None, experiment_name=None)
     try:
-        catalogue = Catalogue(arguments.submission_folder(options))
-        document = Translation(arguments.chosen_experiment(options)[1]).document
-        framework = framework_of(document, catalogue)
+        registry = PluginRegistry(arguments.submission_folder(options))
+        document = Translation(arguments.chosen_experiment(options).document).document
+        framework = framework_of(document, registry)
     except InputError:  # It is not set-up's fault, and training will say what is wrong.
         return 0
     try:
         if framework == "tf2":
-            need_extra("tensorflow", catalogue.submission)
+            require_extra("tensorflow", registry.submission)
     except Failure as failure:
         print(failure, file=sys.stderr)
         return failure.exit_status

@@ -7,17 +7,18 @@ examples:
 
 import argparse
 import os
-from pathlib import Path
+from functools import partial
 
-from evaluator.limits.seat import take_seat
+from evaluator.limits.allocation import allocate_resources
 from evaluator.rules.manifest import read_manifest
 from procgen_kit.cli import arguments
-from procgen_kit.cli.display import Display, print_report
+from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.cli.rules import add_rules, chosen_rules
-from procgen_kit.experiment.experiment import check
-from procgen_kit.experiment.file import read_experiment, with_overrides
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.runs.starting import Request
+from procgen_kit.experiment.experiment import check_experiment
+from procgen_kit.experiment.file import with_overrides
+from procgen_kit.plugins.catalogue import PluginRegistry
+
+_SLOWEST_GAME = "config.env_config.env_name=bossfight"  # The slowest to render.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,24 +37,23 @@ def run(options: argparse.Namespace) -> int:
     submission = arguments.submission_folder(options)
     # `debug` asks the judge for a quick run, and says nothing of the limits to fit.
     rules = chosen_rules(options, read_manifest(submission).model_copy(update={"debug": False}))
-    file, catalogue = arguments.experiment_file(options), Catalogue(submission)
-    name, document = read_experiment(file, options.experiment_name)
-    request = Request(file, options.experiment_name, options.overrides, outputs=Path())
+    file = arguments.chosen_experiment(options)
+    document = with_overrides(file.document, [*options.overrides, _SLOWEST_GAME])
+    registry = PluginRegistry(submission)
 
-    with Display() as display, take_seat(rules.instance, jobs=1) as seat:
-        display.show(None, f"Checking {file} and loading its plugins", topic="checking")
-        os.environ |= seat.variables()  # Before torch reads them.
-        os.sched_setaffinity(0, seat.cpus)
-        experiment = check(name, with_overrides(document, options.overrides), catalogue)
+    with ProgressDisplay() as display, allocate_resources(rules.instance, jobs=1) as allocation:
+        display.show(None, f"Checking {file.path} and loading its plugins", topic="checking")
+        os.environ |= allocation.variables()  # Before torch reads them.
+        os.sched_setaffinity(0, allocation.cpus)
+        experiment = check_experiment(file.name, document, registry)
         from procgen_kit.reports.fit import fit_report
-        from procgen_kit.rllib.probing import count_costs, trial_run
+        from procgen_kit.training.profile import count_costs, measure_training
 
-        trial = trial_run(
-            request, submission, seat, options.seconds, lambda line: display.show(None, line)
-        )
-        display.show(None, "Counting its arithmetic, and timing its play", topic="counting")
-        counted = count_costs(request, catalogue, options.seconds / 6)
-    host = "{cpus} vCPUs of {cpu}".format(**seat.hardware())
-    host += f", {seat.card.name}" if seat.card else ", no GPU"
+        show = partial(display.show, None)
+        trial = measure_training(experiment, submission, allocation, options.seconds, show)
+        display.show(None, "Counting FLOPs, and timing the envs", topic="counting")
+        counted = count_costs(experiment, registry, options.seconds / 6)
+    host = "{cpus} vCPUs of {cpu}".format(**allocation.hardware())
+    host += f", {allocation.card.name}" if allocation.card else ", no GPU"
     print_report(fit_report(rules, trial, counted, experiment.config.num_envs_per_env_runner, host))
     return 0

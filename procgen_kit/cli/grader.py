@@ -20,7 +20,7 @@ from pathlib import Path
 from evaluator.documents.errors import InputError
 from evaluator.grader import overruling, status
 from evaluator.grader.folder import GraderFolder, team_named
-from evaluator.grader.quota import clock
+from evaluator.grader.quota import format_time
 from evaluator.grader.worker import Worker
 from procgen_kit.cli import arguments
 from procgen_kit.cli.display import print_report
@@ -106,7 +106,7 @@ def _run(options: argparse.Namespace) -> None:
     """Judge the queue's submissions, and wait for more."""
 
     def say(line: str) -> None:
-        print(f"{clock(time.time())}  {line}", flush=True)
+        print(f"{format_time(time.time())}  {line}", flush=True)
 
     folder = GraderFolder.open(options.dir)
     Worker(folder, options.trust_submissions, options.jobs, say).work(until_empty=options.once)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.reading import parse_json
+from evaluator.documents.parser import parse_json
 from procgen_kit.cli import arguments
 
 _NO_EFFECT = ("--ray-memory", "--ray-object-store-memory", "--upload-dir")

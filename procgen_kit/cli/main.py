@@ -27,7 +27,8 @@ from procgen_kit.cli import (
     validate,
 )
 from procgen_kit.cli.arguments import submission_folder
-from procgen_kit.rllib.environment import before_importing_ray
+from procgen_kit.plugins.libraries import before_importing_ray
+from procgen_kit.streams import tolerate_closed_outputs
 
 COMMANDS = {
     "init": init,
@@ -52,6 +53,8 @@ _RUN_PLUGINS = (train, rollout, validate, fit, parity, sweep, batch, submit)
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:
     """Run one command and return its exit status. `submission` is found from the cwd if None."""
+    if sys.stdout is sys.__stdout__:  # Unless the caller is capturing the output.
+        tolerate_closed_outputs()
     options = command_line().parse_args(arguments)
     options.submission = submission or os.environ.get("PROCGEN_KIT_SUBMISSION")
     before_importing_ray(on_cluster=bool(getattr(options, "ray_address", None)))

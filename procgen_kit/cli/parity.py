@@ -12,13 +12,12 @@ import re
 from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments
-from procgen_kit.experiment.experiment import Experiment, check
+from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import read_experiment, with_overrides
 from procgen_kit.experiment.options import declared_options
-from procgen_kit.plugins.blame import blame
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
-from procgen_kit.plugins.tensorflow import use_tensorflow
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.libraries import use_tensorflow
+from procgen_kit.plugins.scan import PluginKind, locate_error
 
 _SIDES = {"torch": "torch", "tf": "tf2"}  # A model's suffix, and its framework.
 
@@ -40,18 +39,18 @@ def run(options: argparse.Namespace) -> int:
     if file.name == "quick.yaml" and not options.file:
         file = file.with_name("impala-baseline.yaml")
         print(f"Note: quick's network has no twin in TensorFlow, so this checks {file}.")
-    name, document = read_experiment(file, options.experiment_name)
-    catalogue = Catalogue(arguments.submission_folder(options))
-    use_tensorflow(catalogue.submission)
-    given = check(name, with_overrides(document, options.overrides), catalogue)
-    in_torch, in_tf = (_side(given, side, getattr(options, side), catalogue) for side in _SIDES)
-    from procgen_kit.rllib.parity.comparing import Comparison
+    _, name, document = read_experiment(file, options.experiment_name)
+    registry = PluginRegistry(arguments.submission_folder(options))
+    use_tensorflow(registry.submission)
+    given = check_experiment(name, with_overrides(document, options.overrides), registry)
+    in_torch, in_tf = (_side(given, side, getattr(options, side), registry) for side in _SIDES)
+    from procgen_kit.parity.comparison import Comparison
 
     print(f"{in_torch.config.model.custom_model} against {in_tf.config.model.custom_model}")
     try:
-        findings = list(Comparison(in_torch, in_tf, catalogue).findings())
+        findings = list(Comparison(in_torch, in_tf, registry).findings())
     except Exception as error:
-        raise Failure(blame(error, catalogue.submission)) from None
+        raise Failure(locate_error(error, registry.submission)) from None
     for each in findings:
         print(f"  {each.check:18} {'DIFFER' if each.differs else 'agree ':6}  {each.detail}")
     if differ := any(each.differs for each in findings):
@@ -59,14 +58,16 @@ def run(options: argparse.Namespace) -> int:
     return int(differ)
 
 
-def _side(given: Experiment, side: str, changes: list[str], catalogue: Catalogue) -> Experiment:
+def _side(given: Experiment, side: str, changes: list[str], registry: PluginRegistry) -> Experiment:
     """The experiment's model and update, under RLlib's PPO, which both frameworks have."""
-    shared = catalogue.load(Kind.ALGORITHM, "PPO").Settings.key_names()
+    shared = registry.load(PluginKind.ALGORITHM, "PPO").Settings.key_names()
     config = {key: value for key, value in given.resolved()["config"].items() if key in shared}
     config |= {"framework": _SIDES[side], "precision": "fp32", "micro_batch_size": None}
     model, declared = config["model"], given.config.model.custom_model
     model["custom_model"] = re.sub(r"_(torch|tf)$", f"_{side}", declared)
-    if kind := declared_options(catalogue.load(Kind.MODEL, declared)):  # Only what was changed.
+    if kind := declared_options(
+        registry.load(PluginKind.MODEL, declared)
+    ):  # Only what was changed.
         chosen = kind.model_validate(model["custom_model_config"])
         model["custom_model_config"] = chosen.model_dump(mode="json", exclude_defaults=True)
     document = Document({"run": "PPO", "env": given.env, "config": config}, f"the {side} side")
@@ -76,4 +77,4 @@ def _side(given: Experiment, side: str, changes: list[str], catalogue: Catalogue
     named = document.section("config", "model", "custom_model").data
     if side == "tf" and named == declared and given.config.framework == "torch":
         raise InputError(f"{declared} has no twin by name. Add --tf model.custom_model=NAME.")
-    return check(given.name, document, catalogue)
+    return check_experiment(given.name, document, registry)

@@ -12,11 +12,12 @@ import tempfile
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
+from evaluator.documents.storage import claim_folder
 from procgen_kit.cli import arguments
-from procgen_kit.cli.arguments import shown
-from procgen_kit.reports.paper.gathering import Gathering
+from procgen_kit.cli.arguments import display_path
 from procgen_kit.reports.paper.methods import Method
-from procgen_kit.reports.tables import counted
+from procgen_kit.reports.paper.run_loader import RunLoader
+from procgen_kit.reports.tables import pluralise
 from procgen_kit.runs.folder import RunFolder, dated_names
 
 
@@ -36,25 +37,23 @@ def run(options: argparse.Namespace) -> int:
         for path in dated_names(arguments.outputs_folder(options) / "reports", "report")
         if not path.exists()
     )
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"--out {folder}: already holds files. Name a new folder.")
-    found = Gathering(options.paths)
+    found = RunLoader(options.paths)
     if not found.methods:
         raise InputError("\n".join([*found.notes, "No run has a result yet. Try again later."]))
-    from procgen_kit.reports.paper.writing import ranked, write_report
+    claim_folder(folder, "Name a new folder with --out.")
+    from procgen_kit.reports.paper.page import ranked, write_report
 
     methods = ranked([Method(name, runs) for name, runs in found.methods.items()])
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}. Name another with --out.") from None
     if options.videos:
         found.notes += _film(methods[0], folder / "videos", arguments.submission_folder(options))
     write_report(folder, methods, found.notes, options.title)
     for note in found.notes:
         print(f"Note: {note}")
-    runs, page = sum(len(each.runs) for each in methods), shown(folder.resolve() / "index.html")
-    print(f"{counted(runs, 'run')} of {counted(len(methods), 'method')}: {page}")
+    runs, page = (
+        sum(len(each.runs) for each in methods),
+        display_path(folder.resolve() / "index.html"),
+    )
+    print(f"{pluralise(runs, 'run')} of {pluralise(len(methods), 'method')}: {page}")
     return 0
 
 

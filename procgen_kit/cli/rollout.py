@@ -17,16 +17,15 @@ from pathlib import Path
 from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments, legacy
-from procgen_kit.cli.arguments import shown
-from procgen_kit.cli.display import Display
+from procgen_kit.cli.arguments import display_path
+from procgen_kit.cli.display import ProgressDisplay
 from procgen_kit.experiment.experiment import RolloutSettings
 from procgen_kit.experiment.file import with_overrides
-from procgen_kit.plugins.blame import blame
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.tensorflow import use_tensorflow
-from procgen_kit.reports.tables import counted
-from procgen_kit.runs.checkpoints import Checkpoint
-from procgen_kit.runs.choosing import chosen
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.libraries import use_tensorflow
+from procgen_kit.plugins.scan import locate_error
+from procgen_kit.reports.tables import pluralise
+from procgen_kit.runs.checkpoints import Checkpoint, select_checkpoints
 from procgen_kit.runs.folder import dated_names, find_checkpoint
 from procgen_kit.runs.rollouts import Rollout
 
@@ -123,28 +122,28 @@ def run(options: argparse.Namespace) -> int:
     check_play_arguments(options)
     given = options.checkpoint or os.environ.get("CHECKPOINT")
     if not given:
-        given = arguments.outputs_folder(options) / arguments.chosen_experiment(options)[0]
-    catalogue = Catalogue(arguments.submission_folder(options))
-    play([Path(given), *options.ensemble], options.overrides, options, catalogue)
+        given = arguments.outputs_folder(options) / arguments.chosen_experiment(options).name
+    registry = PluginRegistry(arguments.submission_folder(options))
+    roll_out_and_report([Path(given), *options.ensemble], options.overrides, options, registry)
     return 0
 
 
-def play(
-    paths: list[Path], overrides: list[str], options: argparse.Namespace, catalogue: Catalogue
+def roll_out_and_report(
+    paths: list[Path], overrides: list[str], options: argparse.Namespace, registry: PluginRegistry
 ) -> None:
     """Each path is a checkpoint's file, or a folder whose run chooses its own."""
-    found = [_checkpoints_at(shown(path), overrides) for path in paths]
+    found = [_checkpoints_at(display_path(path), overrides) for path in paths]
     checkpoints = list({each.path.resolve(): each for some, _ in found for each in some}.values())
     for verb, each in zip(chain(["Playing"], repeat("   with")), checkpoints, strict=False):
-        print(f"{verb} {shown(each.path)}, trained for {each.steps:,} steps", flush=True)
+        print(f"{verb} {display_path(each.path)}, trained for {each.steps:,} steps", flush=True)
     temperature = found[0][1].temperature if options.temperature is None else options.temperature
-    result = _played(checkpoints, temperature, overrides, options, catalogue)
+    result = _roll_out(checkpoints, temperature, overrides, options, registry)
     if options.video_dir:
         print(f"The videos are in {options.video_dir}")
     game, count = result.game, len(result.returns)
     print(
-        f"{game.env_name} ({game.distribution_mode}, {game.levels}), {counted(count, 'episode')}: "
-        f"return {result.mean_return:.2f}, score {result.score:.3f}"
+        f"{game.env_name} ({game.distribution_mode}, {game.levels}), "
+        f"{pluralise(count, 'episode')}: return {result.mean_return:.2f}, score {result.score:.3f}"
     )
     for caveat in result.caveats:
         print(f"Not the rules' score: {caveat}.")
@@ -152,7 +151,7 @@ def play(
         print("So few episodes give a rough score. The rules play 1,000: add --episodes 1000.")
     out = options.out or _default_out(checkpoints[0].path, game.env_name)
     result.write(out)
-    print(f"Saved {shown(out)}")
+    print(f"Saved {display_path(out)}")
 
 
 def _checkpoints_at(path: Path, overrides: list[str]) -> tuple[list[Checkpoint], RolloutSettings]:
@@ -169,23 +168,23 @@ def _checkpoints_at(path: Path, overrides: list[str]) -> tuple[list[Checkpoint],
             )
         return [latest], how
     window = latest.experiment["config"]["metrics_num_episodes_for_smoothing"]
-    return [Checkpoint.open(each) for each in chosen(latest.path, window, how)], how
+    return [Checkpoint.open(each) for each in select_checkpoints(latest.path, window, how)], how
 
 
-def _played(
+def _roll_out(
     checkpoints: list[Checkpoint],
     temperature: float,
     overrides: list[str],
     options: argparse.Namespace,
-    catalogue: Catalogue,
+    registry: PluginRegistry,
 ) -> Rollout:
     if any(each.experiment["config"]["framework"] == "tf2" for each in checkpoints):
-        use_tensorflow(catalogue.submission)  # Before RLlib is imported.
-    from procgen_kit.rllib.playing import Play, roll_out
+        use_tensorflow(registry.submission)  # Before RLlib is imported.
+    from procgen_kit.training.rollout import RolloutOptions, run_rollout
 
     wanted = options.episodes
-    with Display(plain=options.debug) as display:
-        how = Play(
+    with ProgressDisplay(plain=options.debug) as display:
+        how = RolloutOptions(
             wanted,
             secrets.randbits(31) if options.seed is None else options.seed,
             temperature,
@@ -194,11 +193,11 @@ def _played(
             lambda done: display.show(done / wanted, f"{done:,}/{wanted:,} episodes"),
         )
         try:
-            return roll_out(checkpoints, overrides, catalogue, how)
+            return run_rollout(checkpoints, overrides, registry, how)
         except Exception as error:
             if options.debug or isinstance(error, Failure):
                 raise
-            why = blame(error, catalogue.submission)
+            why = locate_error(error, registry.submission)
             raise Failure(f"Rollout failed: {why}\nAdd --debug for the traceback.") from None
 
 

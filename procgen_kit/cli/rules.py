@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from evaluator.documents.reading import parse_yaml
+from evaluator.documents.parser import parse_yaml
 from evaluator.rules.manifest import MANIFEST, Manifest
 from evaluator.rules.rules import CPU_INSTANCE, Rules, load_rules
 

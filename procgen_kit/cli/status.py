@@ -10,7 +10,7 @@ import argparse
 import json
 
 from evaluator.documents.errors import InputError, suggestion
-from evaluator.grader.repository import PREFIX
+from evaluator.grader.repository import TAG_PREFIX
 from evaluator.grader.status import STATUS
 from procgen_kit.cli import arguments
 from procgen_kit.cli.display import print_report
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
             f"{remote.name} is not a procgen-kit grader. Name the one that is with --remote."
         )
     tags = [each["tag"] for each in status["submissions"]]
-    tag = options.name and PREFIX + options.name.removeprefix(PREFIX)
+    tag = options.name and TAG_PREFIX + options.name.removeprefix(TAG_PREFIX)
     if tag and tag not in tags:
         raise InputError(f"{status['team']} has not submitted {tag!r}. {suggestion(tag, tags)}")
     if options.json:

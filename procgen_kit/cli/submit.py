@@ -14,15 +14,15 @@ from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
 from evaluator.grader.commit import Commit
-from evaluator.grader.repository import PREFIX, GitError, Repository
+from evaluator.grader.repository import TAG_PREFIX, GitError, Repository
 from evaluator.rules.manifest import MANIFEST, Manifest, read_manifest
 from evaluator.rules.rules import Rules
 from procgen_kit.cli import arguments, evaluate
-from procgen_kit.cli.arguments import shown
+from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.rules import chosen_rules
-from procgen_kit.experiment.experiment import check
+from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.file import read_experiment
-from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.submission import checks, needs
 from procgen_kit.submission.remote import Remote, repository_at
 
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     tag = _tag_name(repository, options.name)
     if not (sha := repository.find("HEAD")):
         raise InputError(f"{root}: has no commit yet. Commit your files first.")
-    manifest, remote = read_manifest(shown(root)), Remote(repository, options.remote)
+    manifest, remote = read_manifest(display_path(root)), Remote(repository, options.remote)
     rules = _rules(remote, manifest)
     commit, changed = Commit(repository, sha), checks.changed_files(repository)
 
@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _tag_name(repository: Repository, name: str) -> str:
-    tag = PREFIX + name.removeprefix(PREFIX)
+    tag = TAG_PREFIX + name.removeprefix(TAG_PREFIX)
     try:
         repository.run("check-ref-format", f"refs/tags/{tag}")
     except GitError:
@@ -98,11 +98,11 @@ def _checked_experiment(
     """What is submitted, and notes. The files are loaded only once known to be the commit's."""
     root = commit.repository.path
     file = arguments.manifests_experiment(root)
-    name, document = read_experiment(file)
+    _, name, document = read_experiment(file)
     needed = needs.needed_files(root, root / manifest.experiment, document)
     _refuse(checks.not_committed(commit, needed, changed))
     commit.check(rules.max_file_mb)
-    experiment = check(name, document, Catalogue(root))
+    experiment = check_experiment(name, document, PluginRegistry(root))
     _refuse(checks.beyond_the_instance(experiment.config, document.section("config"), rules))
     notes = [*experiment.notes, *evaluate.overruled_by(rules, root, Path(manifest.experiment))]
     notes += needs.branches_on_games(root, needs.plugin_code(root, document))

@@ -8,32 +8,32 @@ examples:
 
 import argparse
 import signal
+import statistics
 from pathlib import Path
 
 import psutil
 
 from evaluator.documents.errors import Failure, InputError
-from evaluator.documents.storing import held
+from evaluator.documents.storage import lock_folder
 from evaluator.games.library import under_judge
 from procgen_kit.cli import arguments
-from procgen_kit.cli.arguments import shown
-from procgen_kit.cli.display import Display, print_report
+from procgen_kit.cli.arguments import display_path
+from procgen_kit.cli.display import ProgressDisplay, print_report
+from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.file import with_overrides
-from procgen_kit.install.extras import need_extra
-from procgen_kit.plugins.blame import blame
-from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.install.environment import require_extra
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import locate_error
 from procgen_kit.reports.sweeps import describe_plan, runs_table, sweep_report
-from procgen_kit.rllib.nodes import Node
-from procgen_kit.runs.logs import redirected
-from procgen_kit.sweeps import estimates
-from procgen_kit.sweeps.packing import pack
-from procgen_kit.sweeps.plan import Plan, make_plan
+from procgen_kit.streams import redirected
+from procgen_kit.sweeps.plan import SweepPlan, make_plan, pack, projected_hours
 from procgen_kit.sweeps.record import Sweep
 from procgen_kit.sweeps.storage import S3
 from procgen_kit.sweeps.winner import write_winner
 
 _FLAGS = ("games", "seeds", "method", "samples", "episodes")
+_MAX_TRIALS_TIMED = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,16 +59,18 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(local_dir=None)
 
 
-def chosen_plan(options: argparse.Namespace, catalogue: Catalogue) -> tuple[Plan, list[Experiment]]:
-    name, document = arguments.chosen_experiment(options)
+def chosen_plan(
+    options: argparse.Namespace, registry: PluginRegistry
+) -> tuple[SweepPlan, list[Experiment]]:
+    _, name, document = arguments.chosen_experiment(options)
     document = with_overrides(document, options.overrides)
     for flag in _FLAGS:
         if (value := getattr(options, flag, None)) is not None:
             document = document.replacing(["sweep", flag], value, f"--{flag}")
-    return make_plan(name, document, catalogue)
+    return make_plan(name, document, registry)
 
 
-def sweep_folder(options: argparse.Namespace, plan: Plan) -> Path:
+def sweep_folder(options: argparse.Namespace, plan: SweepPlan) -> Path:
     default = arguments.outputs_folder(options) / plan.name / f"sweep-{plan.short_name}"
     return Path(options.out or default).resolve()
 
@@ -76,25 +78,25 @@ def sweep_folder(options: argparse.Namespace, plan: Plan) -> Path:
 def run(options: argparse.Namespace) -> int:
     if under_judge():
         raise InputError("the judge trains one experiment, not a sweep. Submit its best.yaml.")
-    catalogue = Catalogue(arguments.submission_folder(options))
-    plan, trials = chosen_plan(options, catalogue)
+    registry = PluginRegistry(arguments.submission_folder(options))
+    plan, trials = chosen_plan(options, registry)
     print(describe_plan(plan))
     for note in trials[0].notes:
         print(f"Note: {note}")
     if options.dry_run:
-        _estimate(plan, trials, options.speed, catalogue.submission)
+        _estimate(plan, trials, options.speed, registry)
         return 0
     needs = {"bohb": plan.sweep.method == "bohb", "aws": options.storage, "wandb": trials[0].wandb}
     for extra in (name for name, needed in needs.items() if needed):
-        need_extra(extra, catalogue.submission)
+        require_extra(extra, registry.submission)
 
     folder = sweep_folder(options, plan)
     if place := options.storage and options.storage.rstrip("/"):
         S3(place).check()
     Sweep.claim(folder)
-    with held(folder, "still being swept"):
-        sweep = Sweep.begin(folder, plan, catalogue.submission, place)
-        print(f"Folder: {shown(folder)}. If interrupted, the same command goes on.")
+    with lock_folder(folder, "still being swept"):
+        sweep = Sweep.begin(folder, plan, registry.submission, place)
+        print(f"Folder: {display_path(folder)}. If interrupted, the same command goes on.")
         for note in sweep.notes:
             print(f"Note: {note}")
         if not sweep.is_finished:
@@ -104,42 +106,41 @@ def run(options: argparse.Namespace) -> int:
                 "runs", folder / "runs", lambda name: "/checkpoints/" not in name
             )
             print(f"The checkpoints are in {sweep.storage}/runs")
-    return conclude(sweep, catalogue)
+    return conclude(sweep, registry)
 
 
-def conclude(sweep: Sweep, catalogue: Catalogue) -> int:
+def conclude(sweep: Sweep, registry: PluginRegistry) -> int:
     print_report(sweep_report(sweep))
-    if winner := write_winner(sweep, catalogue):
-        print(f"The best: {shown(winner)}\nFigures: ./run.sh report {shown(sweep.path)}")
+    if winner := write_winner(sweep, registry):
+        print(
+            f"The best: {display_path(winner)}\nFigures: ./run.sh report {display_path(sweep.path)}"
+        )
     failed = any(each.results and each.results[-1].failure for each in sweep.trials.values())
     return int(failed or not sweep.is_finished)
 
 
 def _run(sweep: Sweep, address: str | None) -> None:
-    from procgen_kit.sweeps.running import run_sweep
+    from procgen_kit.sweeps.tuner import run_sweep
 
     log, usual = sweep.path / "tune.log", signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Display() as display, redirected(log):
+        with ProgressDisplay() as display, redirected(log, log):
             display.show(None, "Sweeping. Each run's progress is in its folder.")
             run_sweep(sweep, address, display.say)
     finally:
         signal.signal(signal.SIGTERM, usual)
     if not sweep.is_finished:
-        print(f"Tune left trials unfinished: see {shown(log)}. The same command goes on.")
+        print(f"Tune left trials unfinished: see {display_path(log)}. The same command goes on.")
 
 
-def _estimate(plan: Plan, trials: list[Experiment], speed: int | None, submission: Path) -> None:
-    from procgen_kit.learning.hardware import local_hardware
+def _estimate(
+    plan: SweepPlan, trials: list[Experiment], speed: int | None, registry: PluginRegistry
+) -> None:
+    from procgen_kit.learning.execution.hardware import local_hardware
 
     packing = pack(plan, [Node(*local_hardware(), psutil.virtual_memory().available / 2**30)])
-    try:
-        speeds = (
-            [speed] * len(trials) if speed else estimates.speeds(trials, submission, packing.cpus)
-        )
-    except Exception as error:
-        raise Failure(f"A short trial failed: {blame(error, submission)}") from None
-    hours = list(map(estimates.hours, trials, speeds))
+    speeds = [speed] * len(trials) if speed else _measure_speeds(trials, registry, packing.cpus)
+    hours = list(map(projected_hours, trials, speeds))
     total = sum(hours) * len(plan.pairs)
     basis = f"at {speed:,} steps/s" if speed else "from two short batches on this machine"
     fewer = " Trials that are stopped early take less." * (plan.sweep.method in ("asha", "bohb"))
@@ -147,3 +148,15 @@ def _estimate(plan: Plan, trials: list[Experiment], speed: int | None, submissio
     print(
         f"Projected {basis}: {total:,.1f} hours of runs, in {total / packing.at_once:,.1f}.{fewer}"
     )
+
+
+def _measure_speeds(trials: list[Experiment], registry: PluginRegistry, cpus: int) -> list[float]:
+    """Each trial's steps per second. Only the first few are timed, and the rest get their mean."""
+    from procgen_kit.training.profile import estimate_speed
+
+    try:
+        timed = [estimate_speed(trial, registry, cpus) for trial in trials[:_MAX_TRIALS_TIMED]]
+    except Exception as error:
+        why = locate_error(error, registry.submission)
+        raise Failure(f"The short run for timing failed: {why}") from None
+    return timed + [statistics.fmean(timed)] * (len(trials) - len(timed))

@@ -10,24 +10,23 @@ import argparse
 import shlex
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
 from procgen_kit.cli import arguments, legacy, rollout, sweep
-from procgen_kit.cli.arguments import shown
-from procgen_kit.cli.display import Display, watching
-from procgen_kit.experiment.file import with_overrides
+from procgen_kit.cli.arguments import display_path
+from procgen_kit.cli.display import ProgressDisplay, plain_console, showing_progress
+from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.space import is_sweep
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.reports.tables import duration
-from procgen_kit.rllib.job import Job
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.reports.tables import format_duration
 from procgen_kit.runs.folder import RunFolder
-from procgen_kit.runs.logs import redirected
-from procgen_kit.runs.progress import Progress
-from procgen_kit.runs.pulse import INTERRUPTED
-from procgen_kit.runs.starting import Request, Start, named_run, new_run, resumed_run
+from procgen_kit.runs.monitor import INTERRUPTED, Progress, TrainingFailed
+from procgen_kit.runs.spec import RunSpec, latest_run, named_run, new_run, resumed_run
+from procgen_kit.training.watchdog import stop_signals, supervise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,20 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="",
         metavar="RUN",
-        help="go on with the experiment's latest run, or with the run in this folder",
+        help="continue the experiment's latest run, or the run in this folder",
     )
     origin.add_argument(
         "--restore", type=Path, metavar="CHECKPOINT", help="start a new run from this checkpoint"
     )
     parser.add_argument(
-        "--seed", type=arguments.whole, metavar="N", help="sets config.seed, and the rollout's"
+        "--seed", type=arguments.whole, metavar="N", help="sets config.seed and the rollout's seed"
     )
     place = parser.add_mutually_exclusive_group()
     place.add_argument("--ray-address", metavar="ADDRESS", help="train on a running Ray cluster")
     place.add_argument(
         "--debug", action="store_true", help="train in this one process, for a debugger"
     )
-    parser.add_argument("--rollout", action="store_true", help="then play the run")
+    parser.add_argument("--rollout", action="store_true", help="after training, roll the run out")
     rollout.add_play_arguments(parser.add_argument_group("with --rollout"))
     legacy.add_train_arguments(parser)
 
@@ -60,117 +59,100 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     started = time.time()
     legacy.apply_train_arguments(options)
-    if not options.resume and is_sweep(
-        with_overrides(arguments.chosen_experiment(options)[1], options.overrides)
-    ):
-        return _as_sweep(options)
+    resumed = named_run(Path(options.resume)) if options.resume else None
+    if resumed:  # The run records which experiment it came from.
+        record = resumed.record()
+        options.file = options.file or display_path(Path(record["file"]))
+        options.experiment_name = options.experiment_name or record["name"]
+    file = arguments.chosen_experiment(options)
     if options.rollout:
         rollout.check_play_arguments(options)
-    elif flag := rollout.first_play_argument(options):
+    if not resumed and is_sweep(with_overrides(file.document, options.overrides)):
+        return _run_as_sweep(options)
+    if not options.rollout and (flag := rollout.first_play_argument(options)):
         raise InputError(
             f"{flag} is for playing a checkpoint: add --rollout. "
             "To limit training, use --set stop.timesteps_total=N."
         )
-    catalogue = Catalogue(arguments.submission_folder(options))
-    start = _start(options, catalogue)
-    checkpoint = start.checkpoint.path.resolve() if start.checkpoint else None
-    job = Job(start.experiment, catalogue.submission, start.run, start.seed, started, checkpoint)
-    with start.run.locked(), _stopping_on_signals(start.run) as received:
-        start.record(started)
-        _announce(start)
-        _train(job, options)
-    progress = Progress.read(start.run)
-    _conclude(progress, start)
-    if received or progress.reason == INTERRUPTED:
-        return 128 + (received[0] if received else signal.SIGINT)
-    if options.rollout:
-        rollout.play([start.run.path], [], options, catalogue)
-    return 0
+    work = partial(_train_and_roll_out, options, file, resumed, started)
+    try:
+        return work() if options.debug else supervise(work, "fork", forward_signals=True)
+    except TrainingFailed as failure:
+        lines = [f"Training failed: {failure}", f"Details: {display_path(failure.run.errors_log)}"]
+        for path in failure.run.checkpoints()[-1:]:
+            lines.append(f"Last good checkpoint: {display_path(path)}")
+        raise Failure("\n".join(lines)) from None
+    finally:
+        plain_console().show_cursor()  # A child that is killed leaves the progress bar's hidden.
 
 
-def _as_sweep(options: argparse.Namespace) -> int:
+def _run_as_sweep(options: argparse.Namespace) -> int:
     if options.debug or options.restore or options.seed is not None:
         raise InputError("this experiment is a sweep, which takes no --debug, --restore or --seed.")
-    if options.rollout:
-        rollout.check_play_arguments(options)
     return sweep.run(
         argparse.Namespace(**vars(options) | {"out": None, "dry_run": False, "storage": None})
     )
 
 
-def _start(options: argparse.Namespace, catalogue: Catalogue) -> Start:
-    run, name = named_run(Path(options.resume)) if options.resume else None, options.experiment_name
-    if run:  # It knows its own experiment.
-        record = run.record()
-        options.file, name = options.file or shown(Path(record["file"])), name or record["name"]
-    seed = [] if options.seed is None else [f"config.seed={options.seed}"]
-    file, outputs = arguments.experiment_file(options), arguments.outputs_folder(options)
-    request = Request(file, name, options.overrides + seed, outputs)
-    with Display(plain=options.debug) as display:
-        display.show(None, f"Checking {file} and loading its plugins", topic="checking")
+def _train_and_roll_out(
+    options: argparse.Namespace, file: ExperimentFile, resumed: RunFolder | None, started: float
+) -> int:
+    spec = _make_spec(options, file, resumed)
+    remote_runners = spec.experiment.config.num_env_runners > 0 and not options.debug
+    spec = replace(spec, started=started, remote_runners=remote_runners)
+    from procgen_kit.training.launch import train
+
+    with ExitStack() as stack:
+        stack.enter_context(spec.run.locked())
+        stack.callback(spec.run.stop_request.unlink, missing_ok=True)
+        spec.record()
+        received = stack.enter_context(stop_signals(lambda _: spec.run.stop_request.touch()))
+        _announce(spec)
+        with ProgressDisplay(plain=options.debug) as display, showing_progress(spec, display):
+            train(spec, options.ray_address, options.debug)
+    progress = Progress.read(spec.run)
+    _conclude(progress, spec)
+    if received or progress.reason == INTERRUPTED:
+        return 128 + (received[0] if received else signal.SIGINT)
+    if options.rollout:
+        rollout.roll_out_and_report([spec.run.path], [], options, spec.registry)
+    return 0
+
+
+def _make_spec(
+    options: argparse.Namespace, file: ExperimentFile, resumed: RunFolder | None
+) -> RunSpec:
+    registry = PluginRegistry(arguments.submission_folder(options))
+    outputs = arguments.outputs_folder(options)
+    overrides = list(options.overrides)
+    if options.seed is not None:
+        overrides.append(f"config.seed={options.seed}")
+    with ProgressDisplay(plain=options.debug) as display:
+        display.show(None, f"Checking {file.path} and loading its plugins", topic="checking")
         if options.resume is None:
-            return new_run(request, catalogue, options.restore)
-        return resumed_run(request, catalogue, run)
+            return new_run(file, overrides, outputs, registry, options.restore)
+        run = resumed or latest_run(file, overrides, outputs)
+        return resumed_run(file, overrides, run, registry)
 
 
-def _announce(start: Start) -> None:
-    print(f"Training {start.experiment}, seed {start.seed}")
-    print(f"Run folder: {shown(start.run.path)}")
-    if start.checkpoint:
-        print(f"Going on from step {start.checkpoint.steps:,}: {shown(start.checkpoint.path)}")
-    for change in start.changes:
+def _announce(spec: RunSpec) -> None:
+    print(f"Training {spec.experiment}, seed {spec.seed}")
+    print(f"Run folder: {display_path(spec.run.path)}")
+    if checkpoint := spec.checkpoint:
+        print(f"Continuing from step {checkpoint.steps:,}: {display_path(checkpoint.path)}")
+    for change in spec.changes:
         print(f"Changed {change}")
-    for note in start.experiment.notes:
+    for note in spec.experiment.notes:
         print(f"Note: {note}")
 
 
-def _train(job: Job, options: argparse.Namespace) -> None:
-    from procgen_kit.rllib.training import train_here, train_under_tune
-
-    try:
-        with Display(plain=options.debug) as display, watching(job.run, job.experiment, display):
-            if options.debug:
-                train_here(job)
-            else:
-                with redirected(job.run.errors_log):
-                    train_under_tune(job, options.ray_address)
-    except Failure as failure:
-        lines = [f"Training failed: {failure}", f"Details: {shown(job.run.errors_log)}"]
-        lines += [f"Last good checkpoint: {shown(path)}" for path in job.run.checkpoints()[-1:]]
-        raise Failure("\n".join(lines)) from None
-
-
-def _conclude(progress: Progress, start: Start) -> None:
-    where = f"at {progress.steps:,} steps, after {duration(progress.seconds)}"
+def _conclude(progress: Progress, spec: RunSpec) -> None:
+    where = f"at {progress.steps:,} steps, after {format_duration(progress.seconds)}"
     if progress.reason == INTERRUPTED:
-        folder = shlex.quote(str(shown(start.run.path)))
-        print(f"Interrupted {where}. To go on: ./run.sh --train --resume {folder}")
-    elif start.checkpoint and progress.steps == start.checkpoint.steps:
-        print(f"Already at stop.{progress.reason}. To go on, raise it by a batch or more.")
+        folder = shlex.quote(str(display_path(spec.run.path)))
+        print(f"Interrupted {where}. To continue: ./run.sh --train --resume {folder}")
+    elif spec.checkpoint and progress.steps == spec.checkpoint.steps:
+        print(f"Already at stop.{progress.reason}. To continue, raise it by a batch or more.")
     else:
         print(f"Reached stop.{progress.reason} {where}.")
-    print(f"Checkpoint: {shown(start.run.checkpoints()[-1])}", flush=True)
-
-
-@contextmanager
-def _stopping_on_signals(run: RunFolder) -> Iterator[list[int]]:
-    """The first signal asks training to save and stop. A second Ctrl-C does not wait for that."""
-    received: list[int] = []
-
-    def handle(number: int, frame: object) -> None:
-        # Programs that pass a signal on, such as `timeout`, can deliver it twice at once.
-        if (
-            number == signal.SIGINT
-            and received
-            and time.time() > run.stop_request.stat().st_mtime + 0.5
-        ):
-            raise KeyboardInterrupt
-        received.append(number)
-        run.stop_request.touch()
-
-    with ExitStack() as stack:
-        stack.callback(run.stop_request.unlink, missing_ok=True)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                stack.callback(signal.signal, number, signal.signal(number, handle))
-        yield received
+    print(f"Checkpoint: {display_path(spec.run.checkpoints()[-1])}", flush=True)

@@ -11,10 +11,10 @@ import sys
 import yaml
 
 from procgen_kit.cli import arguments
-from procgen_kit.experiment.experiment import check
+from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.experiment.space import is_sweep
-from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.reports.sweeps import describe_plan
 from procgen_kit.sweeps.plan import make_plan
 
@@ -25,12 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    name, document = arguments.chosen_experiment(options)
-    catalogue = Catalogue(arguments.submission_folder(options))
+    _, name, document = arguments.chosen_experiment(options)
+    registry = PluginRegistry(arguments.submission_folder(options))
     if is_sweep(document := with_overrides(document, options.overrides)):
-        print(f"Valid. {describe_plan(make_plan(name, document, catalogue)[0])}")
+        print(f"Valid. {describe_plan(make_plan(name, document, registry)[0])}")
         return 0
-    experiment = check(name, document, catalogue)
+    experiment = check_experiment(name, document, registry)
     for note in experiment.notes:
         print(f"Note: {note}", file=sys.stderr)
     if options.show:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.storing import Format
+from evaluator.documents.storage import Format
 from procgen_kit.cloud.settings import AwsSettings
-from procgen_kit.sweeps.leg import Leg, stored_outcome
-from procgen_kit.sweeps.record import Result, Sweep
+from procgen_kit.sweeps.record import StageResult, Sweep
+from procgen_kit.sweeps.stage_task import StageTask, stored_outcome
 from procgen_kit.sweeps.storage import S3, aws_errors
 
 JOBS, ORDERS = Format("procgen-kit batch", 1), Format("procgen-kit batch orders", 1)
@@ -22,15 +22,17 @@ LONGEST_ARRAY, MOST_DESCRIBED = 10_000, 100
 _ENDED = ("SUCCEEDED", "FAILED")
 
 
-def legs_of(sweep: Sweep) -> list[Leg]:
+def legs_of(sweep: Sweep) -> list[StageTask]:
     return [
-        leg for n, t in sweep.trials.items() for leg in Leg.all_of(sweep.plan, n, t.point, 1, n)
+        task
+        for n, t in sweep.trials.items()
+        for task in StageTask.all_of(sweep.plan, n, t.point, 1, n)
     ]
 
 
-def unfinished(sweep: Sweep) -> list[Leg]:
-    outcomes = [(leg, stored_outcome(leg, sweep.path / leg.key)) for leg in legs_of(sweep)]
-    return [leg for leg, outcome in outcomes if not outcome or outcome.failure]
+def unfinished(sweep: Sweep) -> list[StageTask]:
+    outcomes = [(task, stored_outcome(task, sweep.path / task.key)) for task in legs_of(sweep)]
+    return [task for task, outcome in outcomes if not outcome or outcome.failure]
 
 
 def collect(sweep: Sweep, checkpoints: bool) -> None:
@@ -40,20 +42,20 @@ def collect(sweep: Sweep, checkpoints: bool) -> None:
         "runs", sweep.path / "runs", lambda name: checkpoints or "/checkpoints/" not in name
     )
     for name, trial in sweep.trials.items():
-        legs = Leg.all_of(sweep.plan, name, trial.point, 1, name)
-        runs = {leg.run: o for leg in legs if (o := stored_outcome(leg, sweep.path / leg.key))}
-        if len(runs) == len(legs):
-            result = Result(point=trial.point, came_from=name, runs=runs)
+        tasks = StageTask.all_of(sweep.plan, name, trial.point, 1, name)
+        runs = {task.run: o for task in tasks if (o := stored_outcome(task, sweep.path / task.key))}
+        if len(runs) == len(tasks):
+            result = StageResult(point=trial.point, came_from=name, runs=runs)
             sweep.trials[name] = trial.model_copy(update={"results": (result,), "ended": True})
     sweep.write()
 
 
-def submit(sweep: Sweep, legs: list[Leg], aws: AwsSettings) -> list[str]:
+def submit(sweep: Sweep, tasks: list[StageTask], aws: AwsSettings) -> list[str]:
     """The code travels through S3, so the image needs building only when its libraries change."""
     key = f"orders/{secrets.token_hex(4)}"
     with tempfile.TemporaryDirectory() as scratch:
         shutil.make_archive(f"{scratch}/code", "zip", sweep.snapshot)
-        orders = {"cpus": aws.vcpus, "legs": [leg.model_dump(mode="json") for leg in legs]}
+        orders = {"cpus": aws.vcpus, "legs": [task.model_dump(mode="json") for task in tasks]}
         ORDERS.write(Path(scratch, "orders.json"), orders)
         S3(str(sweep.storage)).store(Path(scratch), key)
 
@@ -62,8 +64,8 @@ def submit(sweep: Sweep, legs: list[Leg], aws: AwsSettings) -> list[str]:
     command = ["python", "-m", "procgen_kit.cloud.job", str(sweep.storage), key]
     with aws_errors("submitting to Batch"):
         definition = client.register_job_definition(**_definition(name, aws))["jobDefinitionArn"]
-        for first in range(0, len(legs), LONGEST_ARRAY):
-            size = min(LONGEST_ARRAY, len(legs) - first)
+        for first in range(0, len(tasks), LONGEST_ARRAY):
+            size = min(LONGEST_ARRAY, len(tasks) - first)
             job = client.submit_job(
                 jobName=name,
                 jobQueue=aws.queue,

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from evaluator.documents.errors import Failure
 from procgen_kit.cloud.batch import ORDERS, STOPPED
+from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.runs.folder import RunFolder
-from procgen_kit.sweeps.leg import Leg, run_leg
+from procgen_kit.sweeps.stage_task import StageTask, run_stage_task
 from procgen_kit.sweeps.storage import S3
 
 
@@ -37,12 +38,12 @@ def fetch_and_hand_over(storage: str, key: str, first: str) -> None:
 
 
 def work(storage: str, first: int, folder: Path) -> int:
+    before_importing_ray()
     orders = ORDERS.read(folder / "orders.json")
-    leg = Leg(**orders["legs"][first + int(os.environ.get("AWS_BATCH_JOB_ARRAY_INDEX", 0))])
-    with os.fdopen(os.dup(1), "w", buffering=1) as log:  # The leg takes the usual output.
-        print(f"{leg.name}: {storage}/{leg.key}", file=log)
-        outcome = run_leg(leg, storage, folder / "code", orders["cpus"], _saving_on_sigterm)
-        print(outcome or "Saved, and stopped early. A further attempt goes on.", file=log)
+    task = StageTask(**orders["legs"][first + int(os.environ.get("AWS_BATCH_JOB_ARRAY_INDEX", 0))])
+    print(f"{task.name}: {storage}/{task.key}", flush=True)
+    outcome = run_stage_task(task, storage, folder / "code", orders["cpus"], _saving_on_sigterm)
+    print(outcome or "Saved, and stopped early. The next attempt continues from here.")
     return STOPPED if not outcome else int(bool(outcome.failure))
 
 

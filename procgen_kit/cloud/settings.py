@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from evaluator.documents.reading import read_yaml
+from evaluator.documents.parser import read_yaml
 from evaluator.documents.settings import Settings
 from procgen_kit.sweeps.storage import S3_URL
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from evaluator.documents.document import Document, Keys
 from evaluator.documents.errors import InputError
-from procgen_kit.experiment.experiment import Experiment, check
-from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.experiment.experiment import Experiment, check_experiment
+from procgen_kit.plugins.catalogue import PluginRegistry
 
 _SHAPE_OF_STATE: list[Keys] = [
     ("run",),
@@ -22,12 +22,14 @@ def allowed_changes(
     before: dict[str, Any],
     now: Experiment,
     document: Document,
-    catalogue: Catalogue,
+    registry: PluginRegistry,
     same_run: bool,
 ) -> list[str]:
     """Describe each setting that differs from `before`. Refuse those that cannot be applied."""
     with suppress(InputError):  # So that a key added since then counts as having had its default.
-        before = check(now.name, Document(before, "the earlier run"), catalogue).resolved()
+        before = check_experiment(
+            now.name, Document(before, "the earlier run"), registry
+        ).resolved()
     fixed = _SHAPE_OF_STATE + [("config", key) for key in now.config.FIXED_ON_RESUME]
     fixed += _IDENTITY_OF_RUN if same_run else []
     allowed, refused = [], []

@@ -24,8 +24,8 @@ from procgen_kit.experiment.legacy import Translation
 from procgen_kit.experiment.options import declared_options
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EnvConfig, ModelConfig
 from procgen_kit.experiment.space import is_sweep
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import PluginKind
 
 
 class Stop(Settings):
@@ -45,7 +45,7 @@ class RolloutSettings(Settings):
     temperature: NonNegativeFloat = 1.0
 
 
-class Tracking(Settings):
+class WandbSettings(Settings):
     """Weights & Biases. Its key is never here, but in WANDB_API_KEY or from `wandb login`."""
 
     project: str
@@ -53,7 +53,7 @@ class Tracking(Settings):
     video_interval: PositiveInt | None = 50
 
 
-class Outline(Settings):
+class TopLevelSettings(Settings):
     """What can be checked without importing a plugin."""
 
     run: str
@@ -63,7 +63,7 @@ class Outline(Settings):
     checkpoint_at_end: bool = True
     keep_checkpoints_num: PositiveInt | None = 5
     rollout: RolloutSettings = RolloutSettings()
-    wandb: Tracking | None = None
+    wandb: WandbSettings | None = None
     config: dict[str, Any]
 
     @field_validator("checkpoint_at_end")
@@ -85,7 +85,7 @@ class Experiment:
     checkpoint_freq: int
     keep_checkpoints_num: int | None
     rollout: RolloutSettings
-    wandb: Tracking | None
+    wandb: WandbSettings | None
     config: AlgorithmSettings
     notes: tuple[str, ...] = field(default=(), compare=False)
     """What is allowed, but may not be what was meant."""
@@ -111,7 +111,7 @@ class Experiment:
         }
 
 
-def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
+def check_experiment(name: str, document: Document, registry: PluginRegistry) -> Experiment:
     """The experiment in `document`, with its plugins loaded, or an `InputError`."""
     if is_sweep(document):
         raise InputError(
@@ -120,18 +120,20 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
         )
     translation = Translation(document)
     document = translation.document
-    outline = document.read_as(Outline)
+    outline = document.read_as(TopLevelSettings)
     document.section("config", "env_config").read_as(EnvConfig)  # Quick, so before the imports.
-    document = _with_plugins_resolved(with_framework(document, catalogue), outline, catalogue)
-    outline = document.read_as(Outline)
+    document = _with_plugins_resolved(with_framework(document, registry), outline, registry)
+    outline = document.read_as(TopLevelSettings)
 
-    algorithm = catalogue.load(Kind.ALGORITHM, outline.run)
+    algorithm = registry.load(PluginKind.ALGORITHM, outline.run)
     if not hasattr(algorithm, "Settings"):
         raise InputError(
             f"{document.where('run')}: {outline.run!r} cannot keep to the kit's limits. "
             "Make it a subclass of procgen_kit.rllib.batched.BatchedAlgorithm."
         )
-    model = catalogue.load(Kind.MODEL, document.section("config", "model", "custom_model").data)
+    model = registry.load(
+        PluginKind.MODEL, document.section("config", "model", "custom_model").data
+    )
     options, translation.document = declared_options(model), document
     translation.translate_config(
         algorithm.Settings.key_names(), options.key_names() if options else None
@@ -140,7 +142,7 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
     check_framework(document, model, algorithm)
     section = document.section("config")
     section = _with_declared_options(
-        section, section.read_as(algorithm.Settings), outline.env, catalogue
+        section, section.read_as(algorithm.Settings), outline.env, registry
     )
     config: AlgorithmSettings = section.read_as(algorithm.Settings)
     limit, envs = outline.stop.timesteps_total, config.num_envs
@@ -162,7 +164,7 @@ def check(name: str, document: Document, catalogue: Catalogue) -> Experiment:
     )
     notes = [*translation.notice(), *_likely_typos(section, config.env_config)]
     notes += _overruled_by_schedules(section, config)
-    return replace(experiment, notes=(*notes, *algorithm.notes(experiment, catalogue)))
+    return replace(experiment, notes=(*notes, *algorithm.notes(experiment, registry)))
 
 
 def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
@@ -179,21 +181,27 @@ def _overruled_by_schedules(config: Document, settings: AlgorithmSettings) -> It
             yield f"{config.where(key)}: {key} has no effect beside {key}_schedule. Remove one."
 
 
-def _with_plugins_resolved(document: Document, outline: Outline, catalogue: Catalogue) -> Document:
+def _with_plugins_resolved(
+    document: Document, outline: TopLevelSettings, registry: PluginRegistry
+) -> Document:
     """`document` with each plugin's name as the plugin spells it. Names every missing one."""
     model = document.section("config", "model").read_as(ModelConfig).custom_model
     wanted = [
-        (Kind.ALGORITHM, ("run",), outline.run),
-        (Kind.ENV, ("env",), outline.env),
-        (Kind.MODEL, ("config", "model", "custom_model"), model),
-        (Kind.CALLBACKS, ("config", "callbacks"), document.section("config", "callbacks").data),
+        (PluginKind.ALGORITHM, ("run",), outline.run),
+        (PluginKind.ENV, ("env",), outline.env),
+        (PluginKind.MODEL, ("config", "model", "custom_model"), model),
+        (
+            PluginKind.CALLBACKS,
+            ("config", "callbacks"),
+            document.section("config", "callbacks").data,
+        ),
     ]
     problems = []
     for kind, keys, name in wanted:
         if name is None:
             continue
         try:
-            document = document.replacing(keys, catalogue.resolve(kind, str(name)))
+            document = document.replacing(keys, registry.resolve(kind, str(name)))
         except InputError as problem:
             problems.append(f"{document.where(*keys)}: {problem}")
     if problems:
@@ -202,10 +210,10 @@ def _with_plugins_resolved(document: Document, outline: Outline, catalogue: Cata
 
 
 def _with_declared_options(
-    config: Document, settings: AlgorithmSettings, env: str, catalogue: Catalogue
+    config: Document, settings: AlgorithmSettings, env: str, registry: PluginRegistry
 ) -> Document:
     """`config` with the options of each plugin that declares them checked and filled in."""
-    model = catalogue.load(Kind.MODEL, settings.model.custom_model)
+    model = registry.load(PluginKind.MODEL, settings.model.custom_model)
     keys = ("model", "custom_model_config")
     if options := declared_options(model):
         filled_in = config.section(*keys).read_as(options).model_dump(mode="json")
@@ -214,14 +222,16 @@ def _with_declared_options(
         for key in set(settings.model.custom_model_config) - set(names):
             problem = f"the model's build() has no option {key!r}. {suggestion(key, names)}"
             raise InputError(f"{config.where(*keys, key)}: {problem}")
-    if options := declared_options(catalogue.load(Kind.ENV, env)):
+    if options := declared_options(registry.load(PluginKind.ENV, env)):
         section, env_config = config.section("env_config"), settings.env_config
         given = replace(section, data=env_config.game.model_dump() | env_config.own_options)
         # With the game's keys among the valid ones, `num_level` is offered `num_levels`.
         checked = given.read_as(create_model("EnvOptions", __base__=(options, GameSettings)))
         config = config.replacing(["env_config"], checked.model_dump(mode="json"))
     for key, about in type(settings).model_fields.items():
-        for kind in (each for each in about.metadata if isinstance(each, Kind)):
-            entries = listed.checked(getattr(settings, key), kind, config.section(key), catalogue)
+        for kind in (each for each in about.metadata if isinstance(each, PluginKind)):
+            entries = listed.check_listed(
+                getattr(settings, key), kind, config.section(key), registry
+            )
             config = config.replacing([key], entries)
     return config

@@ -3,25 +3,33 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
-from evaluator.documents.reading import parse_yaml, read_yaml, refuse_repeats
-from evaluator.documents.settings import fold
-from procgen_kit.experiment.experiment import Outline
+from evaluator.documents.parser import parse_yaml, read_yaml, refuse_repeats
+from evaluator.documents.settings import fold_case
+from procgen_kit.experiment.experiment import TopLevelSettings
 from procgen_kit.experiment.legacy import is_from_2020
 
 _SHAPE = "`my-experiment:` and, indented beneath it, `run:`, `stop:` and `config:`"
 
 
-def read_experiment(path: Path, name: str | None = None) -> tuple[str, Document]:
-    """The experiment's name and its unchecked settings. `name` picks among several, or renames."""
+class ExperimentFile(NamedTuple):
+    path: Path
+    name: str
+    document: Document
+    """The experiment's settings, not yet checked."""
+
+
+def read_experiment(path: Path, name: str | None = None) -> ExperimentFile:
+    """`name` picks one of the file's experiments, or renames the only one."""
     file = read_yaml(path, allow_repeats=True)
     if not isinstance(file.data, dict) or not file.data:
         raise InputError(f"{path}:1: no experiment here. Write {_SHAPE}.")
     entries = {str(key): file.section(key) for key in file.data if not str(key).startswith(".")}
     for key, entry in entries.items():
-        if fold(key) in Outline.key_names():
+        if fold_case(key) in TopLevelSettings.key_names():
             raise InputError(f"{entry.origin}: {key!r} is under no name. Write {_SHAPE}.")
     # An entry with no `run` beside one that has it is there to hold anchors.
     entries = {key: entry for key, entry in entries.items() if entry.section("run").data} or entries
@@ -37,8 +45,9 @@ def read_experiment(path: Path, name: str | None = None) -> tuple[str, Document]
             f"{file.where(chosen)}: the experiment's name, {name!r}, is to be a folder's. "
             "Use up to 80 characters, with no slash and no dot at the start."
         )
-    return name, entries[chosen] if is_from_2020(entries[chosen]) else refuse_repeats(
-        entries[chosen]
+    document = entries[chosen]
+    return ExperimentFile(
+        path, name, document if is_from_2020(document) else refuse_repeats(document)
     )
 
 

@@ -4,10 +4,10 @@ from typing import Any, get_args
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError, suggestion
-from evaluator.documents.settings import fold
+from evaluator.documents.settings import fold_case
 from procgen_kit.experiment.settings import ModelConfig
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.tensorflow import use_tensorflow
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.libraries import use_tensorflow
 
 _SPELLINGS = {
     **dict.fromkeys(["torch", "pytorch"], "torch"),
@@ -15,26 +15,26 @@ _SPELLINGS = {
 }
 
 
-def framework_of(document: Document, catalogue: Catalogue) -> str:
+def framework_of(document: Document, registry: PluginRegistry) -> str:
     """As the experiment says, or else as its model's code shows. This imports nothing."""
     given = document.section("config", "framework")
     if given.data is None:
         model = document.section("config", "model").read_as(ModelConfig).custom_model
-        return "tf2" if catalogue.needs_tensorflow(model) else "torch"
-    if fold(given.data) not in _SPELLINGS:
+        return "tf2" if registry.needs_tensorflow(model) else "torch"
+    if fold_case(given.data) not in _SPELLINGS:
         choices = suggestion(given.data, ["torch", "tf2"])
         raise InputError(f"{given.origin}: no framework named {given.data!r}. {choices}")
-    return _SPELLINGS[fold(given.data)]
+    return _SPELLINGS[fold_case(given.data)]
 
 
-def with_framework(document: Document, catalogue: Catalogue) -> Document:
+def with_framework(document: Document, registry: PluginRegistry) -> Document:
     """`document` with its framework written out, and that framework ready."""
-    framework, keys = framework_of(document, catalogue), ("config", "model", "custom_model")
+    framework, keys = framework_of(document, registry), ("config", "model", "custom_model")
     model = document.section(*keys)
     if framework == "tf2":
-        use_tensorflow(catalogue.submission)
+        use_tensorflow(registry.submission)
         document = document.replacing(keys, model.data or "impala_cnn_tf")
-    elif model.data and catalogue.needs_tensorflow(str(model.data)):
+    elif model.data and registry.needs_tensorflow(str(model.data)):
         raise _mismatch(document, framework)
     return document.replacing(("config", "framework"), framework)
 

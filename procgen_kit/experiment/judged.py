@@ -11,7 +11,7 @@ from procgen_kit.experiment.experiment import Stop
 _PLACE = "the judge's rules"
 
 
-def overruled(document: Document, game: GameSettings) -> list[str]:
+def overruled_settings(document: Document, game: GameSettings) -> list[str]:
     """A line for each of the experiment's settings that works only outside the judge."""
     lines = []
     for key, value in game:
@@ -27,13 +27,13 @@ def overruled(document: Document, game: GameSettings) -> list[str]:
     return lines
 
 
-def as_judged(document: Document) -> tuple[Document, list[str]]:
+def apply_judge_rules(document: Document) -> tuple[Document, list[str]]:
     """`document` with the judge's terms in it, if there is a judge, and what they overruled."""
     if not under_judge():
         return document, []
     with closing(RemoteSource()) as source:
         terms = source.terms
-    notes = overruled(document, terms.game) if terms.phase == "train" else []
+    notes = overruled_settings(document, terms.game) if terms.phase == "train" else []
     changes: dict[Keys, object] = {
         ("config", "env_config", key): value for key, value in terms.game.model_dump().items()
     }

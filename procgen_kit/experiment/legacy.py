@@ -11,8 +11,8 @@ from typing import Any
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
-from evaluator.documents.settings import fold
-from evaluator.limits.gpu import cards
+from evaluator.documents.settings import fold_case
+from evaluator.limits.gpu import list_gpus
 
 _RENAMED = {
     "num_sgd_iter": "num_epochs",
@@ -104,7 +104,7 @@ class Translation:
 
     def translate_config(self, known: Collection[str], options: Collection[str] | None) -> None:
         """`known` is the algorithm's keys, and `options` the model's, if it declares them."""
-        self._known = set(map(fold, known))
+        self._known = set(map(fold_case, known))
         old = _keys(self.document, "config") - self._known
         for key in sorted(old & _FIXED.keys()):
             self._check_fixed(key)
@@ -118,7 +118,7 @@ class Translation:
             self._take("config", "prioritized_replay_alpha")
             self._set(("config", "prioritized_replay"), False)
             self._translated.append("prioritized_replay_alpha: 0 → a uniform replay")
-        run = fold(self._value("run"))
+        run = fold_case(self._value("run"))
         if old & set(_LAYOUT[:2]) or (self._old and run in _DEFAULTS):
             self._translate_layout(_DEFAULTS.get(run, {}))
         if isinstance(self._value("config", "optimizer"), dict):
@@ -176,8 +176,10 @@ class Translation:
     def _translate_exploration(self) -> None:
         keys = ("config", "exploration_config")
         kind = self._value(*keys, "type")
-        per_env = _EXPLORATION.get(fold(kind))
-        suits = fold(kind) in _EXPLORATION and (per_env is None) != ("final_epsilon" in self._known)
+        per_env = _EXPLORATION.get(fold_case(kind))
+        suits = fold_case(kind) in _EXPLORATION and (per_env is None) != (
+            "final_epsilon" in self._known
+        )
         if kind and not suits:
             raise InputError(
                 f"{self.document.where(*keys, 'type')}: this algorithm cannot explore by {kind}. "
@@ -235,7 +237,7 @@ class Translation:
             new["rollout_fragment_length"] *= rounds
         if replays:
             new["minibatch_size"] = wanted
-            if fold(self._value("run")) == "dqn":  # One update a round.
+            if fold_case(self._value("run")) == "dqn":  # One update a round.
                 new["training_intensity"] = wanted / (envs * fragment)
         elif "vtrace_clip_rho_threshold" in self._known:  # It gathered whole workers' fragments.
             new["minibatch_size"] = math.ceil(wanted / (each * fragment)) * each * fragment
@@ -260,7 +262,7 @@ class Translation:
                     f"shared evenly among {given} runners. Set num_envs_per_env_runner too."
                 )
             return given
-        if self._value("config", "num_gpus_per_worker") and cards():
+        if self._value("config", "num_gpus_per_worker") and list_gpus():
             return 0  # They acted on the GPU, and now only the learner does.
         most = min(workers, len(os.sched_getaffinity(0)) - 1)
         # One runner would only leave the learner waiting.
@@ -285,7 +287,9 @@ class Translation:
                 self._remarks.append("The memory is given the previous action, but no reward.")
         lacking = [(*rllibs, key) for key in _keys(self.document, *rllibs)]
         if self._old:
-            lacking += [(*own, k) for k in _keys(self.document, *own) - set(map(fold, options))]
+            lacking += [
+                (*own, k) for k in _keys(self.document, *own) - set(map(fold_case, options))
+            ]
         for keys in lacking:
             self._take(*keys)
         if lacking:
@@ -337,7 +341,7 @@ class Translation:
 
 def _keys(document: Document, *keys: str) -> set[str]:
     data = document.section(*keys).data
-    return set(map(fold, data)) if isinstance(data, dict) else set()
+    return set(map(fold_case, data)) if isinstance(data, dict) else set()
 
 
 def _meant(value: Any) -> Any:

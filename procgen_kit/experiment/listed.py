@@ -13,8 +13,8 @@ from pydantic import BeforeValidator, ConfigDict, PlainSerializer, PlainValidato
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from procgen_kit.experiment.options import Options
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import PluginKind
 
 GIVEN_BY_KIT = "env_config"
 """A wrapper's parameter of this name is no option: it gets what the env's creator got."""
@@ -44,33 +44,37 @@ def _as_list(given: Any) -> Any:
 _Entry = Annotated[
     Entry, PlainValidator(_entry), PlainSerializer(lambda entry: {entry.name: entry.options})
 ]
-Wrappers = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), Kind.WRAPPER]
-Augmentations = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), Kind.AUGMENTATION]
-RewardTransforms = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), Kind.REWARD_TRANSFORM]
+Wrappers = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.WRAPPER]
+Augmentations = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.AUGMENTATION]
+RewardTransforms = Annotated[
+    tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.REWARD_TRANSFORM
+]
 
 
-def checked(entries: Iterable[Entry], kind: Kind, place: Document, catalogue: Catalogue) -> Any:
+def check_listed(
+    entries: Iterable[Entry], kind: PluginKind, place: Document, registry: PluginRegistry
+) -> Any:
     """As plain data, with each name as its plugin spells it, and the defaults filled in."""
     data = []
     for i, (given, options) in enumerate(entries):
         own = place.section(str(i), given)
         try:
-            name = catalogue.resolve(kind, given)
+            name = registry.resolve(kind, given)
         except InputError as problem:
             raise InputError(f"{own.origin}: {problem}") from None
         found = Document(options, own.origin, own.places).read_as(
-            _options_of(catalogue.load(kind, name))
+            _options_of(registry.load(kind, name))
         )
         odd = {k for k, v in found if k not in found.model_fields_set and not _is_plain(v)}
         data.append({name: found.model_dump(mode="json", exclude=odd)})
     return data
 
 
-def loaded(
-    entries: Iterable[Entry], kind: Kind, catalogue: Catalogue
+def load_listed(
+    entries: Iterable[Entry], kind: PluginKind, registry: PluginRegistry
 ) -> list[functools.partial[Any]]:
     """Each plugin, with its options bound."""
-    plugins = [(catalogue.load(kind, name), options) for name, options in entries]
+    plugins = [(registry.load(kind, name), options) for name, options in entries]
     return [
         functools.partial(plugin, **dict(_options_of(plugin).model_validate(options)))
         for plugin, options in plugins

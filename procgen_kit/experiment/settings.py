@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from evaluator.documents.settings import Settings, fold
+from evaluator.documents.settings import Settings, fold_case
 from evaluator.games.settings import GameSettings
 from procgen_kit.experiment.listed import RewardTransforms, Wrappers
 
@@ -126,10 +126,10 @@ class AlgorithmSettings(Settings):
         """As in RLlib, `train_batch_size` sets the fragment's length if that is absent or auto."""
         if not isinstance(given, dict):
             return given
-        values = {fold(key): value for key, value in given.items()}
-        if fold(values.get("rollout_fragment_length", "auto")) != "auto":
+        values = {fold_case(key): value for key, value in given.items()}
+        if fold_case(values.get("rollout_fragment_length", "auto")) != "auto":
             return given
-        given = {key: given[key] for key in given if fold(key) != "rollout_fragment_length"}
+        given = {key: given[key] for key in given if fold_case(key) != "rollout_fragment_length"}
         default = cls.model_fields["num_envs_per_env_runner"].default
         each = values.get("num_envs_per_env_runner", default)
         match values.get("train_batch_size"), each, values.get("num_env_runners", 0):

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
-from evaluator.documents.settings import fold
+from evaluator.documents.settings import fold_case
 
 LISTS, RANGES = ("grid_search", "choice"), ("uniform", "loguniform", "randint")
 
 
-class Open(NamedTuple):
+class SearchSpace(NamedTuple):
     kind: str
     values: list[Any]
     """Those to choose among, or a range's two ends."""
@@ -21,13 +21,13 @@ def is_sweep(document: Document) -> bool:
     return document.section("sweep").data is not None or any(_found(document.data, ()))
 
 
-def open_values(document: Document) -> dict[str, Open]:
+def search_spaces(document: Document) -> dict[str, SearchSpace]:
     """By dotted key."""
     space = {}
     for keys, kind, values in _found(document.data, ()):
         if fix := _fault(kind, values):
             raise InputError(f"{document.where(*keys)}: {kind} takes {fix}, not {values!r:.60}.")
-        space[".".join(keys)] = Open(kind, values)
+        space[".".join(keys)] = SearchSpace(kind, values)
     return space
 
 
@@ -40,8 +40,8 @@ def _found(data: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
         else ()
     )
     for key, value in entries:
-        if keys and len(data) == 1 and fold(key) in LISTS + RANGES:
-            yield keys, fold(key), value
+        if keys and len(data) == 1 and fold_case(key) in LISTS + RANGES:
+            yield keys, fold_case(key), value
         else:
             yield from _found(value, (*keys, str(key)))
 

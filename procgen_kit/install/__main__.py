@@ -5,7 +5,9 @@ from pathlib import Path
 
 from evaluator.documents.errors import Failure
 from procgen_kit.install.environment import ensure
+from procgen_kit.streams import tolerate_closed_outputs
 
+tolerate_closed_outputs()
 try:
     ensure(Path(sys.argv[1]), Path(sys.argv[2]), set(sys.argv[3:]))
 except Failure as failure:

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import importlib
 import importlib.util
 import json
 import subprocess
@@ -11,7 +12,9 @@ import venv
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError, suggestion
+from evaluator.documents.storage import claim_folder
 from evaluator.games import library
+from evaluator.games.library import under_judge
 
 _STAMP = "procgen-kit.json"
 _LOCK = "procgen-kit.lock"
@@ -61,18 +64,10 @@ def _missing(folder: Path, needs: str, extras: set[str]) -> bool:
 
 def _claim(folder: Path) -> None:
     """Refuse, before any download, what would fail later or overwrite someone's files."""
-    fix = "Name another in PROCGEN_KIT_VENV."
     if not importlib.util.find_spec("ensurepip"):
         package = "python{}.{}-venv".format(*sys.version_info)
         raise Failure(f"This Python cannot make environments. Run: sudo apt-get install {package}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in folder.iterdir()}
-        if names and not names & {"pyvenv.cfg", _LOCK}:
-            raise InputError(f"{folder}: this folder holds other files. {fix}")
-        (folder / _LOCK).touch()
-    except OSError as error:
-        raise InputError(f"{folder}: {error.strerror}. {fix}") from None
+    claim_folder(folder, "Name another folder in PROCGEN_KIT_VENV.", _LOCK, "pyvenv.cfg")
 
 
 def _install(submission: Path, folder: Path, extras: set[str]) -> None:
@@ -99,3 +94,23 @@ def _install(submission: Path, folder: Path, extras: set[str]) -> None:
 
 def _say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+_MODULES = {
+    "tensorflow": ("tensorflow", "tf_keras"),
+    "aws": ("boto3",),
+    "bohb": ("hpbandster", "ConfigSpace"),
+    "wandb": ("wandb",),
+}
+
+
+def require_extra(name: str, submission: Path) -> None:
+    if all(map(importlib.util.find_spec, _MODULES[name])):
+        return
+    if under_judge() or not made_by_kit(Path(sys.prefix)):
+        raise Failure(
+            f"this needs the extra {name!r}, which is not installed. Run ./run.sh --setup {name}, "
+            f"or in an environment of your own, pip install '.[{name}]'."
+        )
+    ensure(submission, Path(sys.prefix), {name})
+    importlib.invalidate_caches()

@@ -1,5 +1,6 @@
 """Adam, with its epsilon where either framework has it."""
 
+import inspect
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -26,6 +27,7 @@ class Adam(torch.optim.Adam):
             done = max((int(state["step"]) for state in self.state.values()), default=0)
             group["eps"] = self._epsilon / math.sqrt(1 - group["betas"][1] ** (done + 1))
         try:
-            return super().step(closure)
+            with torch.no_grad():  # torch's own wrapper does this, and imports torch._dynamo.
+                return inspect.unwrap(torch.optim.Adam.step)(self, closure)
         finally:
             group["eps"] = self._epsilon

@@ -6,7 +6,7 @@ A policy says what its loss is; this piece says nothing of the maths, and change
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,12 +14,31 @@ import tree
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from procgen_kit.learning.checking import relative_error
-from procgen_kit.learning.gpu import Graph, LossScale, to_device
-from procgen_kit.learning.kernels.compiling import NoKernels, compiled
-from procgen_kit.learning.kernels.deferring import Deferring
-from procgen_kit.learning.memory import Memory
-from procgen_kit.learning.tuning import TYPES, Tuning
+from procgen_kit.learning.execution.config import TYPES, ExecutionConfig
+from procgen_kit.learning.execution.gpu import Graph, LossScale, to_device
+from procgen_kit.learning.execution.kernels.compiling import NoKernels, compiled
+from procgen_kit.learning.execution.kernels.deferring import Deferring
+from procgen_kit.learning.execution.self_check import relative_error
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    state_size: int
+    envs: int
+    longest_sequence: int
+
+    def sequence_length(self, steps: int) -> int:
+        """The longest that divides `steps`, so that no sequence needs padding."""
+        return max(n for n in range(1, min(steps, self.longest_sequence) + 1) if steps % n == 0)
+
+    def sequences(self, column: Tensor) -> Tensor:
+        """A batch's flat [T × N] column as [sequences, length].
+
+        A sequence is one env's steps, and runs on through episodes' ends: the model resets there.
+        """
+        by_env = column.reshape(-1, self.envs).T
+        return by_env.reshape(-1, self.sequence_length(by_env.shape[1]))
+
 
 Columns = dict[str, Any]
 """Tensors by name, all with one row a step. `Dict` observations are nested."""
@@ -31,7 +50,7 @@ Loss = Callable[[Columns], Mapping[str, Tensor]]
 _TOLERANCES, _FRAMES_CHECKED = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3}, 16
 
 
-def rows(columns: Any, index: Any) -> Any:
+def select_rows(columns: Any, index: Any) -> Any:
     """The same rows of every array in a nested structure. A plain number holds for all rows."""
     return tree.map_structure(lambda c: c if isinstance(c, int) else c[index], columns)
 
@@ -52,18 +71,23 @@ class Network:
         model: nn.Module,
         forward: Forward,
         device: torch.device,
-        tuning: Tuning,
-        memory: Memory | None = None,
+        execution: ExecutionConfig,
+        recurrence: Recurrence | None = None,
     ) -> None:
-        self.model, self.device, self.tuning, self.memory = model, device, tuning, memory
+        self.model, self.device, self.execution, self.recurrence = (
+            model,
+            device,
+            execution,
+            recurrence,
+        )
         self.on_progress: Callable[[float], None] = lambda fraction: None
         """Told, after each micro-batch, how much of the update is done. It may raise to stop it."""
         self._forward = forward
         self._rows_done, self._rows_due, self._expecting = 0.0, 1.0, False
         self._checked: set[tuple[bool, bool]] = set()
-        self._scale = LossScale(model, device, enabled=tuning.precision == "fp16")
+        self._scale = LossScale(model, device, enabled=execution.precision == "fp16")
         self._graph: Graph | None = None
-        if tuning.channels_last:
+        if execution.channels_last:
             for weight in model.parameters():
                 if weight.dim() == 4:
                     weight.data = weight.data.contiguous(memory_format=torch.channels_last)
@@ -82,10 +106,13 @@ class Network:
         """Logits, values and any next state, on the CPU, with the model in evaluation mode."""
         if self.model.training:
             self.model.eval()
-        columns, state_size = self.load(arrays), self.memory.state_size if self.memory else 0
+        columns, state_size = (
+            self.load(arrays),
+            self.recurrence.state_size if self.recurrence else 0,
+        )
         if state_size and "state" not in columns:
             columns["state"] = torch.zeros(count_rows(columns), state_size, device=self.device)
-        if self.tuning.cuda_graphs and not self._graph and not is_in_torch_dispatch_mode():
+        if self.execution.cuda_graphs and not self._graph and not is_in_torch_dispatch_mode():
             self._record_graph(columns)
         graph = self._graph
         fetched = graph.replay(columns) if graph and graph.fits(columns) else self._joined(columns)
@@ -115,15 +142,15 @@ class Network:
         if not self._expecting:
             self._rows_done, self._rows_due = 0, count * epochs
         units = torch.arange(count, device=self.device)[:, None]
-        if self.memory:
-            units = self.memory.sequences(units)
+        if self.recurrence:
+            units = self.recurrence.sequences(units)
             batch = batch | {"sequence_length": units.shape[1]}
         pieces = -(-count // _whole_sequences(size, batch))
         for epoch in range(epochs):
             if shuffle or epoch == 0:
                 order = torch.randperm(len(units), device=self.device)
             for index in order.tensor_split(pieces):
-                yield rows(batch, units[index].flatten())
+                yield select_rows(batch, units[index].flatten())
 
     @contextmanager
     def expecting(self, count: float) -> Iterator[None]:
@@ -167,19 +194,21 @@ class Network:
 
     def _outputs(self, columns: Columns) -> tuple[Tensor, ...]:
         if is_in_torch_dispatch_mode():  # As when FLOPs are counted. It would miss the kernels'.
-            return self._run(columns, replace(self.tuning, cpu_kernels=False))
+            return self._run(columns, replace(self.execution, cpu_kernels=False))
         use = self.model.training, torch.is_grad_enabled()
-        if self.tuning.fallback and use not in self._checked:
+        if self.execution.fallback and use not in self._checked:
             self._checked.add(use)
-            self._check(rows(columns, slice(_whole_sequences(_FRAMES_CHECKED, columns))))
-        return self._run(columns, self.tuning)
+            self._check(select_rows(columns, slice(_whole_sequences(_FRAMES_CHECKED, columns))))
+        return self._run(columns, self.execution)
 
-    def _run(self, columns: Columns, tuning: Tuning, poison: bool = False) -> tuple[Tensor, ...]:
+    def _run(
+        self, columns: Columns, execution: ExecutionConfig, poison: bool = False
+    ) -> tuple[Tensor, ...]:
         with ExitStack() as stack:
-            if tuning.cpu_kernels:
+            if execution.cpu_kernels:
                 stack.enter_context(Deferring(compiled(), poison))
-            elif tuning.precision != "fp32":
-                kind = TYPES[tuning.precision]  # A graph must not keep a cast of old weights.
+            elif execution.precision != "fp32":
+                kind = TYPES[execution.precision]  # A graph must not keep a cast of old weights.
                 stack.enter_context(torch.autocast(self.device.type, kind, cache_enabled=False))
             outputs = self._forward(columns)
         return tuple(each.float() for each in outputs)
@@ -193,13 +222,13 @@ class Network:
         try:
             error = relative_error(
                 self.model,
-                lambda: self._run(columns, self.tuning, poison=True),
-                lambda: self._run(columns, Tuning()),
+                lambda: self._run(columns, self.execution, poison=True),
+                lambda: self._run(columns, ExecutionConfig()),
             )
         except Exception as failure:  # If it is the model's own, the next pass raises it again.
             self._fall_back(f"that way fails: {_first_line(failure)}")
         else:
-            if error > _TOLERANCES[self.tuning.precision]:
+            if error > _TOLERANCES[self.execution.precision]:
                 self._fall_back(f"the model's results differ from plain fp32's by {error:.0%}")
 
     def _record_graph(self, columns: Columns) -> None:
@@ -207,19 +236,19 @@ class Network:
         try:
             self._graph = Graph(self._joined, columns)
         except RuntimeError as error:
-            self.tuning = replace(self.tuning, cuda_graphs=False)
+            self.execution = replace(self.execution, cuda_graphs=False)
             print(f"Note: acting without a CUDA graph: {_first_line(error)}")
 
     def _fall_back(self, why: str) -> None:
-        assert self.tuning.fallback
-        print(f"Note: changing from {self.tuning} to {self.tuning.fallback}, since {why}.")
-        self.tuning, self._graph = self.tuning.fallback, None
+        assert self.execution.fallback
+        print(f"Note: changing from {self.execution} to {self.execution.fallback}, since {why}.")
+        self.execution, self._graph = self.execution.fallback, None
 
     def _micro_batches(self, columns: Columns) -> Iterator[Columns]:
         count = count_rows(columns)
-        size = _whole_sequences(self.tuning.micro_batch_size or count, columns)
+        size = _whole_sequences(self.execution.micro_batch_size or count, columns)
         for start in range(0, count, size):
-            yield rows(columns, slice(start, start + size))
+            yield select_rows(columns, slice(start, start + size))
 
 
 def _first_line(error: Exception) -> str:

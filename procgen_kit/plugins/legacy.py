@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.games.library import import_quietly
-from procgen_kit.plugins.scan import imported_names, nodes
+from procgen_kit.plugins.scan import imported_names, syntax_nodes
 
 _OWN_POLICY = "Subclass BatchedAlgorithm, as algorithms/batched_ppo.py does (docs/from-2020.md)."
 _REPLACEMENTS = {
@@ -21,7 +21,7 @@ _REPLACEMENTS = {
 
 def gone_imports(path: Path) -> Iterator[tuple[int, str]]:
     """The line of each import of something that RLlib no longer has, and what to do."""
-    for node in nodes(path):
+    for node in syntax_nodes(path):
         names = [f".{name}." for name in imported_names(node)]
         for gone, advice in _REPLACEMENTS.items():
             if any(f".{gone}." in name for name in names):
@@ -31,7 +31,7 @@ def gone_imports(path: Path) -> Iterator[tuple[int, str]]:
 
 def old_try_import_tf(path: Path) -> Iterator[tuple[int, str]]:
     """It still imports, and fails only when a network is built. So it is looked for beforehand."""
-    found = nodes(path)
+    found = syntax_nodes(path)
     used = {getattr(node.value, "id", "") for node in found if isinstance(node, ast.Attribute)}
     for node in found:
         match node:

@@ -4,26 +4,26 @@ from collections.abc import Iterator
 
 from rich.table import Table
 
-from evaluator.judging.folder import EvaluationFolder, Plan
+from evaluator.judging.folder import EvaluationFolder, EvaluationPlan
 from evaluator.judging.results import GameResult, Verdict
-from evaluator.judging.summary import Comparison, Summary
+from evaluator.judging.summary import EvaluationComparison, EvaluationSummary
 from evaluator.rules.rules import Rules
 from evaluator.scoring.estimates import Estimate
-from procgen_kit.reports.tables import duration, games_table
+from procgen_kit.reports.tables import format_duration, games_table
 
 
 def describe_rules(rules: Rules) -> str:
     return (
         f"{rules.track} track, on a {rules.instance.name}: {rules.steps:,} steps or "
-        f"{duration(rules.train_time)} of training, then {rules.episodes:,} episodes in "
-        f"{duration(rules.rollout_time)}"
+        f"{format_duration(rules.train_time)} of training, then {rules.episodes:,} episodes in "
+        f"{format_duration(rules.rollout_time)}"
     )
 
 
 class LiveTable:
     """Each game's phase and progress, read from the evaluation's folder."""
 
-    def __init__(self, folder: EvaluationFolder, plan: Plan) -> None:
+    def __init__(self, folder: EvaluationFolder, plan: EvaluationPlan) -> None:
         self._folder, self._plan = folder, plan
         self._results: dict[tuple[str, int], GameResult] = {}
 
@@ -49,14 +49,14 @@ class LiveTable:
                 if now["phase"] == "rollout":
                     done = f"{now['episodes']:,}/{rules.episodes:,} episodes"
                 memory = f"{now['memory_gib']:.1f} GiB"
-                table.add_row(label, now["phase"], done, duration(now["seconds"]), memory)
+                table.add_row(label, now["phase"], done, format_duration(now["seconds"]), memory)
                 running.append(f"{label}: {now['phase']}, {done}")
             else:
                 table.add_row(label, "waiting")
         return table, " | ".join([f"{len(self._results)}/{len(self._plan.pairs)} judged", *running])
 
 
-def evaluation_report(summary: Summary) -> Iterator[Table | str]:
+def evaluation_report(summary: EvaluationSummary) -> Iterator[Table | str]:
     rules = summary.rules
     table = games_table(
         *("return", "score", "PPO", "steps", "training", "stopped by", "rollout", "GiB", "verdict")
@@ -68,9 +68,9 @@ def evaluation_report(summary: Summary) -> Iterator[Table | str]:
             *_estimates(result),
             "-" if published is None else f"{published:.3f}",
             f"{training.steps:,}",
-            duration(training.seconds),
+            format_duration(training.seconds),
             result.stopped_by or "-",
-            duration(result.rollout.seconds),
+            format_duration(result.rollout.seconds),
             f"{max(training.peak_memory_gib, result.rollout.peak_memory_gib):.1f}",
             result.verdict,
         )
@@ -84,7 +84,7 @@ def evaluation_report(summary: Summary) -> Iterator[Table | str]:
     yield from _overall(summary)
 
 
-def _overall(summary: Summary) -> Iterator[str]:
+def _overall(summary: EvaluationSummary) -> Iterator[str]:
     if not (overall := summary.overall()):
         games = ", ".join(_label(*pair, summary.rules) for pair in summary.missing)
         yield f"\nNo overall score: run the same command again, to judge {games}."
@@ -98,7 +98,7 @@ def _overall(summary: Summary) -> Iterator[str]:
         yield f"Not the competition's rules: {'; '.join(departures)}."
 
 
-def comparison_report(comparison: Comparison) -> Iterator[Table | str]:
+def comparison_report(comparison: EvaluationComparison) -> Iterator[Table | str]:
     table = games_table("A", "B", "B - A")
     for game, (a, b) in comparison.games.items():
         table.add_row(game, f"{a:.3f}", f"{b:.3f}", f"{b.less(a):.3f}")

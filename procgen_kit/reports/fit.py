@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from evaluator.limits.memory import GIB
 from evaluator.rules.ranges import longest_episode
 from evaluator.rules.rules import Gpu, Rules
-from procgen_kit.reports.tables import duration
-from procgen_kit.runs.costs import Counted, Trial
-from procgen_kit.sampling.episodes import MOST_ENVS
+from procgen_kit.reports.tables import format_duration
+from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS
+from procgen_kit.training.profile import MeasuredTraining, StepCosts
 
 # The share of a GPU's fp32 peak that small convolutions reach, and the wait for one acting pass.
 # For scale: the 2020 kit's 2,000 steps/s on a T4 was 15% of its peak, with all overheads.
@@ -25,7 +25,7 @@ class Speeds:
     rollout: float
 
 
-def projected(counted: Counted, envs: int, gpu: Gpu) -> list[Speeds]:
+def projected(counted: StepCosts, envs: int, gpu: Gpu) -> list[Speeds]:
     """The slow end of the range, and the fast."""
 
     def speed(flops: float, envs: int, share: float, turn: float) -> float:
@@ -34,13 +34,16 @@ def projected(counted: Counted, envs: int, gpu: Gpu) -> list[Speeds]:
 
     return [
         Speeds(
-            speed(counted.training_flops, envs, *end), speed(counted.acting_flops, MOST_ENVS, *end)
+            speed(counted.training_flops, envs, *end),
+            speed(counted.acting_flops, MAX_ROLLOUT_ENVS, *end),
         )
         for end in zip(_SHARE_OF_PEAK, _TURN_SECONDS, strict=True)
     ]
 
 
-def fit_report(rules: Rules, trial: Trial, counted: Counted, envs: int, host: str) -> Iterator[str]:
+def fit_report(
+    rules: Rules, trial: MeasuredTraining, counted: StepCosts, envs: int, host: str
+) -> Iterator[str]:
     instance = rules.instance
     rollout = 1 / (counted.acting_seconds + counted.env_seconds)
     yield f"Measured on this host ({host}), playing bossfight, the slowest game to draw:"
@@ -64,28 +67,28 @@ def fit_report(rules: Rules, trial: Trial, counted: Counted, envs: int, host: st
     yield "\nMemory that grows later, such as a replay's, is not seen in so short a run."
 
 
-def _answers(rules: Rules, trial: Trial, ends: list[Speeds]) -> Iterator[str]:
+def _answers(rules: Rules, trial: MeasuredTraining, ends: list[Speeds]) -> Iterator[str]:
     """`ends` is one measurement, or a range from slow to fast."""
     allowed = max(0, rules.train_time - trial.start_up_seconds)
     reached = [min(rules.steps, end.training * allowed) for end in ends]
     yield (
         f"  training: {_range([f'{end.training:,.0f}' for end in ends])} steps/s, so "
         f"{_range([f'{steps:,.0f}' for steps in reached])} of {rules.steps:,} steps in "
-        f"{duration(rules.train_time)}: {_fits([steps == rules.steps for steps in reached])}"
+        f"{format_duration(rules.train_time)}: {_fits([steps == rules.steps for steps in reached])}"
     )
     allowed = max(0, rules.rollout_time - trial.start_up_seconds)
     lengths = [f"{end.rollout * allowed / rules.episodes:,.0f}" for end in ends]
     yield (
         f"  rollout: {_range([f'{end.rollout:,.0f}' for end in ends])} steps/s, so "
-        f"{rules.episodes:,} episodes fit in {duration(rules.rollout_time)} if they average under "
-        f"{_range(lengths)} steps"
+        f"{rules.episodes:,} episodes fit in {format_duration(rules.rollout_time)} "
+        f"if they average under {_range(lengths)} steps"
     )
     for game in _LONG_GAMES:
         seconds = [rules.episodes * longest_episode(game) / end.rollout for end in reversed(ends)]
         verdict = _fits([each <= allowed for each in seconds])
         yield (
             f"    {game}, if every episode lasts its full {longest_episode(game):,} steps: "
-            f"{_range(list(map(duration, seconds)))}: {verdict}"
+            f"{_range(list(map(format_duration, seconds)))}: {verdict}"
         )
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Submission, Team, failed_games
-from evaluator.grader.quota import Quota, clock
+from evaluator.grader.quota import Quota, format_time
 from evaluator.grader.status import shown
 from evaluator.scoring.aggregates import Interval
 from procgen_kit.reports.tables import games_table, words_table
@@ -20,7 +20,7 @@ def status_report(status: dict[str, Any], tag: str | None) -> Iterator[Table | s
     """All the submissions, and `tag` or the latest in full."""
     submissions = status["submissions"]
     where = f"{status['title']}, round {status['round']}"
-    yield f"{status['team']}, in {where}. Last changed {clock(status['updated'])}."
+    yield f"{status['team']}, in {where}. Last changed {format_time(status['updated'])}."
     yield Quota(**status["quota"]).describe(time.time()) + "\n"
     if not submissions:
         yield "Nothing has been submitted yet."
@@ -49,7 +49,7 @@ def _overview(submissions: list[dict[str, Any]], *first: str) -> Table:
         state = each["state"] + f", {failed} failed" * bool(failed) + ", debug" * each["debug"]
         table.add_row(
             *(str(each[key]) for key in first),
-            *(each["tag"], each["commit"][:10], clock(each["pushed"]), state),
+            *(each["tag"], each["commit"][:10], format_time(each["pushed"]), state),
             *(f"{_interval(results[t]):.3f}" if t in results else "-" for t in tracks),
         )
     return table

@@ -5,21 +5,21 @@ from pathlib import Path
 
 from rich.table import Table
 
-from procgen_kit.reports.tables import counted, words_table
-from procgen_kit.sweeps.plan import Plan
-from procgen_kit.sweeps.record import Sweep, Trial, trial_name
+from procgen_kit.reports.tables import pluralise, words_table
+from procgen_kit.sweeps.plan import SweepPlan
+from procgen_kit.sweeps.record import Sweep, TrialRecord, trial_name
 
 
-def describe_plan(plan: Plan) -> str:
+def describe_plan(plan: SweepPlan) -> str:
     s, stages = plan.sweep, f", by {plan.sweep.method} in {plan.stages} stages" * plan.is_adaptive
     sizes = {"setting": plan.count, "game": len(s.games), "seed": len(s.seeds)}
-    product = " × ".join(counted(size, noun) for noun, size in sizes.items())
-    return f"{plan.name}: {product} = {counted(plan.count * len(plan.pairs), 'run')}{stages}"
+    product = " × ".join(pluralise(size, noun) for noun, size in sizes.items())
+    return f"{plan.name}: {product} = {pluralise(plan.count * len(plan.pairs), 'run')}{stages}"
 
 
-def runs_table(plan: Plan, hours: list[float]) -> Table:
+def runs_table(plan: SweepPlan, hours: list[float]) -> Table:
     """`hours` is for one run of each trial."""
-    trials = {trial_name(i): Trial(point=point) for i, point in enumerate(plan.points())}
+    trials = {trial_name(i): TrialRecord(point=point) for i, point in enumerate(plan.points())}
     table, sweep = (
         words_table("trial", "game", "seed", "hours", "setting"),
         Sweep(Path(), plan, trials),

@@ -1,1 +1,1 @@
-"""All that touches RLlib and Tune."""
+"""The code that depends on RLlib's old API stack (`Algorithm`, `Policy` and `ModelV2`)."""

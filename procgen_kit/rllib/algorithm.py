@@ -1,144 +1,171 @@
-"""The mixin on every algorithm: it holds the games, the budget, the stop signal and checkpoints.
+"""The base of every algorithm: it owns the envs, the limits, the metrics and the checkpoints.
 
-Tune tests its limits only between iterations, leaves start-up out of its clock, saves nothing on
-Ctrl-C, and pickles. So all of that is done here, and Tune's own state is disposable.
+Steps come from the kit's sampler. RLlib's own sampler loops over envs in Python, and steps ahead
+of the batches that it returns, so it cannot keep to an exact step limit.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
+from unittest import mock
 
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.tune import PlacementGroupFactory
+from ray.rllib.env import env_runner_group
 
 from evaluator.documents.errors import Failure
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.experiment.listed import load_listed
 from procgen_kit.experiment.settings import AlgorithmSettings
-from procgen_kit.learning.hardware import prepare_process
-from procgen_kit.learning.randomness import (
+from procgen_kit.learning.execution.hardware import (
+    choose_resources,
+    local_hardware,
+    prepare_process,
+)
+from procgen_kit.learning.network import Columns
+from procgen_kit.learning.seeds import (
     Stream,
     generator_states,
     load_generator_states,
     seed_all,
-    seeds,
+    seed_sequence,
 )
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import PluginKind
 from procgen_kit.rllib.config import rllib_config
-from procgen_kit.rllib.job import Job
+from procgen_kit.rllib.env_runners import EnvRunnerGroup
 from procgen_kit.runs.callbacks import Callbacks
-from procgen_kit.runs.checkpoints import Checkpoint
-from procgen_kit.runs.logs import redirect
-from procgen_kit.runs.progress import reporting_failure
-from procgen_kit.runs.pulse import Pulse, Stopped
+from procgen_kit.runs.monitor import (
+    Counters,
+    Progress,
+    StopMonitor,
+    Stopped,
+    summarise_episodes,
+)
 from procgen_kit.runs.recorder import Recorder
-from procgen_kit.runs.tally import Tally, summarise
-from procgen_kit.runs.tracking import Tracker
-from procgen_kit.sampling.building import (
-    EnvPlan,
+from procgen_kit.runs.spec import RunSpec
+from procgen_kit.runs.wandb_logger import WandbLogger
+from procgen_kit.sampling.episodes import play_unseen_levels
+from procgen_kit.sampling.games import game_source
+from procgen_kit.sampling.make_env import (
+    EnvFactory,
     WrapperStates,
     describe_path,
     load_wrapper_states,
-    training_env,
+    make_training_env,
     wrapper_states,
 )
-from procgen_kit.sampling.sources import game_source
-from procgen_kit.sampling.unseen import play_unseen_levels
+from procgen_kit.sampling.sampler import Sampler
+from procgen_kit.sampling.trajectories import transformed_rewards
 
 
 class KitAlgorithm(Algorithm):
-    """Put it first among a class's bases, before one of RLlib's own algorithms."""
+    """To combine it with one of RLlib's own algorithms, list it first among the bases."""
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
     """The keys that the experiment's `config` may have."""
 
-    def __init__(self, config: dict[str, Any], **tune_arguments: Any) -> None:
-        self.job: Job = config["job"]
-        self.settings: Any = self.job.experiment.config
-        if self.job.own_process:
-            redirect(self.job.run.output_log, self.job.run.errors_log)
-        with reporting_failure(self.job.run, self.job.submission):
-            prepare_process(self.job.cpus)
-            seed_all(seeds(self.job.seed, Stream.LEARNING))
-            self._catalogue = Catalogue(self.job.submission)
-            saved = Checkpoint.open(self.job.checkpoint).state() if self.job.checkpoint else None
-            self._open_games(saved["tally"] if saved else {})
-            sized = self.settings.model_copy(
-                update={"rollout_fragment_length": self.fragment_length}
-            )
-            experiment = dataclasses.replace(self.job.experiment, config=sized)
-            config = rllib_config(type(self), experiment, self._catalogue, self.env, self.job.gpus)
-            super().__init__(config, **tune_arguments)
-            name = self.settings.callbacks
-            self.hooks = (self._catalogue.load(Kind.CALLBACKS, name) if name else Callbacks)(self)
-            if saved:
-                self.load_state_dict(saved)
-            self._recorder = Recorder(self.job.run, self.job.experiment, self.tally, self.hooks)
-            run, tracking = self.job.run, self.job.experiment.wandb
-            self._tracker = tracking and Tracker(run, self.job.experiment, tracking, self._source)
-            self._pulse = Pulse(self.job.run, self.job.experiment.stop, self.tally, self._source)
-            print(f"Sampling: {describe_path(self.env, self.settings)}")
-            print(f"Network: {self.get_policy().describe()}")
+    def __init__(self, spec: RunSpec) -> None:
+        self.spec = spec
+        self.settings: Any = spec.experiment.config
+        threads, self._gpus = choose_resources(self.settings, *local_hardware())
+        self._threads = spec.threads or threads
+        prepare_process(self._threads)
+        seed_all(seed_sequence(spec.seed, Stream.LEARNING))
+        saved = spec.checkpoint.state() if spec.checkpoint else {}
+        self._make_envs(saved.get("tally", {}))
+        sized = self.settings.model_copy(update={"rollout_fragment_length": self.fragment_length})
+        experiment = dataclasses.replace(spec.experiment, config=sized)
+        config = rllib_config(type(self), experiment, spec.registry, self.env, self._gpus)
+        # RLlib puts its config in Ray's object store even with no workers, which would start Ray.
+        with mock.patch.object(env_runner_group, "ray"):
+            super().__init__(config)
+        name = self.settings.callbacks
+        self.hooks = (spec.registry.load(PluginKind.CALLBACKS, name) if name else Callbacks)(self)
+        if saved:
+            self.load_state_dict(saved)
+        self._recorder = Recorder(spec.run, spec.experiment, self.counters, self.hooks)
+        wandb = spec.experiment.wandb
+        self._wandb = wandb and WandbLogger(spec.run, spec.experiment, wandb, self._source)
+        self._stop_monitor = StopMonitor(
+            spec.run, spec.experiment.stop, self.counters, self._source
+        )
+        print(f"Sampling: {describe_path(self.env, self.settings)}")
+        print(f"Network: {self.get_policy().describe()}")
 
     @classmethod
     def configure(cls, config: Any) -> Any:
-        """Finish RLlib's `AlgorithmConfig`, which holds the spaces, the model and `settings`."""
+        """Complete RLlib's `AlgorithmConfig`, which has the spaces, the model and `settings`."""
         return config
 
     @classmethod
-    def notes(cls, experiment: Experiment, catalogue: Catalogue) -> list[str]:
-        """What to tell the user before training."""
+    def notes(cls, experiment: Experiment, registry: PluginRegistry) -> list[str]:
+        """Warnings to print before training."""
         return []
 
-    @classmethod
-    def default_resource_request(cls, config: dict[str, Any]) -> PlacementGroupFactory:
-        job = config["job"]
-        runners = [{"CPU": 1}] * job.spare_cpus
-        return PlacementGroupFactory([{"CPU": job.cpus, "GPU": job.gpus}, *runners])
+    def setup(self, config: Any) -> None:
+        super().setup(config)
+        listed = self.settings.reward_transforms
+        self._transforms = load_listed(listed, PluginKind.REWARD_TRANSFORM, self.spec.registry)
+        self._runners = None
+        if self.settings.num_env_runners:
+            spec = dataclasses.replace(self.spec, threads=self._threads)
+            self._runners = EnvRunnerGroup(
+                spec, self.get_policy(), self._source, self.counters.steps, self.heartbeat
+            )
 
     def step(self) -> dict[str, Any]:
-        """One batch, its row of metrics, and a checkpoint if one is due."""
-        with reporting_failure(self.job.run, self.job.submission):
-            steps_before, seconds_before = self.tally.steps, self.tally.seconds
-            reason, sections = self._train_one_batch()
-            row: dict[str, Any] = {}
-            if self.tally.steps > steps_before:
-                self._batch_steps = self.tally.steps - steps_before
-                seconds = self.tally.seconds - seconds_before
-                row = self._recorder.write_row(self._batch_steps, seconds, sections)
-                if self._tracker:
-                    self._tracker.log(row)
-            reason = reason or self._pulse.reason_to_stop(self._batch_steps)
-            if reason or self._recorder.checkpoint_due:
-                self._pulse.allow_for_saving(self._recorder.write_checkpoint(self.state_dict))
-            if reason:
-                self._close_logs()
-                self._pulse.report("stopped", reason=reason)
-            return row | {"done": reason is not None}
+        """Train on one batch, log its metrics, and save a checkpoint if one is due."""
+        steps_before = self.counters.steps
+        seconds_before = self.counters.seconds
+        reason, sections = self._train_one_batch()
+        row: dict[str, Any] = {}
+        if self.counters.steps > steps_before:
+            self._batch_steps = self.counters.steps - steps_before
+            seconds = self.counters.seconds - seconds_before
+            row = self._recorder.write_row(self._batch_steps, seconds, sections)
+            if self._wandb:
+                self._wandb.log(row)
+        reason = reason or self._stop_monitor.reason_to_stop(self._batch_steps)
+        if reason or self._recorder.checkpoint_due:
+            self._stop_monitor.note_save_time(self._recorder.write_checkpoint(self.state_dict))
+        if reason:
+            self._stop_monitor.report("stopped", reason=reason)
+            self._close_logs()
+        return row | {"done": reason is not None}
 
     def cleanup(self) -> None:
+        if self._runners:
+            self._runners.close()
         super().cleanup()
         self._close_logs()
         self._source.close()
 
-    def beat(self, phase: str, done: float) -> None:
-        """Call often from long work: it moves the progress bar, and is where training can stop."""
-        self._recorder.episodes_ended(self._source.take_episodes())
-        self._pulse.beat(phase, done)
+    def sample_fragment(self) -> Columns:
+        """Arrays of [T, N, ...], which the next call overwrites."""
+        columns = (self._runners or self._sampler).sample(self.fragment_length)
+        for transform in self._transforms:
+            columns["rewards"] = transformed_rewards(columns, transform)
+        return columns
+
+    def heartbeat(self, phase: str, done: float) -> None:
+        """Call often during long work. Reports progress, and raises `Stopped` at a limit."""
+        self._recorder.add_episodes(self._source.take_episodes())
+        self._stop_monitor.heartbeat(phase, done)
 
     def before_learning(self, batch: Mapping[str, Any]) -> None:
-        """Show `batch` to the callbacks."""
-        self._recorder.batch_sampled(batch)
+        """Pass `batch` to the callbacks' `on_batch`."""
+        self._recorder.add_batch(batch)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a checkpoint holds. Extend it, and `load_state_dict`, to save more."""
+        """The contents of a checkpoint. To save more, extend this and `load_state_dict`."""
         return {
             "policy": self.get_policy().state_dict(),
             "wrappers": self._wrapper_states(),
             "callbacks": {self.settings.callbacks: self.hooks.state_dict()},
-            "tally": self.tally.state_dict(),
+            "tally": self.counters.state_dict(),  # The key is part of the checkpoint format.
             "generators": generator_states(),
         }
 
@@ -146,56 +173,65 @@ class KitAlgorithm(Algorithm):
         self.get_policy().load_state_dict(state["policy"])
         if self.settings.callbacks in state["callbacks"]:
             self.hooks.load_state_dict(state["callbacks"][self.settings.callbacks])
-        self._load_wrapper_states(state["wrappers"])
-        if self.job.same_run:  # A new run keeps its own seed.
+        if self._runners:
+            self._runners.wrapper_states = state["wrappers"]
+        else:
+            load_wrapper_states(self.env, state["wrappers"])
+        if self.spec.same_run:  # A restored run is a new run, and keeps its own seed.
             load_generator_states(state["generators"])
+
+    @functools.cached_property
+    def _sampler(self) -> Sampler:
+        """Created on first use, so that wrappers load their saved state before they are reset."""
+        on_progress = functools.partial(self.heartbeat, "sampling")
+        return Sampler(self.env, self.get_policy().act, on_progress)
 
     def _close_logs(self) -> None:
         self._recorder.close()
-        if self._tracker:
-            self._tracker.close()
-            self._tracker = None
+        if self._wandb:
+            self._wandb.close()
+            self._wandb = None
 
     def _wrapper_states(self) -> WrapperStates:
-        return wrapper_states(self.env)
+        return self._runners.wrapper_states if self._runners else wrapper_states(self.env)
 
-    def _load_wrapper_states(self, states: WrapperStates) -> None:
-        load_wrapper_states(self.env, states)
-
-    def _open_games(self, counters: dict[str, Any]) -> None:
-        settings, job = self.settings, self.job
-        if not job.same_run:  # It may be on another game.
-            counters = counters | {"recent": ()}
-        steps, envs = counters.get("steps", 0), settings.num_envs
-        left = (job.experiment.stop.timesteps_total or math.inf) - steps
-        # Seeded by the step too, or each resume would replay the run's first levels.
-        self._source = game_source(seeds(job.seed, Stream.LEVELS, steps), left, envs, job.cpus)
-        self.tally = Tally(
-            self._source, job.started, settings.metrics_num_episodes_for_smoothing, counters
-        )
-        self._plan = EnvPlan.of(job.experiment, self._catalogue)
-        here = 1 if settings.num_env_runners else envs  # With runners, only for its spaces.
-        self.env = training_env(self._plan, settings, self._source, here)
+    def _make_envs(self, saved_counters: dict[str, Any]) -> None:
+        settings, spec = self.settings, self.spec
+        if not spec.same_run:  # A restored run may be on another game.
+            saved_counters = saved_counters | {"recent": ()}
+        steps = saved_counters.get("steps", 0)
+        left = (spec.experiment.stop.timesteps_total or math.inf) - steps
+        # The seed depends on the step, or each resume would replay the run's first levels.
+        levels = seed_sequence(spec.seed, Stream.LEVELS, steps)
+        self._source = game_source(levels, left, settings.num_envs, self._threads)
+        window = settings.metrics_num_episodes_for_smoothing
+        self.counters = Counters(self._source, spec.started, window, saved_counters)
+        Progress(steps=steps, seconds=self.counters.seconds).write(spec.run)  # For the watchdog.
+        self._env_factory = EnvFactory.of(spec.experiment, spec.registry)
+        # With env runners, this process needs just one env, to read the spaces from.
+        local_envs = 1 if settings.num_env_runners else settings.num_envs
+        self.env = make_training_env(self._env_factory, settings, self._source, local_envs)
+        fragments = settings.num_envs * settings.fragments
         self.fragment_length = settings.rollout_fragment_length
-        if steps + left < settings.batch_size:  # Batches are whole, if the limit has room for one.
-            self.fragment_length = max(1, int(left // (envs * settings.fragments)))
-        self._batch_steps = self.fragment_length * envs * settings.fragments
+        if steps + left < settings.batch_size:  # A limit below one batch gets one short batch.
+            self.fragment_length = max(1, int(left // fragments))
+        self._batch_steps = self.fragment_length * fragments
 
     def _train_one_batch(self) -> tuple[str | None, dict[str, Any]]:
-        """Why it was cut short, if it was, and its sections of the row."""
-        if reason := self._pulse.reason_to_stop(self._batch_steps):
+        """Returns the reason if training stopped early, and the batch's sections of the metrics."""
+        if reason := self._stop_monitor.reason_to_stop(self._batch_steps):
             return reason, {}
-        self._pulse.begin_batch()
+        self._stop_monitor.begin_batch()
         by_steps = self.settings.schedule_by == "steps"
-        self.get_policy().now = self.tally.steps if by_steps else self.tally.seconds
+        self.get_policy().now = self.counters.steps if by_steps else self.counters.seconds
         sections: dict[str, Any] = {}
         try:
-            learnt = super().step()["info"]["learner"]["default_policy"]["learner_stats"]
-            sections["learner"] = {name: float(value) for name, value in learnt.items()}
+            stats = super().step()["info"]["learner"]["default_policy"]["learner_stats"]
+            sections["learner"] = {name: float(value) for name, value in stats.items()}
             self._check_finite(sections["learner"])
             every = self.settings.evaluation_interval
-            if every and (self.tally.iteration + 1) % every == 0:
-                sections["evaluation"] = self._test()
+            if every and (self.counters.iteration + 1) % every == 0:
+                sections["evaluation"] = self._test_on_unseen_levels()
         except Stopped as stopped:
             self._check_finite({})
             return stopped.reason, sections
@@ -203,30 +239,26 @@ class KitAlgorithm(Algorithm):
             return "timesteps_total", sections
         return None, sections
 
-    def _test(self) -> dict[str, Any]:
+    def _test_on_unseen_levels(self) -> dict[str, Any]:
         episodes = play_unseen_levels(
-            self._plan,
+            self._env_factory,
             self.settings,
             self._wrapper_states(),
             self.get_policy().act,
-            seeds(self.job.seed, Stream.TESTS, self.tally.steps),
-            lambda done: self.beat("testing", done),
+            seed_sequence(self.spec.seed, Stream.TESTS, self.counters.steps),
+            lambda done: self.heartbeat("testing", done),
         )
-        return summarise(episodes, self.settings.env_config.score_range)
+        return summarise_episodes(episodes, self.settings.env_config.score_range)
 
-    def _check_finite(self, statistics: dict[str, float]) -> None:
-        bad = [
-            name
-            for name, value in statistics.items()
-            if "loss" in name and not math.isfinite(value)
-        ]
+    def _check_finite(self, stats: dict[str, float]) -> None:
+        bad = [name for name, value in stats.items() if "loss" in name and not math.isfinite(value)]
         if not self.get_policy().is_finite():
             bad.append("the weights")
         if bad:
             raise Failure(
-                f"NaN or infinity in {', '.join(bad)} at step {self.tally.steps:,}. "
+                f"NaN or infinity in {', '.join(bad)} at step {self.counters.steps:,}. "
                 "Try a lower lr or `precision: fp32`, and check what your wrappers return."
             )
 
     def _setup_logdir(self) -> None:
-        self._logdir = str(self.job.run.path)  # Or RLlib would make a folder in ~/ray_results.
+        self._logdir = str(self.spec.run.path)  # Otherwise RLlib makes a folder in ~/ray_results.

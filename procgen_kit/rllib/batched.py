@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import tree
 from ray.rllib.policy.sample_batch import SampleBatch
 
+from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.rllib.policy import BatchedPolicy
-from procgen_kit.rllib.sampling import SamplingAlgorithm
 
 
-class BatchedAlgorithm(SamplingAlgorithm):
+class BatchedAlgorithm(KitAlgorithm):
     """A subclass names its `Policy` and its `Settings`, and needs nothing else."""
 
     Policy: ClassVar[type[BatchedPolicy]]
@@ -22,10 +22,12 @@ class BatchedAlgorithm(SamplingAlgorithm):
     def setup(self, config: Any) -> None:
         super().setup(config)
         network = self.get_policy().network
-        network.on_progress = functools.partial(self.beat, "learning")
-        if memory := network.memory:
-            length = memory.sequence_length(self.fragment_length)
-            print(f"Memory: a state of {memory.state_size}, learnt in sequences of {length} steps")
+        network.on_progress = functools.partial(self.heartbeat, "learning")
+        if recurrence := network.recurrence:
+            length = recurrence.sequence_length(self.fragment_length)
+            print(
+                f"Memory: a state of {recurrence.state_size}, learnt in sequences of {length} steps"
+            )
 
     def training_step(self) -> dict[str, Any]:
         batch = self.sample()

@@ -4,19 +4,19 @@ import copy
 from typing import Any
 
 from procgen_kit.experiment.experiment import Experiment
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import PluginKind
 from procgen_kit.sampling.batched import BatchedEnv
 
 
 def rllib_config(
-    algorithm: Any, experiment: Experiment, catalogue: Catalogue, env: BatchedEnv, gpus: float
+    algorithm: Any, experiment: Experiment, registry: PluginRegistry, env: BatchedEnv, gpus: float
 ) -> Any:
     """RLlib gets the env's spaces but not the env, and no seed: the kit does the seeding."""
     settings = experiment.config
     options = settings.model.custom_model_config
     model = copy.deepcopy(settings.model.rllib_options) | {
-        "custom_model": catalogue.load(Kind.MODEL, settings.model.custom_model),
+        "custom_model": registry.load(PluginKind.MODEL, settings.model.custom_model),
         "custom_model_config": copy.deepcopy(options),
         "custom_options": copy.deepcopy(options),  # Where a model from 2020 looks for them.
         "max_seq_len": settings.model.max_seq_len,
@@ -35,15 +35,15 @@ def rllib_config(
         .experimental(_disable_preprocessor_api=True)  # It would flatten frames to float32.
         .debugging(log_sys_usage=False)
     )
-    config.settings, config.catalogue = settings, catalogue
+    config.settings, config.registry = settings, registry
     return algorithm.configure(config)
 
 
-def playing_policy(
-    experiment: Experiment, catalogue: Catalogue, env: BatchedEnv, gpus: float
+def build_policy(
+    experiment: Experiment, registry: PluginRegistry, env: BatchedEnv, gpus: float
 ) -> Any:
     """A policy with no algorithm around it, to load weights into."""
-    algorithm = catalogue.load(Kind.ALGORITHM, experiment.run)
-    config = rllib_config(algorithm, experiment, catalogue, env, gpus)
+    algorithm = registry.load(PluginKind.ALGORITHM, experiment.run)
+    config = rllib_config(algorithm, experiment, registry, env, gpus)
     policy_class = algorithm.get_default_policy_class(config)
     return policy_class(env.observation_space, env.action_space, config.to_dict())

@@ -11,9 +11,8 @@ import tree
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from torch import Tensor, nn
 
-from procgen_kit.learning.memory import Memory
-from procgen_kit.learning.network import Columns, Forward, Network, rows
-from procgen_kit.learning.tuning import choose_tuning
+from procgen_kit.learning.execution.config import choose_execution
+from procgen_kit.learning.network import Columns, Forward, Network, Recurrence, select_rows
 
 MODEL_INPUTS = ("obs", "prev_actions", "episode_starts")
 
@@ -105,9 +104,9 @@ def network_of(policy: Any, own: Forward | None = None) -> Network:
         return logits, values, state
 
     size = sum(each.numel() for each in initial)
-    memory = Memory(size, settings.num_envs, settings.model.max_seq_len) if size else None
-    tuning = choose_tuning(settings, model, policy.device)
-    return Network(model, own or forward, policy.device, tuning, memory)
+    recurrence = Recurrence(size, settings.num_envs, settings.model.max_seq_len) if size else None
+    execution = choose_execution(settings, model, policy.device)
+    return Network(model, own or forward, policy.device, execution, recurrence)
 
 
 def _call(model: Any, inputs: Columns, state: list[Tensor]) -> tuple[Any, ...]:
@@ -126,7 +125,7 @@ def _step_by_step(
     length, sizes = len(inputs["episode_starts"]) // len(state), [s.numel() for s in initial]
     fresh, outputs = torch.cat([each.flatten() for each in initial]).float(), []
     for t in range(length):
-        now = rows(inputs, slice(t, None, length))
+        now = select_rows(inputs, slice(t, None, length))
         parts = torch.where(now["episode_starts"][:, None], fresh, state).split(sizes, dim=1)
         shaped = [part.reshape(-1, *like.shape) for part, like in zip(parts, initial, strict=True)]
         *output, after = _call(model, now, shaped)

@@ -10,23 +10,23 @@ from ray.rllib.policy.torch_policy import TorchPolicy
 from torch import Tensor
 
 from evaluator.documents.errors import InputError
-from procgen_kit.experiment.listed import Augmentations, loaded
-from procgen_kit.learning.augmenting import augmented
+from procgen_kit.experiment.listed import Augmentations, load_listed
+from procgen_kit.learning.augment import augment_observations
 from procgen_kit.learning.network import Columns, Network
-from procgen_kit.plugins.scan import Kind
+from procgen_kit.plugins.scan import PluginKind
 from procgen_kit.rllib.models import ActorCritic, network_of
 
-__all__ = ["ActorCritic", "BatchedPolicy", "OnTorch", "set_learning_rate"]
+__all__ = ["ActorCritic", "BatchedPolicy", "set_learning_rate"]
 
 
-def misfit(detail: object) -> InputError:
+def checkpoint_mismatch(detail: object) -> InputError:
     return InputError(
         f"the checkpoint does not fit the model as it is now. {' '.join(str(detail).split()[:60])} "
         "Put back the model's and the env's code as they were in training."
     )
 
 
-class OnTorch:
+class TorchPolicyMixin:
     """What the kit asks of every torch policy."""
 
     model: Any
@@ -38,7 +38,7 @@ class OnTorch:
         return self.network.act(inputs)
 
     def describe(self) -> str:
-        return f"{self.network.device}, {torch.get_num_threads()} threads, {self.network.tuning}"
+        return f"{self.network.device}, {torch.get_num_threads()} threads, {self.network.execution}"
 
     def is_finite(self) -> bool:
         return all(torch.isfinite(weight).all() for weight in self.model.parameters())
@@ -54,13 +54,13 @@ class OnTorch:
         try:
             self.model.load_state_dict(state["model"])
         except RuntimeError as error:
-            raise misfit(error) from None
+            raise checkpoint_mismatch(error) from None
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=False):
             # Only the moments are loaded: the rates are the experiment's, which may have changed.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
 
 
-class BatchedPolicy(OnTorch, TorchPolicy):
+class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
     """A `TorchPolicy` whose `learn_on_batch` is given a whole batch, and is the whole update."""
 
     def __init__(
@@ -77,8 +77,8 @@ class BatchedPolicy(OnTorch, TorchPolicy):
 
     def augmenter(self, listed: Augmentations) -> Callable[[Any], Any]:
         """A function from observations on the device to augmented ones."""
-        functions = loaded(listed, Kind.AUGMENTATION, self.config["catalogue"])
-        return partial(augmented, space=self.observation_space, augmentations=functions)
+        functions = load_listed(listed, PluginKind.AUGMENTATION, self.config["registry"])
+        return partial(augment_observations, space=self.observation_space, augmentations=functions)
 
     def by_time(self, column: Tensor) -> Tensor:
         """A batch's flat column as [T, N, ...], without a copy."""

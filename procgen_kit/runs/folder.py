@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.storing import Format, held
+from evaluator.documents.storage import Format, lock_folder
 
 RUN = Format("procgen-kit run", 1)
 
@@ -73,7 +73,7 @@ class RunFolder:
         return self.path / "stop"
 
     def locked(self) -> AbstractContextManager[None]:
-        return held(self.path, "still training")
+        return lock_folder(self.path, "still training")
 
 
 def steps_of(checkpoint: Path) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evaluator.documents.storing import atomic_file
+from evaluator.documents.storage import atomic_file
 
 METRICS_VERSION = 1
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from evaluator.documents.document import Document
 from evaluator.documents.settings import Settings
-from evaluator.documents.storing import Format
+from evaluator.documents.storage import Format
 from evaluator.games.settings import GameSettings
 from evaluator.scoring.estimates import Estimate
 

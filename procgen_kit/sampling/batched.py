@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS
-from procgen_kit.sampling.opening import open_games
+from procgen_kit.sampling.games import open_games
 
 Observations = Any
 """An array with one row an env, or a dict of them."""

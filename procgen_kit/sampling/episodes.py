@@ -1,20 +1,35 @@
 """Play a set number of whole episodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
 
+import imageio_ffmpeg
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from evaluator.games.interface import BudgetSpent, Episode, GameSource, shares
-from procgen_kit.learning.actions import choose
-from procgen_kit.learning.network import rows
+from evaluator.games.engine import LocalSource
+from evaluator.games.interface import (
+    BudgetSpent,
+    Episode,
+    Games,
+    GameSource,
+    StepResult,
+    episodes_per_slot,
+)
+from evaluator.games.settings import LEVELS
+from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
+from procgen_kit.learning.network import Columns, select_rows
 from procgen_kit.sampling.batched import BatchedEnv
-from procgen_kit.sampling.sampler import Act, Cursor
+from procgen_kit.sampling.make_env import EnvFactory, WrapperStates, load_wrapper_states, make_env
+from procgen_kit.sampling.sampler import Act, EnvState, sample_actions
 
-MOST_ENVS = 64
+MAX_ROLLOUT_ENVS = 64
 
 
-def play(
+def play_episodes(
     env: BatchedEnv,
     source: GameSource,
     act: Act,
@@ -25,18 +40,20 @@ def play(
     on_progress: Callable[[int], None] = lambda episodes_done: None,
 ) -> list[Episode]:
     """`count` episodes, each env playing its fixed share; or fewer if the budget runs out."""
-    owed = shares(count, env.num_envs)
+    owed = episodes_per_slot(count, env.num_envs)
     generator = torch.Generator().manual_seed(seed.spawn(1)[0].generate_state(1).item())
-    cursor, played = Cursor(env), []
+    env_state, played = EnvState(env), []
     while owed.any():
         live = owed > 0
-        logits, _, *state = act(cursor.inputs if live.all() else rows(cursor.inputs, live))
+        logits, _, *state = act(
+            env_state.inputs if live.all() else select_rows(env_state.inputs, live)
+        )
         if state:
-            cursor.remember(state[0], live)
+            env_state.remember(state[0], live)
         actions = np.zeros(env.num_envs, np.int64)  # The engine cannot leave finished envs out.
-        actions[live] = choose(logits, temperature, generator).numpy()
+        actions[live] = sample_actions(logits, temperature, generator).numpy()
         try:
-            cursor.advance(actions)
+            env_state.advance(actions)
         except BudgetSpent:
             break
         for episode in source.take_episodes():
@@ -45,3 +62,87 @@ def play(
                 played.append(episode)
         on_progress(len(played))
     return played
+
+
+def unseen_levels(config: EnvConfig) -> EnvConfig:
+    """The levels after training's, or before if those are more. All, if training is on all."""
+    first, end = config.start_level, config.start_level + config.num_levels
+    start, count = (end, LEVELS - end) if LEVELS - end >= first else (0, first)
+    levels = {"start_level": start, "num_levels": count} if config.num_levels else {}
+    return config.model_copy(update=levels | {"use_sequential_levels": False})
+
+
+def play_unseen_levels(
+    plan: EnvFactory,
+    settings: AlgorithmSettings,
+    wrapper_states: WrapperStates,
+    act: Act,
+    seed: np.random.SeedSequence,
+    on_progress: Callable[[float], None],
+) -> list[Episode]:
+    """These games have a source of their own: nothing is learnt from them, and no step counts."""
+    count = settings.evaluation_duration
+    with closing(LocalSource(seed)) as source:
+        config = unseen_levels(settings.env_config)
+        env = make_env(plan, config, source, min(count, MAX_ROLLOUT_ENVS), rollout=True)
+        load_wrapper_states(env, wrapper_states)
+        return play_episodes(
+            env, source, act, count, seed=seed, on_progress=lambda done: on_progress(done / count)
+        )
+
+
+class Ensemble:
+    """It acts by the mean of its members' probabilities. Each recurrent one keeps its own state."""
+
+    def __init__(self, members: Sequence[Act]) -> None:
+        self._members = members
+        self._state_sizes = [0] * len(members)
+
+    def __call__(self, inputs: Columns) -> tuple[Tensor, ...]:
+        shared = {name: column for name, column in inputs.items() if name != "state"}
+        outputs, start = [], 0
+        for act, size in zip(self._members, self._state_sizes, strict=True):
+            own = {"state": inputs["state"][:, start : start + size]} if size else {}
+            outputs.append(act(shared | own))
+            start += size
+        self._state_sizes = [each[2].shape[1] if len(each) > 2 else 0 for each in outputs]
+        logits = torch.stack([each[0].log_softmax(-1) for each in outputs]).logsumexp(0)
+        values = torch.stack([each[1] for each in outputs]).mean(0)
+        states = [each[2] for each in outputs if len(each) > 2]
+        return (logits, values, torch.cat(states, dim=1)) if states else (logits, values)
+
+
+MAX_VIDEOS = 8
+
+
+class VideoRecorder:
+    """Set as a source's `on_step`, it films the first episode of each of the first few slots."""
+
+    def __init__(self, folder: Path, game: str, slots: int = MAX_VIDEOS) -> None:
+        self._folder, self._game = folder, game
+        self._reels: dict[int, list[NDArray[np.uint8]]] = {slot: [] for slot in range(slots)}
+
+    @property
+    def filming(self) -> bool:
+        return bool(self._reels)
+
+    def __call__(self, games: Games, step: StepResult) -> None:
+        for slot in list(self._reels):
+            if (i := slot - games.first_slot) not in range(games.count):
+                continue
+            self._reels[slot].append(step.frames[i].copy())
+            if step.ends[i]:
+                self._write(self._reels.pop(slot))
+
+    def _write(self, frames: list[NDArray[np.uint8]]) -> None:
+        number = 1
+        while (path := self._folder / f"{self._game}-{number:03}.mp4").exists():
+            number += 1
+        enlarge = ["-vf", "scale=512:512:flags=neighbor"]
+        writer = imageio_ffmpeg.write_frames(
+            path.absolute(), (64, 64), fps=15, output_params=enlarge
+        )
+        writer.send(None)
+        for frame in frames:
+            writer.send(frame)
+        writer.close()

@@ -7,21 +7,85 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+import tree
 from numpy.typing import NDArray
+from torch import Tensor
 
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import BudgetSpent
-from procgen_kit.learning.actions import choose
-from procgen_kit.learning.network import Columns
-from procgen_kit.sampling.batched import BatchedEnv
-from procgen_kit.sampling.buffers import Buffers, bootstrapped
-from procgen_kit.sampling.halves import Halves
+from procgen_kit.learning.network import Columns, select_rows
+from procgen_kit.sampling.batched import BatchedEnv, Observations, Transition
+
+
+def sample_actions(
+    logits: Tensor, temperature: float = 1.0, generator: torch.Generator | None = None
+) -> Tensor:
+    """One action a row, drawn from softmax(logits / temperature); the likeliest at 0.
+
+    By the Gumbel-max trick, which unlike `torch.multinomial` needs no wait for the device.
+    """
+    noise = -torch.empty_like(logits).exponential_(generator=generator).clamp_(min=1e-20).log()
+    return (logits + temperature * noise).argmax(-1)
+
+
+class DoubleBufferedEnvs(BatchedEnv):
+    """The sampler takes it apart. To anything else it is one env."""
+
+    def __init__(self, first: BatchedEnv, second: BatchedEnv) -> None:
+        self.envs = first, second
+        self.parts = [(slice(first.num_envs), first), (slice(first.num_envs, None), second)]
+        self.num_envs = first.num_envs + second.num_envs
+        self.observation_space, self.action_space = first.observation_space, first.action_space
+
+    def reset(self) -> Observations:
+        return _concatenate([env.reset() for env in self.envs])
+
+    def step(self, actions: NDArray[np.int64]) -> Transition:
+        return _concatenate([env.step(actions[slots]) for slots, env in self.parts])
+
+
+def _concatenate(halves: list[Observations]) -> Observations:
+    return tree.map_structure(lambda *arrays: np.concatenate(arrays), *halves)
+
+
+class BatchBuffer:
+    def __init__(self, envs: int) -> None:
+        self._length, self._envs = 0, envs
+        self._columns: Columns = {}
+
+    def make_room(self, length: int) -> None:
+        if length > self._length:
+            self._length, self._columns = length, {}
+
+    def store(self, columns: Columns, when: int | slice, slots: slice) -> None:
+        """Arrays of [n, ...] for one step, or of [t, n, ...] for a slice of steps."""
+        leading = 2 if isinstance(when, slice) else 1
+
+        def allocate(array: NDArray[Any]) -> NDArray[Any]:
+            return np.empty((self._length, self._envs, *array.shape[leading:]), array.dtype)
+
+        for name, column in columns.items():
+            if name not in self._columns:
+                self._columns[name] = tree.map_structure(allocate, column)
+            buffers = tree.flatten(self._columns[name])
+            for buffer, array in zip(buffers, tree.flatten(column), strict=True):
+                buffer[when, slots] = array
+
+    def first(self, length: int) -> Columns:
+        return select_rows(self._columns, slice(length))
+
+
+def with_bootstrap_values(batch: Columns, last_values: NDArray[np.float32]) -> Columns:
+    """`batch`, with the value of what followed each step."""
+    following = np.concatenate([batch["vf_preds"][1:], last_values[None]])
+    return batch | {"values_bootstrapped": following}
+
 
 Act = Callable[[Columns], tuple[torch.Tensor, ...]]
 """From a network's inputs to its logits, its values and, if it is recurrent, its next state."""
 
 
-class Cursor:
+class EnvState:
     """Where N envs stand, as a network's inputs.
 
     `state` is among them once a network has given one. Until then, every episode is starting.
@@ -72,17 +136,17 @@ def _check_space(observations: Any, space: gymnasium.Space[Any]) -> None:
 class Sampler:
     def __init__(self, env: BatchedEnv, act: Act, on_progress: Callable[[float], None]) -> None:
         """`on_progress` hears after each step how much of the batch is in, and may raise."""
-        parts = env.parts if isinstance(env, Halves) else [(slice(None), env)]
-        self._parts = [(slots, Cursor(part)) for slots, part in parts]
+        parts = env.parts if isinstance(env, DoubleBufferedEnvs) else [(slice(None), env)]
+        self._parts = [(slots, EnvState(part)) for slots, part in parts]
         self._act, self._on_progress = act, on_progress
-        self._buffers = Buffers(env.num_envs)
+        self._buffers = BatchBuffer(env.num_envs)
 
     def sample(self, length: int) -> Columns:
         """Arrays of [T, N, ...] under RLlib's column names, lent until the next call.
 
         T is `length`, or less if the steps run out first.
         """
-        return bootstrapped(self.play(length), self.values_now())
+        return with_bootstrap_values(self.play(length), self.values_now())
 
     def play(self, length: int) -> Columns:
         """All of `sample` but its look ahead."""
@@ -98,7 +162,9 @@ class Sampler:
         return self._buffers.first(taken)
 
     def values_now(self) -> NDArray[np.float32]:
-        return np.concatenate([self._act(cursor.inputs)[1].numpy() for _, cursor in self._parts])
+        return np.concatenate(
+            [self._act(env_state.inputs)[1].numpy() for _, env_state in self._parts]
+        )
 
     def _in_turn(self, length: int) -> Iterator[int]:
         for t in range(length):
@@ -120,10 +186,10 @@ class Sampler:
                 yield t + 1
 
     def _decide(self, part: int, t: int) -> NDArray[np.int64]:
-        slots, cursor = self._parts[part]
-        logits, values, *state = self._act(cursor.inputs)
-        inputs = cursor.remember(state[0]) if state else cursor.inputs
-        actions = choose(logits).numpy()
+        slots, env_state = self._parts[part]
+        logits, values, *state = self._act(env_state.inputs)
+        inputs = env_state.remember(state[0]) if state else env_state.inputs
+        actions = sample_actions(logits).numpy()
         choice = {
             "actions": actions,
             "action_dist_inputs": logits.numpy(),
@@ -134,6 +200,6 @@ class Sampler:
         return actions
 
     def _advance(self, part: int, t: int, actions: NDArray[np.int64]) -> None:
-        slots, cursor = self._parts[part]
-        rewards, ends = cursor.advance(actions)
+        slots, env_state = self._parts[part]
+        rewards, ends = env_state.advance(actions)
         self._buffers.store({"rewards": rewards, "terminateds": ends}, t, slots)

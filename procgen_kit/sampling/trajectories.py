@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluator.documents.errors import Failure
-from procgen_kit.learning.network import Columns, rows
+from procgen_kit.learning.network import Columns, select_rows
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Trajectory:
     steps: slice
 
     def __getitem__(self, column: str) -> Any:
-        return rows(self.batch[column], (self.steps, self.slot))
+        return select_rows(self.batch[column], (self.steps, self.slot))
 
     def __len__(self) -> int:
         return self.steps.stop - self.steps.start

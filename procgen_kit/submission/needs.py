@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.documents.document import Document
-from evaluator.documents.settings import fold
+from evaluator.documents.settings import fold_case
 from evaluator.rules.manifest import MANIFEST
 from evaluator.rules.ranges import GAMES
-from procgen_kit.experiment.experiment import Outline
+from procgen_kit.experiment.experiment import TopLevelSettings
 from procgen_kit.experiment.legacy import Translation
 from procgen_kit.experiment.settings import ModelConfig
-from procgen_kit.plugins.scan import nodes, plugin_files, registrations
+from procgen_kit.plugins.scan import plugin_files, registrations, syntax_nodes
 
 _ALWAYS = (
     *("run.sh", "train.py", "rollout.py", MANIFEST),
@@ -27,7 +27,7 @@ def needed_files(root: Path, experiment: Path, document: Document) -> set[Path]:
     code = plugin_code(root, document)
     named = _existing(_strings(document.data), root, experiment.parent)
     for path in code:
-        literals = [node.value for node in nodes(path) if isinstance(node, ast.Constant)]
+        literals = [node.value for node in syntax_nodes(path) if isinstance(node, ast.Constant)]
         named |= {f for f in _existing(literals, root, path.parent) if f.is_relative_to(root)}
     always = {path for pattern in _ALWAYS for path in root.glob(pattern) if path.is_file()}
     return always | {experiment} | code | named
@@ -36,11 +36,11 @@ def needed_files(root: Path, experiment: Path, document: Document) -> set[Path]:
 def plugin_code(root: Path, document: Document) -> set[Path]:
     """The files that register the experiment's plugins, and those that they import in turn."""
     document = Translation(document).document
-    outline, config = document.read_as(Outline), document.section("config")
+    outline, config = document.read_as(TopLevelSettings), document.section("config")
     model = config.section("model").read_as(ModelConfig).custom_model
     names = [outline.run, outline.env, model, config.section("callbacks").data]
-    wanted, files = {fold(name) for name in names if name}, plugin_files(root)
-    registrars = [(fold(name), path) for path in files for _, name, _ in registrations(path)]
+    wanted, files = {fold_case(name) for name in names if name}, plugin_files(root)
+    registrars = [(fold_case(name), path) for path in files for _, name, _ in registrations(path)]
     waiting = [path for name, path in registrars if name in wanted]
     if wanted - {name for name, _ in registrars}:  # It may be computed, so all will be imported.
         waiting = files
@@ -58,10 +58,10 @@ def branches_on_games(root: Path, code: Iterable[Path]) -> Iterator[str]:
     """Where a game's name is compared with, matched, or made the key of a table."""
     for path in sorted(code):
         lines: dict[int, str] = {}
-        for node in nodes(path):
+        for node in syntax_nodes(path):
             for part in (inner for tested in _tested_by(node) for inner in ast.walk(tested)):
-                if isinstance(part, ast.Constant) and fold(part.value) in GAMES:
-                    lines.setdefault(part.lineno, fold(part.value))
+                if isinstance(part, ast.Constant) and fold_case(part.value) in GAMES:
+                    lines.setdefault(part.lineno, fold_case(part.value))
         for line, game in sorted(lines.items())[:3]:
             yield (
                 f"{path.relative_to(root)}:{line}: this seems to branch on {game!r}, and the rules "
@@ -86,7 +86,7 @@ def _imported_by(path: Path, root: Path) -> Iterator[Path]:
     """The submission's own modules, wherever in the file their import stands."""
     package = path.relative_to(root).parts[:-1]
     modules = [package]
-    for node in nodes(path):
+    for node in syntax_nodes(path):
         if isinstance(node, ast.Import):
             modules += [tuple(alias.name.split(".")) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -110,7 +110,7 @@ def _listed_names(config: dict[Any, Any]) -> Iterator[str]:
     """What may name a wrapper or the like. Only its algorithm knows which keys are such lists."""
     for value in config.values():
         for entry in value if isinstance(value, list) else [value] * isinstance(value, str):
-            yield from map(fold, entry if isinstance(entry, dict) else [entry])
+            yield from map(fold_case, entry if isinstance(entry, dict) else [entry])
 
 
 def _existing(values: Iterable[Any], *folders: Path) -> set[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.grader import status
 from evaluator.grader.quota import Quota
-from evaluator.grader.repository import PREFIX, GitError, Repository
+from evaluator.grader.repository import TAG_PREFIX, GitError, Repository
 
 _USUAL = ("grader", "origin")
 
@@ -78,6 +78,6 @@ class Remote:
 
     def _tags(self) -> dict[str, str]:
         """The commit of each. git lists an annotated tag twice, the second time with its commit."""
-        listed = self.repository.run("ls-remote", "--", self.name, f"refs/tags/{PREFIX}*")
+        listed = self.repository.run("ls-remote", "--", self.name, f"refs/tags/{TAG_PREFIX}*")
         pairs = (line.split("\t") for line in listed.split("\n") if line)
         return {ref.removeprefix("refs/tags/").removesuffix("^{}"): sha for sha, ref in pairs}

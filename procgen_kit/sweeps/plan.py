@@ -6,21 +6,22 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
-from evaluator.documents.settings import Settings, fold, one_of
+from evaluator.documents.settings import Settings, fold_case, one_of
 from evaluator.rules.ranges import GAMES
+from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.changes import allowed_changes
-from procgen_kit.experiment.experiment import Experiment, check
+from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.settings import AnyCase
-from procgen_kit.experiment.space import LISTS, Open, open_values
-from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.experiment.space import LISTS, SearchSpace, search_spaces
+from procgen_kit.plugins.catalogue import PluginRegistry
 
-Point = dict[str, Any]
+SearchSample = dict[str, Any]
 """For each open key, a number from its range or a place in its list. Tune searches over these."""
 
 MOST_RUNS = 100_000
@@ -45,7 +46,7 @@ class SweepSettings(Settings):
         names = given.split(",") if isinstance(given, str) else given
         if not isinstance(names, list | tuple):
             return names
-        everything = [fold(name).strip() for name in names] == ["all"]
+        everything = [fold_case(name).strip() for name in names] == ["all"]
         return (
             GAMES if everything else tuple(dict.fromkeys(one_of("game", n, GAMES) for n in names))
         )
@@ -63,12 +64,12 @@ class SweepSettings(Settings):
         return tuple(dict.fromkeys(seeds))
 
 
-class Plan(Settings):
+class SweepPlan(Settings):
     """Two commands with the same plan are the same sweep, whatever resources they give a run."""
 
     name: str
     experiment: dict[str, Any]
-    space: dict[str, Open]
+    space: dict[str, SearchSpace]
     sweep: SweepSettings
 
     @property
@@ -96,7 +97,7 @@ class Plan(Settings):
             self.most_trials if self.sweep.method in ("bohb", "pbt") else len(list(self.points()))
         )
 
-    def points(self) -> Iterator[Point]:
+    def points(self) -> Iterator[SearchSample]:
         """Each sample is crossed with the grid, as in Tune. BOHB chooses its own instead."""
         rng, seen = random.Random(self.sweep.search_seed), set()
         for _ in range(self._samples):
@@ -108,7 +109,7 @@ class Plan(Settings):
                     seen.add(tuple(point.values()))
                     yield point
 
-    def setting(self, point: Point) -> dict[str, Any]:
+    def setting(self, point: SearchSample) -> dict[str, Any]:
         """The value of each open key."""
         return {
             key: values[int(point[key])] if kind in LISTS else point[key]
@@ -123,7 +124,7 @@ class Plan(Settings):
         return document
 
     def one_run(
-        self, point: Point, game: str, seed: int, places: Document | None = None
+        self, point: SearchSample, game: str, seed: int, places: Document | None = None
     ) -> Document:
         return self.filled(self.setting(point) | {_GAME: game, _SEED: seed}, places)
 
@@ -141,13 +142,15 @@ class Plan(Settings):
         return self.sweep.samples or (8 if len(self.space) > len(self._grid) else 1)
 
 
-def make_plan(name: str, document: Document, catalogue: Catalogue) -> tuple[Plan, list[Experiment]]:
+def make_plan(
+    name: str, document: Document, registry: PluginRegistry
+) -> tuple[SweepPlan, list[Experiment]]:
     """The plan, and each of its trials as checked on the first game. None of them is at fault."""
     settings, document = document.section("sweep"), document.without("sweep")
-    space = open_values(document)
+    space = search_spaces(document)
     for key, own in ((_GAME, "games"), (_SEED, "seeds")):  # As Tune's users are used to write them.
         spelt, given = (
-            next((k for k in space if fold(k) == key), None),
+            next((k for k in space if fold_case(k) == key), None),
             document.section(*key.split(".")),
         )
         if spelt and space[spelt].kind != "grid_search":
@@ -164,22 +167,24 @@ def make_plan(name: str, document: Document, catalogue: Catalogue) -> tuple[Plan
     if not sweep.games:
         raise InputError(f"{document.origin}: no game is named. Add --games, or sweep.games.")
     document = document.replacing(_GAME.split("."), sweep.games[0]).without(*_SEED.split("."))
-    plan = Plan(name=name, experiment=document.data, space=space, sweep=sweep)
+    plan = SweepPlan(name=name, experiment=document.data, space=space, sweep=sweep)
     if (runs := plan.most_trials * len(plan.pairs)) > MOST_RUNS:
         raise InputError(f"{settings.origin}: {runs:,} runs are over {MOST_RUNS:,}. Ask for fewer.")
 
     points = list(plan.points())
-    trials = [check(name, plan.one_run(p, *plan.pairs[0], document), catalogue) for p in points]
+    trials = [
+        check_experiment(name, plan.one_run(p, *plan.pairs[0], document), registry) for p in points
+    ]
     for game in sweep.games[1:]:  # One may lack the mode.
-        check(name, plan.one_run(points[0], game, 0, document), catalogue)
+        check_experiment(name, plan.one_run(points[0], game, 0, document), registry)
     if plan.is_adaptive:
         _check_stages(plan, trials, settings)
     if sweep.method == "pbt":
-        _check_population(plan, trials[0], document, catalogue)
+        _check_population(plan, trials[0], document, registry)
     return plan, trials
 
 
-def _draw(each: Open, rng: random.Random) -> float:
+def _draw(each: SearchSpace, rng: random.Random) -> float:
     if each.kind in LISTS:
         return rng.randrange(len(each.values))
     if each.kind == "randint":
@@ -189,7 +194,7 @@ def _draw(each: Open, rng: random.Random) -> float:
     return math.exp(rng.uniform(*map(math.log, each.values)))
 
 
-def _check_stages(plan: Plan, trials: list[Experiment], settings: Document) -> None:
+def _check_stages(plan: SweepPlan, trials: list[Experiment], settings: Document) -> None:
     method, limits = plan.sweep.method, {each.stop.timesteps_total for each in trials}
     if not plan.space or plan.count < 2:
         raise InputError(
@@ -206,7 +211,7 @@ def _check_stages(plan: Plan, trials: list[Experiment], settings: Document) -> N
 
 
 def _check_population(
-    plan: Plan, first: Experiment, document: Document, catalogue: Catalogue
+    plan: SweepPlan, first: Experiment, document: Document, registry: PluginRegistry
 ) -> None:
     """Any member may take over any other's checkpoint, and go on with other values."""
     point = next(plan.points())
@@ -222,11 +227,61 @@ def _check_population(
             )
         for value in range(len(values)) if kind in LISTS else values:
             other = plan.one_run(point | {key: value}, *plan.pairs[0], document)
-            changed = check(plan.name, other, catalogue)
+            changed = check_experiment(plan.name, other, registry)
             try:
-                allowed_changes(first.resolved(), changed, other, catalogue, same_run=True)
+                allowed_changes(first.resolved(), changed, other, registry, same_run=True)
             except InputError:
                 raise InputError(
                     f"{document.where(*keys)}: {key} cannot change within a run, so PBT cannot "
                     "search it. Give it one value, or use another method."
                 ) from None
+
+
+_MOST_CPUS, _MOST_ON_A_GPU = 16, 4
+
+
+class Packing(NamedTuple):
+    cpus: int
+    gpus: float
+    at_once: int
+
+    def __str__(self) -> str:
+        gpus = f" and {self.gpus:g} of a GPU" * bool(self.gpus)
+        return f"Up to {self.at_once} runs at a time, each with {self.cpus} of the CPUs{gpus}"
+
+
+def pack(plan: SweepPlan, nodes: list[Node]) -> Packing:
+    """Runs side by side waste less than one run on many cores, so cores are shared out last."""
+    s, runs, total_gpus = plan.sweep, plan.count * len(plan.pairs), sum(n.gpus for n in nodes)
+    gpus = min(s.gpus_per_run or 0, total_gpus)
+    if s.gpus_per_run is None and total_gpus:
+        gpus = 1 / min(_MOST_ON_A_GPU, -(-runs // total_gpus))
+
+    def room(cpus: int) -> int:
+        return sum(
+            int(
+                min(
+                    n.cpus // cpus,
+                    n.memory_gib // s.memory_gib_per_run,
+                    n.gpus * int(1 / gpus) if gpus else runs,
+                )
+            )
+            for n in nodes
+        )
+
+    least = min(s.cpus_per_run or 1, max(1, *(node.cpus for node in nodes)))
+    if not (at_once := min(runs, room(least))):
+        raise InputError(
+            f"no node has room for a run of {least} CPUs and {s.memory_gib_per_run:g} GiB. "
+            "Lower sweep.memory_gib_per_run, or start a worker node."
+        )
+    roomy = (n for n in range(least, _MOST_CPUS + 1) if room(n) >= at_once)
+    return Packing(least if s.cpus_per_run else max(roomy), gpus, at_once)
+
+
+def projected_hours(experiment: Experiment, steps_per_second: float) -> float:
+    """How long one run takes to reach the first of its limits."""
+    stop = experiment.stop
+    by_batches = stop.training_iteration and stop.training_iteration * experiment.config.batch_size
+    seconds = [steps / steps_per_second for steps in (stop.timesteps_total, by_batches) if steps]
+    return min([*seconds, stop.time_total_s or math.inf]) / 3600

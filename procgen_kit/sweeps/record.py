@@ -13,15 +13,15 @@ from typing import Any
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings
-from evaluator.documents.storing import Format
-from evaluator.judging.folder import remove
+from evaluator.documents.storage import Format, claim_folder
+from evaluator.judging.folder import remove_folder
 from evaluator.judging.snapshot import select_files
-from procgen_kit.sweeps.plan import Plan, Point
+from procgen_kit.sweeps.plan import SearchSample, SweepPlan
 
 SWEEP = Format("procgen-kit sweep", 1)
 
 
-class Outcome(Settings):
+class RunOutcome(Settings):
     """Where one run stood at the end of a stage."""
 
     steps: int = 0
@@ -29,13 +29,13 @@ class Outcome(Settings):
     failure: str | None = None
 
 
-class Result(Settings):
+class StageResult(Settings):
     """One trial's, at the end of one stage."""
 
-    point: Point
+    point: SearchSample
     came_from: str
     """The trial whose checkpoints it went on from: under PBT, not always its own."""
-    runs: dict[str, Outcome]
+    runs: dict[str, RunOutcome]
 
     @property
     def failure(self) -> str | None:
@@ -48,9 +48,9 @@ class Result(Settings):
         return statistics.fmean(scores) if len(scores) == len(self.runs) else None
 
 
-class Trial(Settings):
-    point: Point
-    results: tuple[Result, ...] = ()
+class TrialRecord(Settings):
+    point: SearchSample
+    results: tuple[StageResult, ...] = ()
     """One for each stage so far."""
     ended: bool = False
 
@@ -58,8 +58,8 @@ class Trial(Settings):
 @dataclass
 class Sweep:
     path: Path
-    plan: Plan
-    trials: dict[str, Trial]
+    plan: SweepPlan
+    trials: dict[str, TrialRecord]
     storage: str | None = None
     """The place in S3 where its runs are, if they are not in its folder."""
     code: list[str] = field(default_factory=list)
@@ -70,11 +70,12 @@ class Sweep:
     def read(cls, path: Path) -> "Sweep":
         stored = Document(SWEEP.read(path / "sweep.json"), str(path / "sweep.json"))
         trials = {
-            name: stored.section("trials", name).read_as(Trial) for name in stored.data["trials"]
+            name: stored.section("trials", name).read_as(TrialRecord)
+            for name in stored.data["trials"]
         }
         return cls(
             path,
-            stored.section("plan").read_as(Plan),
+            stored.section("plan").read_as(SweepPlan),
             trials,
             stored.data["storage"],
             stored.data["code"],
@@ -83,16 +84,10 @@ class Sweep:
     @classmethod
     def claim(cls, path: Path) -> None:
         """Make the folder, or check that it is a sweep's."""
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()) and not (path / ".sweep").exists():
-                raise InputError(f"{path}: holds other files. Name a new folder with --out.")
-            (path / ".sweep").touch()
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}. Name another with --out.") from None
+        claim_folder(path, "Name a new folder with --out.", ".sweep")
 
     @classmethod
-    def begin(cls, path: Path, plan: Plan, submission: Path, storage: str | None) -> "Sweep":
+    def begin(cls, path: Path, plan: SweepPlan, submission: Path, storage: str | None) -> "Sweep":
         """Go on with what is there, on a fresh copy of the code: a fault may have been mended."""
         files = select_files(submission, most_mb=100)
         files = replace(files, names=[n for n in files.names if not n.name.startswith(".env")])
@@ -104,7 +99,7 @@ class Sweep:
             sweep._forget_unsettled()
         else:
             points = () if plan.sweep.method == "bohb" else plan.points()
-            trials = {trial_name(i): Trial(point=each) for i, each in enumerate(points)}
+            trials = {trial_name(i): TrialRecord(point=each) for i, each in enumerate(points)}
             # The folder's own name there, so that two folders never share their runs.
             sweep = cls(path, plan, trials, storage and f"{storage}/sweep-{secrets.token_hex(4)}")
         sweep.notes = list(files.left_out)
@@ -115,7 +110,7 @@ class Sweep:
             )
         if not sweep.is_finished and sweep.code[-1:] != [code]:
             sweep.code.append(code)
-            remove(sweep.snapshot)
+            remove_folder(sweep.snapshot)
             files.copy_to(sweep.snapshot)
         sweep.write()
         return sweep
@@ -140,7 +135,7 @@ class Sweep:
             },
         )
 
-    def note(self, name: str, stage: int, result: Result) -> bool:
+    def note(self, name: str, stage: int, result: StageResult) -> bool:
         """Whether it is news, and not one that was replayed to a scheduler."""
         if stage != len((trial := self.trials[name]).results) + 1:
             return False
@@ -171,7 +166,7 @@ class Sweep:
 
         return sorted(self.trials, key=merit, reverse=True)
 
-    def _check_same(self, plan: Plan, storage: str | None) -> None:
+    def _check_same(self, plan: SweepPlan, storage: str | None) -> None:
         if self.plan.short_name != plan.short_name:
             raise InputError(f"{self.path}: holds another sweep. Name a new folder with --out.")
         if (self.storage and self.storage.rpartition("/")[0]) != storage:
@@ -198,7 +193,9 @@ class Sweep:
             }
         for name, trial in self.trials.items():
             if lengths[name] < len(trial.results):
-                self.trials[name] = Trial(point=trial.point, results=trial.results[: lengths[name]])
+                self.trials[name] = TrialRecord(
+                    point=trial.point, results=trial.results[: lengths[name]]
+                )
 
 
 def trial_name(number: int) -> str:

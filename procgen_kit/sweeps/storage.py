@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from evaluator.documents.errors import Failure, InputError
-from evaluator.documents.storing import atomic_file
+from evaluator.documents.storage import atomic_file
 
 S3_URL = re.compile(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*))?")
 

@@ -4,20 +4,20 @@ from pathlib import Path
 
 import yaml
 
-from evaluator.documents.storing import atomic_file
-from procgen_kit.experiment.experiment import check
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.sweeps.record import Result, Sweep
+from evaluator.documents.storage import atomic_file
+from procgen_kit.experiment.experiment import check_experiment
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.sweeps.record import StageResult, Sweep
 
 
-def write_winner(sweep: Sweep, catalogue: Catalogue) -> Path | None:
+def write_winner(sweep: Sweep, registry: PluginRegistry) -> Path | None:
     """None if no trial has a score."""
     plan, best = sweep.plan, next(iter(sweep.ranked()), None)
     if not (best and (results := sweep.trials[best].results)) or results[-1].score is None:
         return None
     lineage = _lineage(sweep, best)
     document = plan.filled(plan.setting(lineage[-1].point))
-    keys = check(plan.name, document, catalogue).config.key_names()
+    keys = check_experiment(plan.name, document, registry).config.key_names()
     games = ", ".join(plan.sweep.games)
     lines = [f"{best} of a sweep: a mean score of {results[-1].score:.3f} on {games}."]
     for key in plan.space:
@@ -36,16 +36,16 @@ def write_winner(sweep: Sweep, catalogue: Catalogue) -> Path | None:
     return path
 
 
-def _lineage(sweep: Sweep, name: str) -> list[Result]:
+def _lineage(sweep: Sweep, name: str) -> list[StageResult]:
     """The results that its checkpoints descend from, by stage."""
-    found: list[Result] = []
+    found: list[StageResult] = []
     for stage in reversed(range(len(sweep.trials[name].results))):
         found.insert(0, sweep.trials[name].results[stage])
         name = found[0].came_from
     return found
 
 
-def _steps(lineage: list[Result], values: list[float]) -> list[list[float]]:
+def _steps(lineage: list[StageResult], values: list[float]) -> list[list[float]]:
     """A schedule's points are joined by lines, so each change takes two, a step apart."""
     points = [[0, values[0]]]
     for result, before, after in zip(lineage, values, values[1:], strict=False):

@@ -8,7 +8,7 @@ from algorithms.augmentations.cutout import cutout
 from algorithms.augmentations.random_convolution import random_convolution
 from algorithms.augmentations.scale import scale
 from algorithms.augmentations.shift import shift
-from procgen_kit.learning.augmenting import augmented
+from procgen_kit.learning.augment import augment_observations
 from procgen_kit.plugins.catalogue import register_augmentation
 from procgen_kit.runs.metrics import read_metrics
 
@@ -65,17 +65,19 @@ def test_with_no_strength_nothing_changes():
 def test_observations_keep_their_type_range_and_layout(space):
     given = {"picture": torch.from_numpy(np.stack([space.sample()] * 2)), "speed": torch.ones(2, 3)}
     spaces = Dict({"picture": space, "speed": Box(0, 9, (3,))})
-    found = augmented(given, spaces, [lambda x: x.flip(-1)])
+    found = augment_observations(given, spaces, [lambda x: x.flip(-1)])
     assert torch.equal(found["picture"], given["picture"].flip(-2))
     assert found["picture"].dtype == given["picture"].dtype and found["speed"] is given["speed"]
-    assert (augmented(given, spaces, [lambda x: x + 2])["picture"] == space.high.max()).all()
+    assert (
+        augment_observations(given, spaces, [lambda x: x + 2])["picture"] == space.high.max()
+    ).all()
 
 
 def test_plain_augmentation_changes_what_ppo_sees_and_drac_only_adds_a_loss(train):
     register_augmentation("negative", lambda pictures: 1 - pictures)
 
     def first_batch(*overrides):
-        run = train("stop.timesteps_total=64", "config.lr=0", *overrides).job.run
+        run = train("stop.timesteps_total=64", "config.lr=0", *overrides).spec.run
         return read_metrics(run.path)[0]["learner"]
 
     none, plain = first_batch(), first_batch("config.augmentations=[negative]")
@@ -88,7 +90,7 @@ def test_plain_augmentation_changes_what_ppo_sees_and_drac_only_adds_a_loss(trai
 def test_drac_does_not_take_dropout_for_an_augmentation(train):
     nothing = ("config.augmentations=[shift: {pixels: 0}]", "config.augmentation_mode=drac")
     run = train(*nothing, "config.model.custom_model_config.dropout=0.5", "stop.timesteps_total=64")
-    assert read_metrics(run.job.run.path)[0]["learner"]["drac_loss"] < 1e-6
+    assert read_metrics(run.spec.run.path)[0]["learner"]["drac_loss"] < 1e-6
 
 
 @pytest.mark.parametrize("change", [colour_jitter, cutout, random_convolution])

@@ -68,7 +68,7 @@ def test_it_is_learnt_just_where_the_frame_shows_the_action(train, truthful, mod
     echo = f"config.wrappers=[echo: {{truthful: {truthful}}}]"
     steady = ("config.lr=2e-2", "config.entropy_coeff=1", "config.num_epochs=6")
     algorithm = train(ON, echo, f"config.model={model}", *steady)
-    loss = read_metrics(algorithm.job.run.path)[-1]["learner"]["inverse_dynamics_loss"]
+    loss = read_metrics(algorithm.spec.run.path)[-1]["learner"]["inverse_dynamics_loss"]
     assert loss < 0.2 if truthful else loss > 0.9  # A blind guess costs log(3).
 
 

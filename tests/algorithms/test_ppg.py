@@ -17,7 +17,7 @@ shapes = st.sampled_from([(5,), (5, 3), (5, 2, 4, 6), (5, 2, 3, 4, 1)])
 
 
 def learnt(algorithm):
-    return [row["learner"] for row in read_metrics(algorithm.job.run.path)]
+    return [row["learner"] for row in read_metrics(algorithm.spec.run.path)]
 
 
 @given(arrays(st.sampled_from([np.uint8, np.int16]), shapes))

@@ -8,14 +8,14 @@ import pytest
 from ray.tune.registry import register_env
 
 from procgen_kit.cli.display import describe
-from procgen_kit.runs.progress import Progress
+from procgen_kit.runs.monitor import Progress
 from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
 
 
 @pytest.fixture
 def checkpoint(train):
-    return train("config.env_config.num_levels=1").job.run.checkpoints()[-1]
+    return train("config.env_config.num_levels=1").spec.run.checkpoints()[-1]
 
 
 @pytest.fixture

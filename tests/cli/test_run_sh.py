@@ -186,7 +186,7 @@ def test_rllibs_ppo_trains_on_a_running_cluster_as_it_does_alone(submission, tra
     address, token = nodes.address, nodes.variables
     status, printed = submission.run("--train", "--set=run=PPO", "--ray-address", address, **token)
     assert status == 0, printed
-    there, here = latest_run(submission), train("run=PPO").job.run
+    there, here = latest_run(submission), train("run=PPO").spec.run
     assert read_metrics(there.path)[-1]["learner"] == read_metrics(here.path)[-1]["learner"]
 
 

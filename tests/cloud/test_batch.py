@@ -212,7 +212,7 @@ def test_the_infrastructure_s_files_pass_their_linters(root):
     from cfnlint.api import lint_all
     from ray.autoscaler._private.util import validate_config
 
-    from evaluator.documents.reading import read_yaml
+    from evaluator.documents.parser import read_yaml
     from procgen_kit.cloud.settings import AwsSettings
 
     found = lint_all((root / "deploy/batch-stack.yaml").read_text())

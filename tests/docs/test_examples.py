@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from evaluator.judging.setting_up import environment_for
+from evaluator.judging.set_up import environment_for
 from procgen_kit.cli.main import COMMANDS, command_line
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from evaluator.grader.settings import GraderSettings, read_settings
 from evaluator.rules.rules import Rules, load_rules
 from models.impala_cnn_torch import ImpalaOptions
 from procgen_kit.cloud.settings import AwsSettings
-from procgen_kit.experiment.experiment import Outline, RolloutSettings, Stop, Tracking
+from procgen_kit.experiment.experiment import RolloutSettings, Stop, TopLevelSettings, WandbSettings
 from procgen_kit.sweeps.plan import SweepSettings
 
 
@@ -22,7 +22,7 @@ def test_every_key_is_described(root, experiment_from):
         for name in ("experiments", "toolbox", "rllib", "tensorflow", "sweeps", "cloud")
     )
     kinds = (
-        Outline,
+        TopLevelSettings,
         Stop,
         RolloutSettings,
         GameSettings,
@@ -30,7 +30,7 @@ def test_every_key_is_described(root, experiment_from):
         StockPPOSettings,
         APPOSettings,
         SweepSettings,
-        Tracking,
+        WandbSettings,
         AwsSettings,
         APEXSettings,
         ImpalaOptions,

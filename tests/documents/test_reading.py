@@ -1,8 +1,8 @@
 import pytest
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.reading import parse_json, parse_yaml, read_json, read_yaml
-from evaluator.documents.storing import Format, atomic_file
+from evaluator.documents.parser import parse_json, parse_yaml, read_json, read_yaml
+from evaluator.documents.storage import Format, atomic_file
 
 
 @pytest.mark.parametrize(

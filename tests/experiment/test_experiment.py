@@ -171,11 +171,11 @@ def test_an_env_that_declares_options_has_them_checked_and_filled_in(experiment_
 def test_one_experiment_is_picked_from_beside_anchors_and_others(tmp_path):
     path = tmp_path / "f.yaml"
     path.write_text("shared: &s {lr: 1}\n.base: &b {run: X}\na: {<<: *b, config: *s}\n")
-    name, document = read_experiment(path)
+    _, name, document = read_experiment(path)
     assert (name, document.data) == ("a", {"run": "X", "config": {"lr": 1}})
-    assert read_experiment(path, "renamed")[0] == "renamed"
+    assert read_experiment(path, "renamed").name == "renamed"
     path.write_text("a: {run: X}\nb: {run: Y}\n")
-    assert read_experiment(path, "b")[1].data == {"run": "Y"}
+    assert read_experiment(path, "b").document.data == {"run": "Y"}
     with pytest.raises(InputError, match=r"2 experiments here \(a, b\)"):
         read_experiment(path)
 

@@ -14,8 +14,8 @@ from torch import nn
 
 from envs.procgen_env_wrapper import ProcgenEnvWrapper
 from evaluator.documents.errors import InputError
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import PluginKind
 from procgen_kit.runs.metrics import read_metrics
 
 OLD = """\
@@ -55,8 +55,8 @@ def tiny(tmp_path, monkeypatch):
 
 def test_it_trains_on_the_batch_that_2020_really_collected_and_says_so_once(train):
     algorithm = train()
-    config, (notice,) = algorithm.settings, algorithm.job.experiment.notes
-    assert [row["timesteps_total"] for row in read_metrics(algorithm.job.run.path)] == [96, 192]
+    config, (notice,) = algorithm.settings, algorithm.spec.experiment.notes
+    assert [row["timesteps_total"] for row in read_metrics(algorithm.spec.run.path)] == [96, 192]
     assert (config.num_envs, config.rollout_fragment_length, config.num_env_runners) == (6, 8, 0)
     assert (config.num_epochs, config.minibatch_size, config.vf_clip_param) == (2, 32, 0.2)
     assert "num_sgd_iter → num_epochs" in notice and "A batch is 96 steps" in notice
@@ -130,7 +130,7 @@ def test_use_lstm_gives_a_memory_and_other_options_that_the_model_lacks_are_name
         *("config.model.use_lstm=true", "config.model.lstm_cell_size=4", "config.model.dim=42"),
         *("config.model.custom_options.framestack=true", "config.model.custom_preprocessor=Mine"),
     )
-    (notice,) = algorithm.job.experiment.notes
+    (notice,) = algorithm.spec.experiment.notes
     assert algorithm.get_policy().is_recurrent() and algorithm.settings.model.max_seq_len == 20
     assert "built without: dim, framestack" in notice and "preprocessors are now wrappers" in notice
 
@@ -216,7 +216,7 @@ def test_a_plugin_for_rllib_0_8_is_told_its_line_and_the_replacement(
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "algorithms/old.py").write_text(f"{code}\nregister_trainable('Old', None)")
     with pytest.raises(InputError) as refusal:
-        Catalogue(tmp_path).load(Kind.ALGORITHM, "Old")
+        PluginRegistry(tmp_path).load(PluginKind.ALGORITHM, "Old")
     assert f"algorithms/old.py{said}" in str(refusal.value)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from procgen_kit.plugins.scan import Kind, plugin_files, registrations
+from procgen_kit.plugins.scan import PluginKind, plugin_files, registrations
 from procgen_kit.runs.metrics import read_metrics
 
 FILES = sorted((Path(__file__).parents[2] / "experiments").glob("*.yaml"))
@@ -37,6 +37,8 @@ def test_every_shipped_plugin_is_used_by_an_experiment(root, experiment_from):
     )
     shipped = [found for path in plugin_files(root) for found in registrations(path)]
     unused = [
-        name for kind, name, _ in shipped if kind is not Kind.CALLBACKS and f'"{name}"' not in used
+        name
+        for kind, name, _ in shipped
+        if kind is not PluginKind.CALLBACKS and f'"{name}"' not in used
     ]
     assert len(shipped) > 20 and unused == []

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from evaluator.judging.setting_up import environment_for
+from evaluator.judging.set_up import environment_for
 
 slow = pytest.mark.slow
 

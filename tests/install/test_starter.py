@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from evaluator.games.library import engine_folder
-from evaluator.judging.setting_up import environment_for
+from evaluator.judging.set_up import environment_for
 
 GIT = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.com")
 
@@ -33,7 +33,9 @@ def test_it_writes_a_whole_submission_beside_what_is_there(cli, root, tmp_path):
     written = contents(folder)
     assert status == 0 and written["notes.txt"][0] == b"mine"
     assert written["run.sh"] == ((root / "run.sh").read_bytes(), True)
-    assert {"evaluator/proxy/client.py", "procgen_kit/learning/kernels/program.c"} < set(written)
+    assert {"evaluator/proxy/client.py", "procgen_kit/learning/execution/kernels/program.c"} < set(
+        written
+    )
     assert [name for name in written if "__pycache__" in name or ".venv" in name] == []
     step = next(line for line in printed.splitlines() if line.startswith("  cd "))
     assert subprocess.check_output(f"{step}; pwd", shell=True, text=True) == f"{folder}\n"

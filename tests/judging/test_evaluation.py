@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from evaluator.judging.folder import EvaluationFolder, Plan
+from evaluator.judging.folder import EvaluationFolder, EvaluationPlan
 from evaluator.judging.results import GameResult, Usage, Verdict
-from evaluator.judging.setting_up import environment_for
+from evaluator.judging.set_up import environment_for
 from evaluator.judging.snapshot import commit_of, select_files
 from evaluator.limits import sandbox
 from evaluator.rules.ranges import score_range
 from evaluator.rules.rules import load_rules
-from procgen_kit.reports.paper.gathering import Gathering
+from procgen_kit.reports.paper.run_loader import RunLoader
 
 slow = pytest.mark.slow
 
@@ -197,7 +197,7 @@ def test_the_kit_is_judged_on_the_judges_game_and_levels(submission, monkeypatch
     assert "asked for its own" not in printed
     (own_account,) = game.glob("outputs/tiny/starpilot-*/rollouts/*.json")
     assert json.loads(own_account.read_text())["returns"] == result["returns"]
-    ((run,),) = Gathering([submission.path / "evaluations"]).methods.values()
+    ((run,),) = RunLoader([submission.path / "evaluations"]).methods.values()
     assert (run.basis, list(run.returns), run.settings.num_levels) == (
         "the judge",
         result["returns"],
@@ -321,7 +321,7 @@ def stored(agent, name, returns):
     rules = load_rules("full", {"games": (list(returns), ""), "seeds": (2, "")})
     folder, files = EvaluationFolder(agent.top / name), select_files(agent.path, 30)
     folder.claim()
-    folder.begin(Plan.of(files, rules, "e.yaml"), files, None)
+    folder.begin(EvaluationPlan.of(files, rules, "e.yaml"), files, None)
     for game, by_seed in returns.items():
         for seed, value in enumerate(by_seed):
             facts = {"verdict": Verdict.OK, "returns": [value], "training": Usage(steps=8e6)}

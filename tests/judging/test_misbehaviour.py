@@ -8,7 +8,7 @@ import pytest
 
 from evaluator.games.engine import LocalSource
 from evaluator.judging.folder import EvaluationFolder
-from evaluator.judging.task import Task
+from evaluator.judging.task import GameTask
 from evaluator.limits import sandbox
 
 slow = pytest.mark.slow
@@ -36,7 +36,7 @@ def judge(agent, cli, isolate):
 def honest_returns(agent):
     """What the prelude's rollout earns, played here without the judge."""
     folder = EvaluationFolder(agent.out)
-    task = Task(folder, folder.record(), "starpilot", 0, agent.top, 1, False)
+    task = GameTask(folder, folder.record(), "starpilot", 0, agent.top, 1, False)
     terms = task.terms(training=False)
     source = LocalSource(np.random.SeedSequence(task.secret(terms)))
     games, by_slot = source.open(terms.game, 2), ([], [])

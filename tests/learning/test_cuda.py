@@ -8,8 +8,8 @@ import torch
 from gymnasium.spaces import Box
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
+from procgen_kit.learning.execution.config import ExecutionConfig
 from procgen_kit.learning.network import Network, clip_gradients
-from procgen_kit.learning.tuning import Tuning
 from procgen_kit.runs.metrics import read_metrics
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -17,9 +17,11 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 ON_GPU = ["config.num_gpus=1", "config.precision=auto"]
 
 
-def network_on(device, model, **tuning):
+def network_on(device, model, **execution):
     model = copy.deepcopy(model).to(device)
-    return Network(model, lambda c: model(c["obs"]), torch.device(device), Tuning(**tuning))
+    return Network(
+        model, lambda c: model(c["obs"]), torch.device(device), ExecutionConfig(**execution)
+    )
 
 
 @pytest.fixture
@@ -56,7 +58,7 @@ def test_a_graph_follows_new_frames_and_weights_and_other_sizes_go_around_it(mod
         torch.testing.assert_close(graphed.act(batch), plain.act(batch), rtol=0.02, atol=0.01)
         for network in (plain, graphed):
             network.model.value_head.bias.data.add_(1)
-    assert graphed.tuning.cuda_graphs
+    assert graphed.execution.cuda_graphs
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
@@ -81,6 +83,6 @@ def test_the_minibatch_loop_never_waits_for_the_gpu(build, precision):
 def test_it_trains_and_resumes_without_falling_back(train, capsys, key):
     train(*ON_GPU, f"config.{key}")
     resumed = train("stop.timesteps_total=512", resume=True)
-    assert read_metrics(resumed.job.run.path)[-1]["timesteps_total"] == 512
+    assert read_metrics(resumed.spec.run.path)[-1]["timesteps_total"] == 512
     printed = capsys.readouterr().out
     assert "Network: cuda" in printed and "Note:" not in printed

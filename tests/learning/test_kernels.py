@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
-from procgen_kit.learning.kernels.compiling import compiled
-from procgen_kit.learning.kernels.deferring import Deferring
+from procgen_kit.learning.execution.kernels.compiling import compiled
+from procgen_kit.learning.execution.kernels.deferring import Deferring
 
 
 def pictures(*shape, learn=False):

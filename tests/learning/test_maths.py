@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from procgen_kit.learning import losses
-from procgen_kit.learning.actions import choose
 from procgen_kit.learning.advantages import advantages, explained_variance, standardized
-from procgen_kit.learning.moments import Moments
 from procgen_kit.learning.schedules import scheduled
+from procgen_kit.sampling.rewards import Moments
+from procgen_kit.sampling.sampler import sample_actions
 
 unit = st.floats(0, 1)
 
@@ -89,5 +89,5 @@ def test_a_schedule_is_straight_between_its_points_and_level_beyond():
 @pytest.mark.parametrize(("temperature", "share"), [(1, 0.75), (0.5, 0.9), (0, 1)])
 def test_actions_are_drawn_at_the_temperature(temperature, share):
     logits = torch.tensor([0.25, 0.75]).log().expand(20_000, 2)
-    actions = choose(logits, temperature, torch.Generator().manual_seed(0))
+    actions = sample_actions(logits, temperature, torch.Generator().manual_seed(0))
     assert actions.float().mean().item() == pytest.approx(share, abs=0.01)

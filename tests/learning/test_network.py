@@ -7,14 +7,14 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from models.impala_cnn_torch import Impala, ImpalaOptions, Stage
+from procgen_kit.learning.execution.config import ExecutionConfig
 from procgen_kit.learning.network import Network
-from procgen_kit.learning.tuning import Tuning
 
 CPU = torch.device("cpu")
 
 
-def network_for(model, tuning):
-    return Network(model, lambda columns: model(columns["obs"]), CPU, tuning)
+def network_for(model, execution):
+    return Network(model, lambda columns: model(columns["obs"]), CPU, execution)
 
 
 def gradient(model):
@@ -24,14 +24,14 @@ def gradient(model):
 @pytest.mark.parametrize(
     ("tuning", "tolerance"),
     [
-        (Tuning(micro_batch_size=1), 1e-5),
-        (Tuning(micro_batch_size=7), 1e-5),  # The last piece is short.
-        (Tuning(micro_batch_size=99, channels_last=False), 1e-5),
-        (Tuning(micro_batch_size=7, cpu_kernels=True), 1e-4),
-        (Tuning("bf16", micro_batch_size=7), 0.1),
+        (ExecutionConfig(micro_batch_size=1), 1e-5),
+        (ExecutionConfig(micro_batch_size=7), 1e-5),  # The last piece is short.
+        (ExecutionConfig(micro_batch_size=99, channels_last=False), 1e-5),
+        (ExecutionConfig(micro_batch_size=7, cpu_kernels=True), 1e-4),
+        (ExecutionConfig("bf16", micro_batch_size=7), 0.1),
     ],
 )
-def test_the_tuned_gradient_is_the_plain_one(tuning, tolerance):
+def test_the_tuned_gradient_is_the_plain_one(execution, tolerance):
     torch.manual_seed(0)
     plain = Impala(
         Box(0, 255, (16, 16, 3), np.uint8), 15, ImpalaOptions(channels=(16, 8), hidden_size=16)
@@ -42,7 +42,7 @@ def test_the_tuned_gradient_is_the_plain_one(tuning, tolerance):
     expected = ((values - targets) ** 2 + logits.logsumexp(-1)).mean()
     expected.backward()
 
-    network = network_for(tuned, tuning)
+    network = network_for(tuned, execution)
 
     def loss(columns):
         logits, values = network(columns)
@@ -58,7 +58,7 @@ def test_the_tuned_gradient_is_the_plain_one(tuning, tolerance):
 def test_each_epoch_sees_every_row_once(shuffle):
     torch.manual_seed(0)
     batch = {"row": torch.arange(50), "obs": {"twice": 2 * torch.arange(50)}}
-    found = list(network_for(nn.Identity(), Tuning()).minibatches(batch, 16, 2, shuffle))
+    found = list(network_for(nn.Identity(), ExecutionConfig()).minibatches(batch, 16, 2, shuffle))
     first, second = torch.cat([each["row"] for each in found]).view(2, 50).tolist()
     assert [len(each["row"]) for each in found] == [13, 13, 12, 12] * 2
     assert sorted(first) == sorted(second) == list(range(50)) != first
@@ -77,7 +77,10 @@ class Noisy(nn.Module):
 
 
 def test_acting_is_in_evaluation_mode_and_learning_is_not():
-    network, rows = network_for(Noisy(), Tuning()), np.random.default_rng(0).random((8, 4), "f")
+    network, rows = (
+        network_for(Noisy(), ExecutionConfig()),
+        np.random.default_rng(0).random((8, 4), "f"),
+    )
     network.backward(lambda c: {"total_loss": network(c)[1]}, network.load({"obs": rows}))
     assert network.model.layers[1].num_batches_tracked == 1
     among_others, alone = network.act({"obs": rows})[0][:1], network.act({"obs": rows[:1]})[0]

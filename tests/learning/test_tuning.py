@@ -13,10 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
 from procgen_kit.experiment.settings import AlgorithmSettings
-from procgen_kit.learning.hardware import resources
-from procgen_kit.learning.kernels.compiling import compiled
+from procgen_kit.learning.execution.config import choose_execution, gpu_precision
+from procgen_kit.learning.execution.hardware import choose_resources
+from procgen_kit.learning.execution.kernels.compiling import compiled
 from procgen_kit.learning.network import Network, clip_gradients
-from procgen_kit.learning.tuning import choose_tuning, gpu_precision
 
 CPU = torch.device("cpu")
 FRAMES = {"obs": torch.randint(256, (6, 8, 8, 3), generator=torch.Generator().manual_seed(0))}
@@ -34,8 +34,8 @@ def small():
 
 
 def tuned(model, **keys):
-    tuning = choose_tuning(settings(**{"precision": "fp32"} | keys), model, CPU)
-    return Network(model, lambda columns: model(columns["obs"]), CPU, tuning)
+    execution = choose_execution(settings(**{"precision": "fp32"} | keys), model, CPU)
+    return Network(model, lambda columns: model(columns["obs"]), CPU, execution)
 
 
 def learn(network, weight=1.0):
@@ -44,16 +44,16 @@ def learn(network, weight=1.0):
 
 
 def test_the_kernels_are_chosen_for_a_model_that_they_cover_unless_refused():
-    assert "fp32, the kit's CPU kernels" in str(choose_tuning(settings(), small(), CPU))
+    assert "fp32, the kit's CPU kernels" in str(choose_execution(settings(), small(), CPU))
     for keys in ({"cpu_kernels": False}, {"channels_last": False}, {"precision": "bf16"}):
-        assert not choose_tuning(settings(**keys), small(), CPU).cpu_kernels
-    assert not choose_tuning(settings(), nn.Conv2d(3, 32, 8), CPU).cpu_kernels
+        assert not choose_execution(settings(**keys), small(), CPU).cpu_kernels
+    assert not choose_execution(settings(), nn.Conv2d(3, 32, 8), CPU).cpu_kernels
 
 
 def test_bf16_is_chosen_only_where_the_cpu_has_it():
     in_hardware = bool({"avx512_bf16", "amx_bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
-    assert (choose_tuning(settings(), nn.Linear(1, 1), CPU).precision == "bf16") == in_hardware
-    assert choose_tuning(settings(precision="fp32"), nn.Linear(1, 1), CPU).precision == "fp32"
+    assert (choose_execution(settings(), nn.Linear(1, 1), CPU).precision == "bf16") == in_hardware
+    assert choose_execution(settings(precision="fp32"), nn.Linear(1, 1), CPU).precision == "fp32"
 
 
 def test_a_gpus_precision_follows_its_tensor_cores():
@@ -62,14 +62,20 @@ def test_a_gpus_precision_follows_its_tensor_cores():
 
 
 def test_a_model_with_batch_norm_is_never_split():
-    assert tuned(nn.BatchNorm1d(4), micro_batch_size=8).tuning.micro_batch_size is None
-    assert tuned(nn.Linear(1, 1), micro_batch_size=8).tuning.micro_batch_size == 8
+    assert tuned(nn.BatchNorm1d(4), micro_batch_size=8).execution.micro_batch_size is None
+    assert tuned(nn.Linear(1, 1), micro_batch_size=8).execution.micro_batch_size == 8
 
 
 def test_an_experiment_never_asks_for_more_than_the_machine_has():
-    assert resources(settings(num_cpus_for_main_process=8, num_gpus=1), cpus=2, gpus=0) == (2, 0)
-    assert resources(settings(num_cpus_for_main_process=3), cpus=4, gpus=2) == (3, 1)
-    assert resources(settings(num_cpus_for_main_process=1, num_gpus=0), cpus=4, gpus=1) == (1, 0)
+    assert choose_resources(settings(num_cpus_for_main_process=8, num_gpus=1), cpus=2, gpus=0) == (
+        2,
+        0,
+    )
+    assert choose_resources(settings(num_cpus_for_main_process=3), cpus=4, gpus=2) == (3, 1)
+    assert choose_resources(settings(num_cpus_for_main_process=1, num_gpus=0), cpus=4, gpus=1) == (
+        1,
+        0,
+    )
 
 
 @pytest.mark.parametrize("gcc", [None, "echo 'no omp.h' >&2; exit 1"])
@@ -90,7 +96,7 @@ def test_once_built_the_kernels_need_no_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("PROCGEN_KIT_CACHE", str(tmp_path))
     for _ in range(2):
         compiled.cache_clear()
-        assert tuned(small()).tuning.cpu_kernels
+        assert tuned(small()).execution.cpu_kernels
         monkeypatch.setenv("PATH", "")
 
 
@@ -102,7 +108,7 @@ def test_the_check_leaves_no_trace_on_generators_buffers_or_gradients():
         network = tuned(copy.deepcopy(model), cpu_kernels=kernels)
         torch.manual_seed(1)
         outcomes.append([learn(network), *network.model.buffers(), torch.rand(1)])
-        assert network.tuning.cpu_kernels == kernels
+        assert network.execution.cpu_kernels == kernels
     torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
 
 
@@ -185,7 +191,7 @@ def test_a_loss_may_use_other_heads_hooks_and_a_second_pass(head, note, capsys):
 def test_the_baseline_keeps_the_kernels_on_black_frames(train):
     black, model = "config.env_config.use_backgrounds=false", "config.model.custom_model_config={}"
     algorithm = train(black, model, "stop.timesteps_total=64")
-    assert algorithm.get_policy().network.tuning.cpu_kernels
+    assert algorithm.get_policy().network.execution.cpu_kernels
 
 
 def test_a_loss_with_a_second_derivative_is_run_without_them(capsys):

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from evaluator.limits.log import CappedLog
-from evaluator.limits.memory import MemoryWatch
-from evaluator.limits.seat import take_seat
+from evaluator.limits.allocation import allocate_resources
+from evaluator.limits.memory import MemoryMonitor
+from evaluator.limits.process import CappedLog
 from evaluator.rules.rules import Instance, load_rules
 
 
@@ -28,17 +28,23 @@ def test_pages_that_a_tree_shares_are_counted_once():
     command = ["sh", "-c", '"$0" -c "$1"; :', sys.executable, code]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tree:
         assert tree.stdout.read(4) == b"...."
-        assert 200e6 < MemoryWatch(tree.pid, own_shm=False).sample() < 400e6
+        assert 200e6 < MemoryMonitor(tree.pid, own_shm=False).sample() < 400e6
 
 
 def test_games_at_once_get_cpus_of_their_own_while_there_are_any():
     instance, cpus = Instance(vcpus=10_000, memory_gib=1e6), os.sched_getaffinity(0)
-    with take_seat(instance, jobs=1) as whole, take_seat(instance, jobs=len(cpus)) as extra:
+    with (
+        allocate_resources(instance, jobs=1) as whole,
+        allocate_resources(instance, jobs=len(cpus)) as extra,
+    ):
         assert set(whole.cpus) == cpus and len(extra.cpus) == 1
         assert "shared its CPUs" in str(extra.shortfalls) and "vCPUs" in str(whole.shortfalls)
         assert "short of the instance's" in str(whole.shortfalls)
     if len(cpus) > 1:
-        with take_seat(instance, jobs=2) as first, take_seat(instance, jobs=2) as second:
+        with (
+            allocate_resources(instance, jobs=2) as first,
+            allocate_resources(instance, jobs=2) as second,
+        ):
             assert not set(first.cpus) & set(second.cpus)
 
 
@@ -49,10 +55,14 @@ def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(tmp_path, monkeypatch
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     g4dn = load_rules("full").instance
-    with take_seat(g4dn, 3) as a, take_seat(g4dn, 3) as b, take_seat(g4dn, 3) as c:
-        visible = [seat.variables()["CUDA_VISIBLE_DEVICES"] for seat in (a, b, c)]
+    with (
+        allocate_resources(g4dn, 3) as a,
+        allocate_resources(g4dn, 3) as b,
+        allocate_resources(g4dn, 3) as c,
+    ):
+        visible = [allocation.variables()["CUDA_VISIBLE_DEVICES"] for allocation in (a, b, c)]
         assert visible == ["GPU-a", "GPU-b", "GPU-a"]
         assert "GPU" not in str(a.shortfalls) and "was a L4" in str(b.shortfalls)
         assert "was not watched" in str(c.shortfalls)
-    with take_seat(Instance(vcpus=1, memory_gib=1), 1) as seat:
-        assert seat.variables()["CUDA_VISIBLE_DEVICES"] == ""
+    with allocate_resources(Instance(vcpus=1, memory_gib=1), 1) as allocation:
+        assert allocation.variables()["CUDA_VISIBLE_DEVICES"] == ""

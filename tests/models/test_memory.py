@@ -110,7 +110,7 @@ def share_right(build, cli, *overrides):
     while not algorithm.train()["done"] and sum(Recall.answers[-400:]) < 396:
         pass
     Recall.answers.clear()
-    status, printed = cli("rollout", algorithm.job.run.path, "--episodes=2", "--seed=0")
+    status, printed = cli("rollout", algorithm.spec.run.path, "--episodes=2", "--seed=0")
     assert status == 0, printed
     return np.mean(Recall.answers)
 
@@ -146,7 +146,7 @@ def test_learning_sees_the_logits_and_values_that_acting_saw(build, how):
     policy = algorithm.get_policy()
     for _ in range(2):
         algorithm.train()
-    assert read_metrics(algorithm.job.run.path)[-1]["learner"].get("aux_kl", 0) < 1e-6
+    assert read_metrics(algorithm.spec.run.path)[-1]["learner"].get("aux_kl", 0) < 1e-6
     batch, seen = policy.network.load(algorithm.sample()), 0
     for steps in policy.network.minibatches(batch, 24, epochs=1):
         logits, values = policy.network.evaluate(steps)
@@ -168,4 +168,4 @@ def test_nothing_is_remembered_from_an_earlier_episode(build, model):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_memory_learns_in_half_precision(train, precision):
     how = ("config.wrappers=[recall]", LSTM, f"config.precision={precision}")
-    assert read_metrics(train(*how).job.run.path)[-1]["learner"]["grad_gnorm"] > 0
+    assert read_metrics(train(*how).spec.run.path)[-1]["learner"]["grad_gnorm"] > 0

@@ -5,8 +5,8 @@ from gymnasium.spaces import Box
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
 from models.inputs import Inputs
-from procgen_kit.learning.network import rows
-from procgen_kit.sampling.sampler import Cursor
+from procgen_kit.learning.network import select_rows
+from procgen_kit.sampling.sampler import EnvState
 
 OPTIONS = "config.model.custom_model_config"
 
@@ -29,7 +29,7 @@ def test_with_batch_norm_and_dropout_a_frame_is_acted_on_alike_alone_and_among_6
         "prev_actions": np.zeros(64, np.int64),
     }
     assert policy.model.training  # As the update left it.
-    together, alone = policy.act(inputs)[0][:1], policy.act(rows(inputs, slice(1)))[0]
+    together, alone = policy.act(inputs)[0][:1], policy.act(select_rows(inputs, slice(1)))[0]
     assert torch.allclose(alone, together, atol=1e-6)
     policy.model.train()
     assert not torch.allclose(policy.network(policy.network.load(inputs))[0][:1], alone, atol=1e-4)
@@ -55,7 +55,7 @@ def test_average_pooling_shrinks_the_dense_layer():
 @pytest.mark.parametrize("given", [False, True])
 def test_the_previous_action_matters_only_if_asked_for(build, given):
     algorithm = build(f"{OPTIONS}.previous_action={given}")
-    inputs, act = Cursor(algorithm.env).inputs, algorithm.get_policy().act
+    inputs, act = EnvState(algorithm.env).inputs, algorithm.get_policy().act
     other = inputs | {"prev_actions": inputs["prev_actions"] + 1}
     assert torch.equal(act(inputs)[1], act(other)[1]) != given
 

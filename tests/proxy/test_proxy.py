@@ -16,9 +16,9 @@ from evaluator.games.engine import LocalSource
 from evaluator.games.interface import BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
 from evaluator.proxy import client
-from evaluator.proxy.protocol import MAX_MESSAGE, Kind, header, message, short_path
+from evaluator.proxy.protocol import MAX_MESSAGE, MessageKind, header, message, short_path
 from evaluator.proxy.remote import RemoteSource
-from evaluator.proxy.serving import RunningServer
+from evaluator.proxy.server_process import ServerProcess
 from evaluator.proxy.terms import Terms
 from evaluator.rules.ranges import GAMES
 
@@ -43,7 +43,7 @@ def serve(tmp_path, monkeypatch):
             max_envs=8,
         )
         monkeypatch.setenv(library.SERVER_VARIABLE, str(deep / "socket"))
-        return stack.enter_context(RunningServer(deep / "socket", terms, SECRET))
+        return stack.enter_context(ServerProcess(deep / "socket", terms, SECRET))
 
     with ExitStack() as stack:
         yield start
@@ -193,9 +193,14 @@ def test_a_broken_rule_is_refused_and_recorded_by_the_server(serve, deed, why):
 def test_every_malformed_message_is_answered_and_none_takes_a_step(serve):
     server, rng = serve(), random.Random(0)
     bodies = [b"", b"[]", b"{", b"\xff", b"[" * 9000, b'{"count": true}', b'{"count": -1}']
-    requests = [b"", b"\1", header(Kind.HELLO) + bytes(MAX_MESSAGE), header(Kind.SET_STATE)]
-    requests += [header(Kind.OPEN) + body for body in bodies]
-    requests += [header(Kind.STEP) + bytes(size) for size in (0, 3, 8, 40_000)]
+    requests = [
+        b"",
+        b"\1",
+        header(MessageKind.HELLO) + bytes(MAX_MESSAGE),
+        header(MessageKind.SET_STATE),
+    ]
+    requests += [header(MessageKind.OPEN) + body for body in bodies]
+    requests += [header(MessageKind.STEP) + bytes(size) for size in (0, 3, 8, 40_000)]
     requests += [bytes([rng.choice([0, 2, 255])]) + rng.randbytes(20) for _ in range(50)]
     requests += [bytes([1, rng.randrange(8, 256)]) + rng.randbytes(20) for _ in range(50)]
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw:
@@ -204,9 +209,9 @@ def test_every_malformed_message_is_answered_and_none_takes_a_step(serve):
         for opened in (False, True):
             for request in requests:
                 raw.send(request)
-                assert raw.recv(MAX_MESSAGE)[:2] == header(Kind.BROKEN), request[:20]
+                assert raw.recv(MAX_MESSAGE)[:2] == header(MessageKind.BROKEN), request[:20]
             if not opened:
-                raw.send(message(Kind.OPEN, count=1))
+                raw.send(message(MessageKind.OPEN, count=1))
                 _, (board,), _, _ = socket.recv_fds(raw, MAX_MESSAGE, 1)
     with pytest.raises(PermissionError):
         os.ftruncate(board, 0)

@@ -8,8 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from procgen_kit.reports.paper.gathering import Gathering
 from procgen_kit.reports.paper.methods import STEPS, Method
+from procgen_kit.reports.paper.run_loader import RunLoader
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import read_metrics
 
@@ -18,7 +18,7 @@ HOSTILE = "=1+$a_b$ <script>document.title='ran'</script> | 50% & \\end{x} ├й хн
 
 @pytest.fixture
 def runs(train, tmp_path):
-    real = train("config.env_config.env_name=maze").job.run
+    real = train("config.env_config.env_name=maze").spec.run
     record, row = real.record(), read_metrics(real.path)[-1]
 
     def make(name, game, returns, lr=5e-4):
@@ -51,7 +51,7 @@ def runs(train, tmp_path):
 
 
 def test_runs_of_unequal_lengths_are_averaged_as_far_as_each_goes(runs, tmp_path):
-    found = Gathering([tmp_path / "all", tmp_path / "all"])
+    found = RunLoader([tmp_path / "all", tmp_path / "all"])
     plain = Method("plain", found.methods["plain"])
     assert len(plain.runs) == 3 and "has ended no episode yet" in found.notes[0]
     band = plain.curve("maze")
@@ -64,9 +64,9 @@ def test_runs_of_unequal_lengths_are_averaged_as_far_as_each_goes(runs, tmp_path
 
 def test_runs_of_one_name_and_other_settings_are_kept_apart(runs, tmp_path):
     runs("plain", "maze", [5, 8])  # The same seed again.
-    assert len(Gathering([tmp_path / "all"]).methods["plain"]) == 3
+    assert len(RunLoader([tmp_path / "all"]).methods["plain"]) == 3
     runs("plain", "maze", [1], lr=1)
-    assert {"plain #1", "plain #2"} <= Gathering([tmp_path / "all"]).methods.keys()
+    assert {"plain #1", "plain #2"} <= RunLoader([tmp_path / "all"]).methods.keys()
 
 
 def test_nothing_is_overwritten_and_an_empty_path_is_refused(cli, tmp_path):

@@ -12,7 +12,7 @@ from ray.rllib.policy.torch_policy import TorchPolicy
 from torch.distributions import Categorical
 
 from procgen_kit.runs.metrics import read_metrics
-from procgen_kit.sampling.sampler import Cursor
+from procgen_kit.sampling.sampler import EnvState
 
 both = pytest.mark.parametrize("run", ["run=BatchedPPO", "run=PPO"])
 
@@ -82,7 +82,7 @@ def test_rllibs_ppo_clips_the_values_move_and_not_its_error(build):
     algorithm = build("run=PPO", "config.vf_clip_param=0.2")
     policy = algorithm.get_policy()
     assert isinstance(policy, PPOTorchPolicy)
-    inputs = Cursor(algorithm.env).inputs
+    inputs = EnvState(algorithm.env).inputs
     frames = torch.tensor(inputs["obs"])
     logits, values = policy.act(inputs)
 
@@ -108,7 +108,7 @@ def test_a_learning_rate_scheduled_to_0_stops_the_weights(build, run):
         algorithm.train()
         moved.append(not torch.equal(before, weights(algorithm)))
     assert moved == [True, True, False, False]
-    rates = [row["learner"]["cur_lr"] for row in read_metrics(algorithm.job.run.path)]
+    rates = [row["learner"]["cur_lr"] for row in read_metrics(algorithm.spec.run.path)]
     assert rates == pytest.approx([1e-3, 5e-4, 0, 0])
 
 
@@ -117,7 +117,7 @@ def test_schedules_can_follow_the_clock(train, run):
     algorithm = train(
         run, "config.schedule_by=seconds", "config.entropy_coeff_schedule=[[0, 0], [1e4, 1]]"
     )
-    *_, earlier, last = read_metrics(algorithm.job.run.path)
+    *_, earlier, last = read_metrics(algorithm.spec.run.path)
     now = last["learner"]["entropy_coeff"] * 1e4
     assert earlier["time_total_s"] <= now <= last["time_total_s"]
 
@@ -131,7 +131,7 @@ def test_the_same_seed_gives_the_same_run(train, run):
 
 @both
 def test_metrics_have_their_usual_names_in_json_and_tensorboard(train, run):
-    run_folder = train(run, "stop.timesteps_total=640", "config.lr=5e-3").job.run.path
+    run_folder = train(run, "stop.timesteps_total=640", "config.lr=5e-3").spec.run.path
     rows = read_metrics(run_folder)
     assert [row["timesteps_total"] for row in rows] == list(range(64, 641, 64))
     last = rows[-1]

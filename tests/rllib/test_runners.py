@@ -44,9 +44,9 @@ def test_runners_draw_their_own_levels_from_the_same_set(build, levels, distinct
 @spread
 def test_the_limit_holds_and_each_parts_normaliser_is_resumed(train, build, how):
     first = train(*how, "config.rollout_fragment_length=64", "stop.timesteps_total=1500")
-    rows = read_metrics(first.job.run.path)
+    rows = read_metrics(first.spec.run.path)
     assert [row["timesteps_total"] for row in rows] == [512, 1024]
-    assert {episode.slot // 4 for episode in first.tally.recent} == {0, 1}
+    assert {episode.slot // 4 for episode in first.counters.recent} == {0, 1}
     saved = first.state_dict()["wrappers"]["NormalizeRewards"]
     assert len(saved) == 2 and saved[0] != saved[1]
 
@@ -65,7 +65,7 @@ def test_train_batch_size_is_shared_among_the_runners(experiment_from):
 @pytest.mark.slow
 def test_rllibs_ppo_learns_from_all_the_runners(train):
     algorithm = train(TWO, "run=PPO", "stop.timesteps_total=1024")
-    assert {episode.slot // 4 for episode in algorithm.tally.recent} == {0, 1}
+    assert {episode.slot // 4 for episode in algorithm.counters.recent} == {0, 1}
 
 
 TELLS = """\

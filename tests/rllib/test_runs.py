@@ -18,7 +18,7 @@ from procgen_kit.plugins.catalogue import register_callbacks
 from procgen_kit.runs.callbacks import Callbacks
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.metrics import read_metrics
-from procgen_kit.runs.progress import Progress
+from procgen_kit.runs.monitor import Progress
 from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
 from procgen_kit.sampling.single import ProcgenEnv
 
@@ -123,11 +123,11 @@ def _plugins():
 
 
 def saved_steps(algorithm):
-    return [Checkpoint.open(path).steps for path in algorithm.job.run.checkpoints()]
+    return [Checkpoint.open(path).steps for path in algorithm.spec.run.checkpoints()]
 
 
 def reason(algorithm):
-    return Progress.read(algorithm.job.run).reason
+    return Progress.read(algorithm.spec.run).reason
 
 
 @both
@@ -135,7 +135,7 @@ def reason(algorithm):
 def test_training_stops_before_its_step_limit_having_learnt(train, run, limit, steps):
     algorithm = train(run, f"stop.timesteps_total={limit}", "checkpoint_freq=0")
     assert (saved_steps(algorithm), reason(algorithm)) == ([steps], "timesteps_total")
-    assert read_metrics(algorithm.job.run.path)[-1]["learner"]["grad_gnorm"] > 0
+    assert read_metrics(algorithm.spec.run.path)[-1]["learner"]["grad_gnorm"] > 0
 
 
 @both
@@ -148,7 +148,7 @@ def test_steps_are_the_engines_under_action_repeat(train, run, limit, steps):
 @both
 def test_the_time_limit_cuts_into_an_update_and_still_saves(train, run):
     algorithm = train(run, "stop.time_total_s=5", "config.num_epochs=1e4")
-    (path,) = algorithm.job.run.checkpoints()
+    (path,) = algorithm.spec.run.checkpoints()
     assert reason(algorithm) == "time_total_s"
     assert Checkpoint.open(path).steps <= 64
     assert Checkpoint.open(path).state()["tally"]["seconds"] < 5
@@ -158,7 +158,7 @@ def test_other_limits(train):
     assert saved_steps(train("stop.training_iteration=2")) == [64, 128]
     window = "config.metrics_num_episodes_for_smoothing=3"
     algorithm = train("stop={episode_reward_mean: 0}", window)
-    assert reason(algorithm) == "episode_reward_mean" and algorithm.tally.episodes >= 3
+    assert reason(algorithm) == "episode_reward_mean" and algorithm.counters.episodes >= 3
 
 
 def test_only_the_latest_checkpoints_are_kept(train):
@@ -173,7 +173,7 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(build, run)
         for _ in range(4):
             algorithm.train()
     assert saved_steps(algorithm) == [64, 128]
-    saved = Checkpoint.open(algorithm.job.run.checkpoints()[-1]).state()["policy"]["model"]
+    saved = Checkpoint.open(algorithm.spec.run.checkpoints()[-1]).state()["policy"]["model"]
     assert all(weight.isfinite().all() for weight in saved.values())
 
 
@@ -187,8 +187,12 @@ def live_state(algorithm):
         "normaliser": vars(normaliser._moments),
         "own": (normaliser.env.calls, algorithm.hooks.episodes, getattr(policy, "updates", 0)),
         "kl_coeff": getattr(policy, "kl_coeff", 0),
-        "counters": (algorithm.tally.steps, algorithm.tally.iteration, algorithm.tally.episodes),
-        "recent": [vars(episode) for episode in algorithm.tally.recent],
+        "counters": (
+            algorithm.counters.steps,
+            algorithm.counters.iteration,
+            algorithm.counters.episodes,
+        ),
+        "recent": [vars(episode) for episode in algorithm.counters.recent],
         "next draws": (torch.rand(1), np.random.rand()),
     }
 
@@ -199,7 +203,7 @@ def test_a_resume_restores_all_state(train, build, run):
         *(run, "env=repeat", "config.callbacks=counting", "stop.timesteps_total=960"),
         *("config.normalize_rewards=true", "config.clip_rewards=10"),
     )
-    before, seconds = live_state(first), Progress.read(first.job.run).seconds
+    before, seconds = live_state(first), Progress.read(first.spec.run).seconds
     assert before["recent"] and before["adam"][0]["step"] == 20
 
     resumed = build("stop.timesteps_total=1152", resume=True)
@@ -211,7 +215,7 @@ def test_a_resume_restores_all_state(train, build, run):
         ),
     )
     assert resumed.train()["done"]
-    rows = read_metrics(first.job.run.path)
+    rows = read_metrics(first.spec.run.path)
     assert [row["timesteps_total"] for row in rows] == list(range(192, 1153, 192))
     assert rows[-1]["time_total_s"] > seconds
 
@@ -227,7 +231,7 @@ def test_a_resume_applies_changed_settings_and_keeps_earlier_overrides(train):
     train("config.entropy_coeff=0.5")
     changes = ("config.lr=1e-4", "config.adam_epsilon=0.5", "config.num_envs_per_env_runner=2")
     resumed = train("stop.timesteps_total=288", *changes, resume=True)
-    last = read_metrics(resumed.job.run.path)[-1]
+    last = read_metrics(resumed.spec.run.path)[-1]
     assert (last["timesteps_total"], last["learner"]["cur_lr"]) == (288, 1e-4)
     assert (
         last["learner"]["entropy_coeff"]
@@ -250,36 +254,36 @@ def test_a_resume_refuses_by_name_what_it_cannot_apply(build, change):
 
 
 def test_a_resume_finds_the_run_of_the_game_asked_for(build):
-    maze = build("config.env_config.env_name=maze").job.run
-    latest = build().job.run
-    assert build(resume=True).job.run == latest
-    assert build("config.env_config.env_name=maze", resume=True).job.run == maze
+    maze = build("config.env_config.env_name=maze").spec.run
+    latest = build().spec.run
+    assert build(resume=True).spec.run == latest
+    assert build("config.env_config.env_name=maze", resume=True).spec.run == maze
 
 
 def test_a_run_that_failed_to_start_is_not_the_one_resumed(train, build):
-    good = train("stop.timesteps_total=16").job.run
+    good = train("stop.timesteps_total=16").spec.run
     with pytest.raises(InputError, match="takes one"):
         build("env=in_a_dict", "config.wrappers=[frame_stack]")
     resumed = train("stop.timesteps_total=40", resume=True)
-    assert (resumed.job.run, saved_steps(resumed)) == (good, [16, 40])
+    assert (resumed.spec.run, saved_steps(resumed)) == (good, [16, 40])
 
 
 def test_a_restore_starts_a_new_run_which_may_be_on_another_game(train, build):
     first = train()
     with pytest.raises(InputError, match="Raise timesteps_total to 320"):
-        build(restore=first.job.run.path)
-    second = build("config.env_config.env_name=maze", "stop={}", restore=first.job.run.path)
+        build(restore=first.spec.run.path)
+    second = build("config.env_config.env_name=maze", "stop={}", restore=first.spec.run.path)
     again = build(resume=True)  # As after a kill before its first checkpoint.
-    assert again.job.run == second.job.run != first.job.run
+    assert again.spec.run == second.spec.run != first.spec.run
     for algorithm in (second, again):
-        assert algorithm.tally.steps == 256
+        assert algorithm.counters.steps == 256
         torch.testing.assert_close(*(a.get_policy().model.state_dict() for a in (first, algorithm)))
 
 
 @both
 def test_callbacks_add_their_numbers(train, run):
     algorithm = train(run, "config.callbacks=counting", "stop.timesteps_total=640")
-    rows = read_metrics(algorithm.job.run.path)
+    rows = read_metrics(algorithm.spec.run.path)
     last = rows[-1]["custom_metrics"]
     assert (last["rows"], last["twice"], last["episodes"]) == (64, 128, rows[-1]["episodes_total"])
     first = next(row for row in rows if row["episodes_total"])
@@ -290,7 +294,7 @@ def test_callbacks_add_their_numbers(train, run):
 def test_the_periodic_test_is_logged_and_leaves_training_as_it_was(train, run):
     levels = (run, "config.env_config.num_levels=5")
     tested = train(*levels, "config.evaluation_interval=2", "config.evaluation_duration=2")
-    rows, plain = (read_metrics(each.job.run.path) for each in (tested, train(*levels)))
+    rows, plain = (read_metrics(each.spec.run.path) for each in (tested, train(*levels)))
     assert ["evaluation" in row for row in rows] == [False, True, False, True]
     assert rows[-1]["evaluation"]["episode_len_mean"] > 0 and rows[-1]["timesteps_total"] == 256
     assert rows[-1]["learner"] == plain[-1]["learner"]

@@ -13,7 +13,7 @@ from procgen_kit.plugins.catalogue import register_wrapper
 from procgen_kit.rllib.stock.replay import transitions
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.batched import BatchedWrapper
-from procgen_kit.sampling.sampler import Cursor
+from procgen_kit.sampling.sampler import EnvState
 
 DQN = (
     "run=DQN",
@@ -74,7 +74,7 @@ def test_it_learns_a_small_task(train, how):
         task = task.env
     for _ in range(5):
         assert (
-            algorithm.get_policy().act(Cursor(task).inputs)[0].argmax(1).numpy() == task.colours
+            algorithm.get_policy().act(EnvState(task).inputs)[0].argmax(1).numpy() == task.colours
         ).all()
 
 
@@ -84,7 +84,7 @@ def test_it_learns_a_small_task(train, how):
 )
 def test_it_keeps_to_its_steps_and_resumes_with_all_its_state(train, build, how):
     first = train(*how, "stop.timesteps_total=300")
-    rows = read_metrics(first.job.run.path)
+    rows = read_metrics(first.spec.run.path)
     assert [row["timesteps_total"] for row in rows] == [64, 128, 192, 256]
     assert rows[-1]["learner"]["cur_lr"] == 5e-4
     saved = first.get_policy().state_dict()
@@ -97,7 +97,7 @@ def test_it_keeps_to_its_steps_and_resumes_with_all_its_state(train, build, how)
 def test_dqn_s_model_gets_its_options_and_its_epsilon_follows_the_steps(train):
     algorithm = train(*DQN, "config.epsilon_timesteps=128", "config.final_epsilon=0.2")
     assert algorithm.get_policy().model.network.hidden.out_features == 16
-    rows = [row["learner"] for row in read_metrics(algorithm.job.run.path)]
+    rows = [row["learner"] for row in read_metrics(algorithm.spec.run.path)]
     assert [row["epsilon"] for row in rows] == pytest.approx([1, 0.6, 0.2, 0.2])
     assert [row["replay_size"] for row in rows] == [60, 124, 188, 252]
     chances = (
@@ -117,7 +117,7 @@ def test_dqn_s_schedules_move_within_a_batch_and_its_target_has_no_dropout(train
         "config.final_epsilon=0",
     )
     algorithm = train(*DQN, *longer)
-    (row,) = read_metrics(algorithm.job.run.path)
+    (row,) = read_metrics(algorithm.spec.run.path)
     assert row["learner"]["epsilon"] == 0.5  # As the last fragment began.
     assert not any(each.training for each in algorithm.get_policy().target_models.values())
 

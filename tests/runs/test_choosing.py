@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from procgen_kit.runs.choosing import Ranking
+from procgen_kit.runs.checkpoints import CheckpointRanking
 from procgen_kit.runs.folder import steps_of
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.runs.rollouts import Rollout
-from procgen_kit.sampling.ensemble import Ensemble
+from procgen_kit.sampling.episodes import Ensemble
 
 LONG = ("stop.timesteps_total=1280", "config.metrics_num_episodes_for_smoothing=2", "config.lr=0")
 
@@ -28,7 +28,7 @@ def played(cli):
 def test_a_lucky_first_few_episodes_do_not_make_a_checkpoint_the_best():
     table = [(1, 0, None), (2, 3, 9.0), (3, 10, 5.0), (4, 20, 5.0), (5, 30, 4.0)]
     keys = ("timesteps_total", "episodes_total", "episode_reward_mean")
-    ranking = Ranking(10, [dict(zip(keys, row, strict=True)) for row in table])
+    ranking = CheckpointRanking(10, [dict(zip(keys, row, strict=True)) for row in table])
     ranked = ranking.worst_first(Path(f"step-{n}.npz") for n in range(1, 6))
     assert list(map(steps_of, ranked)) == [1, 2, 5, 3, 4]
 
@@ -36,7 +36,7 @@ def test_a_lucky_first_few_episodes_do_not_make_a_checkpoint_the_best():
 @pytest.mark.slow
 def test_the_best_checkpoint_outlasts_pruning_and_resuming_and_can_be_played(train, played):
     train(*LONG, "keep_checkpoints_num=1")
-    run = train("stop.timesteps_total=1920", resume=True).job.run
+    run = train("stop.timesteps_total=1920", resume=True).spec.run
     rows = [row for row in read_metrics(run.path) if row["episodes_total"] >= 2]
     best = max(reversed(rows), key=lambda row: row["episode_reward_mean"])["timesteps_total"]
     assert best < 1920
@@ -46,7 +46,7 @@ def test_the_best_checkpoint_outlasts_pruning_and_resuming_and_can_be_played(tra
 
 
 def test_an_experiment_says_how_it_is_played(train, played):
-    run = train("rollout={ensemble: 3, temperature: 0.5}").job.run
+    run = train("rollout={ensemble: 3, temperature: 0.5}").spec.run
     rollout = played(run.path)
     steps = [steps_of(Path(each)) for each in (rollout.checkpoint, *rollout.ensemble)]
     assert (steps, rollout.temperature) == ([256, 192, 128], 0.5)
@@ -55,13 +55,13 @@ def test_an_experiment_says_how_it_is_played(train, played):
 
 @pytest.mark.slow
 def test_different_networks_play_together_if_they_see_the_same(train, played, cli):
-    plain = train().job.run.path
+    plain = train().spec.run.path
     recurrent = train(
         "config.model.custom_model_config.lstm_size=4", "config.wrappers=[time_bonus]"
     )
-    assert len(played(plain, "--ensemble", recurrent.job.run.path).ensemble) == 1
+    assert len(played(plain, "--ensemble", recurrent.spec.run.path).ensemble) == 1
     status, printed = cli(
-        "rollout", plain, "--ensemble", train("config.wrappers=[grey_scale]").job.run.path
+        "rollout", plain, "--ensemble", train("config.wrappers=[grey_scale]").spec.run.path
     )
     assert status != 0 and "cannot play together" in printed
 

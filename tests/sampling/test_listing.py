@@ -12,7 +12,7 @@ from evaluator.games.engine import LocalSource
 from procgen_kit.plugins.catalogue import register_wrapper
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.metrics import read_metrics
-from procgen_kit.sampling.building import EnvPlan, build_env, describe_path
+from procgen_kit.sampling.make_env import EnvFactory, describe_path, make_env
 
 
 class Signed(gym.Wrapper):
@@ -81,14 +81,14 @@ def _plugins():
 
 
 @pytest.fixture
-def played(experiment_from, catalogue):
+def played(experiment_from, registry):
     """The observations, rewards and ends of 150 steps, and the path that the log would name."""
 
     def play(wrappers, rollout=False):
         experiment = experiment_from(f"config.wrappers={wrappers}")
         config = experiment.config.env_config.model_copy(update={"num_levels": 1})
         with closing(LocalSource(np.random.SeedSequence(0))) as source:
-            env = build_env(EnvPlan.of(experiment, catalogue), config, source, 2, rollout)
+            env = make_env(EnvFactory.of(experiment, registry), config, source, 2, rollout)
             env.reset()
             actions = np.random.default_rng(0).integers(13, size=(150, 2))
             steps = [np.array(each) for each in zip(*map(env.step, actions), strict=True)]
@@ -130,9 +130,9 @@ def test_the_shipped_network_learns_from_any_kind_of_observation(train, cli, wra
         *("run=BatchedPPG", "config.aux_interval=2", "config.aux_epochs=1"),
         *(f"config.wrappers=[{wrapper}]", "config.augmentations=[shift, colour_jitter]"),
     )
-    last = read_metrics(algorithm.job.run.path)[-1]["learner"]
+    last = read_metrics(algorithm.spec.run.path)[-1]["learner"]
     assert last["grad_gnorm"] > 0 and last["aux_vf_loss_before"] > 0
-    assert cli("rollout", algorithm.job.run.path, "--episodes=1")[0] == 0
+    assert cli("rollout", algorithm.spec.run.path, "--episodes=1")[0] == 0
 
 
 def test_returns_stay_raw_and_steps_stay_the_engine_s(train):
@@ -140,11 +140,11 @@ def test_returns_stay_raw_and_steps_stay_the_engine_s(train):
         "config.wrappers=[action_repeat: {times: 3}, time_bonus: {bonus: 0.37}, curiosity]",
         *("stop.timesteps_total=800", "config.lr_schedule=[[0, 0], [1000, 1e-3]]"),
     )
-    rows = read_metrics(algorithm.job.run.path)
+    rows = read_metrics(algorithm.spec.run.path)
     assert [row["timesteps_total"] for row in rows] == [192, 384, 576, 768]
     assert rows[-1]["learner"]["cur_lr"] == pytest.approx(576e-6)
-    assert {episode.raw_return % 1 for episode in algorithm.tally.recent} == {0}
-    saved = Checkpoint.open(algorithm.job.run.checkpoints()[-1]).state()["wrappers"]["Curiosity"]
+    assert {episode.raw_return % 1 for episode in algorithm.counters.recent} == {0}
+    saved = Checkpoint.open(algorithm.spec.run.checkpoints()[-1]).state()["wrappers"]["Curiosity"]
     assert 200 < saved[0]["counts"].sum() <= 256
 
 

@@ -14,18 +14,17 @@ from evaluator.games.settings import LEVELS
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.network import count_rows
 from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
-from procgen_kit.sampling.building import (
-    EnvPlan,
-    build_env,
+from procgen_kit.sampling.episodes import play_episodes, unseen_levels
+from procgen_kit.sampling.make_env import (
+    EnvFactory,
     describe_path,
     load_wrapper_states,
+    make_env,
     wrapper_states,
 )
-from procgen_kit.sampling.episodes import play
 from procgen_kit.sampling.rewards import ClipRewards, NormalizeRewards
 from procgen_kit.sampling.sampler import Sampler
 from procgen_kit.sampling.single import ProcgenEnv
-from procgen_kit.sampling.unseen import unseen_levels
 
 SEED = 3
 
@@ -33,7 +32,7 @@ SEED = 3
 def opened(creator=BatchedProcgen, count=4, limit=np.inf, **config):
     source = LocalSource(np.random.SeedSequence(SEED), limit)
     config = EnvConfig(**{"env_name": "starpilot", **config})
-    return build_env(EnvPlan(creator), config, source, count, rollout=False), source
+    return make_env(EnvFactory(creator), config, source, count, rollout=False), source
 
 
 def at_random(inputs):
@@ -115,7 +114,7 @@ def test_each_env_plays_its_fixed_share_however_short_the_others_episodes():
         asked.append(count_rows(inputs))
         return at_random(inputs)
 
-    episodes = play(env, source, act, 30, seed=np.random.SeedSequence(0))
+    episodes = play_episodes(env, source, act, 30, seed=np.random.SeedSequence(0))
     assert Counter(episode.slot for episode in episodes) == {0: 8, 1: 8, 2: 7, 3: 7}
     assert Counter(ended[:30]) != Counter(episode.slot for episode in episodes)
     assert (asked[0], asked[-1]) == (4, 1)  # Finished envs cost the network nothing.

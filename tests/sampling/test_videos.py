@@ -5,12 +5,12 @@ import numpy as np
 
 from evaluator.games.engine import LocalSource
 from evaluator.games.settings import GameSettings
-from procgen_kit.sampling.videos import Camera
+from procgen_kit.sampling.episodes import VideoRecorder
 
 
 def test_an_episode_of_one_step_is_filmed(tmp_path):
     with closing(LocalSource(np.random.SeedSequence(0), 1000, 0)) as source:
-        source.on_step = Camera(tmp_path, "maze", slots=128)
+        source.on_step = VideoRecorder(tmp_path, "maze", slots=128)
         games = source.open(GameSettings(env_name="maze"), 128)
         ended = games.step(np.resize([1, 3, 5, 7], 128)).ends.sum()
     frames = [imageio_ffmpeg.count_frames_and_secs(path)[0] for path in tmp_path.iterdir()]

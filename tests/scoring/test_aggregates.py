@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from evaluator.scoring.aggregates import Sample, interquartile_mean, mean
+from evaluator.scoring.aggregates import ScoreSample, interquartile_mean, mean
 from evaluator.scoring.aggregates import probability_of_improvement as improvement
 
 # Five runs of six games, with ties. The figures below are rliable's on them, as printed by
@@ -10,7 +10,7 @@ A, B = (np.random.RandomState(seed).normal(seed / 5, 0.3, (5, 6)).round(1) for s
 
 
 def test_the_aggregates_and_their_intervals_are_rliables():
-    sample = Sample(A[:, :, None])
+    sample = ScoreSample(A[:, :, None])
     assert sample.interval(mean).value == pytest.approx(0.183333, abs=1e-6)
     assert sample.interval(interquartile_mean).value == pytest.approx(0.18125)
     assert improvement(A, B) == pytest.approx(0.593333, abs=1e-6)
@@ -23,5 +23,5 @@ def test_the_interquartile_mean_ignores_the_outer_quarters():
 
 
 def test_with_one_run_the_interval_is_that_of_its_episodes():
-    interval = Sample([[[0.0, 1.0] * 200]]).interval(mean)
+    interval = ScoreSample([[[0.0, 1.0] * 200]]).interval(mean)
     assert interval == pytest.approx((0.5, 0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025), abs=0.004)

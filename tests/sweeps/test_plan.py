@@ -4,11 +4,10 @@ import pytest
 import yaml
 
 from evaluator.documents.errors import InputError
+from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.file import read_experiment, with_overrides
-from procgen_kit.rllib.nodes import Node
-from procgen_kit.sweeps.packing import pack
-from procgen_kit.sweeps.plan import make_plan
-from procgen_kit.sweeps.record import Outcome, Result, Sweep, Trial
+from procgen_kit.sweeps.plan import make_plan, pack
+from procgen_kit.sweeps.record import RunOutcome, StageResult, Sweep, TrialRecord
 from procgen_kit.sweeps.winner import write_winner
 
 LR = "config.lr={loguniform: [1e-4, 1e-2]}"
@@ -16,10 +15,10 @@ PBT = (LR, "sweep={method: pbt, samples: 2, stages: 3}")
 
 
 @pytest.fixture
-def plan_from(tiny, catalogue):
+def plan_from(tiny, registry):
     def make(*overrides):
-        name, document = read_experiment(tiny)
-        return make_plan(name, with_overrides(document, overrides), catalogue)[0]
+        _, name, document = read_experiment(tiny)
+        return make_plan(name, with_overrides(document, overrides), registry)[0]
 
     return make
 
@@ -99,23 +98,27 @@ def population(plan, path, table):
     """`table` has, for each trial and stage, its lr, where it came from, and its score."""
 
     def result(stage, lr, came_from, score):
-        outcome = Outcome(steps=64 * stage, score=score, failure="no" if score is None else None)
-        return Result(point={"config.lr": lr}, came_from=came_from, runs={"starpilot-1": outcome})
+        outcome = RunOutcome(steps=64 * stage, score=score, failure="no" if score is None else None)
+        return StageResult(
+            point={"config.lr": lr}, came_from=came_from, runs={"starpilot-1": outcome}
+        )
 
     results = {
         name: [result(i, *row) for i, row in enumerate(rows, 1)] for name, rows in table.items()
     }
-    return Sweep(path, plan, {name: Trial(point={}, results=own) for name, own in results.items()})
+    return Sweep(
+        path, plan, {name: TrialRecord(point={}, results=own) for name, own in results.items()}
+    )
 
 
 def test_the_winner_of_a_population_has_its_ancestors_values_as_a_schedule(
-    plan_from, catalogue, tmp_path
+    plan_from, registry, tmp_path
 ):
     table = {
         "a": [(1e-3, "a", 0.1), (4e-3, "b", 0.3), (4e-3, "a", 0.5)],
         "b": [(5e-3, "b", 0.2), (5e-3, "b", 0.2), (3.2e-3, "a", 0.6)],
     }
-    path = write_winner(population(plan_from(*PBT), tmp_path, table), catalogue)
+    path = write_winner(population(plan_from(*PBT), tmp_path, table), registry)
     config = yaml.safe_load(path.read_text())["tiny"]["config"]
     assert config["lr_schedule"] == [[0, 5e-3], [63, 5e-3], [64, 4e-3], [127, 4e-3], [128, 3.2e-3]]
     assert "lr" not in config

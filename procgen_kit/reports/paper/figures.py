@@ -115,7 +115,7 @@ def _gap(methods: list[Method], games: list[str]) -> Drawn:
     return Drawn("generalization", "Train against test", caption, figure)
 
 
-def _intervals(methods: list[Method], samples: list[aggregates.Sample]) -> Drawn:
+def _intervals(methods: list[Method], samples: list[aggregates.ScoreSample]) -> Drawn:
     figure = Figure((9, 1 + 0.35 * len(methods)), layout="constrained")
     statistics = {"mean": aggregates.mean, "interquartile mean": aggregates.interquartile_mean}
     for axes, (title, statistic) in zip(
@@ -138,7 +138,7 @@ def _intervals(methods: list[Method], samples: list[aggregates.Sample]) -> Drawn
     return Drawn("intervals", "Final scores", caption, figure)
 
 
-def _profiles(methods: list[Method], samples: list[aggregates.Sample]) -> Drawn:
+def _profiles(methods: list[Method], samples: list[aggregates.ScoreSample]) -> Drawn:
     figure = _figure(6, 3.2, methods)
     axes, every = figure.subplots(), np.concatenate([each.scores.ravel() for each in samples])
     margin = 0.05 * np.ptp(every) + 1e-3

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evaluator.scoring.aggregates import Sample
-from procgen_kit.reports.paper.gathering import Floats, Run
+from evaluator.scoring.aggregates import ScoreSample
+from procgen_kit.reports.paper.run_loader import Floats, Run
 
 STEPS, SECONDS = 0, 1
 _POINTS = 200
@@ -35,10 +35,10 @@ class Method:
     def mean_score(self, games: list[str]) -> float:
         return float(np.mean([np.mean(self.scores(game)) for game in games]))
 
-    def sample(self, games: list[str]) -> Sample:
+    def sample(self, games: list[str]) -> ScoreSample:
         """It needs as many runs of each game, so any beyond the fewest are left out."""
         by_seed = zip(*(self.games[game] for game in games), strict=False)
-        return Sample(
+        return ScoreSample(
             [[_scored(run, np.array(run.final)).tolist() for run in runs] for runs in by_seed]
         )
 

@@ -14,7 +14,7 @@ from evaluator.games.interface import BudgetSpent
 from procgen_kit.experiment.settings import AlgorithmSettings, EpsilonStyle, Fraction
 from procgen_kit.learning.losses import log_probability
 from procgen_kit.learning.network import Columns
-from procgen_kit.rllib.sampling import SamplingAlgorithm
+from procgen_kit.rllib.algorithm import KitAlgorithm
 
 
 class StockSettings(AlgorithmSettings):
@@ -33,7 +33,7 @@ class StockSettings(AlgorithmSettings):
         return self.fragments_per_batch
 
 
-class StockAlgorithm(SamplingAlgorithm):
+class StockAlgorithm(KitAlgorithm):
     """Put it first among a class's bases, before the algorithm of RLlib's."""
 
     TAKES_MEMORY: ClassVar = False
@@ -77,7 +77,7 @@ class StockAlgorithm(SamplingAlgorithm):
 
     def _learning_from(self, count: int) -> None:
         self._check_finite({})  # On the next pass, torch would raise an error of its own.
-        self.beat("learning", min(1, self._rows_learnt / self._rows_due))
+        self.heartbeat("learning", min(1, self._rows_learnt / self._rows_due))
         self._rows_learnt += count
 
 

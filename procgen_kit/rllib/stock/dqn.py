@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from procgen_kit.experiment.experiment import Experiment
-from procgen_kit.learning.network import Columns, rows
+from procgen_kit.learning.network import Columns, select_rows
 from procgen_kit.learning.schedules import scheduled
-from procgen_kit.plugins.catalogue import Catalogue
+from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.rllib.stock.algorithm import StockAlgorithm, by_env, passed_on, policy_class
 from procgen_kit.rllib.stock.policy import TorchSide
 from procgen_kit.rllib.stock.replay import replay_note, transitions
@@ -76,8 +76,8 @@ class StockDQN(StockAlgorithm, dqn.DQN):
         return policy_class(EpsilonGreedy, tf.QValues, tf.TensorFlowSide, rllibs.as_eager())
 
     @classmethod
-    def notes(cls, experiment: Experiment, catalogue: Catalogue) -> list[str]:
-        return [replay_note(experiment, catalogue)]
+    def notes(cls, experiment: Experiment, registry: PluginRegistry) -> list[str]:
+        return [replay_note(experiment, registry)]
 
     @classmethod
     def configure(cls, config: Any) -> Any:
@@ -112,7 +112,7 @@ class StockDQN(StockAlgorithm, dqn.DQN):
         s, policy, results = self.settings, self.get_policy(), LearnerInfoBuilder()
         self._fragments_taken = 0
         while self._fragments_taken < s.fragments:
-            policy.now = self.tally.steps  # A batch here is only a row of metrics.
+            policy.now = self.counters.steps  # A batch here is only a row of metrics.
             if s.prioritized_replay:
                 first, schedule = s.prioritized_replay_beta, s.prioritized_replay_beta_schedule
                 beta = scheduled(first, schedule, policy.now)
@@ -136,7 +136,7 @@ class StockDQN(StockAlgorithm, dqn.DQN):
             new = {name: fragment[name] for name in ("obs", "actions", "rewards", "terminateds")}
             steps = tree.map_structure(lambda *a: np.concatenate(a), *filter(None, [steps, new]))
             self._fragments_taken += 1
-        self._waiting = rows(steps, slice(-s.n_step, None))
+        self._waiting = select_rows(steps, slice(-s.n_step, None))
         batch = SampleBatch(by_env(transitions(steps, s.n_step, s.gamma)))
         if not s.prioritized_replay:
             batch["weights"] = np.ones_like(batch["rewards"])

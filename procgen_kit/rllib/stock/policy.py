@@ -9,7 +9,7 @@ import gymnasium
 from procgen_kit.learning.adam import Adam
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.rllib.models import network_of
-from procgen_kit.rllib.policy import OnTorch, set_learning_rate
+from procgen_kit.rllib.policy import TorchPolicyMixin, set_learning_rate
 
 Space = gymnasium.Space[Any]
 
@@ -42,7 +42,7 @@ class StockPolicy:
         return super().learn_on_batch(minibatch)  # type: ignore[misc]
 
 
-class TorchSide(OnTorch, StockPolicy):
+class TorchSide(TorchPolicyMixin, StockPolicy):
     target_models: dict[Any, Any]
 
     def __init__(self, observation_space: Space, action_space: Space, config: Any) -> None:
@@ -90,11 +90,3 @@ class AdaptiveKL:
             self._set_kl_coeff(adapted)
         else:
             self.kl_coeff = adapted
-
-
-def side_for(config: Any) -> type:
-    if config["framework"] == "torch":
-        return TorchSide
-    from procgen_kit.rllib.stock.tensorflow import TensorFlowSide
-
-    return TensorFlowSide

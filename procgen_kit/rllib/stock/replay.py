@@ -12,11 +12,11 @@ from evaluator.documents.errors import InputError
 from evaluator.limits.memory import GIB
 from evaluator.rules.rules import load_rules
 from procgen_kit.experiment.experiment import Experiment
-from procgen_kit.learning.network import Columns, rows
-from procgen_kit.plugins.blame import blame
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.sampling.blank import BlankSource
-from procgen_kit.sampling.building import EnvPlan, build_env
+from procgen_kit.learning.network import Columns, select_rows
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import locate_error
+from procgen_kit.sampling.games import BlankSource
+from procgen_kit.sampling.make_env import EnvFactory, make_env
 
 _OVERHEAD = 2500  # Bytes of Python's objects for each step: RLlib keeps a SampleBatch for each.
 
@@ -31,15 +31,15 @@ def transitions(steps: Columns, n: int, gamma: float) -> Columns:
     later = {
         "rewards": rewards,
         "terminateds": ended,
-        "new_obs": rows(steps["obs"], slice(n, None)),
+        "new_obs": select_rows(steps["obs"], slice(n, None)),
     }
-    return rows(steps, slice(length)) | later
+    return select_rows(steps, slice(length)) | later
 
 
-def replay_note(experiment: Experiment, catalogue: Catalogue) -> str:
+def replay_note(experiment: Experiment, registry: PluginRegistry) -> str:
     s: Any = experiment.config
     steps = min(s.replay_capacity, experiment.stop.timesteps_total or math.inf)
-    gib = steps * (2 * _observation_bytes(experiment, catalogue) + _OVERHEAD) / GIB
+    gib = steps * (2 * _observation_bytes(experiment, registry) + _OVERHEAD) / GIB
     note = f"when full, the replay holds {steps:,} steps of two observations each: {gib:,.1f} GiB"
     note += (
         " before compression, whose gain depends on the game." if s.compress_observations else "."
@@ -53,11 +53,13 @@ def replay_note(experiment: Experiment, catalogue: Catalogue) -> str:
     return note
 
 
-def _observation_bytes(experiment: Experiment, catalogue: Catalogue) -> int:
+def _observation_bytes(experiment: Experiment, registry: PluginRegistry) -> int:
     try:
         with closing(BlankSource()) as source:
-            plan = EnvPlan.of(experiment, catalogue)
-            env = build_env(plan, experiment.config.env_config, source, 1, rollout=False)
+            plan = EnvFactory.of(experiment, registry)
+            env = make_env(plan, experiment.config.env_config, source, 1, rollout=False)
             return sum(array.nbytes for array in tree.flatten(env.reset()))
     except Exception as error:
-        raise InputError(f"the env cannot be built: {blame(error, catalogue.submission)}") from None
+        raise InputError(
+            f"the env cannot be built: {locate_error(error, registry.submission)}"
+        ) from None

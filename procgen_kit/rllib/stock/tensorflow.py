@@ -12,7 +12,7 @@ from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from procgen_kit.learning.network import Columns
-from procgen_kit.rllib.policy import misfit
+from procgen_kit.rllib.policy import checkpoint_mismatch
 from procgen_kit.rllib.stock.policy import Space, StockPolicy
 
 # Tracing runs both arms of its check for an infinite KL, so it warns whatever the KL is.
@@ -105,7 +105,7 @@ class TensorFlowSide(StockPolicy):
         for name, own in self._saved().items():
             shapes = [tuple(each.shape) for each in own]
             if shapes != [np.shape(each) for each in state[name]]:
-                raise misfit(f"The variables of its {name} are now shaped {shapes}.")
+                raise checkpoint_mismatch(f"The variables of its {name} are now shaped {shapes}.")
             for variable, saved in zip(own, state[name], strict=True):
                 variable.assign(saved)
 

@@ -15,7 +15,7 @@ from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.network import Columns
 from procgen_kit.rllib.stock.algorithm import StockAlgorithm, passed_on, policy_class
-from procgen_kit.rllib.stock.policy import AdaptiveKL, side_for
+from procgen_kit.rllib.stock.policy import AdaptiveKL, TorchSide
 
 
 class _VTrace(StockAlgorithm):
@@ -71,3 +71,11 @@ class StockAPPO(_VTrace, appo.APPO):
     def configure(cls, config: Any) -> Any:
         own = "clip_param", "use_kl_loss", "kl_coeff", "kl_target"
         return passed_on(super().configure(config), *own)
+
+
+def side_for(config: Any) -> type:
+    if config["framework"] == "torch":
+        return TorchSide
+    from procgen_kit.rllib.stock.tensorflow import TensorFlowSide
+
+    return TensorFlowSide

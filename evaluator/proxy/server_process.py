@@ -1,0 +1,110 @@
+"""Start an env server, and read its account."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from evaluator.documents.errors import Failure
+from evaluator.games.library import SERVER_VARIABLE
+from evaluator.games.settings import GameSettings
+from evaluator.proxy.protocol import short_path
+from evaluator.proxy.terms import Account, Terms
+
+PACKAGE_ROOT = Path(__file__).parents[2]
+"""The folder that holds this copy of the `evaluator` package."""
+
+
+class ServerFault(Failure):
+    """The env server failed, which is no fault of the agent's."""
+
+
+class ServerProcess:
+    """The phase's clock starts once the engine has loaded, which is when this returns."""
+
+    def __init__(
+        self,
+        address: Path,
+        terms: Terms,
+        secret: int,
+        home: Path = PACKAGE_ROOT,
+        cpus: Iterable[int] = (),
+        played: GameSettings | None = None,
+        engine: str | None = None,
+    ) -> None:
+        """A private game is `played` in place of the terms' own, maybe by another `engine`."""
+        self.address, self.account = address, Account()
+        imports = os.pathsep.join(filter(None, (str(home), engine)))
+        variables = {"PYTHONPATH": imports, "OPENBLAS_NUM_THREADS": "1", SERVER_VARIABLE: ""}
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            with short_path(address) as path:
+                listener.bind(path)
+            listener.listen(socket.SOMAXCONN)
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "evaluator.proxy.server"],
+                env=os.environ | variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+            orders = {"listener": listener.fileno(), "terms": terms.model_dump(), "secret": secret}
+        orders["played"] = (played or terms.game).model_dump()
+        if cpus:
+            os.sched_setaffinity(self.process.pid, cpus)
+        assert self.process.stdin
+        self.process.stdin.write(json.dumps(orders).encode() + b"\n")
+        self.process.stdin.flush()
+        self._last_words, self._ready = "", threading.Event()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        self._ready.wait()
+        if not self.account.engine_sha256:  # It ended before its first report.
+            self.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+    def check(self) -> None:
+        if status := self.process.poll():
+            self._reader.join()
+            raise ServerFault(f"the env server ended with status {status}. {self._last_words}")
+
+    def finish(self) -> Account:
+        """Stop the server, and return its final account."""
+        self._stop()
+        self.check()
+        return self.account
+
+    def _stop(self) -> None:
+        assert self.process.stdin
+        with suppress(BrokenPipeError):
+            self.process.stdin.close()
+        try:
+            self.process.wait(timeout=30)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self._reader.join()
+        self.address.unlink(missing_ok=True)
+
+    def _read(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as lines:
+            for line in lines:
+                try:
+                    self.account = Account.model_validate_json(line)
+                    self._ready.set()
+                except ValueError:
+                    self._last_words = line.decode(errors="replace").strip()
+        self._ready.set()

@@ -1,0 +1,1 @@
+"""Start or join Ray, list its nodes, and judge games on them."""

@@ -1,0 +1,41 @@
+"""Judge games on a Ray cluster, each as a task with the instance's share of a node."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+
+from evaluator.judging.evaluation import Executor
+from evaluator.judging.folder import EvaluationFolder
+from evaluator.judging.game import judge_game
+from evaluator.judging.phase import CANCELLED, Cancelled
+from evaluator.judging.results import GameResult
+from evaluator.judging.task import GameTask
+from evaluator.rules.rules import Rules
+from procgen_kit.cluster.nodes import largest, live_nodes
+from procgen_kit.cluster.session import ray_session
+
+
+@contextmanager
+def ray_executor(
+    address: str, folder: EvaluationFolder, rules: Rules
+) -> Iterator[tuple[Executor, int]]:
+    """The executor, and how many games the cluster has room for at once."""
+    # Workers import the evaluation's own copy of the judge, as the local servers do.
+    with ray_session(address, folder.judge, cpus=0, gpus=0):
+        nodes = live_nodes()
+        cpus = max(1, min(rules.instance.vcpus, largest(nodes).cpus))
+        gpus = min(largest(nodes).gpus, 1 if rules.instance.gpu else 0)
+        room = sum(min(c // cpus, g) if gpus else c // cpus for c, g, _ in nodes)
+        # A lost node's game is retried on another. A worker is not reused, so it holds no state.
+        remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(judge_game)
+
+        def execute(task: GameTask) -> GameResult:
+            pending = remote.remote(task)
+            while not ray.wait([pending], timeout=0.2)[0]:
+                if CANCELLED.is_set():
+                    ray.cancel(pending, force=True)
+                    raise Cancelled
+            return ray.get(pending)
+
+        yield execute, max(1, room)

@@ -1,0 +1,138 @@
+"""Start an embedded Ray, or join a cluster, and leave nothing behind."""
+
+import logging
+import os
+import secrets
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import services
+from ray._private.node import Node
+from ray.tune.registry import _global_registry
+
+from evaluator.documents.errors import Failure
+from procgen_kit.plugins.libraries import worker_variables
+
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+@contextmanager
+def ray_session(
+    address: str | None, submission: Path, cpus: int, gpus: int, send: list[Path] | None = None
+) -> Iterator[str]:
+    """An embedded Ray with `cpus` and `gpus`, or the cluster at `address`.
+
+    Yields a folder for Tune's own files, which is removed at the end. With `send`, a cluster's
+    nodes are sent those packages and the submission, and need not see them on a shared path.
+    """
+    older = set(psutil.Process().children(recursive=True))
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    with ExitStack() as stack:
+        # Plugins' registrations move into Ray when it starts, and would be lost when it stops.
+        stack.callback(_global_registry._to_flush.update, dict(_global_registry._to_flush))
+        scratch = stack.enter_context(_short_scratch_folder())
+        with chdir(submission):  # Ray puts its driver's folder first on the workers' path.
+            if address:
+                _join(address, submission, send)
+            else:
+                # A worker's fork server puts a socket in TMPDIR, whose path must also be short.
+                variables = worker_variables(submission) | {"TMPDIR": scratch}
+                stack.enter_context(mock.patch.dict(os.environ, variables))
+                _start(scratch, stack.enter_context(_doomed_process_group(scratch)), cpus, gpus)
+        stack.callback(_shut_down, older)
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own, which does not save.
+        yield scratch
+
+
+def _join(address: str, submission: Path, send: list[Path] | None) -> None:
+    wanted: dict[str, Any] = {"env_vars": worker_variables(submission)}
+    if send is not None:
+        del wanted["env_vars"]["PYTHONPATH"]
+        wanted |= {"working_dir": str(submission), "py_modules": list(map(str, send))}
+    try:
+        with mock.patch.dict(os.environ, RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
+            ray.init(address, runtime_env=wanted, **_QUIET)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise Failure(
+            f"--ray-address {address}: could not join a Ray cluster there ({error}). "
+            "Check the address, or leave the flag out to use this machine."
+        ) from None
+
+
+@contextmanager
+def _doomed_process_group(scratch: str) -> Iterator[int]:
+    """A process group that is killed when this process lets go of it, by `kill -9` too.
+
+    Left alone, some of Ray's processes outlive their driver by over a minute. In a group of its
+    own, Ray also misses the SIGTERM that `timeout` sends to the whole command, and lives to save.
+    """
+    at_end_of_input = ["sh", "-c", 'read -r _; rm -rf -- "$0"; kill -KILL 0', scratch]
+    with subprocess.Popen(at_end_of_input, stdin=subprocess.PIPE, process_group=0) as leader:
+        yield leader.pid
+
+
+def _start(scratch: str, group: int, cpus: int, gpus: int) -> None:
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Or Ray writes one to ~/.ray.
+    plain_prefix = Path(scratch, "python")
+    plain_prefix.symlink_to(sys.prefix)
+
+    def launch(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        # Ray gives bash the path of its workers' Python unquoted, and waits for them for ever.
+        if not _is_plain(sys.prefix):
+            escaped = sys.prefix.replace('"', '\\"')
+            for spelling in (sys.prefix, escaped):
+                command = [word.replace(spelling, str(plain_prefix)) for word in command]
+        return subprocess.Popen(command, process_group=group, **options)
+
+    # These three serve a cluster's operators. Each would be one more Python to start and to hold.
+    unneeded = dict.fromkeys(
+        ["start_monitor", "start_log_monitor", "start_api_server"], mock.DEFAULT
+    )
+    with mock.patch.object(services, "ConsolePopen", launch), mock.patch.multiple(Node, **unneeded):
+        try:
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                include_dashboard=False,
+                object_store_memory=100 * 2**20,  # Env runners send a batch in small chunks.
+                _temp_dir=scratch,
+                **_QUIET,
+            )
+        except Exception as error:  # Ray's start-up time-outs are plain `Exception`s.
+            ray.shutdown()
+            why = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise Failure(
+                f"Ray failed to start ({why:.200}). The usual cause is a busy machine: try again."
+            ) from error
+
+
+def _short_scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Ray puts Unix sockets deep inside it, and a socket's whole path must fit in 107 bytes."""
+    parent = tempfile.gettempdir()
+    short = parent if len(os.fsencode(parent)) <= 24 and _is_plain(parent) else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="ray-", dir=short, ignore_cleanup_errors=True)
+
+
+def _is_plain(path: str) -> bool:
+    return shlex.quote(path) == path
+
+
+def _shut_down(older: set[psutil.Process]) -> None:
+    """`ray.shutdown` does not wait for its workers, and knows nothing of a plugin's children."""
+    started = set(psutil.Process().children(recursive=True)) - older
+    ray.shutdown()
+    for process in started:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(started, timeout=1)

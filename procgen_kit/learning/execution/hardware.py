@@ -1,0 +1,61 @@
+"""This machine's cores and GPUs, and a process's share of them."""
+
+import ctypes
+import functools
+import os
+import platform
+import sys
+from typing import Any
+
+import torch
+
+from procgen_kit.experiment.settings import AlgorithmSettings
+
+_DEFAULT_THREADS = torch.get_num_threads()  # One a core, unless OMP_NUM_THREADS says otherwise.
+_MOST_THREADS = 16  # With more, the baseline's 64 envs leave each too little to do.
+
+
+def local_hardware() -> tuple[int, int]:
+    """How many CPUs and GPUs this process may use."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return len(os.sched_getaffinity(0)), gpus
+
+
+def choose_resources(settings: AlgorithmSettings, cpus: int, gpus: int) -> tuple[int, float]:
+    """The threads and the share of a GPU to use: never more than `cpus` and `gpus`."""
+    threads, share = settings.num_cpus_for_main_process, settings.num_gpus
+    if threads == "auto":
+        threads = min(_DEFAULT_THREADS, _MOST_THREADS)
+    return max(1, min(threads, cpus)), min(1 if share == "auto" else share, gpus)
+
+
+def prepare_process(threads: int, steady_shapes: bool = True) -> None:
+    """Set this process up for running networks."""
+    torch.set_num_threads(threads)
+    _keep_optimizers_from_importing_dynamo()
+    torch.backends.cudnn.benchmark = steady_shapes  # It tunes anew for each batch size.
+    if platform.libc_ver()[0] == "glibc":
+        # glibc hands large blocks back to the kernel when they are freed, and each pass then
+        # faults the same pages in again. These two settings make it keep them.
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        for option in (m_trim_threshold, m_mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**31 - 1)
+
+
+@functools.cache
+def _keep_optimizers_from_importing_dynamo() -> None:
+    """These methods import torch._dynamo, which takes seconds, only to tell it to skip them.
+
+    Until something else has imported it, nothing is being compiled, and that wrapper is bypassed.
+    """
+
+    def bypass(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            chosen = method if "torch._dynamo" in sys.modules else method.__wrapped__
+            return chosen(*args, **kwargs)
+
+        return call
+
+    for name in ("add_param_group", "state_dict", "load_state_dict", "zero_grad"):
+        setattr(torch.optim.Optimizer, name, bypass(getattr(torch.optim.Optimizer, name)))

@@ -1,0 +1,45 @@
+"""One seed, split into independent streams. Adjacent seeds share nothing."""
+
+import random
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class Stream(IntEnum):
+    LEARNING = 0
+    LEVELS = 1
+    TESTS = 2
+    ROLLOUT = 3
+    RUNNERS = 4
+
+
+def seed_sequence(seed: int, stream: Stream, step: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(stream, step))
+
+
+def seed_all(sequence: np.random.SeedSequence) -> None:
+    """Seed the global generators, which plugins use. RLlib's way turns off cuDNN's autotuning."""
+    for_python, for_numpy, for_torch = sequence.generate_state(3).tolist()
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.manual_seed(for_torch)
+
+
+def generator_states() -> dict[str, Any]:
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+    }
+
+
+def load_generator_states(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if states["cuda"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(states["cuda"])

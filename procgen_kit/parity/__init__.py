@@ -1,0 +1,1 @@
+"""Check that the torch and TensorFlow versions of a model compute and learn the same."""

@@ -1,0 +1,146 @@
+"""What to train, and from where: nothing, the run's own last checkpoint, or another run's."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from evaluator import __version__
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
+from evaluator.documents.settings import fold_case
+from procgen_kit.experiment.changes import allowed_changes
+from procgen_kit.experiment.experiment import Experiment, check_experiment
+from procgen_kit.experiment.file import ExperimentFile, with_overrides
+from procgen_kit.experiment.judged import apply_judge_rules
+from procgen_kit.install.environment import require_extra
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.folder import RunFolder, find_checkpoint
+from procgen_kit.runs.monitor import Progress
+from procgen_kit.sampling.games import engine_sha256
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    experiment: Experiment
+    registry: PluginRegistry
+    run: RunFolder
+    seed: int
+    file: Path
+    overrides: Sequence[str] = ()
+    checkpoint: Checkpoint | None = None
+    """The checkpoint to continue from. Its path is absolute."""
+    changes: Sequence[str] = ()
+    """A line for each setting that differs from the checkpoint's."""
+    started: float = field(default_factory=time.time)
+    """When the command began, in Unix time. Start-up counts towards the time limit."""
+    threads: int | None = None
+    """The CPUs that a scheduler gave to the learner. None chooses from this machine's."""
+    remote_runners: bool = False
+    """Whether env runners are Ray actors. Otherwise they take turns in the learner's process."""
+
+    @property
+    def same_run(self) -> bool:
+        """Whether the checkpoint is this run's own (`--resume`), not another's (`--restore`)."""
+        return self.checkpoint is not None and self.checkpoint.path.parents[1] == self.run.path
+
+    def record(self) -> None:
+        """Write `run.json` and reset the run's progress. Call this with the run locked."""
+        self.run.stop_request.unlink(missing_ok=True)
+        Progress(steps=self.checkpoint.steps if self.checkpoint else 0).write(self.run)
+        self.run.write_record(
+            {
+                "name": self.experiment.name,
+                "file": str(self.file.resolve()),
+                "experiment": self.experiment.resolved(),
+                "overrides": self.overrides,
+                "seed": self.seed,
+                "started_from": self.checkpoint and str(self.checkpoint.path.resolve()),
+                "started": self.started,
+                "kit_version": __version__,
+                "engine_sha256": engine_sha256(),
+            }
+        )
+
+
+def new_run(
+    file: ExperimentFile,
+    overrides: list[str],
+    outputs: Path,
+    registry: PluginRegistry,
+    restore: Path | None = None,
+) -> RunSpec:
+    """Check the experiment, and create a folder for its run in `outputs`."""
+    checkpoint = Checkpoint.open(find_checkpoint(restore).resolve()) if restore else None
+    document = with_overrides(file.document, overrides)
+    experiment = _check(file.name, document, registry)
+    changes = []
+    if checkpoint:
+        before = checkpoint.experiment
+        changes = allowed_changes(before, experiment, document, registry, same_run=False)
+        _check_steps_remain(checkpoint, experiment, document)
+    run = RunFolder.create(outputs / file.name, experiment.config.env_config.env_name)
+    seed = secrets.randbits(31) if experiment.config.seed is None else experiment.config.seed
+    return RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
+
+
+def resumed_run(
+    file: ExperimentFile, overrides: list[str], run: RunFolder, registry: PluginRegistry
+) -> RunSpec:
+    """The run's earlier `--set` flags still apply, and `overrides` take precedence over them."""
+    record = run.record()
+    overrides = [*(each for each in record["overrides"] if each not in overrides), *overrides]
+    document = with_overrides(file.document, overrides)
+    experiment = _check(record["name"], document, registry)
+    changes = allowed_changes(record["experiment"], experiment, document, registry, same_run=True)
+    # A restored run that was killed before its own first checkpoint starts as it did before.
+    path = run.checkpoints()[-1] if run.checkpoints() else record["started_from"]
+    checkpoint = Checkpoint.open(Path(path)) if path else None
+    seed = record["seed"]
+    return RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
+
+
+def named_run(folder: Path) -> RunFolder:
+    """The run in `folder`. If `folder` holds an experiment's runs, the latest of them."""
+    run = RunFolder(folder.resolve())
+    return run if (folder / "run.json").exists() else _resumable_runs(run.path)[0]
+
+
+def latest_run(file: ExperimentFile, overrides: list[str], outputs: Path) -> RunFolder:
+    """The experiment's latest run on the requested game, or failing that, on any game."""
+    runs = _resumable_runs(outputs / file.name)
+    for run in runs:
+        record = run.record()
+        requested = with_overrides(file.document, record["overrides"] + overrides)
+        game = requested.section("config", "env_config", "env_name").data
+        if fold_case(game) == record["experiment"]["config"]["env_config"]["env_name"]:
+            return run
+    return runs[0]
+
+
+def _resumable_runs(folder: Path) -> list[RunFolder]:
+    """Newest first. A run that failed before its first checkpoint is not resumable."""
+    runs = RunFolder.newest_first(folder)
+    if runs := [run for run in runs if run.checkpoints() or Progress.read(run).phase != "failed"]:
+        return runs
+    raise InputError(f"{folder}: no run to resume. Leave out --resume to start one.")
+
+
+def _check(name: str, document: Document, registry: PluginRegistry) -> Experiment:
+    judged, notes = apply_judge_rules(document)
+    experiment = check_experiment(name, judged, registry)
+    if experiment.wandb:
+        require_extra("wandb", registry.submission)
+    return replace(experiment, notes=(*experiment.notes, *notes))
+
+
+def _check_steps_remain(checkpoint: Checkpoint, experiment: Experiment, document: Document) -> None:
+    limit = experiment.stop.timesteps_total
+    needed = checkpoint.steps + experiment.config.batch_size
+    if limit and needed > limit:
+        raise InputError(
+            f"{document.where('stop', 'timesteps_total')}: the checkpoint's {checkpoint.steps:,} "
+            f"steps count towards the limit. Raise timesteps_total to {needed:,} or more."
+        )

@@ -1,0 +1,213 @@
+"""Train one run for one stage of a sweep. A task can be restarted, and repeats no saved work."""
+
+import multiprocessing
+import os
+import shutil
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evaluator.documents.document import Document
+from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.settings import Settings
+from evaluator.documents.storage import Format
+from procgen_kit.experiment.experiment import Stop, check_experiment
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import locate_error
+from procgen_kit.runs.checkpoints import Checkpoint, select_checkpoints
+from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.runs.monitor import INTERRUPTED, Progress
+from procgen_kit.runs.spec import RunSpec
+from procgen_kit.streams import redirect
+from procgen_kit.sweeps.plan import SearchSample, SweepPlan
+from procgen_kit.sweeps.record import RunOutcome
+from procgen_kit.sweeps.storage import Storage, storage_at
+from procgen_kit.training.watchdog import ProcessDied, supervise
+
+OUTCOME = Format("procgen-kit outcome", 1)
+_LOCK_WAIT_S = 120  # A worker can still hold the lock after Ray has reported its node as lost.
+
+
+class StageTask(Settings):
+    """Its fields are stored, under the name `leg`, in `outcome.json` and in Batch's orders."""
+
+    name: str
+    trial: str
+    run: str
+    stage: int
+    experiment: dict[str, Any]
+    episodes: int
+    """How many to roll out at the end of the stage."""
+    came_from: str | None
+    """Under PBT only: the donor trial, whose checkpoint the stage starts from."""
+
+    @classmethod
+    def all_of(
+        cls, plan: SweepPlan, trial: str, point: SearchSample, stage: int, came_from: str
+    ) -> list["StageTask"]:
+        tasks = []
+        for game, seed in plan.pairs:
+            document, last = plan.one_run(point, game, seed), stage == plan.stages
+            if not last:
+                stop = document.section("stop").read_as(Stop)
+                steps = stop.timesteps_total or 0
+                if seconds := stop.time_total_s:
+                    document = document.replacing(
+                        ["stop", "time_total_s"], seconds * stage / plan.stages
+                    )
+                document = document.replacing(
+                    ["stop", "timesteps_total"], steps * stage // plan.stages
+                )
+            tasks.append(
+                cls(
+                    name=plan.name,
+                    trial=trial,
+                    run=f"{game}-{seed}",
+                    stage=stage,
+                    experiment=document.data,
+                    episodes=plan.sweep.episodes if last else 0,
+                    came_from=came_from if plan.sweep.method == "pbt" else None,
+                )
+            )
+        return tasks
+
+    @property
+    def key(self) -> str:
+        return f"runs/{self.trial}/{self.run}"
+
+    def stage_key(self, trial: str, stage: int) -> str:
+        """Where PBT keeps a copy of `trial`'s run as it was at the end of `stage`."""
+        return f"stages/{trial}/{stage}/{self.run}"
+
+
+def run_stage_task(
+    task: StageTask,
+    place: str,
+    submission: Path | None,
+    cpus: int,
+    while_locked: Callable[[RunFolder], AbstractContextManager[Any]] = nullcontext,
+) -> RunOutcome | None:
+    """Returns None if the run was asked to stop. Raises `ProcessDied`, which is worth a retry.
+
+    The run trains in a fresh process, forked from a server that has imported the libraries.
+    """
+    multiprocessing.set_forkserver_preload(["procgen_kit.training.preload"])
+    os.chdir(submission := submission or Path.cwd())
+    storage = storage_at(place)
+    with (
+        storage.working_in(task.key) as folder,
+        _locked(run := RunFolder(folder)),
+        while_locked(run),
+    ):
+        if task.came_from:
+            _copy_donor(task, run, storage)
+        if not (outcome := stored_outcome(task, folder)) or outcome.failure:
+            try:
+                outcome = supervise(partial(_run_stage, task, run, submission, cpus), "forkserver")
+            except ProcessDied:
+                raise
+            except Failure as failure:
+                outcome = RunOutcome(failure=str(failure))
+            if outcome:
+                content = {"leg": task.model_dump(mode="json"), **outcome.model_dump()}
+                OUTCOME.write(folder / "outcome.json", content)
+        if task.came_from and outcome and not outcome.failure:
+            storage.store(folder, task.stage_key(task.trial, task.stage))
+            storage.remove(task.stage_key(task.trial, task.stage - 2))
+    return outcome
+
+
+def stored_outcome(task: StageTask, folder: Path) -> RunOutcome | None:
+    if not (path := folder / "outcome.json").exists():
+        return None
+    stored = OUTCOME.read(path)
+    return RunOutcome(**stored) if stored.pop("leg") == task.model_dump(mode="json") else None
+
+
+@contextmanager
+def _locked(run: RunFolder) -> Iterator[None]:
+    deadline = time.monotonic() + _LOCK_WAIT_S
+    with ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(run.locked())
+                break
+            except InputError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.5)
+        yield
+
+
+def _copy_donor(task: StageTask, run: RunFolder, storage: Storage) -> None:
+    """PBT's exploit step: replace this run's folder with a copy of the donor's, once per task."""
+    mark, own = run.path / "leg.txt", task.model_dump_json()
+    if mark.exists() and mark.read_text() == own:
+        return
+    identity = (run.path / "wandb-id").read_text() if (run.path / "wandb-id").exists() else None
+    for path in (each for each in run.path.iterdir() if each.name != ".lock"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if task.stage > 1:
+        storage.fetch(task.stage_key(str(task.came_from), task.stage - 1), run.path)
+    if identity:
+        (run.path / "wandb-id").write_text(identity)
+    mark.write_text(own)
+
+
+def _run_stage(task: StageTask, run: RunFolder, submission: Path, cpus: int) -> RunOutcome | None:
+    """Runs in the supervised child process."""
+    redirect(run.output_log, run.errors_log)
+    try:
+        spec = _make_spec(task, run, PluginRegistry(submission), cpus)
+        from procgen_kit.training.launch import train
+
+        spec.record()
+        train(spec)
+        if (progress := Progress.read(run)).reason == INTERRUPTED:
+            return None
+        score = _roll_out(spec, task.episodes) if task.episodes else _latest_score(spec)
+        return RunOutcome(steps=progress.steps, score=score)
+    except Exception as error:
+        traceback.print_exc()
+        return RunOutcome(failure=locate_error(error, submission))
+
+
+def _make_spec(task: StageTask, run: RunFolder, registry: PluginRegistry, cpus: int) -> RunSpec:
+    started = time.time()
+    file = run.path / "experiment.yaml"
+    file.write_text(yaml.safe_dump({task.name: task.experiment}, sort_keys=False))
+    document = Document(task.experiment, str(file))
+    document = document.replacing(["config", "num_cpus_for_main_process"], cpus)
+    experiment = check_experiment(task.name, document, registry)
+    last = Checkpoint.open(run.checkpoints()[-1]) if run.checkpoints() else None
+    seed = experiment.config.seed or 0
+    return RunSpec(experiment, registry, run, seed, file, checkpoint=last, started=started)
+
+
+def _latest_score(spec: RunSpec) -> float:
+    """From the last test on unseen levels, or from training. The minimum if no episode ended."""
+    rows = read_metrics(spec.run.path)
+    scored = [row["evaluation"] for row in rows if "evaluation" in row] or rows
+    score = scored[-1]["score"] if scored else None
+    score_range = spec.experiment.config.env_config.score_range
+    return score_range.score(score_range.return_min) if score is None else float(score)
+
+
+def _roll_out(spec: RunSpec, episodes: int) -> float:
+    from procgen_kit.training.rollout import RolloutOptions, run_rollout
+
+    settings = spec.experiment.rollout
+    window = spec.experiment.config.metrics_num_episodes_for_smoothing
+    paths = select_checkpoints(spec.run.checkpoints()[-1], window, settings)
+    options = RolloutOptions(episodes, spec.seed, settings.temperature)
+    rollout = run_rollout(list(map(Checkpoint.open, paths)), [], spec.registry, options)
+    (spec.run.path / "rollouts").mkdir(exist_ok=True)
+    rollout.write(spec.run.path / "rollouts" / f"sweep-{rollout.trained_steps}.json")
+    return rollout.score.mean

@@ -1,0 +1,1 @@
+"""Launch and supervise a run, roll out a checkpoint, and profile an experiment."""

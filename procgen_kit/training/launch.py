@@ -1,0 +1,87 @@
+"""Train a run to its end. Ray is started only for env runners, or joined at an address."""
+
+import traceback
+from contextlib import ExitStack, chdir
+from dataclasses import replace
+
+import ray
+
+from evaluator.documents.errors import Failure
+from procgen_kit.cluster.nodes import largest, live_nodes
+from procgen_kit.cluster.session import ray_session
+from procgen_kit.learning.execution.hardware import choose_resources, local_hardware
+from procgen_kit.plugins.scan import PluginKind, locate_error
+from procgen_kit.rllib.algorithm import KitAlgorithm
+from procgen_kit.runs.monitor import fail_run
+from procgen_kit.runs.spec import RunSpec
+from procgen_kit.streams import redirect, redirected
+from procgen_kit.training.watchdog import watched
+
+
+def build_algorithm(spec: RunSpec) -> KitAlgorithm:
+    return spec.registry.load(PluginKind.ALGORITHM, spec.experiment.run)(spec)
+
+
+def train(spec: RunSpec, ray_address: str | None = None, debug: bool = False) -> None:
+    """Call this under `watchdog.supervise`, unless `debug`. Raises `TrainingFailed`.
+
+    With `debug`, output is not redirected to the run's logs, and errors keep their tracebacks.
+    """
+    submission = spec.registry.submission
+    try:
+        with ExitStack() as stack:
+            if not debug:
+                stack.enter_context(redirected(spec.run.output_log, spec.run.errors_log))
+                stack.enter_context(watched(spec))
+                stack.enter_context(chdir(submission))  # For plugins' relative paths.
+            if ray_address or spec.remote_runners:
+                stack.enter_context(ray_session(ray_address, submission, *local_hardware()))
+            if ray_address:
+                _train_on_cluster(spec)
+            else:
+                _train_here(spec)
+    except (Exception, SystemExit) as error:
+        with spec.run.errors_log.open("a") as log:
+            traceback.print_exc(file=log)
+        failure = fail_run(spec.run, locate_error(error, submission))
+        if debug and not isinstance(error, Failure):
+            raise
+        raise failure from None
+
+
+def _train_here(spec: RunSpec) -> None:
+    algorithm = build_algorithm(spec)
+    try:
+        while not algorithm.train()["done"]:
+            pass
+    finally:
+        algorithm.stop()
+
+
+def _train_on_cluster(spec: RunSpec) -> None:
+    node = largest(live_nodes())  # Ray would wait for ever for more than any one node has.
+    cpus, gpus = choose_resources(spec.experiment.config, node.cpus, node.gpus)
+    task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0)(_train_in_worker)
+    pending = task.remote(replace(spec, threads=cpus))
+    try:
+        while not ray.wait([pending], timeout=0.2)[0]:  # Signal handlers run between the waits.
+            pass
+        reason = ray.get(pending)
+    except ray.exceptions.RayError as error:
+        raise Failure(
+            "the training process died on the cluster. The usual causes are a lost node and a "
+            "lack of memory: try a smaller batch."
+        ) from error
+    if reason:
+        raise Failure(reason)
+
+
+def _train_in_worker(spec: RunSpec) -> str | None:
+    """Returns why training failed, since only this process has the error's traceback."""
+    redirect(spec.run.output_log, spec.run.errors_log)
+    try:
+        _train_here(spec)
+    except Exception as error:
+        traceback.print_exc()
+        return locate_error(error, spec.registry.submission)
+    return None

@@ -1,0 +1,164 @@
+"""Measure an experiment's speed, memory and arithmetic, for `fit` and for a sweep's `--dry-run`."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from torch.utils.flop_counter import FlopCounterMode
+
+from evaluator.documents.errors import Failure
+from evaluator.limits.allocation import ResourceAllocation
+from evaluator.limits.gpu import GpuMemoryMonitor
+from evaluator.limits.memory import MemoryMonitor
+from evaluator.limits.process import CappedLog, SupervisedProcess
+from evaluator.proxy.server_process import PACKAGE_ROOT
+from procgen_kit.experiment.experiment import Experiment, Stop
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.rllib.algorithm import KitAlgorithm
+from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.monitor import Progress
+from procgen_kit.runs.spec import RunSpec
+from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS
+from procgen_kit.sampling.sampler import EnvState
+from procgen_kit.training.launch import build_algorithm
+
+_MAX_START_UP_S = 300
+
+
+@dataclass(frozen=True)
+class MeasuredTraining:
+    steps_per_second: float
+    start_up_seconds: float
+    peak_memory: int
+    peak_gpu_memory: int | None
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """Each figure is per engine step."""
+
+    training_flops: float
+    acting_flops: float
+    decisions: float
+    """Actions chosen by the policy: below 1 if a wrapper repeats actions."""
+    acting_seconds: float
+    env_seconds: float
+    """In the engine and the wrappers."""
+
+
+def measure_training(
+    experiment: Experiment,
+    submission: Path,
+    allocation: ResourceAllocation,
+    seconds: float,
+    show: Callable[[str], None],
+) -> MeasuredTraining:
+    """Run the real `train.py` on `allocation`, until `seconds` after its first update begins."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "experiment.yaml")
+        file.write_text(yaml.safe_dump({"fit": _with_uniform_batches(experiment).resolved()}))
+        log = CappedLog(Path(scratch, "log"), 1)
+        gpu = GpuMemoryMonitor(allocation.card.uuid) if allocation.card else None
+        with SupervisedProcess(
+            [sys.executable, str(submission / "train.py"), f"-f{file}", f"--local-dir={scratch}"],
+            home=PACKAGE_ROOT,
+            folder=submission,
+            variables=os.environ | allocation.variables(),
+            cpus=allocation.cpus,
+            log=log,
+        ) as training:
+            memory = MemoryMonitor(training.process.pid, own_shm=False)
+            start_up = None
+            end = time.monotonic() + _MAX_START_UP_S
+            progress = Progress()
+            while time.monotonic() < end and training.wait(0.2) is None:
+                memory.sample()
+                if gpu:
+                    gpu.sample()
+                for record in Path(scratch).glob("*/*/run.json"):
+                    progress = Progress.read(RunFolder(record.parent))
+                if progress.steps and start_up is None:
+                    start_up = progress.seconds
+                if progress.steps_per_second:
+                    end = min(end, time.monotonic() + seconds)
+                show(f"Timing a short run: {progress.phase} {progress.phase_done:.0%}")
+            ended_early = training.wait(0) is not None
+    if ended_early or not (progress.steps_per_second and start_up):
+        why = "failed" if ended_early else f"had not begun to learn after {_MAX_START_UP_S} s"
+        raise Failure("\n  ".join([f"Training {why}. The end of its output:", *log.last_lines()]))
+    gpu_peak = gpu.peak if gpu else None
+    return MeasuredTraining(progress.steps_per_second, start_up, memory.peak, gpu_peak)
+
+
+def estimate_speed(experiment: Experiment, registry: PluginRegistry, cpus: int) -> float:
+    """Steps per second in the second of two very short batches."""
+    envs = min(MAX_ROLLOUT_ENVS, experiment.config.num_envs)
+    with _short_run(experiment, registry, envs, cpus) as algorithm:
+        algorithm.train()
+        return float(algorithm.train()["steps_per_second"])
+
+
+def count_costs(experiment: Experiment, registry: PluginRegistry, seconds: float) -> StepCosts:
+    """Count the FLOPs of one very short batch, then time acting and stepping for `seconds`."""
+    with _short_run(experiment, registry, MAX_ROLLOUT_ENVS) as algorithm:
+        policy = algorithm.get_policy()
+        env = algorithm.env
+        env_state = EnvState(env)
+        with FlopCounterMode(display=False) as acting_pass:
+            policy.act(env_state.inputs)
+        with FlopCounterMode(display=False) as batch:
+            algorithm.train()
+        batch_steps = algorithm.counters.steps
+
+        rng = np.random.default_rng(0)
+        passes = acting_s = stepping_s = 0.0
+        while acting_s + stepping_s < seconds:
+            began = time.perf_counter()
+            policy.act(env_state.inputs)
+            acted = time.perf_counter()
+            env_state.advance(rng.integers(int(env.action_space.n), size=env.num_envs))
+            stepping_s += time.perf_counter() - acted
+            acting_s += acted - began
+            passes += 1
+        steps = algorithm.counters.steps - batch_steps
+    decisions = passes * env.num_envs / steps
+    # Subtract the bootstrap pass, which is a large share of so short a batch.
+    batch_flops = max(0, batch.get_total_flops() - acting_pass.get_total_flops())
+    return StepCosts(
+        training_flops=batch_flops / batch_steps,
+        acting_flops=acting_pass.get_total_flops() / env.num_envs * decisions,
+        decisions=decisions,
+        acting_seconds=acting_s / steps,
+        env_seconds=stepping_s / steps,
+    )
+
+
+def _with_uniform_batches(experiment: Experiment, **changes: Any) -> Experiment:
+    """With no limits, and with periodic work in every batch, so that each batch is typical."""
+    changes |= {"evaluation_interval": None, **dict.fromkeys(experiment.config.PERIODS, 1)}
+    config = experiment.config.model_copy(update=changes)
+    return replace(experiment, config=config, stop=Stop(timesteps_total=None), wandb=None)
+
+
+@contextmanager
+def _short_run(
+    experiment: Experiment, registry: PluginRegistry, envs: int, threads: int | None = None
+) -> Iterator[KitAlgorithm]:
+    """The experiment's algorithm in this process, with batches of two steps in each env."""
+    sampling = {"num_envs_per_env_runner": envs, "rollout_fragment_length": 2, "num_env_runners": 0}
+    short = _with_uniform_batches(experiment, **sampling, overlap_sampling=False)
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):
+        spec = RunSpec(short, registry, RunFolder(Path(scratch)), 0, Path(), threads=threads)
+        algorithm = build_algorithm(spec)
+        try:
+            yield algorithm
+        finally:
+            algorithm.stop()

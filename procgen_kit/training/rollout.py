@@ -1,0 +1,127 @@
+"""Load checkpoints' policies, and play them. No Ray process is started."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from evaluator import __version__
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
+from evaluator.games.interface import Episode
+from procgen_kit.experiment.experiment import Experiment, check_experiment
+from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.judged import apply_judge_rules
+from procgen_kit.experiment.settings import EnvConfig
+from procgen_kit.learning.execution.hardware import (
+    choose_resources,
+    local_hardware,
+    prepare_process,
+)
+from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.rllib.config import build_policy
+from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.rollouts import Rollout
+from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS, Ensemble, VideoRecorder, play_episodes
+from procgen_kit.sampling.games import engine_sha256, game_source
+from procgen_kit.sampling.make_env import EnvFactory, load_wrapper_states, make_env
+from procgen_kit.sampling.sampler import Act
+
+_ALL_LEVELS = [
+    "config.env_config.num_levels=0",
+    "config.env_config.start_level=0",
+    "config.env_config.use_sequential_levels=false",
+]
+
+
+@dataclass(frozen=True)
+class RolloutOptions:
+    episodes: int
+    seed: int
+    temperature: float = 1.0
+    step_limit: int | None = None
+    video_folder: Path | None = None
+    on_progress: Callable[[int], None] = lambda episodes_done: None
+
+
+def _to_play(checkpoint: Checkpoint, overrides: list[str]) -> Document:
+    """The checkpoint's experiment: on all levels, unless `overrides` say otherwise."""
+    trained = Document(checkpoint.experiment, str(checkpoint.path))
+    return apply_judge_rules(with_overrides(trained, _ALL_LEVELS + overrides))[0]
+
+
+def run_rollout(
+    checkpoints: Sequence[Checkpoint],
+    overrides: list[str],
+    registry: PluginRegistry,
+    how: RolloutOptions,
+) -> Rollout:
+    """Several checkpoints play as one ensemble, in the first one's env."""
+    members = [(c, check_experiment(c.name, _to_play(c, overrides), registry)) for c in checkpoints]
+    checkpoint, experiment = members[0]
+    for other, own in members[1:]:
+        if _view(own, registry) != _view(experiment, registry):
+            raise InputError(
+                f"{other.path}: it was trained on another game, env or wrappers than "
+                f"{checkpoint.path}, so they cannot play together. Leave it out."
+            )
+    trained = Document(checkpoint.experiment, str(checkpoint.path))
+    if not (episodes := _episodes(members, registry, how)):
+        raise InputError(f"--steps {how.step_limit}: no episode ended in so few. Raise it.")
+    return Rollout(
+        experiment=checkpoint.name,
+        checkpoint=str(checkpoint.path.resolve()),
+        ensemble=tuple(str(each.path.resolve()) for each in checkpoints[1:]),
+        trained_steps=checkpoint.steps,
+        trained_on=trained.section("config", "env_config").read_as(EnvConfig).game,
+        game=experiment.config.env_config.game,
+        temperature=how.temperature,
+        seed=how.seed,
+        episodes_wanted=how.episodes,
+        returns=tuple(episode.raw_return for episode in episodes),
+        lengths=tuple(episode.steps for episode in episodes),
+        finished=time.time(),
+        kit_version=__version__,
+        engine_sha256=engine_sha256(),
+    )
+
+
+def _view(experiment: Experiment, registry: PluginRegistry) -> object:
+    """What decides the meaning of a network's inputs and actions."""
+    wrappers = EnvFactory.of(experiment, registry).wrappers_in(rollout=True)
+    return experiment.env, experiment.config.env_config, [(w.func, w.keywords) for w in wrappers]
+
+
+def _episodes(
+    members: list[tuple[Checkpoint, Experiment]], registry: PluginRegistry, how: RolloutOptions
+) -> list[Episode]:
+    _, experiment = members[0]
+    cpus, gpus = choose_resources(experiment.config, *local_hardware())
+    prepare_process(cpus, steady_shapes=False)
+    seed_all(seed_sequence(how.seed, Stream.LEARNING))
+    seed, limit = seed_sequence(how.seed, Stream.ROLLOUT), how.step_limit or math.inf
+    envs = min(how.episodes, MAX_ROLLOUT_ENVS)
+    with closing(game_source(seed, limit, envs, cpus)) as source:
+        if how.video_folder:
+            source.on_step = VideoRecorder(how.video_folder, experiment.config.env_config.env_name)
+        plan = EnvFactory.of(experiment, registry)
+        env = make_env(plan, experiment.config.env_config, source, envs, rollout=True)
+        acts: list[Act] = []
+        for checkpoint, own in members:
+            state, policy = checkpoint.state(), build_policy(own, registry, env, gpus)
+            if not acts:
+                load_wrapper_states(env, state["wrappers"])
+            policy.load_state_dict(state["policy"])
+            acts.append(policy.act)
+        return play_episodes(
+            env,
+            source,
+            Ensemble(acts) if len(acts) > 1 else acts[0],
+            how.episodes,
+            seed=seed,
+            temperature=how.temperature,
+            on_progress=how.on_progress,
+        )
