@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# The one way in. It sets itself up on first use, so there is nothing to activate.
+# The entry point. It creates its Python environment on first use, so there is nothing to activate.
 set -euo pipefail
 
 usage() {
   cat <<'END'
 usage: ./run.sh --train [ARGS]             train the experiment
-       ./run.sh --rollout [ARGS]           play its latest checkpoint, and print the score
-       ./run.sh --train --rollout [ARGS]   one, then the other
-       ./run.sh --evaluate [ARGS]          judge it on all 16 games, under the competition's limits
+       ./run.sh --rollout [ARGS]           play the latest checkpoint, and print the score
+       ./run.sh --train --rollout [ARGS]   train, then roll out
+       ./run.sh --evaluate [ARGS]          judge the submission on all 16 games, under the competition's limits
        ./run.sh --test [--all] [ARGS]      run the tests; --all adds the extras and the slow ones
        ./run.sh --setup [EXTRA...]         only install (docs/setup.md lists the extras)
        ./run.sh COMMAND [ARGS]             any procgen-kit command: validate, sweep, report, submit, ...
@@ -19,7 +19,7 @@ Add --help after --train, --rollout, --evaluate or a command for its ARGS.
   EPISODES            how many episodes it plays (default: 5)
   OUTPUTS_DIR         where runs are kept (default: outputs/)
   PROCGEN_KIT_VENV    where the Python environment goes (default: .venv/)
-  PROCGEN_KIT_PYTHON  the Python to make it from (default: 3.11 or 3.12, from PATH)
+  PROCGEN_KIT_PYTHON  the Python that creates it (default: 3.11 or 3.12, from PATH)
 END
 }
 
@@ -27,7 +27,7 @@ here=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd -P)
 venv=${PROCGEN_KIT_VENV:-$here/.venv}
 [[ $venv == /* ]] || venv=$PWD/$venv
 python=$venv/bin/python
-# This folder's files come first, even in an environment that another copy made.
+# Import this folder's code, even if another copy of the kit created the environment.
 export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} PROCGEN_KIT_SUBMISSION=$here
 
 suitable_python() {

@@ -2,5 +2,5 @@
 
 import sys
 
-if sys.platform == "win32":  # Where not even `doctor` could be imported.
+if sys.platform == "win32":  # Not even `doctor` can be imported there.
     sys.exit("procgen-kit does not run on Windows itself. Run `wsl --install`, and use it there.")

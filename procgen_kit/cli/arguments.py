@@ -21,7 +21,7 @@ def non_negative(text: str) -> float:
 
 
 def whole(text: str, least: int = 0) -> int:
-    """Takes `8e6` and `8_000_000` too."""
+    """Parse a whole number, which may also be written as `8e6` or `8_000_000`."""
     try:
         number = int(text) if text.isdigit() else float(text)
     except ValueError:
@@ -57,7 +57,7 @@ def add_experiment(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--experiment-name",
         metavar="NAME",
-        help="which of the file's experiments, or another name to keep its runs under",
+        help="pick one of the file's experiments, or store its runs under another name",
     )
     add_local_dir(parser)
 
@@ -72,8 +72,8 @@ def add_local_dir(parser: argparse.ArgumentParser) -> None:
 
 
 def add_experiment_to_check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, nargs="?", help="default: the one that would be trained")
-    parser.add_argument("--experiment-name", metavar="NAME", help="which of the file's experiments")
+    parser.add_argument("file", type=Path, nargs="?", help="default: the same as for train")
+    parser.add_argument("--experiment-name", metavar="NAME", help="pick one of the file's several")
     add_overrides(parser)
 
 
@@ -95,7 +95,7 @@ def submission_folder(options: argparse.Namespace) -> Path:
 
 
 def experiment_file(options: argparse.Namespace) -> Path:
-    """A relative path is looked for from the current folder, and then from the submission's."""
+    """A relative path is tried from the current folder, and then from the submission's folder."""
     submission = submission_folder(options)
     if given := options.file or os.environ.get("EXPERIMENT"):
         inside = submission / given
@@ -123,5 +123,5 @@ def outputs_folder(options: argparse.Namespace) -> Path:
 
 
 def display_path(path: Path) -> Path:
-    """`path` as short as it can be said from the current folder, without `..`."""
+    """`path` relative to the current folder if it lies inside it, and otherwise unchanged."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self, TextIO
+from typing import Any, Self, TextIO
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -22,42 +22,34 @@ from procgen_kit.runs.spec import RunSpec
 from procgen_kit.streams import open_output
 
 _PLAIN_EVERY_S = 10.0
-_RAYS_OWN = (":actor_name:", ":task_name:", ":job_id:")  # What Ray writes for its log monitor.
+_RAY_MARKERS = (":actor_name:", ":task_name:", ":job_id:")  # Lines for Ray's log monitor.
 
 
 def plain_console(file: TextIO | None = None) -> Console:
-    """A console on which users' text stays text: brackets and colons are not read as markup."""
+    """A console that prints users' text literally: brackets and colons are not read as markup."""
     return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def print_report(parts: Iterable[RenderableType]) -> None:
     console = plain_console()
-    console.width = max(console.width, 200)  # A table is better too wide than with figures cut.
+    console.width = max(console.width, 200)  # Let a table overflow rather than cut figures.
     for part in parts:
         console.print(part)
 
 
 class ProgressDisplay:
-    """It writes to a copy of standard output, so it goes on working while that is redirected."""
+    """Writes to a duplicate of standard output, so it keeps working while that is redirected."""
 
     def __init__(self, plain: bool = False, on_stderr: bool = False) -> None:
         sys.stdout.flush()
         self._file = open_output(os.dup(2 if on_stderr else 1))
-        console = plain_console(self._file)
-        live = console.is_interactive and not plain
-        self._console = console
-        self._live = (
-            Live(
-                console=console,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-                refresh_per_second=4,
-            )
-            if live
-            else None
-        )
-        self._said_at, self._said, self._topic = time.monotonic(), "", ""
+        self._console = plain_console(self._file)
+        self._live = None
+        if self._console.is_interactive and not plain:
+            streams: Any = {"redirect_stdout": False, "redirect_stderr": False}
+            self._live = Live(console=self._console, transient=True, **streams)
+        self._printed_at = time.monotonic()
+        self._status = self._topic = ""
 
     def __enter__(self) -> Self:
         if self._live:
@@ -73,24 +65,24 @@ class ProgressDisplay:
         self._console.print(line)
 
     def show(self, done: float | None, status: str, topic: str = "") -> None:
-        """As plain lines, `status` appears every few seconds and whenever the `topic` changes."""
+        """Without a terminal, `status` is printed every few seconds and when `topic` changes."""
         row = Table.grid(padding=(0, 1))
         row.add_row(ProgressBar(1, done or 0, width=12, pulse=done is None), Text(status))
         self.show_either(row, status, topic)
 
-    def show_either(self, picture: RenderableType, status: str, topic: str = "") -> None:
-        """`picture` on a terminal, and `status` elsewhere."""
+    def show_either(self, live_view: RenderableType, status: str, topic: str = "") -> None:
+        """Show `live_view` on a terminal, and print `status` anywhere else."""
         if self._live:
-            self._live.update(picture)
+            self._live.update(live_view)
             return
-        due = topic != self._topic or time.monotonic() - self._said_at >= _PLAIN_EVERY_S
-        if due and status != self._said:  # At a debugger's prompt, nothing moves.
-            self._said_at, self._said, self._topic = time.monotonic(), status, topic
+        due = topic != self._topic or time.monotonic() - self._printed_at >= _PLAIN_EVERY_S
+        if due and status != self._status:  # Do not repeat a line at a debugger's prompt.
+            self._printed_at, self._status, self._topic = time.monotonic(), status, topic
             self.say(status)
 
 
 def describe(progress: Progress, experiment: Experiment) -> tuple[float | None, str]:
-    """How much of the run is done, if that can be known, and its status line."""
+    """The finished fraction of the run (None if unknown), and its status line."""
     if progress.phase == "starting":
         return None, "Starting"
     stop = experiment.stop
@@ -109,7 +101,7 @@ def describe(progress: Progress, experiment: Experiment) -> tuple[float | None, 
 
 @contextmanager
 def showing_progress(spec: RunSpec, display: ProgressDisplay) -> Iterator[None]:
-    """Show the run's progress, and what its process prints, from a thread."""
+    """Show the run's progress and the new lines of its `output.log`, from a thread."""
     run = spec.run
     finished = threading.Event()
     run.output_log.touch()
@@ -120,7 +112,7 @@ def showing_progress(spec: RunSpec, display: ProgressDisplay) -> Iterator[None]:
             last = finished.wait(0.2)
             lines, position = _new_lines(run.output_log, position)
             for line in lines:
-                if not line.startswith(_RAYS_OWN):
+                if not line.startswith(_RAY_MARKERS):
                     display.say(line)
             progress = Progress.read(run)
             if progress.phase not in ("stopped", "failed"):

@@ -1,4 +1,4 @@
-"""`python -m procgen_kit.cli.extras`: the last step of set-up, for what the experiment needs."""
+"""`python -m procgen_kit.cli.extras`: set-up's last step, which installs TensorFlow if needed."""
 
 import argparse
 import os
@@ -19,7 +19,7 @@ def main() -> int:
         registry = PluginRegistry(arguments.submission_folder(options))
         document = Translation(arguments.chosen_experiment(options).document).document
         framework = framework_of(document, registry)
-    except InputError:  # It is not set-up's fault, and training will say what is wrong.
+    except InputError:  # Set-up still succeeds. Training will report the error.
         return 0
     try:
         if framework == "tf2":

@@ -48,18 +48,18 @@ COMMANDS = {
     "grader": grader,
     "doctor": doctor,
 }
-_RUN_PLUGINS = (train, rollout, validate, fit, parity, sweep, batch, submit)
+_COMMANDS_WITH_PLUGINS = (train, rollout, validate, fit, parity, sweep, batch, submit)
 
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:
-    """Run one command and return its exit status. `submission` is found from the cwd if None."""
+    """Run one command and return its exit status. By default the submission is found from cwd."""
     if sys.stdout is sys.__stdout__:  # Unless the caller is capturing the output.
         tolerate_closed_outputs()
     options = command_line().parse_args(arguments)
     options.submission = submission or os.environ.get("PROCGEN_KIT_SUBMISSION")
     before_importing_ray(on_cluster=bool(getattr(options, "ray_address", None)))
-    if arguments is None and COMMANDS[options.command] in _RUN_PLUGINS:
-        _hand_over_to_own_copy(options)
+    if arguments is None and COMMANDS[options.command] in _COMMANDS_WITH_PLUGINS:
+        _switch_to_submission_kit(options)
     try:
         return int(COMMANDS[options.command].run(options))
     except Failure as failure:
@@ -70,15 +70,15 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
         return 130
 
 
-def _hand_over_to_own_copy(options: argparse.Namespace) -> None:
-    """Ray's workers and the judge run a submission's own copy of the kit, so this process must."""
+def _switch_to_submission_kit(options: argparse.Namespace) -> None:
+    """Restart with the submission's own copy of the kit, as Ray's workers and the judge use it."""
     try:
         folder = submission_folder(options)
-    except InputError:  # The command says so, if it needs one.
+    except InputError:  # A command that needs a submission reports this itself.
         return
     own = folder / "procgen_kit/cli/main.py"
     paths = [str(folder), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    if own.is_file() and not own.samefile(__file__) and paths[1:2] != paths[:1]:  # Never twice.
+    if own.is_file() and not own.samefile(__file__) and paths[1:2] != paths[:1]:  # Only once.
         path = os.pathsep.join(paths)
         command = [sys.executable, "-P", "-m", "procgen_kit", *sys.argv[1:]]
         os.execve(sys.executable, command, os.environ | {"PYTHONPATH": path})
@@ -96,7 +96,7 @@ def command_line() -> argparse.ArgumentParser:
             description=summary,
             epilog=examples,
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # Or each new flag could break someone's abbreviation.
+            allow_abbrev=False,  # Otherwise a new flag could break someone's abbreviation.
         )
         module.add_arguments(command)
     return parser

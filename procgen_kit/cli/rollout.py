@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="rollout.checkpoint=best",
         dest="overrides",
         default=[],
-        help="of a run, play the checkpoint with the best training return, and not the last",
+        help="play the run's checkpoint with the best training return, not its latest",
     )
     parser.add_argument(
         "--ensemble",
@@ -53,13 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="OTHER",
-        help="further checkpoints or runs, which play with the first as one",
+        help="more checkpoints or runs, which form an ensemble with the first",
     )
     add_play_arguments(parser)
     parser.add_argument(
         "--seed", type=arguments.whole, metavar="N", help="fixes the levels and actions played"
     )
-    parser.add_argument("--debug", action="store_true", help="let errors keep their tracebacks")
+    parser.add_argument("--debug", action="store_true", help="show an error's traceback")
     arguments.add_overrides(parser)
     arguments.add_experiment(parser)
     legacy.add_rollout_arguments(parser)
@@ -70,7 +70,7 @@ def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
         "--episodes",
         type=arguments.positive,
         metavar="N",
-        help=f"how many to play (default: $EPISODES, or {_DEFAULT_EPISODES}; the rules play 1,000)",
+        help=f"episodes to play (default: $EPISODES, or {_DEFAULT_EPISODES}; the rules play 1,000)",
     )
     parser.add_argument(
         "--steps", type=arguments.positive, metavar="N", help="stop early, after this many steps"
@@ -79,7 +79,7 @@ def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
         "--out", type=Path, metavar="FILE", help="the JSON result (default: in the run's rollouts/)"
     )
     parser.add_argument(
-        "--video-dir", type=Path, metavar="DIR", help="film up to 8 episodes, as MP4"
+        "--video-dir", type=Path, metavar="DIR", help="record up to 8 episodes as MP4"
     )
     actions = parser.add_mutually_exclusive_group()
     actions.add_argument(
@@ -104,7 +104,7 @@ def first_play_argument(options: argparse.Namespace) -> str | None:
 
 
 def check_play_arguments(options: argparse.Namespace) -> None:
-    """Fill in the defaults, and find any fault now, not after hours of training."""
+    """Fill in the defaults, and report any mistake now rather than after hours of training."""
     try:
         options.episodes = options.episodes or arguments.positive(
             os.environ.get("EPISODES") or str(_DEFAULT_EPISODES)
@@ -131,7 +131,7 @@ def run(options: argparse.Namespace) -> int:
 def roll_out_and_report(
     paths: list[Path], overrides: list[str], options: argparse.Namespace, registry: PluginRegistry
 ) -> None:
-    """Each path is a checkpoint's file, or a folder whose run chooses its own."""
+    """Each path is a checkpoint, or a folder in which the run's `rollout` settings choose."""
     found = [_checkpoints_at(display_path(path), overrides) for path in paths]
     checkpoints = list({each.path.resolve(): each for some, _ in found for each in some}.values())
     for verb, each in zip(chain(["Playing"], repeat("   with")), checkpoints, strict=False):
@@ -148,7 +148,7 @@ def roll_out_and_report(
     for caveat in result.caveats:
         print(f"Not the rules' score: {caveat}.")
     if result.episodes_wanted < 100:
-        print("So few episodes give a rough score. The rules play 1,000: add --episodes 1000.")
+        print("So few episodes give only a rough score. The rules play 1,000: add --episodes 1000.")
     out = options.out or _default_out(checkpoints[0].path, game.env_name)
     result.write(out)
     print(f"Saved {display_path(out)}")
@@ -157,18 +157,16 @@ def roll_out_and_report(
 def _checkpoints_at(path: Path, overrides: list[str]) -> tuple[list[Checkpoint], RolloutSettings]:
     latest = Checkpoint.open(find_checkpoint(path))
     document = with_overrides(Document(latest.experiment, str(latest.path)), overrides)
-    how = document.section("rollout").read_as(RolloutSettings)
+    settings = document.section("rollout").read_as(RolloutSettings)
     if path.is_file():
-        if any(
-            each.lower().startswith(("rollout.checkpoint", "rollout.ensemble"))
-            for each in overrides
-        ):
+        selecting_keys = ("rollout.checkpoint", "rollout.ensemble")
+        if any(each.lower().startswith(selecting_keys) for each in overrides):
             raise InputError(
                 f"{path}: this is one checkpoint. To choose among a run's, name its folder."
             )
-        return [latest], how
+        return [latest], settings
     window = latest.experiment["config"]["metrics_num_episodes_for_smoothing"]
-    return [Checkpoint.open(each) for each in select_checkpoints(latest.path, window, how)], how
+    return list(map(Checkpoint.open, select_checkpoints(latest.path, window, settings))), settings
 
 
 def _roll_out(
@@ -184,7 +182,7 @@ def _roll_out(
 
     wanted = options.episodes
     with ProgressDisplay(plain=options.debug) as display:
-        how = RolloutOptions(
+        rollout_options = RolloutOptions(
             wanted,
             secrets.randbits(31) if options.seed is None else options.seed,
             temperature,
@@ -193,7 +191,7 @@ def _roll_out(
             lambda done: display.show(done / wanted, f"{done:,}/{wanted:,} episodes"),
         )
         try:
-            return run_rollout(checkpoints, overrides, registry, how)
+            return run_rollout(checkpoints, overrides, registry, rollout_options)
         except Exception as error:
             if options.debug or isinstance(error, Failure):
                 raise
@@ -212,6 +210,4 @@ def _make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(
-            f"{folder}: {error.strerror}. Name a folder that can be written."
-        ) from None
+        raise InputError(f"{folder}: {error.strerror}. Name a writable folder.") from None

@@ -1,6 +1,6 @@
-"""`python -m procgen_kit.cloud.job STORAGE ORDERS FIRST`: what each of Batch's jobs runs.
+"""`python -m procgen_kit.cloud.job STORAGE ORDERS FIRST`: the entry point of an AWS Batch job.
 
-The image's copy of this file fetches the sweep's own code, and hands over to that one's.
+The copy of this file in the Docker image downloads the sweep's code, and restarts from it.
 """
 
 import os
@@ -20,24 +20,16 @@ from procgen_kit.sweeps.stage_task import StageTask, run_stage_task
 from procgen_kit.sweeps.storage import S3
 
 
-def fetch_and_hand_over(storage: str, key: str, first: str) -> None:
+def download_and_restart(storage: str, key: str, first: str) -> None:
     folder = Path(tempfile.mkdtemp(prefix="procgen-kit-job-"))
     S3(storage).fetch(key, folder)
     shutil.unpack_archive(folder / "code.zip", folder / "code")
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "procgen_kit.cloud.job",
-        storage,
-        key,
-        first,
-        str(folder),
-    ]
+    arguments = [storage, key, first, str(folder)]
+    command = [sys.executable, "-P", "-m", "procgen_kit.cloud.job", *arguments]
     os.execve(sys.executable, command, os.environ | {"PYTHONPATH": str(folder / "code")})
 
 
-def work(storage: str, first: int, folder: Path) -> int:
+def run_task(storage: str, first: int, folder: Path) -> int:
     before_importing_ray()
     orders = ORDERS.read(folder / "orders.json")
     task = StageTask(**orders["legs"][first + int(os.environ.get("AWS_BATCH_JOB_ARRAY_INDEX", 0))])
@@ -49,18 +41,18 @@ def work(storage: str, first: int, folder: Path) -> int:
 
 @contextmanager
 def _saving_on_sigterm(run: RunFolder) -> Iterator[None]:
-    """It asks every second, since a run that is only starting forgets an earlier request."""
+    """SIGTERM requests a stop every second, since a starting run deletes an earlier request."""
 
-    def ask(number: int, frame: object) -> None:
+    def request_stop(number: int, frame: object) -> None:
         run.stop_request.touch()
         signal.alarm(1)
 
     for number in (signal.SIGTERM, signal.SIGALRM):
-        signal.signal(number, ask)
+        signal.signal(number, request_stop)
     try:
         yield
     finally:
-        for number in (signal.SIGTERM, signal.SIGALRM):  # The last copy to S3 is still to be made.
+        for number in (signal.SIGTERM, signal.SIGALRM):  # The final upload to S3 must finish.
             signal.signal(number, signal.SIG_IGN)
         run.stop_request.unlink(missing_ok=True)
 
@@ -68,7 +60,7 @@ def _saving_on_sigterm(run: RunFolder) -> Iterator[None]:
 if __name__ == "__main__":
     try:
         if len(sys.argv) == 4:
-            fetch_and_hand_over(*sys.argv[1:])
-        sys.exit(work(sys.argv[1], int(sys.argv[3]), Path(sys.argv[4])))
+            download_and_restart(*sys.argv[1:])
+        sys.exit(run_task(sys.argv[1], int(sys.argv[3]), Path(sys.argv[4])))
     except Failure as failure:
         sys.exit(str(failure))

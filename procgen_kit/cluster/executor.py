@@ -1,4 +1,4 @@
-"""Judge games on a Ray cluster, each as a task with the instance's share of a node."""
+"""Judge games on a Ray cluster, each as a task with the CPUs and GPU of the rules' instance."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,14 +20,14 @@ from procgen_kit.cluster.session import ray_session
 def ray_executor(
     address: str, folder: EvaluationFolder, rules: Rules
 ) -> Iterator[tuple[Executor, int]]:
-    """The executor, and how many games the cluster has room for at once."""
+    """Yields the executor, and the number of games that the cluster can judge at once."""
     # Workers import the evaluation's own copy of the judge, as the local servers do.
     with ray_session(address, folder.judge, cpus=0, gpus=0):
         nodes = live_nodes()
         cpus = max(1, min(rules.instance.vcpus, largest(nodes).cpus))
         gpus = min(largest(nodes).gpus, 1 if rules.instance.gpu else 0)
         room = sum(min(c // cpus, g) if gpus else c // cpus for c, g, _ in nodes)
-        # A lost node's game is retried on another. A worker is not reused, so it holds no state.
+        # A game on a lost node is retried on another node. Each game gets a fresh worker.
         remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(judge_game)
 
         def execute(task: GameTask) -> GameResult:

@@ -10,7 +10,7 @@ class Node(NamedTuple):
 
 
 def live_nodes() -> list[Node]:
-    import ray  # Planning a sweep needs only `Node`.
+    import ray  # Late, since planning a sweep needs only `Node`.
 
     found = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return [

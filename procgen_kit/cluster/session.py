@@ -1,4 +1,4 @@
-"""Start an embedded Ray, or join a cluster, and leave nothing behind."""
+"""Start an embedded Ray or join a cluster, and clean up its processes and files afterwards."""
 
 import logging
 import os
@@ -30,10 +30,10 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 def ray_session(
     address: str | None, submission: Path, cpus: int, gpus: int, send: list[Path] | None = None
 ) -> Iterator[str]:
-    """An embedded Ray with `cpus` and `gpus`, or the cluster at `address`.
+    """Join the cluster at `address`, or start an embedded Ray with `cpus` and `gpus`.
 
-    Yields a folder for Tune's own files, which is removed at the end. With `send`, a cluster's
-    nodes are sent those packages and the submission, and need not see them on a shared path.
+    Yields a temporary folder for Tune's files. If `send` lists packages, Ray uploads them and the
+    submission to the cluster's nodes, which then need no shared folder.
     """
     older = set(psutil.Process().children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -48,9 +48,10 @@ def ray_session(
                 # A worker's fork server puts a socket in TMPDIR, whose path must also be short.
                 variables = worker_variables(submission) | {"TMPDIR": scratch}
                 stack.enter_context(mock.patch.dict(os.environ, variables))
-                _start(scratch, stack.enter_context(_doomed_process_group(scratch)), cpus, gpus)
+                group = stack.enter_context(_self_killing_process_group(scratch))
+                _start(scratch, group, cpus, gpus)
         stack.callback(_shut_down, older)
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put in its own, which does not save.
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler saves no checkpoint.
         yield scratch
 
 
@@ -70,11 +71,11 @@ def _join(address: str, submission: Path, send: list[Path] | None) -> None:
 
 
 @contextmanager
-def _doomed_process_group(scratch: str) -> Iterator[int]:
-    """A process group that is killed when this process lets go of it, by `kill -9` too.
+def _self_killing_process_group(scratch: str) -> Iterator[int]:
+    """A process group that is killed when this block or this process ends, even by `kill -9`.
 
-    Left alone, some of Ray's processes outlive their driver by over a minute. In a group of its
-    own, Ray also misses the SIGTERM that `timeout` sends to the whole command, and lives to save.
+    Some of Ray's processes would otherwise outlive their driver by over a minute. A separate group
+    also keeps Ray running when `timeout` sends SIGTERM to the command's, so that training can save.
     """
     at_end_of_input = ["sh", "-c", 'read -r _; rm -rf -- "$0"; kill -KILL 0', scratch]
     with subprocess.Popen(at_end_of_input, stdin=subprocess.PIPE, process_group=0) as leader:
@@ -82,22 +83,20 @@ def _doomed_process_group(scratch: str) -> Iterator[int]:
 
 
 def _start(scratch: str, group: int, cpus: int, gpus: int) -> None:
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Or Ray writes one to ~/.ray.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Else Ray writes one in ~/.ray.
     plain_prefix = Path(scratch, "python")
     plain_prefix.symlink_to(sys.prefix)
 
     def launch(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-        # Ray gives bash the path of its workers' Python unquoted, and waits for them for ever.
-        if not _is_plain(sys.prefix):
+        # Ray passes the path of Python to bash unquoted, and hangs if the path needs quoting.
+        if not _needs_no_quoting(sys.prefix):
             escaped = sys.prefix.replace('"', '\\"')
             for spelling in (sys.prefix, escaped):
                 command = [word.replace(spelling, str(plain_prefix)) for word in command]
         return subprocess.Popen(command, process_group=group, **options)
 
-    # These three serve a cluster's operators. Each would be one more Python to start and to hold.
-    unneeded = dict.fromkeys(
-        ["start_monitor", "start_log_monitor", "start_api_server"], mock.DEFAULT
-    )
+    # Only a cluster needs these three processes, each of which costs start-up time and memory.
+    unneeded = {f"start_{name}": mock.DEFAULT for name in ("monitor", "log_monitor", "api_server")}
     with mock.patch.object(services, "ConsolePopen", launch), mock.patch.multiple(Node, **unneeded):
         try:
             ray.init(
@@ -118,18 +117,18 @@ def _start(scratch: str, group: int, cpus: int, gpus: int) -> None:
 
 
 def _short_scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Ray puts Unix sockets deep inside it, and a socket's whole path must fit in 107 bytes."""
+    """Ray creates Unix sockets deep in this folder, and a socket's path must fit in 107 bytes."""
     parent = tempfile.gettempdir()
-    short = parent if len(os.fsencode(parent)) <= 24 and _is_plain(parent) else "/tmp"
+    short = parent if len(os.fsencode(parent)) <= 24 and _needs_no_quoting(parent) else "/tmp"
     return tempfile.TemporaryDirectory(prefix="ray-", dir=short, ignore_cleanup_errors=True)
 
 
-def _is_plain(path: str) -> bool:
+def _needs_no_quoting(path: str) -> bool:
     return shlex.quote(path) == path
 
 
 def _shut_down(older: set[psutil.Process]) -> None:
-    """`ray.shutdown` does not wait for its workers, and knows nothing of a plugin's children."""
+    """Also kill what `ray.shutdown` leaves: its exiting workers, and plugins' child processes."""
     started = set(psutil.Process().children(recursive=True)) - older
     ray.shutdown()
     for process in started:

@@ -1,1 +1,1 @@
-"""Make the virtual environment. Runs before it exists, so on the standard library alone."""
+"""Set-up and `init`. Set-up runs before anything is installed, so it uses the standard library."""

@@ -14,5 +14,5 @@ except Failure as failure:
     print(failure, file=sys.stderr)
     sys.exit(failure.exit_status)
 except KeyboardInterrupt:
-    print("Interrupted. The same command goes on with the set-up.", file=sys.stderr)
+    print("Interrupted. Run the same command to continue the set-up.", file=sys.stderr)
     sys.exit(130)

@@ -1,4 +1,4 @@
-"""Bring a virtual environment up to date. When it already is, this costs a few file reads."""
+"""Create or update the virtual environment and its extras. If it is current, this is quick."""
 
 import fcntl
 import hashlib
@@ -36,7 +36,7 @@ def ensure(submission: Path, folder: Path, extras: set[str]) -> None:
     library.check_host()
     _claim(folder)
     with (folder / _LOCK).open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Another run.sh may be at the same work.
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another run.sh may be installing too.
         if _missing(folder, needs.hexdigest(), extras):
             extras |= set(_stamp(folder).get("extras", ())) & set(offered)
             _install(submission, folder, extras)
@@ -63,7 +63,7 @@ def _missing(folder: Path, needs: str, extras: set[str]) -> bool:
 
 
 def _claim(folder: Path) -> None:
-    """Refuse, before any download, what would fail later or overwrite someone's files."""
+    """Before any download, refuse a set-up that would fail later or overwrite someone's files."""
     if not importlib.util.find_spec("ensurepip"):
         package = "python{}.{}-venv".format(*sys.version_info)
         raise Failure(f"This Python cannot make environments. Run: sudo apt-get install {package}")
@@ -75,7 +75,7 @@ def _install(submission: Path, folder: Path, extras: set[str]) -> None:
     with_extras = f" with {', '.join(sorted(extras))}" if extras else ""
     _say(f"Setting up {folder}{with_extras}. The first time takes a few minutes.")
     if not (python.exists() and (folder / "bin" / "pip").exists()):
-        python.unlink(missing_ok=True)  # A link to a Python that has gone.
+        python.unlink(missing_ok=True)  # It may link to a Python that has been removed.
         venv.create(folder, with_pip=True, symlinks=True)
 
     _say(f"Installing Ray, PyTorch and the rest at their pinned versions (log: {log})")
@@ -86,10 +86,10 @@ def _install(submission: Path, folder: Path, extras: set[str]) -> None:
     with log.open("w") as output:
         if subprocess.run(pip, cwd=submission, stdout=output, stderr=output).returncode:
             tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
-            raise Failure(f"{tail}\npip failed. Mend what it says above, and run this again.")
+            raise Failure(f"{tail}\npip failed. Fix the error above, and run this again.")
 
     if subprocess.run(library.trial_command(python)).returncode:
-        raise Failure("The engine is not set up. Mend what it says above, and run this again.")
+        raise Failure("The engine is not set up. Fix the error above, and run this again.")
 
 
 def _say(line: str) -> None:
@@ -105,12 +105,13 @@ _MODULES = {
 
 
 def require_extra(name: str, submission: Path) -> None:
+    """Install an extra when it is first needed, if this environment was made by run.sh."""
     if all(map(importlib.util.find_spec, _MODULES[name])):
         return
     if under_judge() or not made_by_kit(Path(sys.prefix)):
         raise Failure(
             f"this needs the extra {name!r}, which is not installed. Run ./run.sh --setup {name}, "
-            f"or in an environment of your own, pip install '.[{name}]'."
+            f"or in your own environment, pip install '.[{name}]'."
         )
     ensure(submission, Path(sys.prefix), {name})
     importlib.invalidate_caches()

@@ -1,4 +1,4 @@
-"""Adam, with its epsilon where either framework has it."""
+"""Adam, with epsilon applied as in either TensorFlow or torch."""
 
 import inspect
 import math
@@ -10,10 +10,10 @@ from torch import Tensor
 
 
 class Adam(torch.optim.Adam):
-    """torch adds epsilon to √v after correcting v's bias, and TensorFlow before.
+    """torch adds epsilon to √v after the bias correction of v, and TensorFlow adds it before.
 
-    So TensorFlow's acts as ε / √(1 - β₂ᵗ): 32 times as large on the first step, and still 1.3
-    times on the thousandth.
+    So TensorFlow's epsilon acts as ε / √(1 - β₂ᵗ): 32 times as large as torch's on the first
+    step, and still 1.3 times as large on the thousandth.
     """
 
     def __init__(self, weights: Iterable[Tensor], epsilon: float, style: str) -> None:
@@ -23,11 +23,11 @@ class Adam(torch.optim.Adam):
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         if self._style == "tensorflow":
-            # The counts are kept on the host, so reading one does not wait for the device.
+            # Step counts are kept on the host, so reading one does not wait for the device.
             done = max((int(state["step"]) for state in self.state.values()), default=0)
             group["eps"] = self._epsilon / math.sqrt(1 - group["betas"][1] ** (done + 1))
         try:
-            with torch.no_grad():  # torch's own wrapper does this, and imports torch._dynamo.
+            with torch.no_grad():  # Skip torch's wrapper, which imports torch._dynamo.
                 return inspect.unwrap(torch.optim.Adam.step)(self, closure)
         finally:
             group["eps"] = self._epsilon

@@ -44,9 +44,8 @@ from procgen_kit.runs.monitor import (
     Stopped,
     summarise_episodes,
 )
-from procgen_kit.runs.recorder import Recorder
+from procgen_kit.runs.recorder import Recorder, WandbLogger
 from procgen_kit.runs.spec import RunSpec
-from procgen_kit.runs.wandb_logger import WandbLogger
 from procgen_kit.sampling.episodes import play_unseen_levels
 from procgen_kit.sampling.games import game_source
 from procgen_kit.sampling.make_env import (

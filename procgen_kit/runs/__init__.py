@@ -1,1 +1,1 @@
-"""A run's folder: its record, metrics, checkpoints, progress and rollouts."""
+"""A run's specification, folder, limits, metrics, checkpoints and rollouts."""

@@ -13,7 +13,7 @@ Numbers = Mapping[str, SupportsFloat] | None
 
 
 class Callbacks:
-    """Override any hook, and return numbers by name. Each one's mean over a batch is logged."""
+    """Override any hook and return a dict of numbers. Each key's mean over a batch is logged."""
 
     def __init__(self, algorithm: Any) -> None:
         self.algorithm = algorithm
@@ -23,7 +23,7 @@ class Callbacks:
         return None
 
     def on_batch(self, batch: Mapping[str, Any]) -> Numbers:
-        """`batch` is the `SampleBatch` that is about to be learnt from."""
+        """`batch` is the `SampleBatch` that the next update will learn from."""
         return None
 
     def on_result(self, result: Mapping[str, Any]) -> Numbers:
@@ -31,15 +31,15 @@ class Callbacks:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """What to keep in a checkpoint."""
+        """The state to save in a checkpoint."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Restore the state that `state_dict` returned."""
 
 
 class CustomMetrics:
-    """Gathers what the hooks return during one batch."""
+    """Collects the numbers that the hooks return during one batch."""
 
     def __init__(self) -> None:
         self._values: dict[str, list[float]] = defaultdict(list)

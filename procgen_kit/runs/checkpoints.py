@@ -1,4 +1,7 @@
-"""Checkpoints: one `.npz` file of arrays and JSON. Loading one runs no pickled code."""
+"""Write, read and choose checkpoints.
+
+A checkpoint is one `.npz` file of arrays and JSON, so loading it runs no pickled code.
+"""
 
 import json
 import math
@@ -23,7 +26,7 @@ _INDEX = "index.json"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What a checkpoint says of itself. Reading this much loads no arrays, and no torch."""
+    """A checkpoint's metadata. Only `state()` loads the arrays and imports torch."""
 
     path: Path
     name: str
@@ -42,7 +45,7 @@ class Checkpoint:
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError, OSError):
             raise InputError(
                 f"{path}: damaged, or not a procgen-kit checkpoint. "
-                "Name a `step-*.npz` file of a run; to fall back on the one before, move this away."
+                "Name a run's `step-*.npz` file. To use the previous one, move this file away."
             ) from None
 
     def state(self) -> dict[str, Any]:
@@ -50,7 +53,7 @@ class Checkpoint:
             with np.load(self.path, allow_pickle=False) as arrays:
                 state: dict[str, Any] = _decode(self._state, arrays)
         except (KeyError, ValueError) as error:
-            raise InputError(f"{self.path}: not a sound checkpoint ({error}).") from None
+            raise InputError(f"{self.path}: damaged checkpoint ({error}).") from None
         return state
 
 
@@ -69,10 +72,10 @@ def write_checkpoint(
 
 
 def _encode(value: Any, where: str, arrays: dict[str, NDArray[Any]]) -> Any:
-    """`value` as JSON, where an object of one key marks each thing that JSON lacks."""
+    """Convert `value` to JSON. A type that JSON lacks becomes a one-key object that names it."""
     import torch
 
-    def kept(array: NDArray[Any]) -> str:
+    def store(array: NDArray[Any]) -> str:
         key = where
         while key in arrays:
             key += "'"
@@ -81,11 +84,11 @@ def _encode(value: Any, where: str, arrays: dict[str, NDArray[Any]]) -> Any:
 
     match value:
         case torch.Tensor(dtype=torch.bfloat16):
-            return {"bf16": kept(value.detach().float().cpu().numpy())}
+            return {"bf16": store(value.detach().float().cpu().numpy())}
         case torch.Tensor():
-            return {"tensor": kept(value.detach().cpu().numpy())}
+            return {"tensor": store(value.detach().cpu().numpy())}
         case np.ndarray() if not value.dtype.hasobject:
-            return {"array": kept(value)}
+            return {"array": store(value)}
         case np.bool_() | np.integer() | np.floating():
             return _encode(value.item(), where, arrays)
         case float() if not math.isfinite(value):
@@ -129,42 +132,42 @@ def _decode(value: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
 
 
 class CheckpointRanking:
-    """Checkpoints by the mean return of the training episodes that had last ended.
+    """Ranks checkpoints by the mean return of the latest training episodes when each was saved.
 
-    A mean of fewer than a window of episodes may be luck, so it ranks below any full one.
+    A mean over fewer than `window` episodes may be luck, so it ranks below any full window's.
     """
 
     def __init__(self, window: int, rows: Iterable[dict[str, Any]]) -> None:
         self._window = window
-        self._merits: dict[int, tuple[bool, float]] = {}
+        self._ranks: dict[int, tuple[bool, float]] = {}
         for row in rows:
-            self.note(row)
+            self.add(row)
 
-    def note(self, row: dict[str, Any]) -> None:
+    def add(self, row: dict[str, Any]) -> None:
         if (mean := row["episode_reward_mean"]) is not None:
-            self._merits[row["timesteps_total"]] = row["episodes_total"] >= self._window, mean
+            self._ranks[row["timesteps_total"]] = row["episodes_total"] >= self._window, mean
 
     def worst_first(self, checkpoints: Iterable[Path]) -> list[Path]:
-        """Of equals, the later is the better."""
+        """Sort by mean return. A tie goes to the later checkpoint."""
 
-        def merit(path: Path) -> tuple[bool, float, int]:
-            return *self._merits.get(steps_of(path), (False, -math.inf)), steps_of(path)
+        def rank(path: Path) -> tuple[bool, float, int]:
+            return *self._ranks.get(steps_of(path), (False, -math.inf)), steps_of(path)
 
-        return sorted(checkpoints, key=merit)
+        return sorted(checkpoints, key=rank)
 
 
-def select_checkpoints(latest: Path, window: int, how: RolloutSettings) -> list[Path]:
-    """Of the run whose latest checkpoint that is. The last, or the best, comes first."""
-    if how.checkpoint == "last" and how.ensemble == 1:
+def select_checkpoints(latest: Path, window: int, settings: RolloutSettings) -> list[Path]:
+    """The checkpoints to play from the run that `latest` belongs to, the latest or best first."""
+    if settings.checkpoint == "last" and settings.ensemble == 1:
         return [latest]
     run = RunFolder(latest.parent.parent)
     ordered = run.checkpoints()
-    if how.checkpoint == "best":
+    if settings.checkpoint == "best":
         if not (run.path / "metrics.jsonl").exists():
             raise InputError(
-                f"{run.path}: no metrics.jsonl to tell the best checkpoint by. "
+                f"{run.path}: no metrics.jsonl, which is needed to find the best checkpoint. "
                 "Name a checkpoint's file, or add --set rollout.checkpoint=last."
             )
         ranking = CheckpointRanking(window, read_metrics(run.path))
-        ordered = ranking.worst_first([*ordered, *run.spared_checkpoints()])
-    return ordered[::-1][: how.ensemble]
+        ordered = ranking.worst_first([*ordered, *run.best_checkpoints()])
+    return ordered[::-1][: settings.ensemble]

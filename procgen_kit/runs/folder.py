@@ -21,7 +21,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, parent: Path, game: str) -> "RunFolder":
-        """A new, empty folder: never one that is already there."""
+        """Create a new, empty folder. An existing folder is never reused."""
         try:
             parent.mkdir(parents=True, exist_ok=True)
             for path in dated_names(parent, game):
@@ -34,11 +34,11 @@ class RunFolder:
             raise InputError(
                 f"{parent}: {error.strerror}. Choose another with --local-dir or OUTPUTS_DIR."
             ) from None
-        raise AssertionError("the names never run out")
+        raise AssertionError("dated_names is endless")
 
     @classmethod
     def newest_first(cls, parent: Path) -> list["RunFolder"]:
-        """The runs in `parent`, by when they were last started or resumed."""
+        """The runs in `parent`, the most recently started or resumed first."""
         runs = [cls(record.parent) for record in parent.glob("*/run.json")]
         return sorted(runs, key=lambda run: run.record()["started"], reverse=True)
 
@@ -52,11 +52,11 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{steps:09}.npz"
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """The run's regular checkpoints, oldest first."""
         return sorted((self.path / "checkpoints").glob("step-*[0-9].npz"), key=steps_of)
 
-    def spared_checkpoints(self) -> list[Path]:
-        """Those that are kept beyond `keep_checkpoints_num`, for being the best."""
+    def best_checkpoints(self) -> list[Path]:
+        """Older checkpoints that were kept, despite `keep_checkpoints_num`, as the best ones."""
         return sorted((self.path / "checkpoints").glob("best-*[0-9].npz"), key=steps_of)
 
     @property
@@ -69,7 +69,7 @@ class RunFolder:
 
     @property
     def stop_request(self) -> Path:
-        """While this file exists, training saves and stops."""
+        """Creating this file makes training save a checkpoint and stop."""
         return self.path / "stop"
 
     def locked(self) -> AbstractContextManager[None]:
@@ -81,14 +81,14 @@ def steps_of(checkpoint: Path) -> int:
 
 
 def dated_names(parent: Path, stem: str, suffix: str = "") -> Iterator[Path]:
-    """`stem-<time>`, and then that with `-2`, `-3` and so on."""
+    """Candidate paths: `stem-<time>`, then `stem-<time>-2`, `stem-<time>-3` and so on."""
     name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for attempt in itertools.count(1):
-        yield parent / f"{name}{f'-{attempt}' if attempt > 1 else ''}{suffix}"
+    yield parent / f"{name}{suffix}"
+    yield from (parent / f"{name}-{attempt}{suffix}" for attempt in itertools.count(2))
 
 
 def find_checkpoint(path: Path) -> Path:
-    """`path` if it is a file; otherwise the latest checkpoint of the runs that it holds."""
+    """`path` if it is a file, and otherwise the latest checkpoint of the runs in that folder."""
     if path.is_file():
         return path
     own = RunFolder(path.parent if path.name == "checkpoints" else path)

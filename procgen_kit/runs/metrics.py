@@ -13,12 +13,12 @@ METRICS_VERSION = 1
 
 class MetricsLog:
     def __init__(self, folder: Path, from_step: int) -> None:
-        """Rows past `from_step` are of work that no checkpoint kept, and are set aside."""
+        """Rows after `from_step` are work that no checkpoint saved, and move to another file."""
         from tensorboardX import SummaryWriter
 
         self._path = folder / "metrics.jsonl"
         self._path.touch()
-        self._set_aside(from_step)
+        self._move_unsaved_rows(from_step)
         self._events = SummaryWriter(str(folder), purge_step=from_step + 1)
 
     def append(self, row: dict[str, Any]) -> None:
@@ -31,7 +31,7 @@ class MetricsLog:
     def close(self) -> None:
         self._events.close()
 
-    def _set_aside(self, from_step: int) -> None:
+    def _move_unsaved_rows(self, from_step: int) -> None:
         kept: list[bytes] = []
         undone: list[bytes] = []
         for line in self._path.read_bytes().splitlines():
@@ -45,7 +45,7 @@ class MetricsLog:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The rows so far, less a line that is torn or still being written."""
+    """The rows written so far. An incomplete line is skipped."""
     return list(filter(None, map(_parse, (folder / "metrics.jsonl").read_bytes().splitlines())))
 
 
@@ -58,7 +58,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN, and strict readers refuse Python's."""
+    """Replace NaN and infinity with None, since they are not valid JSON."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

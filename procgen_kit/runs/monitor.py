@@ -56,6 +56,7 @@ class TrainingFailed(Failure):
 def fail_run(run: RunFolder, reason: str, kind: type[TrainingFailed] = TrainingFailed) -> Failure:
     """Mark the run as failed in `progress.json`, and return the exception to raise."""
     Progress("failed", reason=reason).write(run)
+    run.stop_request.unlink(missing_ok=True)
     return kind(reason, run)
 
 
@@ -63,7 +64,7 @@ class Counters:
     def __init__(
         self, source: GameSource, started: float, window: int, saved: dict[str, Any]
     ) -> None:
-        """`started` is when the command began, by the wall clock, so that start-up counts."""
+        """`started` is the Unix time when the command began, so that start-up time counts."""
         self.iteration: int = saved.get("iteration", 0)
         self.episodes: int = saved.get("episodes", 0)
         self._steps_before: int = saved.get("steps", 0)

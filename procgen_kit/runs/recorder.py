@@ -1,16 +1,18 @@
-"""What a run writes down as it goes: a row of metrics for each batch, and checkpoints."""
+"""Record a run as it trains: metrics for each batch, checkpoints, and Weights & Biases."""
 
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from evaluator.games.interface import Episode
-from procgen_kit.experiment.experiment import Experiment
+from evaluator.games.interface import Episode, GameSource
+from procgen_kit.experiment.experiment import Experiment, WandbSettings
 from procgen_kit.runs.callbacks import Callbacks, CustomMetrics
 from procgen_kit.runs.checkpoints import CheckpointRanking, write_checkpoint
 from procgen_kit.runs.folder import RunFolder
-from procgen_kit.runs.metrics import MetricsLog, read_metrics
+from procgen_kit.runs.metrics import MetricsLog, read_metrics, scalars
 from procgen_kit.runs.monitor import Counters, summarise_episodes
+from procgen_kit.sampling.episodes import VideoRecorder
 
 
 class Recorder:
@@ -32,7 +34,7 @@ class Recorder:
         self._custom.add(self._hooks.on_batch(batch))
 
     def write_row(self, steps: int, seconds: float, sections: dict[str, Any]) -> dict[str, Any]:
-        """Close the account of a batch that took `steps` and `seconds`."""
+        """Log and return the metrics of a batch that took `steps` and `seconds`."""
         counters = self._counters
         counters.iteration += 1
         row = {
@@ -48,7 +50,7 @@ class Recorder:
         self._custom.add(self._hooks.on_result(row | {"custom_metrics": self._custom.means()}))
         row["custom_metrics"], self._custom = self._custom.means(), CustomMetrics()
         self._log.append(row)
-        self._ranking.note(row)
+        self._ranking.add(row)
         return row
 
     @property
@@ -57,28 +59,79 @@ class Recorder:
         return every > 0 and self._counters.iteration % every == 0
 
     def write_checkpoint(self, state: Callable[[], dict[str, Any]]) -> float:
-        """Save `state()`, and only then drop older checkpoints. Returns the seconds it took."""
-        began, experiment, steps = time.monotonic(), self._experiment, self._counters.steps
+        """Save `state()`, and only then delete older checkpoints. Returns the seconds taken."""
+        began = time.monotonic()
+        experiment, steps = self._experiment, self._counters.steps
         if not (path := self._run.checkpoint_path(steps)).exists():
             write_checkpoint(path, experiment.name, experiment.resolved(), steps, state())
         if keep := experiment.keep_checkpoints_num:
-            self._drop_all_but(max(keep, experiment.rollout.ensemble))
+            self._delete_old_checkpoints(max(keep, experiment.rollout.ensemble))
         return time.monotonic() - began
 
     def close(self) -> None:
         self._log.close()
 
-    def _drop_all_but(self, keep: int) -> None:
-        """The best is spared too, or as many of the best as the rollout will play."""
-        latest, spared, how = (
-            self._run.checkpoints(),
-            self._run.spared_checkpoints(),
-            self._experiment.rollout,
-        )
-        count = how.ensemble if how.checkpoint == "best" else 1
+    def _delete_old_checkpoints(self, keep: int) -> None:
+        """Keep the latest `keep`, and the best one, or all the best that the rollout will play."""
+        latest = self._run.checkpoints()
+        spared = self._run.best_checkpoints()
+        rollout = self._experiment.rollout
+        count = rollout.ensemble if rollout.checkpoint == "best" else 1
         best = self._ranking.worst_first([*latest, *spared])[-count:]
         for old in [*latest[:-keep], *spared]:
             if old in best:
                 old.rename(old.with_name(old.name.replace("step-", "best-")))
             else:
                 old.unlink()
+
+
+class WandbLogger:
+    """Sends metrics and videos to Weights & Biases, through Ray's integration."""
+
+    def __init__(
+        self, run: RunFolder, experiment: Experiment, settings: WandbSettings, source: GameSource
+    ) -> None:
+        from ray.air.integrations.wandb import setup_wandb
+
+        self._interval, self._source = settings.video_interval, source
+        self._game, self._videos = experiment.config.env_config.env_name, run.path / "videos"
+        self._sent = set(self._videos.glob("*.mp4"))
+        # The id is kept in the run's folder, so that a resumed run continues the same W&B run.
+        if not (id_file := run.path / "wandb-id").exists():
+            id_file.write_text(secrets.token_hex(8))
+        self._wandb = setup_wandb(
+            experiment.resolved(),
+            rank_zero_only=False,
+            trial_id=id_file.read_text(),
+            trial_name=f"{run.path.parent.name}/{run.path.name}",
+            group=experiment.name,
+            project=settings.project,
+            entity=settings.entity,
+            dir=str(run.path),
+            resume="allow",
+        )
+        self._wandb.define_metric("*", step_metric="timesteps_total")
+        self._record_video()
+
+    def log(self, row: dict[str, Any]) -> None:
+        import wandb
+
+        sent: dict[str, Any] = dict(scalars(row))
+        for path in sorted(set(self._videos.glob("*.mp4")) - self._sent):
+            sent["video"] = wandb.Video(str(path), format="mp4")
+            self._sent.add(path)
+        self._wandb.log(sent)
+        recorder = self._source.on_step
+        if isinstance(recorder, VideoRecorder) and not recorder.filming:
+            self._source.on_step = None  # While set, it costs a copy of each step's frames.
+        if self._interval and row["training_iteration"] % self._interval == 0:
+            self._record_video()
+
+    def close(self) -> None:
+        self._wandb.finish()
+
+    def _record_video(self) -> None:
+        """Record the first env until its episode ends, unless a recording is in progress."""
+        if self._interval and not self._source.on_step:
+            self._videos.mkdir(exist_ok=True)
+            self._source.on_step = VideoRecorder(self._videos, self._game, slots=1)

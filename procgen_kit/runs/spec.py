@@ -1,4 +1,4 @@
-"""What to train, and from where: nothing, the run's own last checkpoint, or another run's."""
+"""What a run trains, and where it starts: from scratch, resumed, or from another's checkpoint."""
 
 import secrets
 import time

@@ -5,8 +5,8 @@ import os
 import shutil
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ class StageTask(Settings):
     stage: int
     experiment: dict[str, Any]
     episodes: int
-    """How many to roll out at the end of the stage."""
+    """How many episodes to roll out at the end of the stage."""
     came_from: str | None
     """Under PBT only: the donor trial, whose checkpoint the stage starts from."""
 
@@ -52,30 +52,22 @@ class StageTask(Settings):
     def all_of(
         cls, plan: SweepPlan, trial: str, point: SearchSample, stage: int, came_from: str
     ) -> list["StageTask"]:
+        """A trial's tasks for one stage: one for each game and seed."""
+        last = stage == plan.stages
+        shared: Any = {"name": plan.name, "trial": trial, "stage": stage}
+        shared["episodes"] = plan.sweep.episodes if last else 0
+        shared["came_from"] = came_from if plan.sweep.method == "pbt" else None
         tasks = []
         for game, seed in plan.pairs:
-            document, last = plan.one_run(point, game, seed), stage == plan.stages
+            document = plan.one_run(point, game, seed)
             if not last:
                 stop = document.section("stop").read_as(Stop)
-                steps = stop.timesteps_total or 0
-                if seconds := stop.time_total_s:
-                    document = document.replacing(
-                        ["stop", "time_total_s"], seconds * stage / plan.stages
-                    )
-                document = document.replacing(
-                    ["stop", "timesteps_total"], steps * stage // plan.stages
-                )
-            tasks.append(
-                cls(
-                    name=plan.name,
-                    trial=trial,
-                    run=f"{game}-{seed}",
-                    stage=stage,
-                    experiment=document.data,
-                    episodes=plan.sweep.episodes if last else 0,
-                    came_from=came_from if plan.sweep.method == "pbt" else None,
-                )
-            )
+                if stop.time_total_s:
+                    seconds = stop.time_total_s * stage / plan.stages
+                    document = document.replacing(["stop", "time_total_s"], seconds)
+                steps = (stop.timesteps_total or 0) * stage // plan.stages
+                document = document.replacing(["stop", "timesteps_total"], steps)
+            tasks.append(cls(run=f"{game}-{seed}", experiment=document.data, **shared))
         return tasks
 
     @property
@@ -101,11 +93,11 @@ def run_stage_task(
     multiprocessing.set_forkserver_preload(["procgen_kit.training.preload"])
     os.chdir(submission := submission or Path.cwd())
     storage = storage_at(place)
-    with (
-        storage.working_in(task.key) as folder,
-        _locked(run := RunFolder(folder)),
-        while_locked(run),
-    ):
+    with ExitStack() as stack:
+        folder = stack.enter_context(storage.working_in(task.key))
+        run = RunFolder(folder)
+        _wait_for_lock(run, stack)
+        stack.enter_context(while_locked(run))
         if task.came_from:
             _copy_donor(task, run, storage)
         if not (outcome := stored_outcome(task, folder)) or outcome.failure:
@@ -131,34 +123,28 @@ def stored_outcome(task: StageTask, folder: Path) -> RunOutcome | None:
     return RunOutcome(**stored) if stored.pop("leg") == task.model_dump(mode="json") else None
 
 
-@contextmanager
-def _locked(run: RunFolder) -> Iterator[None]:
+def _wait_for_lock(run: RunFolder, stack: ExitStack) -> None:
     deadline = time.monotonic() + _LOCK_WAIT_S
-    with ExitStack() as stack:
-        while True:
-            try:
-                stack.enter_context(run.locked())
-                break
-            except InputError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.5)
-        yield
+    while time.monotonic() < deadline:
+        with suppress(InputError):
+            return stack.enter_context(run.locked())
+        time.sleep(0.5)
+    return stack.enter_context(run.locked())
 
 
 def _copy_donor(task: StageTask, run: RunFolder, storage: Storage) -> None:
     """PBT's exploit step: replace this run's folder with a copy of the donor's, once per task."""
-    mark, own = run.path / "leg.txt", task.model_dump_json()
-    if mark.exists() and mark.read_text() == own:
+    marker = run.path / "leg.txt"
+    if marker.exists() and marker.read_text() == task.model_dump_json():
         return
-    identity = (run.path / "wandb-id").read_text() if (run.path / "wandb-id").exists() else None
+    wandb_id = (run.path / "wandb-id").read_text() if (run.path / "wandb-id").exists() else None
     for path in (each for each in run.path.iterdir() if each.name != ".lock"):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     if task.stage > 1:
         storage.fetch(task.stage_key(str(task.came_from), task.stage - 1), run.path)
-    if identity:
-        (run.path / "wandb-id").write_text(identity)
-    mark.write_text(own)
+    if wandb_id:
+        (run.path / "wandb-id").write_text(wandb_id)
+    marker.write_text(task.model_dump_json())
 
 
 def _run_stage(task: StageTask, run: RunFolder, submission: Path, cpus: int) -> RunOutcome | None:

@@ -30,38 +30,38 @@ from procgen_kit.sweeps.record import RunOutcome, StageResult, Sweep, TrialRecor
 from procgen_kit.sweeps.stage_task import StageTask, run_stage_task
 from procgen_kit.training.watchdog import ProcessDied
 
-REDUCTION = 3  # Of the trials at a rung, one in this many goes on.
+REDUCTION = 3  # ASHA and BOHB continue one in this many of the trials at a rung.
+FAILED = -1e9  # A failed trial's score. Raising an error would leave PBT's other trials waiting.
+Say = Callable[[str], None]
 
 
 def search(plan: SweepPlan, points: list[SearchSample]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Tune's space, and its settings. The first trials that it makes are of `points`, in order."""
-    method, domains = plan.sweep.method, {key: _domain(each) for key, each in plan.space.items()}
+    """Tune's `param_space` and `TuneConfig` arguments. Its first trials are `points`, in order."""
+    method = plan.sweep.method
+    domains = {key: _domain(each) for key, each in plan.space.items()}
     if method == "bohb":
         from ray.tune.search.bohb import TuneBOHB
 
         searcher = TuneBOHB(
             points_to_evaluate=[{"point": each} for each in points],
-            seed=plan.sweep.search_seed + len(points),  # Or a resumed sweep would draw them again.
+            seed=plan.sweep.search_seed + len(points),  # So that a resumed sweep draws new points.
         )
         scheduler = schedulers.HyperBandForBOHB(max_t=plan.stages, reduction_factor=REDUCTION)
-        return {"point": domains}, {
-            "search_alg": searcher,
-            "scheduler": scheduler,
-            "num_samples": plan.count,
-        }
+        bohb = {"search_alg": searcher, "scheduler": scheduler, "num_samples": plan.count}
+        return {"point": domains}, bohb
     settings = {}
     if method == "asha":
         settings["scheduler"] = schedulers.ASHAScheduler(
             max_t=plan.stages, reduction_factor=REDUCTION
         )
     if method == "pbt":
-        # From a list, it steps to a neighbour. In a range, it scales the value by 0.8 or 1.2.
+        # PBT mutates a listed value to its neighbour, and scales a value in a range by 0.8 or 1.2.
         lists = {k: list(range(len(v))) for k, (kind, v) in plan.space.items() if kind in LISTS}
         settings["scheduler"] = schedulers.PopulationBasedTraining(
             time_attr="training_iteration",
             perturbation_interval=1,
             hyperparam_mutations={"point": domains | lists},
-            custom_explore_fn=lambda config: {"point": _within(plan, config["point"])},
+            custom_explore_fn=lambda config: {"point": _clipped(plan, config["point"])},
             synch=True,
             log_config=False,
         )
@@ -71,52 +71,46 @@ def search(plan: SweepPlan, points: list[SearchSample]) -> tuple[dict[str, Any],
 def _domain(each: SearchSpace) -> Any:
     if each.kind in LISTS:
         return tune.choice(list(range(len(each.values))))
-    least, most = each.values
-    return (
-        tune.randint(least, most + 1)
-        if each.kind == "randint"
-        else getattr(tune, each.kind)(float(least), float(most))
-    )
+    low, high = each.values
+    if each.kind == "randint":
+        return tune.randint(low, high + 1)
+    return getattr(tune, each.kind)(float(low), float(high))
 
 
-def _within(plan: SweepPlan, point: SearchSample) -> SearchSample:
-    """Scaling can take a value out of its range, as a gamma past 1."""
+def _clipped(plan: SweepPlan, point: SearchSample) -> SearchSample:
+    """Clip to each range. PBT's scaling can leave the range, for example with a gamma over 1."""
     ranges = {key: values for key, (kind, values) in plan.space.items() if kind not in LISTS}
     return point | {key: min(max(point[key], a), b) for key, (a, b) in ranges.items()}
-
-
-FAILED = -1e9  # A score below any other. An error would leave PBT's other members waiting.
 
 
 @dataclass(frozen=True)
 class TrialContext:
     plan: SweepPlan
     earlier: dict[str, TrialRecord]
-    """The record as this command found it. Its results are replayed to the scheduler."""
+    """The trials stored before this command began. Their results are replayed to the scheduler."""
     place: str
     submission: Path | None
-    """None where Ray has sent it, as the workers' folder."""
+    """None if Ray has uploaded the submission as the workers' working directory."""
     cpus: int
     gpus: float
 
 
 class SweepTrial(tune.Trainable):
-    _stage: int | None
-    _came_from: str | None
+    _stage: int | None = None
+    _came_from: str | None = None
 
     def setup(self, config: dict[str, Any], context: TrialContext) -> None:
         self._context = context
-        self._begin()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._begin()
+        self._stage = self._came_from = None
         return True
 
     def step(self) -> dict[str, Any]:
         plan, name = self._context.plan, self.trial_name
         earlier = self._context.earlier.get(name, TrialRecord(point={}))
-        if self._stage is None:  # A population needs only its last stage replayed.
-            self._stage = max(0, len(earlier.results) - 1) * (plan.sweep.method == "pbt")
+        if self._stage is None:  # PBT needs only the last stored stage replayed.
+            self._stage = max(0, len(earlier.results) - 1) if plan.sweep.method == "pbt" else 0
         self._stage += 1
         if self._stage <= len(earlier.results):
             result = earlier.results[self._stage - 1]
@@ -124,27 +118,24 @@ class SweepTrial(tune.Trainable):
             result = self._run(self._came_from or name, self._stage)
         self._came_from = name
         stopped_before = earlier.ended and self._stage >= len(earlier.results)
-        hopeless = bool(result.failure) and plan.sweep.method != "pbt"
+        failed_for_good = bool(result.failure) and plan.sweep.method != "pbt"
         return {
             "stage": self._stage,
             "score": FAILED if result.score is None else result.score,
             "result": result.model_dump_json(),
-            "done": self._stage == plan.stages or stopped_before or hopeless,
+            "done": self._stage == plan.stages or stopped_before or failed_for_good,
         }
 
     def save_checkpoint(self, checkpoint_dir: str) -> dict[str, Any]:
-        """Only a pointer. So a member's new values cannot be undone by restoring its donor's."""
+        """Save only a reference, so that restoring a donor cannot undo PBT's mutation."""
         return {"stage": self._stage, "trial": self.trial_name}
 
     def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._stage, self._came_from = checkpoint["stage"], checkpoint["trial"]
 
-    def _begin(self) -> None:
-        self._stage = self._came_from = None
-
     def _run(self, came_from: str, stage: int) -> StageResult:
         context = self._context
-        point = plain(self.config["point"])
+        point = _as_python(self.config["point"])
         # Workers are reused, each with its fork server. A lost node's task is retried on another.
         remote = ray.remote(
             num_cpus=context.cpus,
@@ -156,17 +147,14 @@ class SweepTrial(tune.Trainable):
             scheduling_strategy="DEFAULT",
         )(run_stage_task)
         tasks = StageTask.all_of(context.plan, self.trial_name, point, stage, came_from)
-        pending = {
-            task.run: remote.remote(task, context.place, context.submission, context.cpus)
-            for task in tasks
-        }
-        return StageResult(
-            point=point, came_from=came_from, runs={k: _outcome(v) for k, v in pending.items()}
-        )
+        arguments = context.place, context.submission, context.cpus
+        pending = {task.run: remote.remote(task, *arguments) for task in tasks}
+        outcomes = {run: _outcome(reference) for run, reference in pending.items()}
+        return StageResult(point=point, came_from=came_from, runs=outcomes)
 
 
-def plain(point: SearchSample) -> SearchSample:
-    """A searcher gives NumPy's numbers, which JSON refuses."""
+def _as_python(point: SearchSample) -> SearchSample:
+    """Convert a searcher's NumPy numbers, which JSON cannot store."""
     return {key: np.asarray(value).item() for key, value in point.items()}
 
 
@@ -176,53 +164,40 @@ def _outcome(pending: Any) -> RunOutcome:
     except ray.exceptions.RayTaskError as error:
         return RunOutcome(failure=locate_error(error.cause, Path()))
     except ray.exceptions.RayError:
-        return RunOutcome(
-            failure="its process died four times. The usual cause is a lack of memory."
-        )
-
-
-Say = Callable[[str], None]
+        return RunOutcome(failure="its worker died four times, most likely for lack of memory.")
 
 
 def run_sweep(sweep: Sweep, address: str | None, say: Say) -> None:
     plan = sweep.plan
-    # A scheduler must hear all results again. Without one, a trial that has ended can be left.
+    # A scheduler needs all results replayed. Without a scheduler, finished trials are skipped.
     names = [n for n, each in sweep.trials.items() if plan.is_adaptive or not each.ended]
     trials = [sweep.trials[name] for name in names]
     by_population = plan.sweep.method == "pbt"
     points = [t.results[-1].point if t.results and by_population else t.point for t in trials]
-    with ray_session(
-        address, sweep.snapshot, *local_hardware(), _engine() if address else None
-    ) as scratch:
+    send = _engine_packages() if address else None
+    with ray_session(address, sweep.snapshot, *local_hardware(), send) as scratch:
         if address and not sweep.storage:
             _check_shared(sweep.path)
         packing = pack(plan, live_nodes())
         say(str(packing))
         submission = None if address else sweep.snapshot
-        context = TrialContext(
-            plan,
-            dict(sweep.trials),
-            sweep.storage or str(sweep.path),
-            submission,
-            packing.cpus,
-            packing.gpus,
-        )
-        # Trials stay beside Tune, so that it needs no shared folder, and no lost node is theirs.
-        beside_tune = {"node:__internal_head__": 0.001, "CPU": 0}
-        trainable = tune.with_resources(
-            tune.with_parameters(SweepTrial, context=context), beside_tune
-        )
+        place = sweep.storage or str(sweep.path)
+        earlier = dict(sweep.trials)
+        context = TrialContext(plan, earlier, place, submission, packing.cpus, packing.gpus)
+        # Trials run on the head node: they then need no shared folder, and survive a lost worker.
+        on_head = {"node:__internal_head__": 0.001, "CPU": 0}
+        trainable = tune.with_resources(tune.with_parameters(SweepTrial, context=context), on_head)
         space, settings = search(plan, points)
+        concurrent = math.ceil(packing.at_once / len(plan.pairs))
         tune.Tuner(
             trainable,
             param_space=space,
             tune_config=tune.TuneConfig(
                 metric="score",
                 mode="max",
-                max_concurrent_trials=math.ceil(packing.at_once / len(plan.pairs))
-                + (not plan.is_adaptive),
+                max_concurrent_trials=concurrent if plan.is_adaptive else concurrent + 1,
                 reuse_actors=True,
-                trial_name_creator=_namer(sweep, iter(names)),
+                trial_name_creator=_trial_namer(sweep, iter(names)),
                 trial_dirname_creator=lambda trial: trial.trial_id,
                 **settings,
             ),
@@ -230,60 +205,59 @@ def run_sweep(sweep: Sweep, address: str | None, say: Say) -> None:
                 name="sweep",
                 storage_path=scratch,
                 verbose=0,
-                callbacks=[_Recording(sweep, say)],
+                callbacks=[_ResultRecorder(sweep, say)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
 
 
-def _namer(sweep: Sweep, known: Iterator[str]) -> Callable[[Any], str]:
-    """Tune makes its trials in the order of their points, and then any that a searcher adds."""
+def _trial_namer(sweep: Sweep, known: Iterator[str]) -> Callable[[Any], str]:
+    """Name Tune's trials: first those in `known`, in order, then any that a searcher adds."""
     given: dict[str, str] = {}
 
     def name(trial: Any) -> str:
         if trial.trial_id not in given:
             given[trial.trial_id] = new = next(known, None) or trial_name(len(sweep.trials))
             if new not in sweep.trials:
-                sweep.trials[new] = TrialRecord(point=plain(trial.config["point"]))
+                sweep.trials[new] = TrialRecord(point=_as_python(trial.config["point"]))
                 sweep.write()
         return given[trial.trial_id]
 
     return name
 
 
-class _Recording(tune.Callback):
-    """The record's one writer."""
+class _ResultRecorder(tune.Callback):
+    """Writes each result to `sweep.json` and prints it."""
 
     def __init__(self, sweep: Sweep, say: Say) -> None:
         self._sweep, self._say = sweep, say
 
     def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles its callbacks, for a restore that the kit never asks of it.
+        return {}  # Tune pickles its callbacks, but the kit never restores them.
 
-    def __deepcopy__(self, memo: Any) -> "_Recording":
+    def __deepcopy__(self, memo: Any) -> "_ResultRecorder":
         return self
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
-        sweep, name, found = (
-            self._sweep,
-            str(trial),
-            StageResult.model_validate_json(result["result"]),
-        )
-        if sweep.note(name, result["stage"], found):
-            stage = f", stage {result['stage']} of {sweep.plan.stages}" * sweep.plan.is_adaptive
-            origin = f", from {found.came_from}" * (found.came_from != name)
-            outcome = f"failed on {found.failure}" if found.failure else f"score {found.score:.3f}"
-            label = f" ({sweep.label(name)})" * bool(sweep.plan.space)
-            self._say(f"{name}{stage}{origin}{label}: {outcome}")
+        sweep, name = self._sweep, str(trial)
+        found = StageResult.model_validate_json(result["result"])
+        if not sweep.note(name, result["stage"], found):
+            return
+        plan = sweep.plan
+        stage = f", stage {result['stage']} of {plan.stages}" if plan.is_adaptive else ""
+        origin = f", from {found.came_from}" if found.came_from != name else ""
+        label = f" ({sweep.label(name)})" if sweep.plan.space else ""
+        outcome = f"failed on {found.failure}" if found.failure else f"score {found.score:.3f}"
+        self._say(f"{name}{stage}{origin}{label}: {outcome}")
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         self._sweep.change(str(trial), ended=True)
 
 
-def _engine() -> list[Path]:
-    """This machine's own build, so that every node draws the same pixels, and none downloads."""
+def _engine_packages() -> list[Path]:
+    """This machine's engine, so that every node renders the same pixels and downloads nothing."""
     library.locate()
     specs = map(importlib.util.find_spec, ("procgen", "gym3"))
     return [Path(str(spec.origin)).parent for spec in specs if spec]
@@ -295,13 +269,14 @@ def _check_shared(folder: Path) -> None:
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     try:
         there = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-        seen = ray.get(
-            [exists.options(scheduling_strategy=each).remote(str(token)) for each in there]
-        )
+        checks = [exists.options(scheduling_strategy=each).remote(str(token)) for each in there]
+        seen = ray.get(checks)
     finally:
         token.unlink()
-    if blind := [n["NodeManagerHostname"] for n, sees in zip(nodes, seen, strict=True) if not sees]:
+    if missing := [
+        n["NodeManagerHostname"] for n, sees in zip(nodes, seen, strict=True) if not sees
+    ]:
         raise InputError(
-            f"{folder}: not seen from {', '.join(blind)}, so checkpoints would be lost with their "
+            f"{folder}: not seen from {', '.join(missing)}, so checkpoints would be lost with their "
             "nodes. Put it on a shared path with --out, or add --storage s3://bucket/prefix."
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from evaluator import __version__
 from evaluator.documents.document import Document
@@ -47,30 +48,32 @@ class RolloutOptions:
     on_progress: Callable[[int], None] = lambda episodes_done: None
 
 
-def _to_play(checkpoint: Checkpoint, overrides: list[str]) -> Document:
-    """The checkpoint's experiment: on all levels, unless `overrides` say otherwise."""
-    trained = Document(checkpoint.experiment, str(checkpoint.path))
-    return apply_judge_rules(with_overrides(trained, _ALL_LEVELS + overrides))[0]
+def _experiment_of(saved: Checkpoint, overrides: list[str], registry: PluginRegistry) -> Experiment:
+    """The checkpoint's experiment, on all levels unless `overrides` say otherwise."""
+    document = with_overrides(Document(saved.experiment, str(saved.path)), _ALL_LEVELS + overrides)
+    return check_experiment(saved.name, apply_judge_rules(document)[0], registry)
 
 
 def run_rollout(
     checkpoints: Sequence[Checkpoint],
     overrides: list[str],
     registry: PluginRegistry,
-    how: RolloutOptions,
+    options: RolloutOptions,
 ) -> Rollout:
-    """Several checkpoints play as one ensemble, in the first one's env."""
-    members = [(c, check_experiment(c.name, _to_play(c, overrides), registry)) for c in checkpoints]
+    """Play one checkpoint, or several as an ensemble in the first checkpoint's env."""
+    members = [(each, _experiment_of(each, overrides, registry)) for each in checkpoints]
     checkpoint, experiment = members[0]
     for other, own in members[1:]:
-        if _view(own, registry) != _view(experiment, registry):
+        if _env_signature(own, registry) != _env_signature(experiment, registry):
             raise InputError(
-                f"{other.path}: it was trained on another game, env or wrappers than "
-                f"{checkpoint.path}, so they cannot play together. Leave it out."
+                f"{other.path}: was trained with another game, env or wrappers than "
+                f"{checkpoint.path}, so they cannot form an ensemble. Leave it out."
             )
     trained = Document(checkpoint.experiment, str(checkpoint.path))
-    if not (episodes := _episodes(members, registry, how)):
-        raise InputError(f"--steps {how.step_limit}: no episode ended in so few. Raise it.")
+    if not (episodes := _play(members, registry, options)):
+        raise InputError(
+            f"--steps {options.step_limit}: no episode ended in so few steps. Raise it."
+        )
     return Rollout(
         experiment=checkpoint.name,
         checkpoint=str(checkpoint.path.resolve()),
@@ -78,9 +81,9 @@ def run_rollout(
         trained_steps=checkpoint.steps,
         trained_on=trained.section("config", "env_config").read_as(EnvConfig).game,
         game=experiment.config.env_config.game,
-        temperature=how.temperature,
-        seed=how.seed,
-        episodes_wanted=how.episodes,
+        temperature=options.temperature,
+        seed=options.seed,
+        episodes_wanted=options.episodes,
         returns=tuple(episode.raw_return for episode in episodes),
         lengths=tuple(episode.steps for episode in episodes),
         finished=time.time(),
@@ -89,39 +92,35 @@ def run_rollout(
     )
 
 
-def _view(experiment: Experiment, registry: PluginRegistry) -> object:
-    """What decides the meaning of a network's inputs and actions."""
+def _env_signature(experiment: Experiment, registry: PluginRegistry) -> object:
+    """The settings that determine what a network's observations and actions mean."""
     wrappers = EnvFactory.of(experiment, registry).wrappers_in(rollout=True)
     return experiment.env, experiment.config.env_config, [(w.func, w.keywords) for w in wrappers]
 
 
-def _episodes(
-    members: list[tuple[Checkpoint, Experiment]], registry: PluginRegistry, how: RolloutOptions
+def _play(
+    members: list[tuple[Checkpoint, Experiment]], registry: PluginRegistry, options: RolloutOptions
 ) -> list[Episode]:
     _, experiment = members[0]
+    env_config = experiment.config.env_config
     cpus, gpus = choose_resources(experiment.config, *local_hardware())
     prepare_process(cpus, steady_shapes=False)
-    seed_all(seed_sequence(how.seed, Stream.LEARNING))
-    seed, limit = seed_sequence(how.seed, Stream.ROLLOUT), how.step_limit or math.inf
-    envs = min(how.episodes, MAX_ROLLOUT_ENVS)
-    with closing(game_source(seed, limit, envs, cpus)) as source:
-        if how.video_folder:
-            source.on_step = VideoRecorder(how.video_folder, experiment.config.env_config.env_name)
-        plan = EnvFactory.of(experiment, registry)
-        env = make_env(plan, experiment.config.env_config, source, envs, rollout=True)
+    seed_all(seed_sequence(options.seed, Stream.LEARNING))
+    seed = seed_sequence(options.seed, Stream.ROLLOUT)
+    envs = min(options.episodes, MAX_ROLLOUT_ENVS)
+    with closing(game_source(seed, options.step_limit or math.inf, envs, cpus)) as source:
+        if options.video_folder:
+            source.on_step = VideoRecorder(options.video_folder, env_config.env_name)
+        factory = EnvFactory.of(experiment, registry)
+        env = make_env(factory, env_config, source, envs, rollout=True)
         acts: list[Act] = []
         for checkpoint, own in members:
-            state, policy = checkpoint.state(), build_policy(own, registry, env, gpus)
+            state = checkpoint.state()
+            policy = build_policy(own, registry, env, gpus)
             if not acts:
                 load_wrapper_states(env, state["wrappers"])
             policy.load_state_dict(state["policy"])
             acts.append(policy.act)
-        return play_episodes(
-            env,
-            source,
-            Ensemble(acts) if len(acts) > 1 else acts[0],
-            how.episodes,
-            seed=seed,
-            temperature=how.temperature,
-            on_progress=how.on_progress,
-        )
+        act = Ensemble(acts) if len(acts) > 1 else acts[0]
+        sampling: Any = {"temperature": options.temperature, "on_progress": options.on_progress}
+        return play_episodes(env, source, act, options.episodes, seed=seed, **sampling)

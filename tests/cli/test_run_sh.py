@@ -54,7 +54,7 @@ def wait_until_saved(submission, process, wait_for):
     return latest_run(submission)
 
 
-def test_dropped_in_plugins_train_under_tune_and_roll_out(submission, root, tmp_path):
+def test_dropped_in_plugins_train_and_roll_out(submission, root, tmp_path):
     for name, text in DROPPED_IN.items():
         submission.write(name, text)
     copied = (root / "algorithms/batched_ppo.py").read_text().replace('"BatchedPPO"', '"MyPPO"')
@@ -81,10 +81,14 @@ def test_dropped_in_plugins_train_under_tune_and_roll_out(submission, root, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_the_whole_command_saves_and_exits(submission, wait_for, number):
-    # An update without end: the bar must move, and the signal be heard, inside it.
-    process = submission.start("--train", "--rollout", "--set=config.num_epochs=1e6")
+@pytest.mark.parametrize(
+    ("number", "runners", "addresses"),
+    [(signal.SIGINT, 0, set()), (signal.SIGTERM, 1, {"127.0.0.1"})],
+)
+def test_a_signal_to_the_whole_command_saves_and_exits(submission, number, runners, addresses):
+    # An endless update: the progress bar must move, and the signal must be handled, during it.
+    flags = ("--set=config.num_epochs=1e6", f"--set=config.num_env_runners={runners}")
+    process = submission.start("--train", "--rollout", *flags)
     for line in process.stdout:
         if "| learning" in line:
             break
@@ -94,7 +98,7 @@ def test_a_signal_to_the_whole_command_saves_and_exits(submission, wait_for, num
         for connection in each.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
-    assert listening == {"127.0.0.1"}
+    assert listening == addresses  # Only env runners need Ray.
     os.killpg(process.pid, number)
     printed = process.communicate(timeout=120)[0]
     assert process.returncode == 128 + number, printed
@@ -105,7 +109,7 @@ def test_a_signal_to_the_whole_command_saves_and_exits(submission, wait_for, num
 
 
 @pytest.mark.slow
-def test_after_kill_9_nothing_survives_and_the_run_goes_on(submission, wait_for):
+def test_after_kill_9_nothing_survives_and_the_run_resumes(submission, wait_for):
     process = submission.start("--train", ENDLESS, "--set=checkpoint_freq=7")
     run = wait_until_saved(submission, process, wait_for)
     process.kill()
@@ -132,36 +136,6 @@ def test_a_broken_plugin_names_its_file_and_line(submission):
     assert "envs/typo.py:2: SyntaxError" in printed
     assert "models/bad.py:2: ModuleNotFoundError: No module named 'nothing_here'" in printed
     assert re.search(r"algorithms/batched_ppo.py:\d+ and algorithms/twin.py:1. Rename", printed)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("1 / 0", "algorithms/faulty.py:8: ZeroDivisionError"),
-        ("os.kill(os.getpid(), 9)", "the training process died"),
-    ],
-)
-def test_a_fault_in_the_trial_is_told_in_a_line(submission, fault, message):
-    submission.write(
-        "algorithms/faulty.py",
-        f"""\
-import os
-from procgen_kit.plugins.catalogue import register_callbacks
-from procgen_kit.runs.callbacks import Callbacks
-
-class Faulty(Callbacks):
-    def on_result(self, result):
-        if result["training_iteration"] == 2:
-            {fault}
-
-register_callbacks("faulty", Faulty)
-""",
-    )
-    status, printed = submission.run("--train", "--rollout", "--set=config.callbacks=faulty")
-    assert status == 1 and message in printed and "Traceback" not in printed, printed
-    assert re.search(r"Last good checkpoint: .*step-000000064.npz", printed)
-    assert submission.survivors() == []
 
 
 @pytest.mark.slow

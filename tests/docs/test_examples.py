@@ -125,5 +125,11 @@ def test_the_readme_s_commands_run_in_order(submission, cache, cli, tmp_path):
         status, output = submission.run(*words, *flags, **variables)
         assert status == 0, output
         printed += output
-    signs = ("2 episodes: return", "Going on from", "Scaled-down", "index.html", "queued for Ants")
+    signs = (
+        "2 episodes: return",
+        "Continuing from",
+        "Scaled-down",
+        "index.html",
+        "queued for Ants",
+    )
     assert [sign for sign in signs if sign not in printed] == [], printed

@@ -1,4 +1,4 @@
-"""Limits, checkpoints and resuming: what the mixin promises for every algorithm."""
+"""Limits, checkpoints and resuming: what `KitAlgorithm` promises for every algorithm."""
 
 import math
 
@@ -260,10 +260,11 @@ def test_a_resume_finds_the_run_of_the_game_asked_for(build):
     assert build("config.env_config.env_name=maze", resume=True).spec.run == maze
 
 
-def test_a_run_that_failed_to_start_is_not_the_one_resumed(train, build):
+def test_a_run_that_failed_to_start_is_not_the_one_resumed(train, cli, tiny):
     good = train("stop.timesteps_total=16").spec.run
-    with pytest.raises(InputError, match="takes one"):
-        build("env=in_a_dict", "config.wrappers=[frame_stack]")
+    flags = ("--local-dir", good.path.parents[1], "--set=config.wrappers=[frame_stack]")
+    status, printed = cli("train", "-f", tiny, "--debug", "--set=env=in_a_dict", *flags)
+    assert status == 1 and "takes one" in printed
     resumed = train("stop.timesteps_total=40", resume=True)
     assert (resumed.spec.run, saved_steps(resumed)) == (good, [16, 40])
 

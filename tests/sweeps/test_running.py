@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sweeps.record import Sweep
 
@@ -69,23 +70,78 @@ register_wrapper("fussy", Fussy)
 """
 
 
-@pytest.mark.parametrize("method", ["bohb", "asha"])
-def test_poor_trials_are_stopped_early(submission, method):
-    flags = (f"--method={method}", "--samples=3", "--set=sweep.stages=3", "--out=sweep")
-    flags += ("--set=sweep.cpus_per_run=1000",) * (method == "asha")  # One run at a time.
-    status, printed = submission.run("sweep", LR, *flags, "--set=stop.timesteps_total=768")
+ONE_ACTION = """\
+import numpy as np
+
+from procgen_kit.plugins.catalogue import register_wrapper
+from procgen_kit.sampling.batched import BatchedWrapper
+
+class OneAction(BatchedWrapper):
+    instances = 0
+
+    def __init__(self, env, action: int):
+        super().__init__(env)
+        self.action = action
+        OneAction.instances += 1
+        assert OneAction.instances == 1, "an earlier stage's state is still in this process"
+
+    def step(self, actions):
+        return self.env.step(np.full_like(actions, self.action))
+
+register_wrapper("one_action", OneAction)
+"""
+
+
+def stages_of_each_trial(submission, *flags):
+    status, printed = submission.run("sweep", LR, "--set=sweep.stages=3", "--out=sweep", *flags)
     assert status == 0, printed
     sweep = Sweep.read(submission.path / "sweep")
-    lengths = [len(sweep.trials[name].results) for name in sweep.ranked()]
-    assert len(lengths) == 3 and lengths[0] == 3 and sweep.is_finished
-    first, second, _ = (each.results for each in sweep.trials.values())
-    if method == "asha":  # It judges each against those before it, and they came in order.
-        assert (len(second) == 1) == (second[0].score < first[0].score)
-    else:
-        assert lengths[-1] < 3
+    assert sweep.is_finished and len(sweep.trials[sweep.ranked()[0]].results) == 3
     for name, trial in sweep.trials.items():
         rows = read_metrics(sweep.path / f"runs/{name}/starpilot-1")
         assert rows[-1]["learner"]["cur_lr"] == trial.point["config.lr"]
+    return [len(trial.results) for trial in sweep.trials.values()]
+
+
+def test_asha_stops_the_trials_that_score_less_than_an_earlier_one(submission):
+    submission.write("envs/one_action.py", ONE_ACTION)
+    # The first trial fires, and so scores. The others only move.
+    actions = "--set=config.wrappers=[one_action: {action: {grid_search: [9, 4, 5]}}]"
+    in_order = "--set=sweep.cpus_per_run=1000"
+    flags = ("--method=asha", "--samples=1", "--set=stop.timesteps_total=1536")
+    assert stages_of_each_trial(submission, actions, in_order, *flags) == [3, 1, 1]
+
+
+def test_bohb_stops_poor_trials_early(submission):
+    flags = ("--method=bohb", "--samples=3", "--set=stop.timesteps_total=768")
+    stages = stages_of_each_trial(submission, *flags)
+    assert len(stages) == 3 and min(stages) < 3
+
+
+def test_a_stage_whose_process_is_killed_continues_from_its_checkpoint(submission, tmp_path):
+    submission.write("algorithms/dies.py", DIES_ONCE.format(marker=str(tmp_path / "died")))
+    status, printed = submission.run("sweep", "--set=config.callbacks=dies_once", "--out=sweep")
+    assert status == 0, printed
+    run = RunFolder(submission.path / "sweep/runs/trial-000/starpilot-1")
+    assert run.record()["started_from"].endswith("step-000000064.npz")
+    assert [row["timesteps_total"] for row in read_metrics(run.path)] == [64, 128, 192, 256]
+
+
+DIES_ONCE = """\
+import os
+from pathlib import Path
+
+from procgen_kit.plugins.catalogue import register_callbacks
+from procgen_kit.runs.callbacks import Callbacks
+
+class DiesOnce(Callbacks):
+    def on_result(self, result):
+        if result["training_iteration"] == 2 and not Path({marker!r}).exists():
+            Path({marker!r}).touch()
+            os.kill(os.getpid(), 9)
+
+register_callbacks("dies_once", DiesOnce)
+"""
 
 
 def test_after_an_exploit_the_optimiser_has_the_mutated_rate_also_across_a_kill(

@@ -1,4 +1,4 @@
-"""This machine's cores and GPUs, and a process's share of them."""
+"""Choose a process's share of this machine's CPUs and GPUs, and set it up to run networks."""
 
 import ctypes
 import functools
@@ -11,8 +11,8 @@ import torch
 
 from procgen_kit.experiment.settings import AlgorithmSettings
 
-_DEFAULT_THREADS = torch.get_num_threads()  # One a core, unless OMP_NUM_THREADS says otherwise.
-_MOST_THREADS = 16  # With more, the baseline's 64 envs leave each too little to do.
+_DEFAULT_THREADS = torch.get_num_threads()  # One per core, unless OMP_NUM_THREADS says otherwise.
+_MAX_THREADS = 16  # Beyond this, the baseline's 64 envs give each thread too little work.
 
 
 def local_hardware() -> tuple[int, int]:
@@ -25,18 +25,18 @@ def choose_resources(settings: AlgorithmSettings, cpus: int, gpus: int) -> tuple
     """The threads and the share of a GPU to use: never more than `cpus` and `gpus`."""
     threads, share = settings.num_cpus_for_main_process, settings.num_gpus
     if threads == "auto":
-        threads = min(_DEFAULT_THREADS, _MOST_THREADS)
+        threads = min(_DEFAULT_THREADS, _MAX_THREADS)
     return max(1, min(threads, cpus)), min(1 if share == "auto" else share, gpus)
 
 
 def prepare_process(threads: int, steady_shapes: bool = True) -> None:
-    """Set this process up for running networks."""
+    """Set torch's threads, cuDNN's autotuning and the memory allocator."""
     torch.set_num_threads(threads)
     _keep_optimizers_from_importing_dynamo()
-    torch.backends.cudnn.benchmark = steady_shapes  # It tunes anew for each batch size.
+    torch.backends.cudnn.benchmark = steady_shapes  # It autotunes for each new batch size.
     if platform.libc_ver()[0] == "glibc":
         # glibc hands large blocks back to the kernel when they are freed, and each pass then
-        # faults the same pages in again. These two settings make it keep them.
+        # faults the same pages in again. These two settings make glibc keep the blocks.
         m_trim_threshold, m_mmap_threshold = -1, -3
         for option in (m_trim_threshold, m_mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 2**31 - 1)

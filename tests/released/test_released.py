@@ -1,0 +1,204 @@
+"""What users stored with a release still opens, and their copies of its plugins still train.
+
+freeze.py made the archive with the release's own commands.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from evaluator.grader.folder import GraderFolder
+from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.runs.rollouts import Rollout
+from procgen_kit.sweeps.record import Sweep
+from procgen_kit.sweeps.stage_task import StageTask, stored_outcome
+
+ARCHIVE = Path(__file__).with_name("version-1.tar.xz")
+SWEEP = ("sweep", "--set=sweep.cpus_per_run=1")
+
+
+@pytest.fixture
+def stored(tmp_path, root):
+    """The archive's files, as if the release had written them here and then been upgraded."""
+    folder = tmp_path / "stored"
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder, filter="data")
+    paths = {"@FOLDER@": folder, "@KIT@": root, "@PYTHON@": sys.executable}
+    for file in [*folder.rglob("*.json"), *folder.glob("grader/hooks/*")]:
+        text = file.read_text()
+        for placeholder, path in paths.items():
+            text = text.replace(placeholder, str(path))
+        file.write_text(text)
+    return folder
+
+
+@pytest.fixture
+def run(stored):
+    return RunFolder(*stored.glob("outputs/frozen/*"))
+
+
+def test_the_archive_names_no_machine_s_folders():
+    with tarfile.open(ARCHIVE) as archive:
+        for member in archive:
+            if member.isfile() and not member.name.endswith(".py"):
+                content = archive.extractfile(member).read()
+                assert not any(top in content for top in (b"/tmp/", b"/home/", b"/root/"))
+
+
+def test_a_run_resumes_with_all_of_its_state(cli, run):
+    before, rows = Checkpoint.open(run.checkpoints()[-1]).state(), read_metrics(run.path)
+    # At a rate of 0 the weights must stay as they were loaded, while every counter continues.
+    flags = ("--set=stop.timesteps_total=320", "--set=config.lr=0", "--debug")
+    status, printed = cli("train", "--resume", run.path, *flags)
+    assert status == 0 and "Note:" not in printed, printed
+    after = Checkpoint.open(run.checkpoints()[-1]).state()
+
+    assert any("inverse_dynamics" in name for name in before["policy"]["model"])
+    torch.testing.assert_close(after["policy"]["model"], before["policy"]["model"], rtol=0, atol=0)
+    (adam, muon), (old_adam, old_muon) = (s["policy"]["optimizers"] for s in (after, before))
+    assert (old_adam[0]["step"], adam[0]["step"]) == (8, 10)
+    assert muon.keys() == old_muon.keys() != set()
+    (curiosity,), (old_curiosity,) = (s["wrappers"]["Curiosity"] for s in (after, before))
+    assert np.all(curiosity["counts"] >= old_curiosity["counts"])
+    assert 256 < curiosity["counts"].sum() <= 320
+    assert after["wrappers"]["NormalizeRewards"][0]["count"] == pytest.approx(320)
+    assert (after["tally"]["steps"], after["tally"]["iteration"]) == (320, 5)
+    assert read_metrics(run.path)[:-1] == rows
+
+
+def test_a_checkpoint_plays_the_episodes_that_it_played_then(cli, run, tmp_path):
+    then = Rollout.read(*run.path.glob("rollouts/*.json"))
+    status, printed = cli("rollout", run.path, "--episodes=3", "--seed=1", "--out", tmp_path / "a")
+    assert status == 0, printed
+    now = Rollout.read(tmp_path / "a")
+    assert (now.returns, now.lengths) == (then.returns, then.lengths) == ((0, 0, 0), (37, 51, 123))
+    status, printed = cli("score", run.path)
+    assert status == 0 and "starpilot 256 3 0.00 ± 0.00 -0.041" in " ".join(printed.split())
+
+
+def test_runs_and_evaluations_are_reported_on(cli, stored, tmp_path):
+    status, printed = cli(
+        "report", stored / "outputs", stored / "evaluation", "--out", tmp_path / "r"
+    )
+    assert status == 0 and "3 runs of 2 methods" in printed, printed
+    status, printed = cli("compare", stored / "evaluation", stored / "evaluation")
+    assert status == 0 and "maze" in printed and "starpilot" in printed, printed
+
+
+def test_a_sweep_s_stage_tasks_are_recognised(stored):
+    """A task that did not match its stored `leg` would be trained again, or PBT's run replaced."""
+    sweep = Sweep.read(stored / "pbt")
+    point = sweep.trials["trial-000"].point
+    for stage in (1, 2):
+        (task,) = StageTask.all_of(sweep.plan, "trial-000", point, stage, "trial-000")
+        folder = sweep.path / task.stage_key("trial-000", stage)
+        assert (folder / "leg.txt").read_text() == task.model_dump_json()
+        assert stored_outcome(task, folder).steps == 128 * stage
+
+
+@pytest.mark.slow
+def test_an_interrupted_sweep_continues_and_repeats_no_run(submission, stored):
+    finished = stored / "grid/runs/trial-000/starpilot-0"
+    before = [(finished / name).read_bytes() for name in ("metrics.jsonl", "outcome.json")]
+    flags = (stored / "frozen.yaml", "--seeds=2", "--out", stored / "grid")
+    status, printed = submission.run(*SWEEP, *flags)
+    assert status == 0, printed
+    assert [(finished / name).read_bytes() for name in ("metrics.jsonl", "outcome.json")] == before
+    (result,) = Sweep.read(stored / "grid").trials["trial-000"].results
+    assert [outcome.steps for outcome in result.runs.values()] == [256, 256]
+
+
+def test_a_grader_keeps_its_scores_takes_a_push_and_works_its_queue(cli, stored, tmp_path):
+    grader, team = GraderFolder.open(stored / "grader"), tmp_path / "team"
+    with grader.transaction() as queue:
+        scored, *_ = before = queue.submissions()
+    assert [each.state for each in before] == ["scored", "running", "queued"]
+
+    # The release's hooks are still installed, and now import today's code.
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-C"]
+    remote = grader.path / "teams/ants.git"
+    for folder, *words in (
+        (tmp_path, "clone", "--branch=submission-queued", remote, team),
+        (team, "commit", "--allow-empty", "-m", "After the upgrade"),
+        (team, "tag", "-a", "-m", "After the upgrade", "submission-new"),
+        (team, "push", "origin", "submission-new"),
+    ):
+        variables = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull}
+        subprocess.run([*git, folder, *words], env=variables, check=True, capture_output=True)
+
+    # The interrupted evaluation continues with the release's own server and supervisor.
+    status, printed = cli("grader", "run", grader.path, "--once", "--trust-submissions")
+    assert status == 0, printed
+    with grader.transaction() as queue:
+        after = queue.submissions()
+    assert [(each.state, each.faults) for each in after] == [("scored", 0)] * 4, printed
+    assert after[0] == scored
+    assert [each.tracks["sample-efficiency"]["failures"] for each in after] == [[]] * 4
+    board = json.loads((grader.public / "leaderboard.json").read_text())
+    (row,) = board["tracks"]["sample-efficiency"]["rows"]
+    assert (row["team"], row["entries"]) == ("Ants", 4)
+
+
+def test_the_release_s_client_is_judged_by_today_s_server(cli, stored):
+    agent = stored / "evaluation/snapshot"
+    shutil.copytree(stored / "evaluation/judge/evaluator", agent / "evaluator")  # It comes first.
+    with (agent / "agent.py").open("a") as file:
+        file.write("assert Path(client.__file__).is_relative_to(Path.cwd())\n")
+    status, printed = cli("evaluate", agent, "--preset=smoke", "--games=starpilot")
+    assert status == 0, printed
+    result = json.loads(next(agent.glob("evaluations/*/games/*/result.json")).read_text())
+    assert (result["verdict"], result["detail"]) == ("ok", "")
+    assert (result["training"]["steps"], result["rollout"]["exit_status"]) == (1024, 0)
+
+
+TRAIN_EACH = """\
+import sys
+from pathlib import Path
+from procgen_kit.cli.main import main
+from procgen_kit.experiment.experiment import check_experiment
+from procgen_kit.experiment.file import read_experiment
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.libraries import before_importing_ray
+
+SMALL = {
+    "num_envs_per_env_runner": 2, "rollout_fragment_length": 8, "num_epochs": 1, "aux_interval": 2,
+    "fragments_per_batch": 1, "learning_starts": 8, "minibatch_size": 16, "num_env_runners": 0,
+}
+before_importing_ray()
+for name in sys.argv[1:]:
+    file = read_experiment(Path(f"experiments/{name}.yaml"))
+    config = check_experiment(name, file.document, PluginRegistry(Path.cwd())).config
+    flags = [f"--set=config.{key}={value}" for key, value in SMALL.items() if hasattr(config, key)]
+    flags += ["--set=stop.timesteps_total=32", "--set=config.env_config.env_name=starpilot"]
+    flags += ["--set=config.callbacks=example_callbacks", "--debug", "--seed=0"]
+    assert main(["train", f"-f{file.path}", *flags, "--rollout", "--episodes=1"]) == 0, name
+"""
+
+
+@pytest.mark.slow
+def test_the_release_s_plugins_train_and_roll_out(submission, stored):
+    for folder in (stored / "plugins").iterdir():
+        shutil.rmtree(submission.path / folder.name)
+        shutil.copytree(folder, submission.path / folder.name)
+    names = sorted(path.stem for path in submission.path.glob("experiments/*.yaml"))
+    names.sort(key=lambda name: name != "impala-tf")  # TensorFlow must be imported before RLlib.
+    command = [sys.executable, "-c", TRAIN_EACH, *names]
+    done = subprocess.run(
+        command, cwd=submission.path, env=submission.env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    runs = list(submission.path.glob("outputs/*/*"))
+    assert len(runs) == len(names) == done.stdout.count("1 episode: return") == 21
+    for folder in runs:
+        last = read_metrics(folder)[-1]
+        assert last["timesteps_total"] == 32 and last["learner"], folder
