@@ -1,3 +1,3 @@
-"""The judge: rules, games and scores. It imports no learning library and no submission's code."""
+"""The judge: rules, games and scoring. It imports no ML framework and no submission code."""
 
 __version__ = "0.1.0"

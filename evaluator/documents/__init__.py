@@ -1,1 +1,1 @@
-"""Files that people type, read with their line numbers, and files that programs store."""
+"""Read user-written YAML and JSON with line numbers, and store versioned result files."""

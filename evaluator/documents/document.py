@@ -1,4 +1,4 @@
-"""Data that remembers where each key came from, so that an error can point at it."""
+"""Parsed YAML or JSON that records where each key was set, so that errors can cite the line."""
 
 import copy
 import re
@@ -21,85 +21,86 @@ S = TypeVar("S", bound=Settings)
 class Document:
     data: Any
     origin: str
-    """Where the whole came from: `file`, or `file:line`."""
+    """The location of the whole document: `file` or `file:line`."""
     places: Mapping[Keys, str] = field(default_factory=dict)
-    """Where each path of folded keys came from: `file:line`, or a flag."""
+    """The location (`file:line` or a command-line flag) of each case-folded key path."""
     repeats: tuple[str, ...] = ()
-    """For a reader that lets a repeated key's last value stand: where it did."""
+    """One message for each duplicate key whose earlier value was overridden."""
 
     def where(self, *keys: object) -> str:
-        """The place of the deepest of `keys` that has one."""
+        """Return the location of the key path `keys`, or of its nearest ancestor that has one."""
         path = tuple(map(fold_case, keys))
         while path and path not in self.places:
             path = path[:-1]
         return self.places.get(path, self.origin)
 
     def section(self, *keys: str) -> "Document":
-        """The part beneath `keys`; its data is None if there is no such part."""
+        """Return the sub-document at the key path `keys`. Its data is None if there is none."""
         data = self.data
         for key in keys:
             entries = _entries(data) or {}
-            data = entries.get(_spelling(entries, key))
+            data = entries.get(_matching_key(entries, key))
         prefix, depth = tuple(map(fold_case, keys)), len(keys)
         places = {path[depth:]: at for path, at in self.places.items() if path[:depth] == prefix}
         return Document(data, self.where(*keys), places, self.repeats)
 
     def replacing(self, keys: Sequence[str], value: Any, place: str | None = None) -> "Document":
-        """A copy with `value` at `keys`, said to come from `place` if that is given."""
+        """Return a copy with `value` set at `keys`. `place`, if given, becomes its location."""
         root = parent = copy.deepcopy(self.data) or {}
         places = dict(self.places)
         path: Keys = ()
         for key in keys:
-            above, entries = ".".join(path) or self.origin, _entries(parent)
+            parent_name = ".".join(path) or self.origin
+            entries = _entries(parent)
             if entries is None:
-                raise InputError(f"{place}: {above} is a value, with no keys beneath it.")
+                raise InputError(f"{place}: {parent_name} is a value, with no keys beneath it.")
             if isinstance(parent, list) and key not in entries:
                 raise InputError(
-                    f"{place}: {above} is a list of {len(parent)}, with no entry {key!r}. "
-                    "Name an entry by its place, counting from 0."
+                    f"{place}: {parent_name} is a list of {len(parent)}, with no entry {key!r}. "
+                    "Name an entry by its index, counting from 0."
                 )
             path = (*path, fold_case(key))
-            slot = int(key) if isinstance(parent, list) else _spelling(parent, key)
+            index = int(key) if isinstance(parent, list) else _matching_key(parent, key)
             if len(path) == len(keys):
-                parent[slot] = value
-            elif entries.get(_spelling(entries, key)) is None:
-                parent[slot], places[path] = {}, place or self.where(*path)
-            parent = parent[slot]
+                parent[index] = value
+            elif entries.get(_matching_key(entries, key)) is None:
+                parent[index], places[path] = {}, place or self.where(*path)
+            parent = parent[index]
         if place:
             places = {other: at for other, at in places.items() if other[: len(path)] != path}
             places[path] = place
         return Document(root, self.origin, places, self.repeats)
 
     def without(self, *keys: str) -> "Document":
-        """A copy with nothing at `keys`."""
+        """Return a copy with the entry at the key path `keys` removed."""
         copied = replace(self, data=copy.deepcopy(self.data))
         if isinstance(parent := copied.section(*keys[:-1]).data, dict):
-            parent.pop(_spelling(parent, keys[-1]), None)
+            parent.pop(_matching_key(parent, keys[-1]), None)
         return copied
 
-    def read_as(self, kind: type[S]) -> S:
-        """The data as `kind`, or an `InputError` with one line for each problem."""
+    def read_as(self, settings_class: type[S]) -> S:
+        """Validate the data as `settings_class`. Raises `InputError` with one line per problem."""
         try:
-            return kind.model_validate(self.data)
+            return settings_class.model_validate(self.data)
         except ValidationError as invalid:
             by_path: dict[Keys, list[ErrorDetails]] = defaultdict(list)
             for error in invalid.errors():
                 by_path[self._path_of(error)].append(error)
             lines = [
-                f"{self.where(*path)}: {_explain(kind, path, errors)}"
+                f"{self.where(*path)}: {_error_message(settings_class, path, errors)}"
                 for path, errors in by_path.items()
             ]
             raise InputError("\n".join(lines)) from None
 
     def _path_of(self, error: ErrorDetails) -> Keys:
-        """The error's path in the data, less the names that pydantic gives to a union's arms."""
+        """Return the error's key path, without the labels that pydantic adds for union members."""
         path = tuple(map(str, error["loc"]))
         if error["type"] == "missing":
             return path
         data = self.data
         for depth, key in enumerate(error["loc"]):
-            if isinstance(data, dict) and _spelling(data, key) in data:
-                data = data[_spelling(data, key)]
+            if isinstance(data, dict) and _matching_key(data, key) in data:
+                data = data[_matching_key(data, key)]
             elif isinstance(data, list) and isinstance(key, int):
                 data = data[key]
             else:
@@ -108,49 +109,48 @@ class Document:
 
 
 def _entries(data: Any) -> dict[Any, Any] | None:
-    """What lies beneath `data`, by key. A list's keys are "0", "1" and so on."""
+    """Return a dict's or list's entries by key ("0", "1"... for a list), or None for a scalar."""
     if isinstance(data, list):
         return {str(i): entry for i, entry in enumerate(data)}
     return data if isinstance(data, dict) else None
 
 
-def _spelling(mapping: dict[Any, Any], key: Any) -> Any:
-    """`key` as `mapping` spells it."""
-    return (
-        key if key in mapping else next((k for k in mapping if fold_case(k) == fold_case(key)), key)
-    )
+def _matching_key(mapping: dict[Any, Any], key: Any) -> Any:
+    """Return the key of `mapping` that equals `key` ignoring case, or `key` if there is none."""
+    matches = (other for other in mapping if fold_case(other) == fold_case(key))
+    return key if key in mapping else next(matches, key)
 
 
-def _explain(kind: type[Settings], path: Keys, errors: list[ErrorDetails]) -> str:
+def _error_message(settings_class: type[Settings], path: Keys, errors: list[ErrorDetails]) -> str:
     error, key = errors[0], ".".join(path)
     if error["type"] == "extra_forbidden":
-        valid = _keys_beneath(kind, path[:-1])
+        valid = _valid_keys(settings_class, path[:-1])
         return f"unknown key {path[-1]!r}. {suggestion(path[-1], valid) if valid else 'Remove it.'}"
     if error["type"] == "missing":
         return f"{key} is missing. Add it."
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    wanted = " or ".join(dict.fromkeys(map(_wanted, errors)))
-    hint = " Write a number as 1e6 or 1_000_000." * (
-        error["type"] in ("int_parsing", "float_parsing")
-    )
-    return f"{key or 'this'} should {wanted}, not {error['input']!r:.60}.{hint}"
+    expected = " or ".join(dict.fromkeys(map(_expectation, errors)))
+    message = f"{key or 'this'} should {expected}, not {error['input']!r:.60}."
+    if error["type"] in ("int_parsing", "float_parsing"):
+        message += " Write a number as 1e6 or 1_000_000."
+    return message
 
 
-def _wanted(error: ErrorDetails) -> str:
+def _expectation(error: ErrorDetails) -> str:
     if error["type"] in ("model_type", "dict_type"):
-        return "hold `key: value` lines"
+        return "contain `key: value` lines"
     if error["type"] in ("tuple_type", "list_type"):
         return "be a list, such as [a, b]"
     return re.sub(r"^.*?should |, (unable|got) .*", "", error["msg"])
 
 
-def _keys_beneath(kind: type[Settings], path: Keys) -> list[str]:
-    fields = kind.model_fields
+def _valid_keys(settings_class: type[Settings], path: Keys) -> list[str]:
     for key in path:
-        if key in fields and (inner := _settings_in(fields[key].annotation)):
-            kind, fields = inner, inner.model_fields
-    return kind.key_names()
+        fields = settings_class.model_fields
+        if key in fields and (nested := _settings_in(fields[key].annotation)):
+            settings_class = nested
+    return settings_class.key_names()
 
 
 def _settings_in(annotation: Any) -> type[Settings] | None:

@@ -1,4 +1,4 @@
-"""Read YAML and JSON as people write them."""
+"""Parse user-written YAML and JSON, with size limits and errors that cite the line."""
 
 import json
 import re
@@ -12,39 +12,40 @@ from evaluator.documents.errors import InputError
 from evaluator.documents.settings import fold_case
 
 MAX_BYTES = 1_000_000
-MAX_VALUES = 50_000  # After aliases are expanded.
+MAX_VALUES = 50_000  # Counted after YAML aliases are expanded.
 MAX_DEPTH = 32
 
-_TOO_MUCH = f"more than {MAX_VALUES:,} values or {MAX_DEPTH} levels"
+_LIMITS_EXCEEDED = f"more than {MAX_VALUES:,} values or {MAX_DEPTH} levels"
 _TAG = "tag:yaml.org,2002:"
 _DECIMAL = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?$")
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML follows YAML 1.1, where `5e-4` is text, `010` is 8 and `2020-12-01` is a date."""
+    """Avoids YAML 1.1's surprises: there, `5e-4` is a string, `010` is 8, `2020-12-01` a date."""
 
     def __init__(self, text: str | bytes, origin: str) -> None:
         super().__init__(text)
-        self._origin, self._values = origin, 0
+        self._origin = origin
+        self._value_count = 0
 
     def fetch_flow_collection_start(self, token_class: Any) -> None:
-        """PyYAML takes seconds over a file that is far past the limits, so it is stopped early."""
+        """Enforce the depth limit while scanning, since PyYAML is very slow on deep nesting."""
         if self.flow_level > MAX_DEPTH:
-            raise _too_much(self._origin)
+            raise _limits_error(self._origin)
         super().fetch_flow_collection_start(token_class)
 
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise _too_much(self._origin)
+        self._value_count += 1
+        if self._value_count > MAX_VALUES:
+            raise _limits_error(self._origin)
         if kind is yaml.ScalarNode and implicit[0] and _DECIMAL.match(value):
             return "!decimal"
         tag: str = super().resolve(kind, value, implicit)
         return f"{_TAG}str" if tag in (f"{_TAG}timestamp", f"{_TAG}value") else tag
 
 
-def _decimal(text: str) -> int | float:
-    """`8e6` is the whole number that its writer had in mind; `8.0` stays a float."""
+def _parse_decimal(text: str) -> int | float:
+    """Parse a number. Integers in exponent form (`8e6`) become ints, but `8.0` stays a float."""
     text = text.replace("_", "")
     if text.lstrip("+-").isdigit():
         return int(text)
@@ -53,114 +54,111 @@ def _decimal(text: str) -> int | float:
 
 
 class _Builder:
-    """Turns YAML's nodes into plain data, noting each key's line."""
+    """Converts YAML nodes to plain Python data, and records the line of each key."""
 
     def __init__(self, loader: _Loader, origin: str) -> None:
-        self._loader, self._origin, self._values = loader, origin, 0
+        self._loader, self._origin = loader, origin
+        self._value_count = 0
         self.places: dict[Keys, str] = {}
         self.repeats: list[str] = []
 
     def build(self, node: yaml.Node, path: Keys = (), depth: int = 0) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+        self._value_count += 1
+        if self._value_count > MAX_VALUES or depth > MAX_DEPTH:
             raise InputError(
-                f"{self._at(node)}: {_TOO_MUCH}, with aliases expanded. "
+                f"{self._place(node)}: {_LIMITS_EXCEEDED}, with aliases expanded. "
                 "Look for an alias that repeats or contains itself."
             )
         if node.tag == f"{_TAG}map":
             return self._mapping(node, path, depth + 1)
         if node.tag == f"{_TAG}seq":
-            self.places |= {(*path, str(i)): self._at(item) for i, item in enumerate(node.value)}
-            return [
-                self.build(item, (*path, str(i)), depth + 1) for i, item in enumerate(node.value)
-            ]
+            items = {(*path, str(i)): item for i, item in enumerate(node.value)}
+            self.places |= {item_path: self._place(item) for item_path, item in items.items()}
+            return [self.build(item, item_path, depth + 1) for item_path, item in items.items()]
         if node.tag == "!decimal":
-            return _decimal(node.value)
+            return _parse_decimal(node.value)
         if node.tag.removeprefix(_TAG) not in ("str", "int", "float", "bool", "null"):
-            raise InputError(f"{self._at(node)}: the tag {node.tag!r} is not supported. Remove it.")
+            raise InputError(f"{self._place(node)}: the tag {node.tag!r} is forbidden. Remove it.")
         return self._loader.construct_object(node)
 
     def _mapping(self, node: yaml.Node, path: Keys, depth: int) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
-        # Merges go first, so that the mapping's own keys have the last word on their lines.
+        explicit: dict[Any, Any] = {}
+        # Process `<<` merges first, so that explicit keys overwrite the recorded line numbers.
         for key_node, value_node in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
             if key_node.tag == f"{_TAG}merge":
                 merged |= self._merge(value_node, path, depth)
                 continue
             if not isinstance(key_node, yaml.ScalarNode):
-                raise InputError(f"{self._at(key_node)}: a key should be a plain name.")
+                raise InputError(f"{self._place(key_node)}: a key should be a plain name.")
             key = self.build(key_node)
-            inner = (*path, fold_case(key))
-            earlier, self.places[inner] = self.places.get(inner), self._at(key_node)
-            value = self.build(value_node, inner, depth)
-            if own.setdefault(key, value) not in (value,):
-                self.repeats.append(
-                    f"{self._at(key_node)}: {key!r} has another value at {earlier}."
-                )
-                own[key] = value
-        return merged | own
+            key_path = (*path, fold_case(key))
+            earlier = self.places.get(key_path)
+            self.places[key_path] = place = self._place(key_node)
+            value = self.build(value_node, key_path, depth)
+            if explicit.setdefault(key, value) not in (value,):
+                self.repeats.append(f"{place}: {key!r} has a different value at {earlier}.")
+                explicit[key] = value
+        return merged | explicit
 
     def _merge(self, node: yaml.Node, path: Keys, depth: int) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}
         for part in reversed(node.value if isinstance(node, yaml.SequenceNode) else [node]):
             if not isinstance(part, yaml.MappingNode):
-                raise InputError(f"{self._at(part)}: `<<` merges a mapping, such as `<<: *base`.")
+                raise InputError(f"{self._place(part)}: `<<` needs a mapping, as in `<<: *base`.")
             merged |= self.build(part, path, depth)
         return merged
 
-    def _at(self, node: yaml.Node) -> str:
+    def _place(self, node: yaml.Node) -> str:
         return f"{self._origin}:{node.start_mark.line + 1}"
 
 
 def refuse_repeats(document: Document) -> Document:
     if document.repeats:
-        raise InputError(f"{document.repeats[0]} Keep one.")
+        raise InputError(f"{document.repeats[0]} Remove one of them.")
     return document
 
 
-def parse_yaml(text: str | bytes, origin: str) -> Document:
-    return refuse_repeats(_parse_yaml(text, origin))
-
-
-def _parse_yaml(text: str | bytes, origin: str) -> Document:
+def parse_yaml(text: str | bytes, origin: str, allow_repeats: bool = False) -> Document:
     try:
         loader = _Loader(text, origin)
         node = loader.get_single_node()
         builder = _Builder(loader, origin)
         data = builder.build(node) if node else None
-        return Document(data, origin, builder.places, tuple(builder.repeats))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        began = error.context_mark
-        context = f" ({error.context}, from line {began.line + 1})" if began else ""
-        fix = _fix_for(error)
+        start = error.context_mark
+        context = f" ({error.context}, from line {start.line + 1})" if start else ""
+        fix = _suggest_fix(error)
         raise InputError(f"{origin}:{line}: not YAML: {error.problem}{context}. {fix}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{origin}: not text ({error.reason}). Save it as UTF-8.") from None
     except RecursionError:
-        raise _too_much(origin) from None
+        raise _limits_error(origin) from None
     except (ValueError, KeyError) as error:
         raise InputError(f"{origin}: not YAML that can be read ({error}). Simplify it.") from None
+    document = Document(data, origin, builder.places, tuple(builder.repeats))
+    return document if allow_repeats else refuse_repeats(document)
 
 
-def _fix_for(error: yaml.MarkedYAMLError) -> str:
+def _suggest_fix(error: yaml.MarkedYAMLError) -> str:
     if "\\t" in str(error.problem):
         return "Use spaces, not tabs."
     if mark := error.problem_mark:
         lines = str(mark.buffer).splitlines()[: mark.line + 1]
         for number, line in enumerate(lines, 1):
-            if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:  # As pasted from a web page.
-                return f"Line {number} has a no-break space: type a plain one."
+            # Common in text pasted from the web.
+            if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+                return f"Line {number} has a no-break space: replace it with a normal space."
     return "Check the indentation, colons and brackets."
 
 
 def read_yaml(path: Path, allow_repeats: bool = False) -> Document:
-    return (_parse_yaml if allow_repeats else parse_yaml)(_read(path), str(path))
+    return parse_yaml(_read_bytes(path), str(path), allow_repeats)
 
 
 def read_json(path: Path) -> Document:
-    return parse_json(_read(path), str(path))
+    return parse_json(_read_bytes(path), str(path))
 
 
 def parse_json(text: bytes, origin: str) -> Document:
@@ -172,11 +170,11 @@ def parse_json(text: bytes, origin: str) -> Document:
             "Look for a stray or missing comma or quote, or a comment, here or on the line above."
         ) from None
     except RecursionError:
-        raise _too_much(origin) from None
+        raise _limits_error(origin) from None
     except ValueError as error:
         raise InputError(f"{origin}: not JSON ({error}). Save it as UTF-8 text.") from None
     if not _within_limits(data):
-        raise _too_much(origin)
+        raise _limits_error(origin)
     return Document(data, origin)
 
 
@@ -189,11 +187,11 @@ def _within_limits(data: Any) -> bool:
     return not level and values <= MAX_VALUES
 
 
-def _too_much(origin: str) -> InputError:
-    return InputError(f"{origin}: {_TOO_MUCH}. Simplify it.")
+def _limits_error(origin: str) -> InputError:
+    return InputError(f"{origin}: {_LIMITS_EXCEEDED}. Simplify it.")
 
 
-def _read(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)

@@ -1,4 +1,4 @@
-"""The base of every typed, frozen group of settings."""
+"""The base class of all typed, frozen settings."""
 
 from collections.abc import Iterable
 from typing import Any, get_args
@@ -9,12 +9,12 @@ from evaluator.documents.errors import suggestion
 
 
 def fold_case(key: object) -> str:
-    """The spelling by which keys are compared: `LR` is `lr`, and `lambda_` is `lambda`."""
+    """Normalise a key for comparison, so that `LR` matches `lr` and `lambda_` matches `lambda`."""
     return str(key).lower().rstrip("_")
 
 
 def one_of(kind: str, name: object, valid: Iterable[str]) -> str:
-    """The valid name that `name` spells, in any letter case."""
+    """Return the entry of `valid` that matches `name` ignoring case, or raise `ValueError`."""
     valid = list(valid)
     for option in valid:
         if fold_case(option) == fold_case(name).strip():
@@ -23,7 +23,7 @@ def one_of(kind: str, name: object, valid: Iterable[str]) -> str:
 
 
 class Settings(BaseModel):
-    """Checked once, then frozen. Keys match in any letter case, and unknown ones are refused."""
+    """Validated once, then frozen. Keys are case-insensitive, and unknown keys are rejected."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -39,29 +39,29 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _respell_keys(cls, given: Any) -> Any:
-        if given is None:  # A heading with nothing beneath it.
+    def _normalise_keys(cls, given: Any) -> Any:
+        if given is None:  # A YAML section with no keys parses as None.
             return {}
         if not isinstance(given, dict):
             return given
         spellings = {fold_case(key): key for key in cls.key_names()}
-        respelt: dict[str, Any] = {}
+        normalised: dict[str, Any] = {}
         for key, value in given.items():
             name = spellings.get(fold_case(key), str(key))
-            if respelt.setdefault(name, value) not in (value,):
-                raise ValueError(f"{name!r} is set twice, once as {key!r}. Keep one.")
-        return respelt
+            if normalised.setdefault(name, value) not in (value,):
+                raise ValueError(f"{name!r} is set twice, once as {key!r}. Remove one of them.")
+        return normalised
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_switch_for_number(cls, value: Any, info: ValidationInfo) -> Any:
-        # pydantic would read `grad_clip: true` as 1.0.
+    def _reject_bool_for_number(cls, value: Any, info: ValidationInfo) -> Any:
+        # Without this check, pydantic would read `grad_clip: true` as 1.0.
         if isinstance(value, bool) and info.field_name:
-            wanted = cls.model_fields[info.field_name].annotation
-            if _admits(wanted, (int, float)) and not _admits(wanted, (bool,)):
+            annotation = cls.model_fields[info.field_name].annotation
+            if _accepts(annotation, (int, float)) and not _accepts(annotation, (bool,)):
                 raise ValueError(f"{info.field_name} should be a number, not {str(value).lower()}.")
         return value
 
 
-def _admits(annotation: Any, types: tuple[type, ...]) -> bool:
-    return annotation in types or any(_admits(part, types) for part in get_args(annotation))
+def _accepts(annotation: Any, types: tuple[type, ...]) -> bool:
+    return annotation in types or any(_accepts(part, types) for part in get_args(annotation))

@@ -1,4 +1,4 @@
-"""Stored files: written atomically, and stamped with a format and its version."""
+"""Atomic writes, folder locks, and JSON files that are tagged with a format name and version."""
 
 import fcntl
 import json
@@ -13,14 +13,14 @@ from evaluator.documents.errors import InputError
 
 
 def cache_folder() -> Path:
-    """For what can be made again."""
+    """Return the cache folder, which holds only files that can be recreated."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("PROCGEN_KIT_CACHE") or user_cache / "procgen-kit")
 
 
 @contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole or not at all. A durable one survives a power cut."""
+    """Open a file that atomically replaces `path` on success. If `durable`, fsync it first."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -34,9 +34,10 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def claim_folder(folder: Path, fix: str, *markers: str) -> None:
-    """Create `folder`, and refuse one that holds someone else's files. `fix` ends the message.
+    """Create `folder`, or check that an existing folder holds no unrelated files.
 
-    A folder that has a file named in `markers` is ours already. The first marker is created.
+    A non-empty folder is accepted only if it contains one of the `markers` files. The first marker
+    is created. `fix` is appended to the error message.
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +54,7 @@ def claim_folder(folder: Path, fix: str, *markers: str) -> None:
 
 @contextmanager
 def lock_folder(folder: Path, busy: str) -> Iterator[None]:
-    """Hold `folder` against other commands. The kernel frees it however this process ends."""
+    """Lock `folder` against other commands. The kernel releases the lock if this process dies."""
     with (folder / ".lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -71,18 +72,18 @@ class Format:
         return {"format": self.name, "version": self.version, **content}
 
     def unstamp(self, stored: Any, path: Path) -> dict[str, Any]:
-        """The content of `stored`, which was read from `path`, if it is of this format."""
+        """Check the format and version of `stored` (read from `path`), and return its content."""
         if not isinstance(stored, dict) or stored.get("format") != self.name:
             raise InputError(f"{path}: not a {self.name} file. Check the path.")
         if stored.get("version") not in range(1, self.version + 1):
             raise InputError(
-                f"{path}: version {stored.get('version')} of the {self.name} format, and this "
-                f"release reads up to {self.version}. Upgrade procgen-kit."
+                f"{path}: uses version {stored.get('version')} of the {self.name} format, but this "
+                f"release reads only up to version {self.version}. Upgrade procgen-kit."
             )
         return {key: value for key, value in stored.items() if key not in ("format", "version")}
 
     def claims(self, path: Path) -> bool:
-        """Whether `path` begins as a file of this format does. It may still be damaged."""
+        """Return whether this format's name is at the start of `path`. The rest is not checked."""
         if not path.is_file():
             return False
         with path.open("rb") as file:

@@ -1,1 +1,1 @@
-"""The one interface to Procgen's games, and OpenAI's engine behind it."""
+"""The common interface to Procgen games, and its implementation on OpenAI's engine."""

@@ -1,4 +1,4 @@
-"""Games that run in this process."""
+"""Run Procgen games in this process, on OpenAI's C++ engine."""
 
 import functools
 import math
@@ -19,13 +19,14 @@ from evaluator.games.interface import (
 )
 from evaluator.games.settings import GameSettings
 
-_LEAST_GAMES_A_THREAD = 8  # With fewer, waking the thread takes longer than its work.
+_MIN_GAMES_PER_THREAD = 8  # With fewer, waking a thread costs more than the thread saves.
 
 
 class LocalSource(GameSource):
-    """Each engine that it opens gets an independent stream of levels from `seed`.
+    """Opens local engines, each with an independent level sequence derived from `seed`.
 
-    With several `threads`, many games step between `send` and `receive`; otherwise inside `send`.
+    With several `threads`, a large batch of games steps in the background between `send` and
+    `receive`. Otherwise the games step inside `send`.
     """
 
     def __init__(
@@ -36,36 +37,36 @@ class LocalSource(GameSource):
         self._threads = threads
 
     def open_onto(self, settings: GameSettings, frames: NDArray[np.uint8]) -> Games:
-        """One game for each row of `frames`, which the engine then draws straight into."""
-        return self._adopt(self._engine(settings, frames))
+        """Open one game per row of `frames`. The engine renders directly into that array."""
+        return self._register(self._make_engine(settings, frames))
 
     def _open(self, settings: GameSettings, count: int) -> Games:
-        return self._engine(settings, np.zeros((count, *FRAME_SHAPE), np.uint8))
+        return self._make_engine(settings, np.zeros((count, *FRAME_SHAPE), np.uint8))
 
-    def _engine(self, settings: GameSettings, frames: NDArray[np.uint8]) -> Games:
-        threads = min(self._threads, len(frames) // _LEAST_GAMES_A_THREAD)
+    def _make_engine(self, settings: GameSettings, frames: NDArray[np.uint8]) -> Games:
+        threads = min(self._threads, len(frames) // _MIN_GAMES_PER_THREAD)
         seed = int(self._seeds.integers(2**31))
         return Engine(self, settings, frames, seed, threads if threads > 1 else 0)
 
 
 @functools.cache
-def _drawing_onto(base: type) -> type:
-    class DrawingOnto(base):
+def _with_frame_buffer(base: type) -> type:
+    class WithFrameBuffer(base):
         def __init__(self, frames: NDArray[np.uint8], **options: Any) -> None:
             self._frames = frames
             super().__init__(len(frames), **options)
 
         def _numpy_aligned(self, shape: tuple[int, ...], dtype: Any) -> Any:
-            """gym3 gets each of the engine's buffers from here."""
+            """Override gym3's buffer allocator, so that the caller's array receives the frames."""
             is_frames = shape == self._frames.shape
             return self._frames if is_frames else super()._numpy_aligned(shape, dtype)
 
         def _allocate_array(self, num: int, dtype: Any) -> Any:
-            # gym3 hands cffi a memoryview, and Python crashes if it collects those in a cycle.
+            # gym3 passes cffi a memoryview, which crashes Python if garbage-collected in a cycle.
             array = self._numpy_aligned((num,), dtype)
             return array, self._ffi.from_buffer(array)
 
-    return DrawingOnto
+    return WithFrameBuffer
 
 
 class Engine(Games):
@@ -79,21 +80,21 @@ class Engine(Games):
     ) -> None:
         super().__init__(source, settings, len(frames))
         options = settings.model_dump(include=set(GameSettings.model_fields) - {"private_range"})
-        if settings.distribution_mode == "exploration":  # That mode is one fixed level.
+        if settings.distribution_mode == "exploration":  # Exploration mode has one fixed level.
             del options["num_levels"], options["start_level"]
-        if settings.env_name not in library.load().env.ENV_NAMES:  # The engine would abort.
+        if settings.env_name not in library.load().env.ENV_NAMES:  # Would abort the process.
             raise Failure(f"this engine has no game named {settings.env_name!r} in its ENV_NAMES.")
-        kind = _drawing_onto(library.load().ProcgenGym3Env)
-        self._engine = kind(frames, rand_seed=seed, num_threads=threads, **options)
+        engine_class = _with_frame_buffer(library.load().ProcgenGym3Env)
+        self._engine = engine_class(frames, rand_seed=seed, num_threads=threads, **options)
         self._engine._reuse_arrays = True  # Procgen does not pass this option on to gym3.
-        # cffi looks a function up under a lock. If the garbage collector closed an old engine while
-        # a new one held that lock, the process would hang; so the look-up is done now.
+        # cffi holds a lock while it looks up a function. If the garbage collector closed an old
+        # engine while that lock was held, the process would deadlock, so look up the function now.
         self._engine._c_lib.libenv_close  # noqa: B018
         self.frames = self._receive().frames
 
     def _send(self, actions: NDArray[np.integer]) -> None:
         values = actions.tolist()
-        if min(values) < 0 or max(values) >= NUM_ACTIONS:  # The engine takes -1 as a free reset.
+        if min(values) < 0 or max(values) >= NUM_ACTIONS:  # The engine treats -1 as a reset.
             bad = next(value for value in values if value not in range(NUM_ACTIONS))
             raise RuleBroken(f"action {bad} is outside 0..{NUM_ACTIONS - 1}.")
         self._engine.act(actions)

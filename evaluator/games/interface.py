@@ -1,4 +1,4 @@
-"""The one interface to games. Steps and raw returns are counted here, beneath all wrappers."""
+"""The common interface to games. Steps and raw returns are counted here, below all wrappers."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,21 +21,21 @@ class RuleBroken(Failure):
 
 
 class BudgetSpent(Exception):
-    """The step would pass the limit, and was not taken."""
+    """The step was not taken, because the step or time budget does not allow it."""
 
 
 class StepResult(NamedTuple):
     frames: NDArray[np.uint8]
-    """[N, 64, 64, 3]. Lent: read it before the next `send`, which overwrites it."""
+    """Shape [N, 64, 64, 3]. The next `send` overwrites this buffer, so copy it to keep it."""
     rewards: NDArray[np.float32]
     ends: NDArray[np.bool_]
-    """Where this is true, the frame is already the first of the next episode."""
+    """True where an episode ended. That game's frame is already the first of the next episode."""
 
 
 @dataclass(frozen=True)
 class Episode:
     slot: int
-    """Which of the source's games played it, counting in the order they were opened."""
+    """The index of the game that played the episode, in the order the source opened its games."""
     raw_return: float
     steps: int
 
@@ -46,22 +46,22 @@ class Budget(NamedTuple):
 
 
 def episodes_per_slot(episodes: int, slots: int) -> NDArray[np.int64]:
-    """How many of `episodes` each slot plays.
+    """Divide `episodes` evenly among `slots` parallel games, and return each game's quota.
 
-    They are fixed beforehand: taking the first to finish would favour short episodes, which in
-    most games are the bad ones.
+    Quotas are fixed in advance because counting the first episodes to finish would favour short
+    episodes, which in most games have low returns.
     """
     return episodes // slots + (np.arange(slots) < episodes % slots)
 
 
 class GameSource(ABC):
-    """Opens games, and keeps one account for all of them."""
+    """Opens batches of games, and counts the steps and episodes of all of them together."""
 
     def __init__(self, step_limit: float = math.inf) -> None:
         self.steps = 0
         self.slots = 0
         self.on_step: Callable[[Games, StepResult], None] | None = None
-        """Told of each step, with the frames that were acted on in place of those that follow."""
+        """Called after each step, with the frames from before the step instead of the new ones."""
         self._step_limit = step_limit
         self._episodes: list[Episode] = []
         self._opened: list[Games] = []
@@ -70,24 +70,24 @@ class GameSource(ABC):
     def _open(self, settings: GameSettings, count: int) -> "Games": ...
 
     def open(self, settings: GameSettings, count: int) -> "Games":
-        return self._adopt(self._open(settings, count))
+        return self._register(self._open(settings, count))
 
-    def _adopt(self, games: "Games") -> "Games":
+    def _register(self, games: "Games") -> "Games":
         self._opened.append(games)
         self.slots += games.count
         return games
 
     def budget(self) -> Budget:
-        """What is left."""
+        """Return the steps and seconds that remain."""
         return Budget(steps=self._step_limit - self.steps)
 
     def take_episodes(self) -> list[Episode]:
-        """The episodes that have ended since the last call."""
+        """Return the episodes that have ended since the last call."""
         episodes, self._episodes = self._episodes, []
         return episodes
 
     def count_in(self, steps: int, episodes: list[Episode]) -> None:
-        """Add what was played from another source to this one's account."""
+        """Add steps and episodes played elsewhere, as by an env runner, to this source's totals."""
         self.steps += steps
         self._episodes += episodes
 
@@ -101,16 +101,17 @@ class GameSource(ABC):
 
 
 class Games(ABC):
-    """N games that step together. Work done between `send` and `receive` can overlap the step."""
+    """N games that step in lockstep. The caller can do other work between `send` and `receive`."""
 
-    frames: NDArray[np.uint8]
-    """The current frames, lent as in `StepResult`."""
+    frames: NDArray[np.uint8]  # The current frames. The next `send` overwrites this buffer.
 
     def __init__(self, source: GameSource, settings: GameSettings, count: int) -> None:
-        self.settings, self.count, self.first_slot = settings, count, source.slots
-        self._source, self._clock = source, 0
-        self._began, self._returns = [0] * count, [0.0] * count
-        self._acted_on: NDArray[np.uint8] | None = None
+        self.settings, self.count, self._source = settings, count, source
+        self.first_slot = source.slots
+        self._step_index = 0
+        self._episode_starts = [0] * count
+        self._returns = [0.0] * count
+        self._previous_frames: NDArray[np.uint8] | None = None
 
     @abstractmethod
     def _send(self, actions: NDArray[np.integer]) -> None: ...
@@ -125,33 +126,33 @@ class Games(ABC):
         actions = np.asarray(actions)
         if actions.shape != (self.count,) or actions.dtype.kind not in "iu":
             raise ValueError(
-                f"actions should be {self.count} whole numbers, "
+                f"actions should be {self.count} integers, "
                 f"not {actions.dtype} of shape {actions.shape}."
             )
         if self._source.steps + self.count > self._source._step_limit:
             raise BudgetSpent
-        self._acted_on = self.frames.copy() if self._source.on_step else None
+        self._previous_frames = self.frames.copy() if self._source.on_step else None
         self._send(actions)
         self._source.steps += self.count
 
     def receive(self) -> StepResult:
         try:
             step = self._receive()
-        except BudgetSpent:  # A server's refusal comes with its reply.
+        except BudgetSpent:  # The env server reports a refused step only in its reply.
             self._source.steps -= self.count
             raise
         self.frames = step.frames
-        self._clock += 1
-        # Rewards and ends are rare, and the engine has just emptied the caches: visiting the few
-        # that there are costs less than waking NumPy's arithmetic.
+        self._step_index += 1
+        # Rewards and episode ends are sparse, and the engine's step has just flushed the CPU
+        # caches, so looping over the non-zero entries is faster than vectorised NumPy arithmetic.
         for i in step.rewards.nonzero()[0].tolist():
             self._returns[i] += step.rewards.item(i)
         for i in step.ends.nonzero()[0].tolist():
-            episode = Episode(self.first_slot + i, self._returns[i], self._clock - self._began[i])
-            self._source._episodes.append(episode)
-            self._returns[i], self._began[i] = 0.0, self._clock
-        if self._source.on_step and self._acted_on is not None:
-            self._source.on_step(self, step._replace(frames=self._acted_on))
+            length = self._step_index - self._episode_starts[i]
+            self._source._episodes.append(Episode(self.first_slot + i, self._returns[i], length))
+            self._returns[i], self._episode_starts[i] = 0.0, self._step_index
+        if self._source.on_step and self._previous_frames is not None:
+            self._source.on_step(self, step._replace(frames=self._previous_frames))
         return step
 
     def step(self, actions: ArrayLike) -> StepResult:
@@ -159,10 +160,10 @@ class Games(ABC):
         return self.receive()
 
     def reset(self) -> NDArray[np.uint8]:
-        """The frames already there: a game restarts by itself, and may not be restarted early."""
-        if min(self._began) < self._clock:
+        """Return the current frames. Games reset automatically; an early reset breaks the rules."""
+        if min(self._episode_starts) < self._step_index:
             raise RuleBroken(
                 "reset() was called in mid-episode, which the rules forbid. "
-                "Call it only before the first step or after an episode's end."
+                "Call it only before the first step or right after an episode ends."
             )
         return self.frames

@@ -1,7 +1,7 @@
-"""Find OpenAI's build of the engine, fetching it on first need. Standard library only.
+"""Locate OpenAI's engine, downloading it on first use. Imports only the standard library.
 
-Its wheels stop at Python 3.10 and ask for NumPy 1, but they hold a plain C library that needs
-neither. So they go in a folder of their own, out of sight of pip's resolver.
+OpenAI's wheels declare Python 3.10 at most and NumPy 1, but they contain a plain C library that
+needs neither. They are installed in a separate folder, where pip's resolver ignores them.
 """
 
 import contextlib
@@ -22,13 +22,13 @@ from types import ModuleType
 from evaluator.documents.errors import Failure
 
 SERVER_VARIABLE = "PROCGEN_KIT_SERVER"
-"""The judge sets this to the env server's socket."""
+"""The environment variable in which the judge passes the path of the env server's socket."""
 
 _WHEELS = """\
 procgen==0.10.7 --hash=sha256:4b594d14e42f0f2166e59a9e294477b906eb99c90c3343b570b7124cbc865f53
 gym3==0.3.3 --hash=sha256:bacc0e124f8ce5e1d8a9dceb85725123332954f13ef4e226133506597548838a
 """
-_SYSTEM_LIBRARIES = {  # The Debian package and the Fedora package of each.
+_SYSTEM_LIBRARIES = {  # Library name: (Debian package, Fedora package).
     "libglib-2.0.so.0": ("libglib2.0-0", "glib2"),
     "libgthread-2.0.so.0": ("libglib2.0-0", "glib2"),
     "libstdc++.so.6": ("libstdc++6", "libstdc++"),
@@ -36,13 +36,13 @@ _SYSTEM_LIBRARIES = {  # The Debian package and the Fedora package of each.
 
 
 def check_host() -> None:
-    """Refuse, with the fix, a machine on which OpenAI's build cannot run."""
+    """Raise `Failure`, with advice, if OpenAI's prebuilt engine cannot run on this machine."""
     if importlib.util.find_spec("procgen"):
         return
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise Failure(
             f"OpenAI's engine has no usable build for {platform.system()} on {platform.machine()}. "
-            "Use x86-64 Linux (WSL 2 will do), or bring your own build: see docs/setup.md."
+            "Use x86-64 Linux (WSL 2 works), or build the engine yourself: see docs/setup.md."
         )
     for library, (debian, fedora) in _SYSTEM_LIBRARIES.items():
         try:
@@ -55,21 +55,19 @@ def check_host() -> None:
 
 
 def engine_folder(prefix: Path) -> Path:
-    """Where the engine is kept for the Python environment at `prefix`."""
+    """Return the folder that holds the engine for the Python environment at `prefix`."""
     return Path(os.environ.get("PROCGEN_KIT_ENGINE") or prefix / "procgen-engine").absolute()
 
 
 def fetch(folder: Path) -> None:
-    """Download the pinned wheels into `folder`, which appears whole or not at all."""
+    """Download the pinned wheels and install them atomically in `folder`."""
     check_host()
     print(f"Fetching OpenAI's Procgen engine (36 MB) into {folder}", file=sys.stderr)
     try:
         _download(folder)
     except OSError as error:
-        fix = "Name a new folder in PROCGEN_KIT_ENGINE."
-        raise Failure(
-            f"{folder}: the engine cannot be put here ({error.strerror}). {fix}"
-        ) from None
+        problem = f"{folder}: cannot install the engine here ({error.strerror})."
+        raise Failure(f"{problem} Name a new folder in PROCGEN_KIT_ENGINE.") from None
 
 
 def _download(folder: Path) -> None:
@@ -83,16 +81,16 @@ def _download(folder: Path) -> None:
         pip = subprocess.run(command, capture_output=True, text=True)
         if pip.returncode:
             raise Failure(
-                f"{pip.stderr}The engine could not be fetched: that needs pip and a package index. "
-                "With no network, copy another machine's procgen-engine folder, and name it in "
-                "PROCGEN_KIT_ENGINE."
+                f"{pip.stderr}Could not download the engine, which needs pip and a package index. "
+                "To install offline, copy the procgen-engine folder from another machine and set "
+                "PROCGEN_KIT_ENGINE to its path."
             )
-        if not (folder / "procgen").exists():  # Another process may have got there first.
+        if not (folder / "procgen").exists():  # Another process may have installed it meanwhile.
             unpacked.rename(folder)
 
 
 def locate() -> None:
-    """Make `procgen` importable: the user's own if there is one, and otherwise OpenAI's."""
+    """Make `procgen` importable. A copy that the user installed is preferred to OpenAI's wheel."""
     if importlib.util.find_spec("procgen"):
         return
     folder = engine_folder(Path(sys.prefix))
@@ -104,7 +102,7 @@ def locate() -> None:
 
 @functools.cache
 def import_quietly(name: str) -> ModuleType:
-    """Import a module that imports `gym`, without gym's notice that it is unmaintained."""
+    """Import a module that imports `gym`, suppressing gym's notice that it is unmaintained."""
     with contextlib.redirect_stderr(io.StringIO()):
         return importlib.import_module(name)
 
@@ -125,15 +123,15 @@ def load() -> ModuleType:
 
 @functools.cache
 def library_hash() -> str:
-    """The SHA-256 of the engine's C library. Builds differ in their pixels, so results name it."""
+    """Return the C library's SHA-256. Results record it because builds render different pixels."""
     package = Path(str(load().__file__)).parent
-    # A build from source lies in `.build`, a wheel's in `data/prebuilt`.
+    # A source build is in `.build`, and a wheel's library is in `data/prebuilt`.
     library = max(package.glob("**/libenv.*[ob]"), key=lambda path: "prebuilt" in path.parts)
     return hashlib.sha256(library.read_bytes()).hexdigest()
 
 
 def trial_command(python: str | Path) -> list[str]:
-    """Fetches the engine and opens a game, apart: a build that does not suit the host can crash."""
+    """Return a command that fetches and tests the engine. An unsuitable build may crash it."""
     return [str(python), "-P", "-m", "evaluator.games.library"]
 
 

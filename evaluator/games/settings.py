@@ -1,4 +1,4 @@
-"""Which game is played, on which levels, and how it is drawn."""
+"""Game settings: which game is played, on which levels, and how it is rendered."""
 
 import re
 from typing import Any, Self
@@ -11,31 +11,23 @@ from evaluator.rules.ranges import GAMES, ScoreRange, score_range
 from evaluator.rules.rules import Rules
 
 LEVELS = 2**31 - 1
+_EXPLORATION = ("caveflyer", "climber", "coinrun", "heist", "jumper", "leaper", "maze", "ninja")
 
-# The engine aborts the whole process on a mode that the game lacks, so it is checked first.
+# The games that support each mode. The engine aborts the process on an unsupported mode.
 GAMES_BY_MODE = {
     "easy": GAMES,
     "hard": GAMES,
     "extreme": ("chaser", "dodgeball", "leaper", "starpilot"),
     "memory": ("caveflyer", "dodgeball", "heist", "jumper", "maze", "miner"),
-    "exploration": (
-        "caveflyer",
-        "climber",
-        "coinrun",
-        "heist",
-        "jumper",
-        "leaper",
-        "maze",
-        "ninja",
-    ),
+    "exploration": _EXPLORATION,
 }
 
 
 class GameSettings(Settings):
-    """The engine's own options, by its names. Its default mode is hard; the rules' is easy."""
+    """Procgen's env options. The default mode is easy, as in the rules; Procgen's is hard."""
 
     private_range: ScoreRange | None = Field(default=None, exclude_if=lambda given: given is None)
-    """A grader's private game has no published range, and brings its own."""
+    """The score range of a grader's private game, which has no published range."""
     env_name: str
     distribution_mode: str = "easy"
     num_levels: int = Field(default=0, ge=0, le=LEVELS)
@@ -50,21 +42,21 @@ class GameSettings(Settings):
 
     @field_validator("env_name", mode="before")
     @classmethod
-    def _known_game(cls, name: Any, info: ValidationInfo) -> Any:
+    def _check_game(cls, name: Any, info: ValidationInfo) -> Any:
         if info.data.get("private_range") and re.fullmatch(r"\w+", str(name)):
             return str(name).lower()
         return one_of("game", name, GAMES)
 
     @field_validator("private_range")
     @classmethod
-    def _range_in_order(cls, given: ScoreRange | None) -> ScoreRange | None:
+    def _check_range_order(cls, given: ScoreRange | None) -> ScoreRange | None:
         if given and not given.return_min <= given.return_blind < given.return_max:
             raise ValueError("a range needs return_min <= return_blind < return_max.")
         return given
 
     @field_validator("distribution_mode", mode="before")
     @classmethod
-    def _mode_of_this_game(cls, name: Any, info: ValidationInfo) -> str:
+    def _check_mode(cls, name: Any, info: ValidationInfo) -> str:
         mode, game = one_of("distribution_mode", name, GAMES_BY_MODE), info.data.get("env_name")
         if game in GAMES and game not in GAMES_BY_MODE[mode]:
             modes = ", ".join(other for other, games in GAMES_BY_MODE.items() if game in games)
@@ -72,9 +64,9 @@ class GameSettings(Settings):
         return mode
 
     @model_validator(mode="after")
-    def _levels_exist(self) -> Self:
+    def _check_level_range(self) -> Self:
         if self.start_level + self.num_levels > LEVELS:
-            raise ValueError(f"start_level + num_levels is past the last level, {LEVELS:,}.")
+            raise ValueError(f"start_level + num_levels exceeds the number of levels, {LEVELS:,}.")
         return self
 
     @classmethod
@@ -88,42 +80,43 @@ class GameSettings(Settings):
 
     @property
     def levels(self) -> str:
-        """The set of levels, in words."""
+        """A description of the level set, such as "levels 0 to 199"."""
         if self.num_levels == 0:
             return "all levels"
         return f"levels {self.start_level:,} to {self.start_level + self.num_levels - 1:,}"
 
 
 class PrivateGame(GameSettings):
-    """A game that an organiser adds. Its agents learn only its range."""
+    """A secret game added by an organiser. Agents are told only its score range."""
 
     private_range: ScoreRange
     weight: PositiveFloat = 1.0
-    """In the mean score, where each public game has 1."""
+    """This game's weight in the mean score. Each public game has weight 1."""
     engine: str | None = None
-    """A folder that holds the organiser's own `procgen` and `gym3` packages."""
+    """The folder that holds the organiser's custom `procgen` and `gym3` packages."""
 
     @field_validator("num_levels")
     @classmethod
-    def _levels_by_track(cls, given: int) -> int:
-        if given:  # Rollout would meet the levels that training saw.
-            raise ValueError("the track sets a private game's num_levels. Leave it out.")
+    def _reject_num_levels(cls, given: int) -> int:
+        if given:  # The rollout would then be played on the training levels.
+            raise ValueError("the track sets a private game's num_levels. Remove that key.")
         return given
 
     @model_validator(mode="after")
-    def _in_its_engine(self) -> Self:
+    def _check_engine_has_game(self) -> Self:
         if not self.engine and self.env_name not in GAMES:
             raise ValueError(
                 f"OpenAI's engine has no game named {self.env_name!r}. "
-                f"{suggestion(self.env_name, GAMES)} Or name your own build in `engine`."
+                f"{suggestion(self.env_name, GAMES)} For a custom game, set `engine` to your build."
             )
         return self
 
-    def played(self, rules: Rules, training: bool) -> GameSettings:
+    def server_settings(self, rules: Rules, training: bool) -> GameSettings:
         levels = rules.training_levels if training else 0
-        own = self.model_dump(exclude={"weight", "engine"})
-        return GameSettings.model_validate(own | {"num_levels": levels})
+        options = self.model_dump(exclude={"weight", "engine"})
+        return GameSettings.model_validate(options | {"num_levels": levels})
 
     def told(self, rules: Rules, training: bool) -> GameSettings:
+        """Return the settings shown to the agent, which hide the game's name and options."""
         levels = rules.training_levels if training else 0
         return GameSettings(env_name="private", private_range=self.private_range, num_levels=levels)

@@ -1,1 +1,1 @@
-"""One game's training and rollout; an evaluation of many; its folder."""
+"""Train and roll out a submission on each game, and store and summarise the results."""

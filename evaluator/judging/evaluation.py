@@ -1,4 +1,4 @@
-"""Judge a submission on every game and seed that its folder does not yet hold."""
+"""Judge a submission on every game and seed that has no result yet in the evaluation folder."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evaluator.judging.folder import EvaluationFolder, remove_folder
-from evaluator.judging.game import fault, judge_game
+from evaluator.judging.game import evaluator_fault, judge_game
 from evaluator.judging.phase import CANCELLED
 from evaluator.judging.results import GameResult
 from evaluator.judging.task import GameTask
@@ -16,13 +16,13 @@ from evaluator.limits.memory import GIB
 from evaluator.rules.rules import Rules
 
 Executor = Callable[[GameTask], GameResult]
-"""Runs `judge_game` somewhere, and waits for it. Once `CANCELLED` is set it raises `Cancelled`."""
+"""A blocking call of `judge_game`, local or remote. Raises `Cancelled` once `CANCELLED` is set."""
 
 _GIB_PER_SHARED_GAME = 3
 
 
 def default_jobs(rules: Rules) -> int:
-    """One game at a time, so that its times mean something, unless the rules say otherwise."""
+    """Return how many games to judge at once: 1, for reliable timings, unless `share_host`."""
     if not rules.share_host:
         return 1
     by_memory = host_memory() // (_GIB_PER_SHARED_GAME * GIB)
@@ -39,23 +39,23 @@ def judge_in_background(
     jobs_per_host: int | None = None,
     hidden: tuple[Path, ...] = (),
 ) -> Iterator[Callable[[], bool]]:
-    """Judge the unfinished games in the background. Yields a test of whether all are done.
+    """Judge unfinished games in threads. Yields a function that returns whether all are done.
 
-    Leaving the block early ends the games under way, and leaves them with no result.
+    Leaving the block early cancels the running games, which then have no result.
     """
     record, pairs = folder.record(), folder.unfinished()
-    sharing = jobs_per_host or min(jobs, len(pairs))
+    host_jobs = jobs_per_host or min(jobs, len(pairs))
 
     def judge(game: str, seed: int) -> None:
-        task = GameTask(folder, record, game, seed, environment, sharing, isolate, hidden)
+        task = GameTask(folder, record, game, seed, environment, host_jobs, isolate, hidden)
         try:
             result = executor(task)
-        except Exception as error:  # The machine that it ran on was lost, say.
-            result = fault(task, error)
+        except Exception as error:  # For example, the cluster node that ran the game was lost.
+            result = evaluator_fault(task, error)
         folder.write_result(result)
 
     for pair in pairs:
-        (folder.game(*pair) / "result.json").unlink(missing_ok=True)  # An evaluator's fault.
+        (folder.game(*pair) / "result.json").unlink(missing_ok=True)  # From an evaluator fault.
         (folder.game(*pair) / "progress.json").unlink(missing_ok=True)
     CANCELLED.clear()
     pool = ThreadPoolExecutor(jobs)

@@ -1,4 +1,4 @@
-"""An evaluation's folder. docs/formats.md describes its files."""
+"""The folder that stores an evaluation. docs/formats.md describes its files."""
 
 import hashlib
 import secrets
@@ -27,7 +27,7 @@ PROGRESS = Format("procgen-kit game progress", 1)
 
 
 class EvaluationPlan(Settings):
-    """All that makes two results comparable. A folder holds the results of one plan."""
+    """Everything that must match for results to be comparable. Each folder has one plan."""
 
     rules: Rules
     experiment: str
@@ -43,12 +43,12 @@ class EvaluationPlan(Settings):
         experiment: str,
         private: Mapping[str, PrivateGame] = {},
     ) -> "EvaluationPlan":
-        digests = {"code_sha256": files.digest(), "evaluator_sha256": _own_files().digest()}
+        digests = {"code_sha256": files.digest(), "evaluator_sha256": _evaluator_files().digest()}
         return cls(rules=rules, experiment=experiment, private_games=dict(private), **digests)
 
     @property
     def weights(self) -> dict[str, float]:
-        """Each game's, public and private, in the mean score."""
+        """The weight of each public and private game in the mean score."""
         private = {name: game.weight for name, game in self.private_games.items()}
         return dict.fromkeys(self.rules.games, 1.0) | private
 
@@ -58,16 +58,14 @@ class EvaluationPlan(Settings):
 
     @property
     def pairs(self) -> list[tuple[str, int]]:
-        """Every game and seed."""
+        """Every (game, seed) pair to judge."""
         return [(game, seed) for seed in range(self.rules.seeds) for game in self.weights]
 
     def differences(self, other: "EvaluationPlan") -> list[str]:
-        found = [
-            f"rules ({key})" for key, value in self.rules if value != getattr(other.rules, key)
-        ]
+        rules = [f"rules ({k})" for k, value in self.rules if value != getattr(other.rules, k)]
         names = {"experiment": "experiment", "code_sha256": "code", "evaluator_sha256": "evaluator"}
         names["private_games"] = "private games"
-        return found + [names[key] for key in names if getattr(self, key) != getattr(other, key)]
+        return rules + [names[key] for key in names if getattr(self, key) != getattr(other, key)]
 
 
 class EvaluationRecord(Settings):
@@ -76,7 +74,7 @@ class EvaluationRecord(Settings):
     evaluator_version: str
     left_out: tuple[str, ...]
     secret: str
-    """Each game's levels follow from it, so agents must not see it."""
+    """The seed from which all level sequences are derived. Agents must not see it."""
 
 
 @dataclass(frozen=True)
@@ -85,17 +83,17 @@ class EvaluationFolder:
 
     @property
     def snapshot(self) -> Path:
-        """The submission's files, as they were."""
+        """The copy of the submission's files that was taken when the evaluation began."""
         return self.path / "snapshot"
 
     @property
     def prepared(self) -> Path:
-        """The snapshot after `run.sh --setup`, which each game gets a copy of."""
+        """The snapshot after `run.sh --setup` has run in it. Each game gets a copy."""
         return self.path / "prepared"
 
     @property
     def judge(self) -> Path:
-        """Holds a copy of the `evaluator` package, from which servers and wardens run."""
+        """Holds the copy of the `evaluator` package that env servers and supervisors run from."""
         return self.path / "judge"
 
     def game(self, game: str, seed: int) -> Path:
@@ -104,31 +102,31 @@ class EvaluationFolder:
     def record(self) -> EvaluationRecord:
         path = self.path / "evaluation.json"
         if not path.exists():
-            raise InputError(f"{self.path}: not an evaluation's folder. Check the path.")
+            raise InputError(f"{self.path}: not an evaluation folder. Check the path.")
         return Document(EVALUATION.read(path), str(path)).read_as(EvaluationRecord)
 
     def claim(self) -> None:
-        """Make the folder, or check that it is an evaluation's and may be written to."""
+        """Create the folder, or check that an existing one is a writable evaluation folder."""
         claim_folder(self.path, "Name a new folder with --out.", ".evaluation")
-        (self.path / ".gitignore").write_text("*\n")  # It holds a secret, and checkpoints.
+        (self.path / ".gitignore").write_text("*\n")  # Keep the secret and checkpoints out of git.
 
     def begin(
         self, plan: EvaluationPlan, files: SubmissionFiles, commit: str | None
     ) -> EvaluationRecord:
-        """Take the snapshot; or, if there is one, check that it is of the same plan."""
+        """Snapshot the submission, or check that an existing evaluation has the same plan."""
         if (self.path / "evaluation.json").exists():
             record = self.record()
             if differences := plan.differences(record.plan):
                 raise InputError(
-                    f"{self.path}: holds results of other {', '.join(differences)}, which cannot "
-                    "be mixed with these. Name a new folder with --out."
+                    f"{self.path}: holds results with different {', '.join(differences)}, which "
+                    "cannot be mixed with new results. Name a new folder with --out."
                 )
             return record
-        for half_made in (self.snapshot, self.judge):
-            remove_folder(half_made)
-        copies = files.copy_to(self.snapshot), _own_files().copy_to(self.judge / "evaluator")
+        for incomplete in (self.snapshot, self.judge):
+            remove_folder(incomplete)
+        copies = files.copy_to(self.snapshot), _evaluator_files().copy_to(self.judge / "evaluator")
         if [each.digest() for each in copies] != [plan.code_sha256, plan.evaluator_sha256]:
-            raise InputError(f"{files.root}: changed while it was being copied. Run this again.")
+            raise InputError(f"{files.root}: changed while it was being copied. Try again.")
         record = EvaluationRecord(
             plan=plan,
             commit=commit,
@@ -149,7 +147,7 @@ class EvaluationFolder:
         RESULT.write(path, result.model_dump(mode="json"))
 
     def unfinished(self) -> list[tuple[str, int]]:
-        """The games with no result, and those that the evaluator itself failed."""
+        """Return the (game, seed) pairs with no result or with the verdict `EVALUATOR_FAULT`."""
         results = {pair: self.result(*pair) for pair in self.record().plan.pairs}
         return [p for p, r in results.items() if not r or r.verdict is Verdict.EVALUATOR_FAULT]
 
@@ -159,16 +157,16 @@ class EvaluationFolder:
         return None
 
 
-def _own_files() -> SubmissionFiles:
+def _evaluator_files() -> SubmissionFiles:
     return select_files(PACKAGE_ROOT / "evaluator", most_mb=30)
 
 
 def remove_folder(folder: Path) -> None:
-    """Remove a folder of the evaluator's own making, whatever modes an agent has left in it."""
+    """Delete a folder that the evaluator created, even if an agent has changed its permissions."""
     if not folder.exists():
         return
-    waiting = [folder]
-    while waiting:
-        (inner := waiting.pop()).chmod(0o700)
-        waiting += [each for each in inner.iterdir() if each.is_dir() and not each.is_symlink()]
+    pending = [folder]
+    while pending:
+        (inner := pending.pop()).chmod(0o700)
+        pending += [each for each in inner.iterdir() if each.is_dir() and not each.is_symlink()]
     shutil.rmtree(folder)

@@ -1,4 +1,4 @@
-"""Judge one game and seed: train, roll out, and give the verdict."""
+"""Judge one game and seed: run training, run the rollout, and decide the verdict."""
 
 import platform
 import shutil
@@ -16,16 +16,17 @@ from evaluator.limits import sandbox
 from evaluator.limits.allocation import ResourceAllocation, allocate_resources
 from evaluator.rules.rules import Rules
 
-# An agent that keeps its batches whole, or leaves itself time to save, stops just short of a limit.
-_NEAR_ENOUGH = 0.99
+# Using this fraction of a limit counts as reaching it. An agent that takes only whole batches, or
+# reserves time to save a checkpoint, stops just short of the limit.
+_LIMIT_FRACTION = 0.99
 
 
 def judge_game(task: GameTask) -> GameResult:
-    """Whatever goes wrong, there is a result: an error in the judge's code is its own fault."""
+    """Judge one game. An exception in the judge's code gives the verdict `EVALUATOR_FAULT`."""
     try:
-        return _judged(task)
+        return _train_and_roll_out(task)
     except Exception as error:
-        return fault(task, error)
+        return evaluator_fault(task, error)
     finally:
         with suppress(OSError):
             for scratch in (task.work, task.address.parent):
@@ -33,45 +34,41 @@ def judge_game(task: GameTask) -> GameResult:
             (task.folder / "progress.json").unlink(missing_ok=True)
 
 
-def fault(task: GameTask, error: BaseException) -> GameResult:
-    lines = "".join(traceback.format_exception(error)).splitlines()[-12:]
-    return _result(task, {}, verdict=Verdict.EVALUATOR_FAULT, detail=str(error), log_tail=lines)
+def evaluator_fault(task: GameTask, error: BaseException) -> GameResult:
+    tail = "".join(traceback.format_exception(error)).splitlines()[-12:]
+    return _make_result(task, {}, verdict=Verdict.EVALUATOR_FAULT, detail=str(error), log_tail=tail)
 
 
-def _judged(task: GameTask) -> GameResult:
-    remove_folder(task.folder)  # What an interrupted attempt left.
+def _train_and_roll_out(task: GameTask) -> GameResult:
+    remove_folder(task.folder)  # Remove the leftovers of an interrupted attempt.
     for folder in (task.work / "home", task.work / "tmp", task.outputs, task.address.parent):
         folder.mkdir(parents=True)
     shutil.copytree(task.evaluation.prepared, task.work / "submission", symlinks=True)
-    unguarded = sandbox.why_unavailable() if task.isolate else "it was switched off"
+    no_sandbox_reason = sandbox.why_unavailable() if task.isolate else "isolation was turned off"
+    isolated = not no_sandbox_reason
 
     with allocate_resources(task.rules.instance, task.jobs) as allocation:
-        training = Phase(task, task.terms(training=True), allocation, not unguarded).run()
+        training = Phase(task, task.terms(training=True), allocation, isolated).run()
         fields: dict[str, Any] = {"training": training.usage}
         phases = [training]
-        if not (verdict := _foul(training, "training")):
-            rollout = Phase(task, task.terms(training=False), allocation, not unguarded).run()
+        if not (verdict := _violation(training, "training")):
+            rollout = Phase(task, task.terms(training=False), allocation, isolated).run()
             phases.append(rollout)
-            verdict = _foul(rollout, "rollout") or _verdict(training, rollout, task.rules)
+            verdict = _violation(rollout, "rollout") or _verdict(training, rollout, task.rules)
             fields |= {"rollout": rollout.usage, "returns": rollout.account.returns}
             fields["stopped_by"] = _stopped_by(training, task.rules)
 
-    host = {
-        "hardware": allocation.hardware(),
-        "isolated": not unguarded,
-        "engine_sha256": training.account.engine_sha256,
-    }
-    return _result(task, host, notes=_notes(allocation, unguarded, phases), **fields, **verdict)
+    engine = training.account.engine_sha256
+    host = {"hardware": allocation.hardware(), "isolated": isolated, "engine_sha256": engine}
+    notes = _notes(allocation, no_sandbox_reason, phases)
+    return _make_result(task, host, notes=notes, **fields, **verdict)
 
 
-def _foul(outcome: PhaseResult, phase: str) -> dict[str, Any] | None:
-    if why := outcome.account.violation:
+def _violation(result: PhaseResult, phase: str) -> dict[str, Any] | None:
+    if why := result.account.violation:
         return {"verdict": Verdict.RULE_BROKEN, "detail": f"in {phase}, {why}"}
-    if outcome.out_of_memory:
-        return {
-            "verdict": Verdict.OUT_OF_MEMORY,
-            "detail": f"{phase} used {outcome.out_of_memory}.",
-        }
+    if result.out_of_memory:
+        return {"verdict": Verdict.OUT_OF_MEMORY, "detail": f"{phase} used {result.out_of_memory}."}
     return None
 
 
@@ -82,17 +79,17 @@ def _verdict(training: PhaseResult, rollout: PhaseResult, rules: Rules) -> dict[
     if account.ended_by == "episodes" and training.account.steps:
         verdict, detail = Verdict.OK, ""
     elif account.ended_by == "episodes":
-        verdict, detail = Verdict.UNTRAINED, "It took no training step."
+        verdict, detail = Verdict.UNTRAINED, "The agent took no training steps."
     elif account.ended_by == "time" or status is None:
-        clock = "its time" if account.ended_by else "the wall-clock cap"
-        verdict, detail = Verdict.TIMED_OUT, f"rollout had played {played} at the end of {clock}."
+        clock = "time" if account.ended_by else "wall-clock"
+        verdict, detail = Verdict.TIMED_OUT, f"rollout had played {played} at its {clock} limit."
     else:
         verdict, detail = Verdict.CRASHED, f"rollout exited with status {status} after {played}."
         log_tail = rollout.log_tail
 
-    # Either may mean that the rollout had no checkpoint, or an old one.
+    # If training was killed or crashed, the rollout may have had an old checkpoint or none.
     if training.usage.exit_status is None:
-        detail += " Training had not exited by half-way through its grace, and was stopped."
+        detail += " Training was still running half-way through the grace time, and was stopped."
     elif training.usage.exit_status:
         detail += f" Training exited with status {training.usage.exit_status}."
         log_tail = training.log_tail
@@ -101,26 +98,26 @@ def _verdict(training: PhaseResult, rollout: PhaseResult, rules: Rules) -> dict[
 
 def _stopped_by(training: PhaseResult, rules: Rules) -> str:
     account = training.account
-    if account.ended_by == "steps" or account.steps >= _NEAR_ENOUGH * rules.steps:
+    if account.ended_by == "steps" or account.steps >= _LIMIT_FRACTION * rules.steps:
         return "steps"
-    return "time" if account.seconds >= _NEAR_ENOUGH * rules.train_time else "agent"
+    return "time" if account.seconds >= _LIMIT_FRACTION * rules.train_time else "agent"
 
 
 def _notes(
-    allocation: ResourceAllocation, unguarded: str | None, phases: list[PhaseResult]
+    allocation: ResourceAllocation, no_sandbox_reason: str | None, phases: list[PhaseResult]
 ) -> list[str]:
     notes = list(allocation.shortfalls)
-    if unguarded:
+    if no_sandbox_reason:
         notes.append(
-            f"The agent was not isolated, since {unguarded}. It could reach the network, the "
-            "server and the results, and its files in /dev/shm were not counted."
+            f"The agent was not isolated, because {no_sandbox_reason}. It could reach the network, "
+            "the env server and the results, and its files in /dev/shm were not counted as memory."
         )
     if ignored := sorted({key for phase in phases for key in phase.account.ignored}):
-        notes.append(f"The agent asked for its own {', '.join(ignored)}, and got the rules'.")
+        notes.append(f"The agent asked for its own {', '.join(ignored)}, which the rules override.")
     return notes
 
 
-def _result(task: GameTask, host: dict[str, Any], **fields: Any) -> GameResult:
+def _make_result(task: GameTask, host: dict[str, Any], **fields: Any) -> GameResult:
     record = task.record
     provenance = {
         "commit": record.commit,
@@ -129,17 +126,15 @@ def _result(task: GameTask, host: dict[str, Any], **fields: Any) -> GameResult:
             "evaluator": record.evaluator_version,
             "python": platform.python_version(),
             "numpy": np.__version__,
-            "submission": _installed(task),
+            "submission": _installed_packages(task),
         },
         **host,
     }
-    limits = task.terms(training=False).game.score_range
-    return GameResult(
-        game=task.game, seed=task.seed, score_range=limits, provenance=provenance, **fields
-    )
+    fields["score_range"] = task.terms(training=False).game.score_range
+    return GameResult(game=task.game, seed=task.seed, provenance=provenance, **fields)
 
 
-def _installed(task: GameTask) -> list[str]:
-    """The packages in the submission's environment, read without running any of it."""
+def _installed_packages(task: GameTask) -> list[str]:
+    """List the packages in the submission's environment, without running any of its code."""
     found = task.environment.glob("lib/python*/site-packages/*.dist-info")
     return sorted(path.name.removesuffix(".dist-info") for path in found)

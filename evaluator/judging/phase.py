@@ -1,4 +1,4 @@
-"""One phase of one game: a server, an agent, and a watch on every limit."""
+"""Run one phase (training or rollout): start the env server and agent, and enforce limits."""
 
 import threading
 import time
@@ -17,10 +17,10 @@ from evaluator.proxy.server_process import ServerProcess
 from evaluator.proxy.terms import Account, Terms
 
 CANCELLED = threading.Event()
-"""Set to end every phase that this process is running, with no result."""
+"""Set this event to cancel every phase that this process is running, without a result."""
 
-_TICK_S = 0.1
-_NEARLY_ALL = 0.85
+_POLL_INTERVAL_S = 0.1
+_HOST_FULL_FRACTION = 0.85
 
 
 class Cancelled(BaseException):
@@ -39,27 +39,20 @@ class Phase:
     def __init__(
         self, task: GameTask, terms: Terms, allocation: ResourceAllocation, isolated: bool
     ) -> None:
-        self._task, self._terms, self._allocation, self._isolated = (
-            task,
-            terms,
-            allocation,
-            isolated,
-        )
-        self._gpu = (
-            GpuMemoryMonitor(allocation.card.uuid)
-            if allocation.card and allocation.own_card
-            else None
-        )
+        self._task, self._terms = task, terms
+        self._allocation, self._isolated = allocation, isolated
+        card = allocation.card
+        self._gpu = GpuMemoryMonitor(card.uuid) if card and allocation.exclusive_card else None
 
     def run(self) -> PhaseResult:
         task, terms, allocation = self._task, self._terms, self._allocation
-        home, folder = task.evaluation.judge, task.work / "submission"
+        folder = task.work / "submission"
         with task.server(terms, allocation.cpus) as server:
-            self._began = time.monotonic()
+            self._start_time = time.monotonic()
             log = CappedLog(task.folder / f"{terms.phase}.log", task.rules.max_log_mb)
             with SupervisedProcess(
                 run_sh(folder, f"--{terms.phase}"),
-                home=home,
+                home=task.evaluation.judge,
                 folder=folder,
                 variables=task.variables(self._isolated) | allocation.variables(),
                 cpus=allocation.cpus,
@@ -67,8 +60,9 @@ class Phase:
                 sandbox=task.sandbox(gpu=bool(allocation.card)) if self._isolated else (),
             ) as agent:
                 self._memory = MemoryMonitor(agent.process.pid, own_shm=self._isolated)
-                status = self._watch(agent, server)
-            wall_seconds, account = time.monotonic() - self._began, server.finish()
+                status = self._enforce_limits(agent, server)
+            wall_seconds = time.monotonic() - self._start_time
+            account = server.finish()
         usage = Usage(
             steps=account.steps,
             episodes=account.episodes,
@@ -76,65 +70,62 @@ class Phase:
             wall_seconds=wall_seconds,
             peak_memory_gib=self._memory.peak / GIB,
             peak_gpu_memory_gib=self._gpu.peak / GIB if self._gpu else None,
-            exit_status=None if agent.warned else status,
+            exit_status=None if agent.sigterm_sent else status,
         )
         log_tail = tuple(log.last_lines())
         if not agent.started:
             raise Failure(f"the agent could not be started: {' '.join(log_tail)}")
-        out_of_memory = self._over_memory()
+        out_of_memory = self._memory_over_limit()
         if usage.exit_status and account.ended_by != "episodes":
-            out_of_memory = out_of_memory or self._hardware_ran_out(log_tail)
+            out_of_memory = out_of_memory or self._hardware_out_of_memory(log_tail)
         return PhaseResult(account, usage, out_of_memory, log_tail)
 
-    def _watch(self, agent: SupervisedProcess, server: ServerProcess) -> int | None:
-        """The agent's exit status, or None when it is time to kill it."""
-        terms, ended_at, shown_at = self._terms, None, 0.0
+    def _enforce_limits(self, agent: SupervisedProcess, server: ServerProcess) -> int | None:
+        """Monitor the agent. Return its exit status, or None as soon as it must be killed."""
+        terms = self._terms
+        ended_at, reported_at = None, 0.0
         wall_cap = terms.seconds * self._task.rules.rollout_wall_factor
-        while (status := agent.wait(_TICK_S)) is None:
+        while (status := agent.wait(_POLL_INTERVAL_S)) is None:
             if CANCELLED.is_set():
                 raise Cancelled
             server.check()
-            account, now = server.account, time.monotonic() - self._began
+            account, now = server.account, time.monotonic() - self._start_time
             self._memory.sample()
             if self._gpu:
                 self._gpu.sample()
-            if account.violation or self._over_memory():
+            if account.violation or self._memory_over_limit():
                 return None
             if terms.episodes and account.ended_by != "episodes":
                 if account.ended_by == "time" or now >= wall_cap:
-                    return None  # A rollout has nothing to save.
+                    return None  # A rollout saves no checkpoint, so it gets no grace time.
             elif account.ended_by or now >= terms.seconds:
                 ended_at = now if ended_at is None else ended_at
                 if now >= ended_at + terms.grace_seconds:
                     return None
                 if now >= ended_at + terms.grace_seconds / 2:
-                    agent.warn()
-            if now >= shown_at + 0.5 or not shown_at:
-                shown_at = now
-                self._show(account)
+                    agent.send_sigterm()
+            if now >= reported_at + 0.5 or not reported_at:
+                reported_at = now
+                self._write_progress(account)
         return status
 
-    def _over_memory(self) -> str | None:
+    def _memory_over_limit(self) -> str | None:
         instance = self._allocation.instance
-        if self._memory.peak > instance.memory_gib * GIB:
-            return (
-                f"{self._memory.peak / GIB:.2f} GiB of memory, of {instance.memory_gib:g} allowed"
-            )
-        if self._gpu and instance.gpu and self._gpu.peak > instance.gpu.memory_gib * GIB:
-            return (
-                f"{self._gpu.peak / GIB:.2f} GiB on the GPU, of {instance.gpu.memory_gib:g} allowed"
-            )
+        if (used := self._memory.peak / GIB) > instance.memory_gib:
+            return f"{used:.2f} GiB of memory, over the limit of {instance.memory_gib:g} GiB"
+        if self._gpu and instance.gpu and (used := self._gpu.peak / GIB) > instance.gpu.memory_gib:
+            return f"{used:.2f} GiB on the GPU, over the limit of {instance.gpu.memory_gib:g} GiB"
         return None
 
-    def _hardware_ran_out(self, log_tail: tuple[str, ...]) -> str | None:
-        """On a host no larger than the instance, memory runs out before the limit is passed."""
-        if self._memory.peak > _NEARLY_ALL * host_memory():
-            return f"{self._memory.peak / GIB:.2f} GiB, nearly all of this host's, and then died"
+    def _hardware_out_of_memory(self, log_tail: tuple[str, ...]) -> str | None:
+        """Detect a host or GPU that ran out of memory before the agent could exceed the limit."""
+        if self._memory.peak > _HOST_FULL_FRACTION * host_memory():
+            return f"{self._memory.peak / GIB:.2f} GiB, nearly all the host's memory, and crashed"
         if any("CUDA out of memory" in line for line in log_tail):
-            return "all of the GPU's memory, and then died"
+            return "all of the GPU's memory, and crashed"
         return None
 
-    def _show(self, account: Account) -> None:
+    def _write_progress(self, account: Account) -> None:
         progress = {"phase": self._terms.phase, "memory_gib": self._memory.peak / GIB}
         progress |= account.model_dump(include={"steps", "episodes", "seconds"})
         PROGRESS.write(self._task.folder / "progress.json", progress, durable=False)

@@ -25,7 +25,7 @@ class Verdict(StrEnum):
 
 
 class Usage(Settings):
-    """What one phase took. docs/judge.md defines each quantity."""
+    """The resources that one phase used. docs/judge.md defines each quantity."""
 
     steps: int = 0
     episodes: int = 0
@@ -33,8 +33,7 @@ class Usage(Settings):
     wall_seconds: float = 0.0
     peak_memory_gib: float = 0.0
     peak_gpu_memory_gib: float | None = None
-    exit_status: int | None = None
-    """None if the judge had to end it."""
+    exit_status: int | None = None  # None if the judge had to terminate the agent.
 
 
 class GameResult(Settings):
@@ -44,18 +43,18 @@ class GameResult(Settings):
     detail: str = ""
     log_tail: tuple[str, ...] = ()
     returns: tuple[float, ...] = ()
-    """Of the episodes that count. After a failure, of those that had been played."""
+    """The returns of the scored episodes. After a failure, only the completed episodes."""
     score_range: ScoreRange
     training: Usage = Usage()
     stopped_by: Literal["steps", "time", "agent"] | None = None
     rollout: Usage = Usage()
     notes: tuple[str, ...] = ()
-    """How the host fell short of the instance, and what the agent asked for in vain."""
+    """How the host fell short of the instance, and which requested settings were ignored."""
     provenance: dict[str, Any]
 
     @property
     def counted_returns(self) -> tuple[float, ...]:
-        """A failed game counts as its least return, so that failing never pays."""
+        """The returns to score. A failed game gets its minimum return, so failing never helps."""
         return self.returns if self.verdict.passed else (self.score_range.return_min,)
 
     @property

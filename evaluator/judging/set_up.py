@@ -1,4 +1,4 @@
-"""`run.sh --setup`: once for an evaluation, with the network, before any game's clock starts."""
+"""Run `run.sh --setup`: once per evaluation, with network access, before any game is timed."""
 
 import hashlib
 import os
@@ -11,20 +11,20 @@ from pathlib import Path
 from evaluator.documents.errors import Failure
 from evaluator.documents.storage import cache_folder
 from evaluator.judging.folder import EvaluationFolder, remove_folder
-from evaluator.judging.task import PASSED_ON, shared_variables
+from evaluator.judging.task import INHERITED_VARIABLES, shared_variables
 from evaluator.limits.process import CappedLog, SupervisedProcess
 from evaluator.limits.sandbox import sandbox_command
 
-# What an installer needs to reach its packages.
-_FOR_INSTALLERS = re.compile(r"(?i)(pip|uv)_.*|\w+_proxy|ssl_cert_\w+|\w+_ca_bundle")
+# The environment variables that pip or uv may need to reach a package index.
+_INSTALLER_VARIABLES = re.compile(r"(?i)(pip|uv)_.*|\w+_proxy|ssl_cert_\w+|\w+_ca_bundle")
 
 
 class SetUpFailed(Failure):
-    """The submission's own set-up failed."""
+    """The submission's `run.sh --setup` failed."""
 
 
 def environment_for(submission: Path, cache: Path | None = None) -> Path:
-    """Submissions share one if they have the same requirements; or, with none, the same run.sh."""
+    """Return the cached venv's path, keyed by the requirements files, or by run.sh if none."""
     digest = hashlib.sha256(sys.version.encode())
     patterns = ("requirements*.txt", "constraints.txt", "pyproject.toml")
     lists = [path for pattern in patterns for path in sorted(submission.glob(pattern))]
@@ -34,7 +34,7 @@ def environment_for(submission: Path, cache: Path | None = None) -> Path:
 
 
 def run_sh(submission: Path, flag: str) -> list[str]:
-    """A file from a zip or from Windows has lost its executable bit. Some never had a `#!`."""
+    """Return the command for run.sh, using bash if it lacks a `#!` line or the executable bit."""
     script = submission / "run.sh"
     executable = os.access(script, os.X_OK) and script.read_bytes().startswith(b"#!")
     return [*([] if executable else ["bash"]), "./run.sh", flag]
@@ -43,45 +43,44 @@ def run_sh(submission: Path, flag: str) -> list[str]:
 def set_up(
     evaluation: EvaluationFolder, environment: Path, hidden: Sequence[Path] | None = None
 ) -> None:
-    """Make `evaluation.prepared`. With `hidden`, in a sandbox that does not see those folders."""
-    record, prepared, scratch = evaluation.record(), evaluation.prepared, evaluation.path / "tmp"
-    rules, variables, sandbox = record.plan.rules, dict(os.environ), []
+    """Build `evaluation.prepared`. If `hidden` is given, in a sandbox that hides those paths."""
+    plan = evaluation.record().plan
+    prepared, scratch = evaluation.prepared, evaluation.path / "tmp"
+    variables = dict(os.environ)
+    sandbox: list[str] = []
     remove_folder(prepared)
     shutil.copytree(evaluation.snapshot, prepared, symlinks=True)
     if hidden is not None:
         remove_folder(scratch)
         for folder in (scratch, environment):
             folder.mkdir(parents=True, exist_ok=True)
-        variables = {
-            name: value
-            for name, value in variables.items()
-            if name in PASSED_ON or _FOR_INSTALLERS.fullmatch(name)
-        } | {"HOME": "/tmp"}
+        kept = [*INHERITED_VARIABLES, *filter(_INSTALLER_VARIABLES.fullmatch, variables)]
+        variables = {name: variables[name] for name in variables if name in kept} | {"HOME": "/tmp"}
         hidden, writable = [evaluation.path, *hidden], [prepared, environment]
         sandbox = sandbox_command(scratch, hidden, [evaluation.judge], writable, network=True)
-    log = CappedLog(evaluation.path / "setup.log", rules.max_log_mb)
+    log = CappedLog(evaluation.path / "setup.log", plan.rules.max_log_mb)
     with SupervisedProcess(
         run_sh(prepared, "--setup"),
         home=evaluation.judge,
         folder=prepared,
-        variables=variables | shared_variables(evaluation, record, environment),
+        variables=variables | shared_variables(evaluation, plan, environment),
         cpus=os.sched_getaffinity(0),
         log=log,
         sandbox=sandbox,
     ) as setup:
-        status = setup.wait(rules.setup_time)
+        status = setup.wait(plan.rules.setup_time)
     remove_folder(scratch)
     if not setup.started:
         raise Failure(f"run.sh --setup could not be started: {' '.join(log.last_lines())}")
-    if what := _what_went_wrong(status, rules.setup_time, prepared):
-        lines = [f"run.sh --setup {what}, so no game was judged. The end of its log:"]
+    if problem := _find_problem(status, plan.rules.setup_time, prepared):
+        lines = [f"run.sh --setup {problem}, so no game was judged. The end of its log:"]
         raise SetUpFailed("\n  ".join(lines + log.last_lines()))
 
 
-def _what_went_wrong(status: int | None, limit: float, prepared: Path) -> str | None:
+def _find_problem(status: int | None, limit: float, prepared: Path) -> str | None:
     if status != 0:
         return f"exited with {status}" if status else f"took over {limit:g} s"
-    for path in [prepared, *prepared.rglob("*")]:  # Each game gets a copy of these.
+    for path in [prepared, *prepared.rglob("*")]:  # These files are copied for each game.
         plain = (path.is_file() or path.is_dir()) and os.access(path, os.R_OK)
         if not (plain or path.is_symlink()):
             return f"left {str(path.relative_to(prepared))!r}, which cannot be copied"

@@ -1,4 +1,4 @@
-"""Which of a submission's files are judged, and a copy of them that later edits cannot reach."""
+"""Select the submission's files to judge, and copy them so that later edits have no effect."""
 
 import hashlib
 import os
@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-_NEVER_AT_TOP = re.compile(r"outputs|evaluations|nohup\.out|.*\.log")
-_NEVER = {".git", "__pycache__"}
-_MARKS_OF_NO_SOURCE = ("pyvenv.cfg", ".evaluation", ".sweep", ".report", "CACHEDIR.TAG")
+_EXCLUDED_AT_TOP = re.compile(r"outputs|evaluations|nohup\.out|.*\.log")
+_EXCLUDED = {".git", "__pycache__"}
+_NON_SOURCE_MARKERS = ("pyvenv.cfg", ".evaluation", ".sweep", ".report", "CACHEDIR.TAG")
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class SubmissionFiles:
     root: Path
     names: list[Path]
     left_out: list[str]
-    """A sentence for each file that was stripped."""
+    """One message for each file that was excluded as too large or as an external symlink."""
 
     def digest(self) -> str:
-        """Of the names, the contents, and which are executable."""
+        """Return a SHA-256 of the files' names, contents and executable bits."""
         digest = hashlib.sha256()
         for name in self.names:
             path = self.root / name
@@ -44,11 +44,11 @@ class SubmissionFiles:
 
 
 def select_files(root: Path, most_mb: float) -> SubmissionFiles:
-    """What git tracks or would track; outside git, all but environments, caches and results."""
+    """Select the files that git does not ignore, except for environments, caches and results."""
     listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
     names = set(map(Path, filter(None, listed.split("\0"))))
     kept, left_out = [], []
-    for name in sorted(_expanded(root, names if Path("run.sh") in names else [Path()])):
+    for name in sorted(_walk(root, names if Path("run.sh") in names else [Path()])):
         path = root / name
         if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root):
             left_out.append(f"{name} was left out: it is a link to outside the submission.")
@@ -59,8 +59,8 @@ def select_files(root: Path, most_mb: float) -> SubmissionFiles:
     return SubmissionFiles(root, kept, left_out)
 
 
-def _expanded(root: Path, names: Iterable[Path]) -> Iterator[Path]:
-    """The files and links among `names` and beneath them. git lists a submodule as one name."""
+def _walk(root: Path, names: Iterable[Path]) -> Iterator[Path]:
+    """Yield the files and symlinks in or under `names`. git lists a submodule as one name."""
     for name in names:
         path = root / name
         if not _is_source(root, name):
@@ -68,26 +68,26 @@ def _expanded(root: Path, names: Iterable[Path]) -> Iterator[Path]:
         if path.is_symlink() or path.is_file():
             yield name
         elif path.is_dir():
-            yield from _expanded(root, [name / child.name for child in path.iterdir()])
+            yield from _walk(root, [name / child.name for child in path.iterdir()])
 
 
 def _is_source(root: Path, name: Path) -> bool:
-    if _NEVER & set(name.parts) or any(map(_NEVER_AT_TOP.fullmatch, name.parts[:1])):
+    if _EXCLUDED & set(name.parts) or any(map(_EXCLUDED_AT_TOP.fullmatch, name.parts[:1])):
         return False
-    with suppress(OSError):  # Where this command's own output goes, as in `> result.json`.
+    with suppress(OSError):  # Skip this command's redirected output, as in `> result.json`.
         if any(os.path.samestat((root / name).stat(), os.fstat(output)) for output in (1, 2)):
             return False
     folders = [name, *name.parents][:-1]
-    return not any((root / f / mark).exists() for f in folders for mark in _MARKS_OF_NO_SOURCE)
+    return not any((root / f / mark).exists() for f in folders for mark in _NON_SOURCE_MARKERS)
 
 
 def _link_target(link: Path) -> str:
-    """Relative, so that the copy points into the snapshot and not back at the original."""
+    """Return the link's target as a relative path, so that a copy points into the snapshot."""
     return os.path.relpath(os.path.realpath(link), link.parent)
 
 
 def commit_of(root: Path) -> str | None:
-    """The commit, with `+changes` if the files differ from it. None if git does not track them."""
+    """Return HEAD's hash, with `+changes` if files are modified. None if run.sh is untracked."""
     if not git(root, "ls-files", "run.sh") or not (commit := git(root, "rev-parse", "HEAD")):
         return None
     return commit.strip() + ("+changes" if git(root, "status", "--porcelain", ".") else "")

@@ -1,4 +1,4 @@
-"""An evaluation's scores, worked out from its folder alone."""
+"""Compute an evaluation's scores from its stored results, and compare two evaluations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from evaluator.scoring.aggregates import Interval, ScoreSample
 from evaluator.scoring.estimates import Estimate
 
 ONE_SEED_LEAVES_OUT = (
-    "With one seed a game, the intervals cover only the luck of the episodes. They leave out the "
-    "variation between training runs, which is usually larger."
+    "With one seed per game, the intervals cover only the variation between episodes. They omit "
+    "the variation between training runs, which is usually larger."
 )
 ONE_SEED = f"{ONE_SEED_LEAVES_OUT} Use --seeds 3 or more."
 
@@ -31,12 +31,11 @@ class EvaluationSummary:
 
     def sample(self, games: Sequence[str], seed: int = 0) -> ScoreSample:
         runs = range(self.rules.seeds)
-        return ScoreSample(
-            [[self.results[g, run].episode_scores for g in games] for run in runs], seed
-        )
+        episodes = [[self.results[game, run].episode_scores for game in games] for run in runs]
+        return ScoreSample(episodes, seed)
 
     def overall(self) -> dict[str, Interval] | None:
-        """None while any game has no result, or has only the evaluator's own fault."""
+        """Return the mean and IQM scores, or None while any game lacks a valid result."""
         if self.missing:
             return None
         games, weights = zip(*self.record.plan.weights.items(), strict=True)
@@ -47,12 +46,12 @@ class EvaluationSummary:
         }
 
     def game_score(self, game: str) -> Estimate:
-        """Its error is over runs; with only one, over that one's episodes."""
+        """Return a game's score. Its standard error is over runs, or over episodes for one run."""
         runs = [self.results[game, seed].episode_scores for seed in range(self.rules.seeds)]
         return Estimate.of(runs[0] if len(runs) == 1 else [float(np.mean(run)) for run in runs])
 
     def published_score(self, result: GameResult) -> float | None:
-        """Published PPO's, after as many steps as this result's training took."""
+        """Return published PPO's score at the number of steps that `result` trained for."""
         if not (comparable(self.rules) and result.game in self.rules.games):
             return None
         mean = published_return(result.game, self.rules.track, result.training.steps)
@@ -61,7 +60,7 @@ class EvaluationSummary:
     def notes(self) -> list[str]:
         notes = [note for result in self.results.values() for note in result.notes]
         notes = [*self.record.left_out, *dict.fromkeys(notes)]
-        return notes + [ONE_SEED] * (self.rules.seeds == 1 and not self.missing)
+        return [*notes, ONE_SEED] if self.rules.seeds == 1 and not self.missing else notes
 
     def as_json(self) -> dict[str, Any]:
         overall = self.overall()
@@ -90,10 +89,8 @@ class EvaluationSummary:
 @dataclass(frozen=True)
 class EvaluationComparison:
     games: dict[str, tuple[Estimate, Estimate]]
-    difference: Interval
-    """B's mean score less A's."""
-    probability: Interval
-    """That a run of B beats a run of A, on a game drawn at random."""
+    difference: Interval  # B's mean score minus A's mean score.
+    probability: Interval  # The probability that a run of B beats a run of A on a random game.
     notes: list[str]
 
 
@@ -111,20 +108,18 @@ def compare(a: EvaluationSummary, b: EvaluationSummary) -> EvaluationComparison:
     mean, improvement = aggregates.mean, aggregates.probability_of_improvement
 
     notes = []
-    if unlike := [k for k, value in a.rules if value != getattr(b.rules, k) and k != "seeds"]:
-        notes.append(f"A and B were judged by different rules: {', '.join(unlike)}.")
+    if differing := [k for k, value in a.rules if value != getattr(b.rules, k) and k != "seeds"]:
+        notes.append(f"A and B were judged by different rules: {', '.join(differing)}.")
     for name, each in (("A", a), ("B", b)):
         if departures := each.rules.departures():
             notes.append(f"{name} is scaled down or altered: {'; '.join(departures)}.")
         if failed := sorted({r.game for r in each.results.values() if not r.verdict.passed}):
-            notes.append(f"{name} failed {', '.join(failed)}, counted at the least return.")
-    return EvaluationComparison(
-        {game: (a.game_score(game), b.game_score(game)) for game in games},
-        Interval.of(
-            mean(after.scores) - mean(before.scores), mean(after.resampled) - mean(before.resampled)
-        ),
-        Interval.of(
-            improvement(before.scores, after.scores), improvement(before.resampled, after.resampled)
-        ),
-        notes + [ONE_SEED] * (1 in (a.rules.seeds, b.rules.seeds)),
-    )
+            notes.append(f"{name} failed {', '.join(failed)}, scored at the minimum return.")
+    if 1 in (a.rules.seeds, b.rules.seeds):
+        notes.append(ONE_SEED)
+    gain = mean(after.scores) - mean(before.scores)
+    difference = Interval.of(gain, mean(after.resampled) - mean(before.resampled))
+    wins = improvement(before.scores, after.scores)
+    probability = Interval.of(wins, improvement(before.resampled, after.resampled))
+    by_game = {game: (a.game_score(game), b.game_score(game)) for game in games}
+    return EvaluationComparison(by_game, difference, probability, notes)

@@ -1,4 +1,4 @@
-"""One game and seed to judge, and what its agent is given."""
+"""One game and seed to judge, with the agent's folders, environment variables and sandbox."""
 
 import hashlib
 import os
@@ -9,14 +9,14 @@ from pathlib import Path
 
 from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings, PrivateGame
-from evaluator.judging.folder import EvaluationFolder, EvaluationRecord
+from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, EvaluationRecord
 from evaluator.limits.sandbox import sandbox_command
 from evaluator.proxy.server_process import ServerProcess
 from evaluator.proxy.terms import Terms
 from evaluator.rules.rules import Rules
 
-# The rest of the judge's environment may hold credentials, or the address of its own Ray.
-PASSED_ON = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE")
+# Agents inherit only these variables. Others may hold credentials or the judge's Ray address.
+INHERITED_VARIABLES = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE")
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class GameTask:
     game: str
     seed: int
     environment: Path
-    """Where `run.sh --setup` was told to install."""
+    """The virtual environment folder that `run.sh --setup` was told to install into."""
     jobs: int
     isolate: bool
     hidden: tuple[Path, ...] = ()
-    """Folders that an isolated agent does not see, besides the evaluation's."""
+    """Folders to hide from an isolated agent, in addition to the evaluation folder."""
 
     @property
     def rules(self) -> Rules:
@@ -42,7 +42,7 @@ class GameTask:
 
     @property
     def work(self) -> Path:
-        """The agent's own: its copy of the submission, its home and its temporary files."""
+        """The agent's scratch folder, with its copy of the submission, its home and its /tmp."""
         return self.folder / "work"
 
     @property
@@ -58,12 +58,14 @@ class GameTask:
         return self.record.plan.private_games.get(self.game)
 
     def terms(self, training: bool) -> Terms:
-        rules, private = self.rules, self.private
+        rules = self.rules
+        if self.private:
+            game = self.private.told(rules, training)
+        else:
+            game = GameSettings.by_rules(rules, self.game, training)
         return Terms(
             phase="train" if training else "rollout",
-            game=private.told(rules, training)
-            if private
-            else GameSettings.by_rules(rules, self.game, training),
+            game=game,
             seed=self.seed,
             steps=rules.steps if training else None,
             episodes=None if training else rules.episodes,
@@ -73,21 +75,20 @@ class GameTask:
         )
 
     def secret(self, terms: Terms) -> int:
-        """What the phase's levels follow from."""
+        """Return the secret seed from which the phase's levels are derived."""
         text = f"{self.record.secret} {self.game} {self.seed} {terms.phase}"
         return int.from_bytes(hashlib.sha256(text.encode()).digest())
 
     def server(self, terms: Terms, cpus: Iterable[int]) -> ServerProcess:
-        played = self.private.played(self.rules, terms.phase == "train") if self.private else None
-        engine = self.private.engine if self.private else None
-        return ServerProcess(
-            self.address, terms, self.secret(terms), self.evaluation.judge, cpus, played, engine
-        )
+        private, judge = self.private, self.evaluation.judge
+        played = private.server_settings(self.rules, terms.phase == "train") if private else None
+        engine = private.engine if private else None
+        return ServerProcess(self.address, terms, self.secret(terms), judge, cpus, played, engine)
 
     def variables(self, isolated: bool) -> dict[str, str]:
         return {
-            **{name: os.environ[name] for name in PASSED_ON if name in os.environ},
-            **shared_variables(self.evaluation, self.record, self.environment),
+            **{name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ},
+            **shared_variables(self.evaluation, self.record.plan, self.environment),
             SERVER_VARIABLE: str(self.address),
             "OUTPUTS_DIR": str(self.outputs),
             "EPISODES": str(self.rules.episodes),
@@ -97,7 +98,7 @@ class GameTask:
         }
 
     def sandbox(self, gpu: bool) -> list[str]:
-        # Set-up may have recorded paths in `prepared`, as pip -e does.
+        # `prepared` stays readable because set-up may have recorded paths in it, as `pip -e` does.
         evaluation = self.evaluation
         return sandbox_command(
             tmp=self.work / "tmp",
@@ -108,15 +109,13 @@ class GameTask:
         )
 
 
-def shared_variables(
-    evaluation: EvaluationFolder, record: EvaluationRecord, venv: Path
-) -> dict[str, str]:
-    """What `run.sh` is told in all three of its calls."""
+def shared_variables(folder: EvaluationFolder, plan: EvaluationPlan, venv: Path) -> dict[str, str]:
+    """Return the environment variables common to `run.sh --setup`, `--train` and `--rollout`."""
     return {
         "AICROWD_IS_GRADING": "true",
-        "EXPERIMENT": record.plan.experiment,
+        "EXPERIMENT": plan.experiment,
         "PROCGEN_KIT_VENV": str(venv),
-        # An agent with no environment of its own finds the client through these two.
+        # These two let an agent without a virtual environment import the env server's client.
         "PROCGEN_KIT_PYTHON": sys.executable,
-        "PYTHONPATH": str(evaluation.judge),
+        "PYTHONPATH": str(folder.judge),
     }

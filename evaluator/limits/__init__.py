@@ -1,1 +1,1 @@
-"""The instance's limits: CPUs, memory, GPU, isolation, and the end of every process."""
+"""Enforce the instance's CPU, memory and GPU limits, isolate agents, and clean up processes."""

@@ -1,4 +1,4 @@
-"""The host's NVIDIA GPUs, through `nvidia-smi`."""
+"""Query the host's NVIDIA GPUs through `nvidia-smi`."""
 
 import os
 import subprocess
@@ -10,21 +10,16 @@ class GpuDevice(NamedTuple):
     number: str
     uuid: str
     name: str
-    total: int
-    used: int
-    """In bytes, as is `total`."""
+    total: int  # Total memory, in bytes.
+    used: int  # Used memory, in bytes.
 
 
 def list_gpus() -> list[GpuDevice]:
-    """Those that `CUDA_VISIBLE_DEVICES` allows. There are none where `nvidia-smi` fails."""
-    query = [
-        "--query-gpu=index,uuid,name,memory.total,memory.used",
-        "--format=csv,noheader,nounits",
-    ]
+    """Return the GPUs that `CUDA_VISIBLE_DEVICES` allows, or no GPUs if `nvidia-smi` fails."""
+    query = "--query-gpu=index,uuid,name,memory.total,memory.used"
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
     try:
-        table = subprocess.check_output(
-            ["nvidia-smi", *query], text=True, timeout=20, stderr=subprocess.DEVNULL
-        )
+        table = subprocess.check_output(command, text=True, timeout=20, stderr=subprocess.DEVNULL)
         found = [
             GpuDevice(index, uuid, name, int(total) * 2**20, int(used) * 2**20)
             for index, uuid, name, total, used in (line.split(", ") for line in table.splitlines())
@@ -37,17 +32,18 @@ def list_gpus() -> list[GpuDevice]:
 
 
 class GpuMemoryMonitor:
-    """The rise in a card's used memory. Per-process figures are not to be had in a container."""
+    """Tracks the peak rise in a GPU's used memory, since containers hide per-process usage."""
 
     def __init__(self, uuid: str) -> None:
         self.peak = 0
-        self._uuid, self._next = uuid, 0.0
-        self._before = self._used()
+        self._uuid = uuid
+        self._next_sample_at = 0.0
+        self._baseline = self._used()
 
     def sample(self) -> int:
-        if time.monotonic() >= self._next:
-            self.peak = max(self.peak, self._used() - self._before)
-            self._next = time.monotonic() + 2
+        if time.monotonic() >= self._next_sample_at:
+            self.peak = max(self.peak, self._used() - self._baseline)
+            self._next_sample_at = time.monotonic() + 2
         return self.peak
 
     def _used(self) -> int:

@@ -1,4 +1,4 @@
-"""The memory of a whole process tree, with shared pages counted once."""
+"""Measure the memory of a process tree by PSS, which counts shared pages once."""
 
 import re
 import shutil
@@ -13,18 +13,20 @@ GIB = 2**30
 
 class MemoryMonitor:
     def __init__(self, root: int, own_shm: bool) -> None:
-        """`own_shm` says that the tree has a /dev/shm to itself, whose files then count."""
+        """Set `own_shm` if the tree has a private /dev/shm, so that files there are counted too."""
         self.peak = 0
-        self._root, self._own_shm, self._next = psutil.Process(root), own_shm, 0.0
+        self._root = psutil.Process(root)
+        self._own_shm = own_shm
+        self._next_sample_at = 0.0
 
     def sample(self) -> int:
-        """Measure if a measurement is due, and return the peak in bytes."""
-        if (began := time.monotonic()) >= self._next:
-            cost = time.thread_time()
+        """Take a measurement if one is due, and return the peak so far in bytes."""
+        if (now := time.monotonic()) >= self._next_sample_at:
+            cpu_start = time.thread_time()
             with suppress(psutil.NoSuchProcess):
                 self.peak = max(self.peak, self._measure(self._root.children(recursive=True)))
-            # The kernel walks every page to give a PSS. This holds that to 1% of one CPU.
-            self._next = began + min(100 * (time.thread_time() - cost), 5.0)
+            # Computing PSS walks every page, so space the samples to use about 1% of one CPU.
+            self._next_sample_at = now + min(100 * (time.thread_time() - cpu_start), 5.0)
         return self.peak
 
     def _measure(self, processes: list[psutil.Process]) -> int:
@@ -34,19 +36,19 @@ class MemoryMonitor:
                 try:
                     info = process.memory_full_info()
                     total += info.pss + info.swap
-                except psutil.AccessDenied:  # A process can hide its maps, but not its size.
+                except psutil.AccessDenied:  # A process can hide its PSS, but not its RSS.
                     total += process.memory_info().rss
         return total + (self._unmapped_shm(processes) if self._own_shm else 0)
 
     def _unmapped_shm(self, processes: list[psutil.Process]) -> int:
-        """A file in /dev/shm takes memory even while it is in no process's PSS."""
+        """Return the bytes in /dev/shm that no process has mapped, which PSS does not count."""
         used = mapped = 0
         for process in processes:
             with suppress(OSError):
                 folder = Path(f"/proc/{process.pid}")
                 shm = folder / "root/dev/shm"
                 if shm.stat().st_dev == Path("/dev/shm").stat().st_dev:
-                    continue  # The sandbox is still being built.
+                    continue  # The sandbox has not mounted its private /dev/shm yet.
                 if used := used or shutil.disk_usage(shm).used:
                     rollup = (folder / "smaps_rollup").read_text()
                     mapped += 1024 * sum(map(int, re.findall(r"Pss_Shmem: +(\d+)", rollup)))

@@ -1,4 +1,4 @@
-"""A log that keeps its start and its end, and no more than a set size."""
+"""Run a command under the supervisor script, and capture its output in a size-limited log."""
 
 import os
 import re
@@ -14,38 +14,40 @@ from evaluator.limits.supervisor import STARTED
 
 
 class CappedLog:
-    def __init__(self, path: Path, most_mb: float) -> None:
+    """A log file of at most `max_mb` MB. The middle of longer output is dropped."""
+
+    def __init__(self, path: Path, max_mb: float) -> None:
         self._file = path.open("wb", buffering=0)
-        most = int(most_mb * 1e6)
-        self._end_size = min(most // 2, 100_000)
-        self._start_size = max(0, most - self._end_size - 100)
-        self._end, self._total = b"", 0
+        max_bytes = int(max_mb * 1e6)
+        self._tail_size = min(max_bytes // 2, 100_000)
+        self._head_size = max(0, max_bytes - self._tail_size - 100)
+        self._tail, self._total = b"", 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        unwritten = self._total - self._start_size
-        if unwritten > len(self._end):
-            self._file.write(f"\n[{unwritten - len(self._end):,} bytes left out]\n".encode())
+        unwritten = self._total - self._head_size
+        if unwritten > len(self._tail):
+            self._file.write(f"\n[{unwritten - len(self._tail):,} bytes left out]\n".encode())
         if unwritten > 0:
-            self._file.write(self._end[-unwritten:])
+            self._file.write(self._tail[-unwritten:])
         self._file.close()
 
     def write(self, chunk: bytes) -> None:
-        self._file.write(chunk[: max(0, self._start_size - self._total)])
+        self._file.write(chunk[: max(0, self._head_size - self._total)])
         self._total += len(chunk)
-        self._end = (self._end + chunk)[-self._end_size :]
+        self._tail = (self._tail + chunk)[-self._tail_size :]
 
     def last_lines(self, count: int = 12) -> list[str]:
-        """With control characters removed, so that they are safe to print."""
-        lines = self._end.decode(errors="replace").splitlines()
+        """Return the last non-empty lines, with control characters removed for safe printing."""
+        lines = self._tail.decode(errors="replace").splitlines()
         cleaned = (re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line).rstrip()[:300] for line in lines)
         return list(filter(None, cleaned))[-count:]
 
 
 class SupervisedProcess:
-    """On leaving the `with` block, the command and all its descendants are dead."""
+    """Runs a command. Leaving the `with` block kills the command and all its descendants."""
 
     def __init__(
         self,
@@ -58,9 +60,9 @@ class SupervisedProcess:
         log: CappedLog,
         sandbox: Sequence[str] = (),
     ) -> None:
-        """`home` holds the `evaluator` package, and `sandbox` is a command to run the rest in."""
+        """`home` contains the `evaluator` package. `sandbox` is an optional command prefix."""
         script = home / "evaluator/limits/supervisor.py"
-        if not script.exists():  # An evaluation that release 0.1.0 began has that release's copy.
+        if not script.exists():  # Evaluations started by release 0.1.0 have the script's old name.
             script = script.with_name("warden.py")
         supervisor = [sys.executable, "-I", str(script), ",".join(map(str, cpus))]
         self.process = subprocess.Popen(
@@ -71,10 +73,10 @@ class SupervisedProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            start_new_session=True,  # So that a kill aimed at the judge's group spares the warden.
+            start_new_session=True,  # The supervisor must survive a kill of the judge's group.
         )
-        self.started = self.warned = False
-        self._copier = threading.Thread(target=self._copy, args=(log,), daemon=True)
+        self.started = self.sigterm_sent = False
+        self._copier = threading.Thread(target=self._copy_output, args=(log,), daemon=True)
         self._copier.start()
 
     def __enter__(self) -> Self:
@@ -87,20 +89,20 @@ class SupervisedProcess:
         self._copier.join(timeout=5)
 
     def wait(self, seconds: float) -> int | None:
-        """The exit status, or None if it is still running after `seconds`."""
+        """Return the exit status, or None if the command is still running after `seconds`."""
         with suppress(subprocess.TimeoutExpired):
             return self.process.wait(seconds)
         return None
 
-    def warn(self) -> None:
+    def send_sigterm(self) -> None:
         """Send SIGTERM to the command's process group, once."""
         assert self.process.stdin
-        if not self.warned:
-            self.warned = True
+        if not self.sigterm_sent:
+            self.sigterm_sent = True
             with suppress(BrokenPipeError):
                 self.process.stdin.write(b"warn\n")
 
-    def _copy(self, log: CappedLog) -> None:
+    def _copy_output(self, log: CappedLog) -> None:
         assert self.process.stdout
         with self.process.stdout as output, log:
             while chunk := os.read(output.fileno(), 65536):

@@ -1,4 +1,4 @@
-"""Linux namespaces, through bubblewrap: no network, no other process, and few places to write."""
+"""A bubblewrap sandbox: no network, no view of other processes, and few writable folders."""
 
 import functools
 import subprocess
@@ -14,14 +14,14 @@ _BASE = [
 
 @functools.cache
 def why_unavailable() -> str | None:
-    """None if a sandbox works here. Only a launch can tell: many hosts forbid namespaces."""
+    """Launch a test sandbox. Return why it failed (many hosts forbid namespaces), or None."""
     try:
-        trial = subprocess.run([*_BASE, "true"], capture_output=True, text=True, timeout=30)
+        probe = subprocess.run([*_BASE, "true"], capture_output=True, text=True, timeout=30)
     except FileNotFoundError:
         return "bubblewrap is not installed (sudo apt-get install bubblewrap)"
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
-    return f"this host refuses namespaces ({trial.stderr.strip()})" if trial.returncode else None
+    return f"this host forbids namespaces ({probe.stderr.strip()})" if probe.returncode else None
 
 
 def sandbox_command(
@@ -32,23 +32,23 @@ def sandbox_command(
     gpu: bool = False,
     network: bool = False,
 ) -> list[str]:
-    """A prefix for a command. The host's files are read-only, and `tmp` stands in for /tmp."""
+    """Return a command prefix that makes the host's files read-only and mounts `tmp` at /tmp."""
     command = [*_BASE, "--bind", str(tmp), "/tmp"]
     if network:
         command.append("--share-net")
-        readable = [*readable, Path("/etc/resolv.conf").resolve()]  # Often a link into /run.
-    # The host's services listen on sockets in /run, which a read-only mount leaves usable.
+        readable = [*readable, Path("/etc/resolv.conf").resolve()]  # Often a symlink into /run.
+    # Always hide /run: host services' sockets there stay usable even on a read-only mount.
     covered = {path.resolve() for path in (Path("/run"), *hidden) if path.exists()}
     mounts = [(path, ["--tmpfs", str(path)]) for path in covered]
     for path in (Path(sys.prefix), Path(sys.base_prefix), *readable):
         for name in {path, path.resolve()}:
-            # The rest of the host is there already.
+            # Only paths under /tmp or a hidden folder need a mount. The rest are already visible.
             if name.exists() and any(name.is_relative_to(top) for top in (Path("/tmp"), *covered)):
                 mounts.append((name, ["--ro-bind", str(name), str(name)]))
     mounts += [(path, ["--bind", str(path), str(path)]) for path in writable]
-    for _, mount in sorted(mounts, key=lambda each: len(each[0].parts)):  # Outer ones first.
+    for _, mount in sorted(mounts, key=lambda each: len(each[0].parts)):  # Parent folders first.
         command += mount
-    for path in covered:  # Or they would be memory that nothing counts.
+    for path in covered:  # A writable tmpfs would let the agent use memory that is not counted.
         command += ["--remount-ro", str(path)]
     for device in Path("/dev").glob("nvidia*") if gpu else ():
         command += ["--dev-bind", str(device), str(device)]

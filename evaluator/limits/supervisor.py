@@ -1,8 +1,8 @@
-"""Runs one command, and sees that none of its descendants outlives it: `python warden.py CPUS CMD`.
+"""Run a command, and kill its descendants when it ends: `python supervisor.py CPUS CMD...`.
 
-The warden is a subreaper, so a daemonised child becomes its own. It takes orders on standard input:
-any line warns the command with SIGTERM, and the end of input kills everything. That end also comes
-when the judge dies, however it dies. In a sandbox, the warden is process 1.
+The supervisor is a subreaper, so daemonised descendants become its children. Any line on its
+standard input sends SIGTERM to the command, and end of input kills every descendant. The input also
+ends when the judge dies, for any reason. In a sandbox, the supervisor is PID 1.
 """
 
 import ctypes
@@ -16,13 +16,13 @@ from contextlib import suppress
 import psutil
 
 STARTED = b"\0"
-"""The first of its output. From then on, a failure is the command's and not the sandbox's."""
+"""The supervisor's first output byte. Any later failure is the command's, not the sandbox's."""
 
 _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 
 
-def reap() -> dict[int, int] | None:
-    """The exit status of each child that has ended; None if there are no children at all."""
+def reap_children() -> dict[int, int] | None:
+    """Return {PID: exit status} of the children that exited, or None if there are no children."""
     ended: dict[int, int] = {}
     try:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -32,24 +32,25 @@ def reap() -> dict[int, int] | None:
     return ended
 
 
-def watch(command: int) -> int:
-    """Wait for the command's end; after a warning, for its children's too, who may be saving."""
-    status, warned = -signal.SIGKILL.value, False
-    while (ended := reap()) is not None:
-        status = ended.get(command, status)
-        if command in ended and not warned:
+def wait_for_command(pid: int) -> int:
+    """Wait for the command. After SIGTERM, also wait for its children, which may be saving."""
+    status = -signal.SIGKILL.value
+    sigterm_sent = False
+    while (ended := reap_children()) is not None:
+        status = ended.get(pid, status)
+        if pid in ended and not sigterm_sent:
             break
         if select.select([0], [], [], 0.05)[0]:
             if not os.read(0, 100):
                 break
-            warned = True
+            sigterm_sent = True
             with suppress(ProcessLookupError):
-                os.killpg(command, signal.SIGTERM)
+                os.killpg(pid, signal.SIGTERM)
     return status
 
 
 def kill_descendants() -> None:
-    while reap() is not None:
+    while reap_children() is not None:
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 process.kill()
@@ -60,7 +61,7 @@ def main() -> int:
     os.sched_setaffinity(0, map(int, cpus.split(",")))
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # Or the command could attach to this process.
+    prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # Stops the command from attaching with ptrace.
     os.write(1, STARTED)
     try:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -68,7 +69,7 @@ def main() -> int:
         print(f"{command[0]}: {error.strerror}", file=sys.stderr)
         return 127
     try:
-        status = watch(process.pid)
+        status = wait_for_command(process.pid)
     finally:
         kill_descendants()
     return status if status >= 0 else 128 - status

@@ -1,4 +1,4 @@
-"""`aicrowd.json`: what a submission says about itself."""
+"""Read `aicrowd.json`, the submission's manifest."""
 
 from pathlib import Path
 
@@ -11,17 +11,17 @@ MANIFEST = "aicrowd.json"
 
 
 class Manifest(Settings):
-    # AIcrowd's own keys (`challenge_id`, `authors` and so on) pass unread.
+    # Keys that only AIcrowd uses (`challenge_id`, `authors` and so on) are ignored.
     model_config = ConfigDict(extra="ignore")
 
     experiment: str = "experiments/impala-baseline.yaml"
     debug: bool = False
-    """Judge by the smoke preset."""
+    """If true, the default preset is `smoke` instead of `full`."""
     gpu: bool = True
-    """If false, judge on the instance that has none."""
+    """If false, the default instance is the CPU-only m5.xlarge."""
 
 
 def read_manifest(submission: Path) -> Manifest:
-    """An agent that is not built on the kit may do without one."""
+    """Read the manifest. An agent not built on the kit may omit it, and gets the defaults."""
     path = submission / MANIFEST
     return read_json(path).read_as(Manifest) if path.exists() else Manifest()

@@ -1,5 +1,5 @@
-# The named rules. docs/evaluation.md describes each key. Times are in seconds.
-full:                     # The NeurIPS 2020 competition's, on its 16 public games.
+# The rule presets. docs/evaluation.md describes each key. Times are in seconds.
+full:                     # The NeurIPS 2020 competition's rules, on its 16 public games.
   games: all
   track: sample-efficiency
   seeds: 1
@@ -18,7 +18,7 @@ full:                     # The NeurIPS 2020 competition's, on its 16 public gam
   max_log_mb: 10
   share_host: false
 
-smoke:                    # Proves that a submission runs on every game. Its score means nothing.
+smoke:                    # Checks that a submission runs on every game. The score is meaningless.
   extends: full
   steps: 1024
   train_time: 300

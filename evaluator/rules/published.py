@@ -1,4 +1,4 @@
-"""What the published PPO baseline earned, to set beside a result."""
+"""The published PPO baseline's returns, for comparison with a result."""
 
 import functools
 from pathlib import Path
@@ -16,12 +16,12 @@ def _curves() -> Any:
 
 
 def comparable(rules: Rules) -> bool:
-    """Whether the published runs played the mode and the levels that `rules` give."""
+    """Return whether the published runs used the same mode and number of levels as `rules`."""
     return rules.distribution_mode == "easy" and rules.training_levels in (0, 200)
 
 
 def published_return(game: str, track: str, steps: int) -> float | None:
-    """On the straight line between the published points; None outside them."""
+    """Interpolate published PPO's return linearly at `steps`. Returns None outside the data."""
     points = _curves()["steps"]
     if not points[0] <= steps <= points[-1]:
         return None
@@ -29,7 +29,7 @@ def published_return(game: str, track: str, steps: int) -> float | None:
 
 
 def published_curve(game: str, mode: str, levels: int) -> tuple[list[int], list[float]] | None:
-    """Steps and training returns, if the published runs trained on that mode and those levels."""
-    part = {0: "sample-efficiency", 200: "generalization-training"}.get(levels)
-    returns = _curves()[part].get(game) if part and mode == "easy" else None
+    """Return published PPO's (steps, training returns), or None if no published run matches."""
+    section = {0: "sample-efficiency", 200: "generalization-training"}.get(levels)
+    returns = _curves()[section].get(game) if section and mode == "easy" else None
     return (_curves()["steps"], returns) if returns else None

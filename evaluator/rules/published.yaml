@@ -1,6 +1,6 @@
-# Published PPO's mean return in easy mode, at each of `steps`: the mean of three runs, each the
-# mean of its last 100 episodes. On the generalization track it is the return on all levels.
-# Figures from openai/train-procgen (MIT licence, © 2019 OpenAI).
+# Published PPO's return in easy mode at each step count in `steps`. Each value is the mean over
+# three runs of the run's last 100 episodes. `generalization` holds test returns, on all levels.
+# The data is from openai/train-procgen (MIT licence, © 2019 OpenAI).
 steps: [245760, 507904, 999424, 1998848, 3997696, 7995392, 25001984]
 sample-efficiency:
   bigfish: [0.73, 1.13, 1.89, 3.13, 6.29, 9.62, 18.84]
@@ -36,7 +36,7 @@ generalization:
   ninja: [3.93, 4.5, 4.5, 4.23, 4.5, 4.83, 5.47]
   plunder: [4.36, 4.13, 3.62, 4.44, 4.48, 4.95, 4.84]
   starpilot: [2.95, 4.0, 6.44, 10.79, 16.95, 19.12, 24.25]
-generalization-training:   # The same runs, on their 200 training levels.
+generalization-training:   # The generalization runs' returns on their 200 training levels.
   bigfish: [0.94, 1.35, 2.05, 2.9, 4.61, 7.35, 12.83]
   bossfight: [0.34, 0.32, 0.54, 2.45, 5.64, 6.77, 7.8]
   caveflyer: [4.3, 3.83, 4.11, 4.43, 4.59, 5.23, 7.52]

@@ -1,4 +1,4 @@
-"""The 16 games, and the ranges that turn a return into a score."""
+"""The 16 games, and the ranges that normalise each game's return to a score."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -13,9 +13,9 @@ Returns = TypeVar("Returns", float, "NDArray[np.float64]")
 @dataclass(frozen=True)
 class ScoreRange:
     return_min: float
-    """The least return that an episode can have."""
+    """The lowest possible episode return."""
     return_blind: float
-    """What an agent earns when it is trained without seeing the frames."""
+    """The mean return of an agent that is trained without seeing the frames."""
     return_max: float
 
     @property
@@ -23,12 +23,12 @@ class ScoreRange:
         return self.return_max - self.return_blind
 
     def score(self, mean_return: Returns) -> Returns:
-        """0 for a blind agent and 1 for a perfect one. Not clipped."""
+        """Normalise a return: 0 for a blind agent and 1 for a perfect one. Not clipped."""
         return (mean_return - self.return_blind) / self.width
 
 
-# From Cobbe et al. (2020), but for jumper's and leaper's easy blind returns: the paper has 3
-# for both, and these are the 2020 competition's.
+# From Cobbe et al. (2020), except the easy-mode blind returns of jumper and leaper. The paper
+# gives 3 for both, and this table uses the 2020 competition's values.
 _RANGES = {  # min, easy blind, easy max, hard blind, hard max
     "bigfish": (0, 1, 40, 0, 40),
     "bossfight": (0, 0.5, 13, 0.5, 13),
@@ -52,14 +52,14 @@ GAMES = tuple(_RANGES)
 
 
 def score_range(game: str, mode: str = "easy") -> ScoreRange:
-    """Ranges are published for easy and hard mode only; the other modes borrow hard's."""
-    least, easy_blind, easy_max, hard_blind, hard_max = map(float, _RANGES[game])
+    """Return a game's range. Only easy and hard have published ranges; other modes use hard's."""
+    minimum, easy_blind, easy_max, hard_blind, hard_max = map(float, _RANGES[game])
     if mode == "easy":
-        return ScoreRange(least, easy_blind, easy_max)
-    return ScoreRange(least, hard_blind, hard_max)
+        return ScoreRange(minimum, easy_blind, easy_max)
+    return ScoreRange(minimum, hard_blind, hard_max)
 
 
 def longest_episode(game: str) -> int:
-    """The step at which the engine ends an episode, if nothing else has."""
+    """Return the game's maximum episode length, in steps."""
     exceptions = {"bigfish": 6000, "bossfight": 4000, "plunder": 4000, "leaper": 500, "maze": 500}
     return exceptions.get(game, 1000)

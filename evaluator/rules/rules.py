@@ -1,4 +1,4 @@
-"""The rules of an evaluation: a named preset, or a YAML file that extends one."""
+"""The rules of an evaluation, from a named preset or a YAML file that extends one."""
 
 import re
 from collections.abc import Mapping
@@ -17,15 +17,26 @@ TRACKS = ("sample-efficiency", "generalization")
 CPU_INSTANCE = "m5.xlarge"
 _HERE = Path(__file__).parent
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
+_DEPARTURE_UNITS = {  # The rules that affect a score, and the words that follow each one's value.
+    "steps": "training steps",
+    "train_time": "of training",
+    "episodes": "rollout episodes",
+    "rollout_time": "for the rollout",
+    "distribution_mode": "mode",
+    "grace_time": "of grace time",
+    "rollout_wall_factor": "times the rollout's time limit in wall-clock time",
+    "max_file_mb": "MB per file",
+    "generalization_levels": "training levels",
+}
 
 
-def _seconds(given: Any) -> Any:
+def _parse_duration(given: Any) -> Any:
     if isinstance(given, str) and (match := re.fullmatch(r"([\d.]+) ?(s|m|min|h)", given.lower())):
         return float(match[1]) * _UNITS[match[2]]
     return given
 
 
-Seconds = Annotated[PositiveFloat, BeforeValidator(_seconds)]
+Seconds = Annotated[PositiveFloat, BeforeValidator(_parse_duration)]
 """A number of seconds, or text such as `90s`, `30m` or `2h`."""
 
 
@@ -63,7 +74,7 @@ class Rules(Settings):
 
     @field_validator("games", mode="before")
     @classmethod
-    def _known_games(cls, given: Any) -> Any:
+    def _check_games(cls, given: Any) -> Any:
         names = given.replace(",", " ").split() if isinstance(given, str) else given
         if not isinstance(names, list | tuple):
             return given
@@ -73,17 +84,17 @@ class Rules(Settings):
 
     @field_validator("track", mode="before")
     @classmethod
-    def _known_track(cls, name: Any) -> str:
+    def _check_track(cls, name: Any) -> str:
         return one_of("track", name, TRACKS)
 
     @field_validator("distribution_mode", mode="before")
     @classmethod
-    def _mode_with_ranges(cls, name: Any) -> str:
+    def _check_mode(cls, name: Any) -> str:
         return one_of("distribution_mode", name, ("easy", "hard"))
 
     @field_validator("instance", mode="before")
     @classmethod
-    def _named_instance(cls, given: Any) -> Any:
+    def _look_up_instance(cls, given: Any) -> Any:
         if not isinstance(given, str):
             return given
         instances = read_yaml(_HERE / "instances.yaml").data
@@ -92,7 +103,7 @@ class Rules(Settings):
 
     @property
     def training_levels(self) -> int:
-        """0 is all of them."""
+        """The number of training levels. 0 means all levels."""
         return self.generalization_levels if self.track == "generalization" else 0
 
     @property
@@ -101,55 +112,61 @@ class Rules(Settings):
         return self.train_time + rollout + 2 * self.grace_time
 
     def departures(self) -> list[str]:
-        """Each way in which a score under these rules is not one under the competition's."""
+        """Describe each difference from the competition's rules that affects the score."""
         full = load_rules("full")
-        found = [f"{len(self.games)} of {len(full.games)} games"] * (self.games != full.games)
-        keys = ["steps", "train_time", "episodes", "rollout_time", "distribution_mode"]
-        keys += ["grace_time", "rollout_wall_factor", "max_file_mb"]
-        keys += ["generalization_levels"] * (self.track == "generalization")
-        for key in keys:
-            if (ours := getattr(self, key)) != (theirs := getattr(full, key)):
-                found.append(f"{key} {_plain(ours)} in place of {_plain(theirs)}")
-        named = read_yaml(_HERE / "instances.yaml").data.get(self.instance.name)
-        if not named or self.instance != Instance(name=self.instance.name, **named):
-            found.append("an instance of its own")
+        found = [] if self.games == full.games else [f"{len(self.games)} of {len(GAMES)} games"]
+        for key, unit in _DEPARTURE_UNITS.items():
+            applies = key != "generalization_levels" or self.track == "generalization"
+            if applies and getattr(self, key) != getattr(full, key):
+                found.append(f"{_format_rule(self, key)} {unit}, not {_format_rule(full, key)}")
+        instance = self.instance
+        named = read_yaml(_HERE / "instances.yaml").data.get(instance.name)
+        if not named or instance != Instance(name=instance.name, **named):
+            gpu = instance.gpu.name if instance.gpu else "no GPU"
+            found.append(f"a custom machine ({instance.vcpus} vCPUs, {gpu})")
         return found
 
 
-def _plain(value: str | float) -> str:
-    return value if isinstance(value, str) else f"{value:,.12g}"
+def _format_rule(rules: Rules, key: str) -> str:
+    value = getattr(rules, key)
+    if not key.endswith("_time"):
+        return value if isinstance(value, str) else f"{value:,.12g}"
+    unit = "h" if value % 3600 == 0 else "min" if value % 60 == 0 else "s"
+    return f"{value / _UNITS[unit]:,.12g} {unit}"
 
 
 def load_rules(preset: str, flags: Mapping[str, tuple[Any, str]] | None = None) -> Rules:
-    """The preset with that name or in that file. `flags` holds keys' values and places."""
-    document = _extended(preset, Path(), "--preset", seen=())
+    """Load a preset by name or path. `flags` maps overridden keys to (value, location) pairs."""
+    document = _read_preset(preset, Path(), "--preset", seen=())
     for key, (value, place) in (flags or {}).items():
         document = document.replacing([key], value, place)
     return document.read_as(Rules)
 
 
-def _extended(name: str, beside: Path, place: str, seen: tuple[Path, ...]) -> Document:
-    presets, path = read_yaml(_HERE / "presets.yaml"), beside / name
+def _read_preset(name: str, folder: Path, place: str, seen: tuple[Path, ...]) -> Document:
+    presets = read_yaml(_HERE / "presets.yaml")
+    path = folder / name
     if fold_case(name) in presets.data:
-        own = presets.section(name)
-        if not own.section("extends").data:
-            return own
+        document = presets.section(name)
+        if not document.section("extends").data:
+            return document
     elif not path.is_file():
         raise InputError(f"{place}: no preset or file {name!r}. {suggestion(name, presets.data)}")
     elif path.resolve() in seen:
         raise InputError(f"{place}: {name} ends up extending itself. Extend a preset instead.")
     else:
-        own, seen = read_yaml(path), (*seen, path.resolve())
-    return extending(own, path.parent, seen)
+        document = read_yaml(path)
+        seen = (*seen, path.resolve())
+    return extending(document, path.parent, seen)
 
 
-def extending(own: Document, beside: Path, seen: tuple[Path, ...] = ()) -> Document:
-    """The keys of `own`, over those of the preset or the file that it `extends`."""
-    if not isinstance(own.data, dict):
-        raise InputError(f"{own.origin}: rules are `key: value` lines, such as `steps: 1e6`.")
-    base = str(own.section("extends").data or "full")
-    document = _extended(base, beside, own.where("extends"), seen)
-    for key, value in own.data.items():
+def extending(overrides: Document, folder: Path, seen: tuple[Path, ...] = ()) -> Document:
+    """Apply `overrides` to the preset, or the file in `folder`, that its `extends` key names."""
+    if not isinstance(overrides.data, dict):
+        raise InputError(f"{overrides.origin}: rules are `key: value` lines, such as `steps: 1e6`.")
+    base = str(overrides.section("extends").data or "full")
+    document = _read_preset(base, folder, overrides.where("extends"), seen)
+    for key, value in overrides.data.items():
         if fold_case(key) != "extends":
-            document = document.replacing([str(key)], value, own.where(key))
+            document = document.replacing([str(key)], value, overrides.where(key))
     return document

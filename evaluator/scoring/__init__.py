@@ -1,1 +1,1 @@
-"""From returns to scores."""
+"""Statistics of returns and normalised scores."""

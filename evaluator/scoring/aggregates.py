@@ -1,6 +1,6 @@
-"""Scores over many games, with their intervals, after Agarwal et al. (2021).
+"""Aggregate scores over games, with bootstrap confidence intervals (Agarwal et al., 2021).
 
-Scores are shaped [runs, games]. The statistics take any number of axes before those.
+Scores have shape [runs, games]. Each statistic also accepts any number of leading batch axes.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ RESAMPLES = 10_000
 
 
 class Interval(NamedTuple):
-    """An estimate, and its 95% percentile bootstrap interval."""
+    """A point estimate and its 95% percentile bootstrap confidence interval."""
 
     value: float
     low: float
@@ -29,24 +29,24 @@ class Interval(NamedTuple):
 
 
 def mean(scores: Scores) -> Scores:
-    """The competition's score: each game's mean over its runs, and the mean of those."""
+    """Return the competition's score: the mean over games of each game's mean over runs."""
     return scores.mean((-2, -1))
 
 
 def weighted_mean(scores: Scores, weights: Sequence[float]) -> Scores:
-    """As `mean`, with a weight for each game."""
+    """Return the weighted mean over games of each game's mean over runs."""
     return np.average(scores.mean(-2), axis=-1, weights=weights)
 
 
 def interquartile_mean(scores: Scores) -> Scores:
-    """The mean of the middle half of all runs' scores on all games."""
+    """Return the IQM: the mean of the middle 50% of the scores of all runs on all games."""
     ordered = np.sort(scores.reshape(*scores.shape[:-2], -1))
     count = ordered.shape[-1]
     return ordered[..., count // 4 : count - count // 4].mean(-1)
 
 
 def probability_of_improvement(before: Scores, after: Scores) -> Scores:
-    """The chance that a run of `after` beats one of `before` on a game drawn at random.
+    """Return the probability that a run of `after` beats a run of `before` on a random game.
 
     A tie counts as half a win.
     """
@@ -55,16 +55,17 @@ def probability_of_improvement(before: Scores, after: Scores) -> Scores:
 
 
 class ScoreSample:
-    """An evaluation's scores, and those of evaluations that might have been."""
+    """An evaluation's scores, together with bootstrap resamples of them."""
 
     def __init__(self, episodes: Sequence[Sequence[Sequence[float]]], seed: int = 0) -> None:
-        """`episodes[run][game]` holds the score of each episode.
+        """`episodes[run][game]` lists the score of each episode.
 
-        The bootstrap is stratified: each game's runs are resampled on their own. With one run there
-        is nothing to resample but its episodes, which leaves out the luck of training.
+        The bootstrap is stratified: each game's runs are resampled independently. With a single
+        run, its episodes are resampled instead, which ignores the variation between training runs.
         """
         self.scores = np.array([[np.mean(game) for game in run] for run in episodes])
-        rng, (runs, games) = np.random.default_rng(seed), self.scores.shape
+        rng = np.random.default_rng(seed)
+        runs, games = self.scores.shape
         if runs > 1:
             drawn = rng.integers(runs, size=(RESAMPLES, runs, games))
             self.resampled = self.scores[drawn, np.arange(games)]
@@ -77,6 +78,6 @@ class ScoreSample:
 
 
 def _resampled_means(samples: Sequence[float], rng: np.random.Generator) -> Scores:
-    """Returns take few distinct values, so drawing how often each comes up is far quicker."""
+    """Bootstrap the mean. Returns have few distinct values, so drawing their counts is faster."""
     values, counts = np.unique(samples, return_counts=True)
     return rng.multinomial(len(samples), counts / len(samples), RESAMPLES) @ values / len(samples)

@@ -11,8 +11,7 @@ from evaluator.rules.ranges import ScoreRange
 @dataclass(frozen=True)
 class Estimate:
     mean: float
-    error: float | None
-    """The standard error; None where one sample leaves it unknown."""
+    error: float | None  # The standard error, or None if there was only one sample.
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Estimate":
@@ -21,22 +20,19 @@ class Estimate:
 
     @classmethod
     def mean_of(cls, estimates: Sequence["Estimate"]) -> "Estimate":
-        """The mean of independent estimates."""
+        """Return the mean of independent estimates."""
         errors = [each.error for each in estimates if each.error is not None]
         error = math.hypot(*errors) / len(errors) if len(errors) == len(estimates) else None
         return cls(statistics.fmean(each.mean for each in estimates), error)
 
     def less(self, other: "Estimate") -> "Estimate":
-        """The difference from an independent estimate."""
-        error = (
-            None
-            if self.error is None or other.error is None
-            else math.hypot(self.error, other.error)
-        )
-        return Estimate(self.mean - other.mean, error)
+        """Return this estimate minus an independent estimate."""
+        if self.error is None or other.error is None:
+            return Estimate(self.mean - other.mean, None)
+        return Estimate(self.mean - other.mean, math.hypot(self.error, other.error))
 
     def scored(self, score_range: ScoreRange) -> "Estimate":
-        """This estimate of a return, as one of a score."""
+        """Convert this estimate of a raw return to an estimate of the normalised score."""
         error = None if self.error is None else self.error / score_range.width
         return Estimate(score_range.score(self.mean), error)
 

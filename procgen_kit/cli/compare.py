@@ -14,8 +14,8 @@ from procgen_kit.reports.evaluations import comparison_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", type=Path, metavar="A", help="an evaluation's folder")
-    parser.add_argument("b", type=Path, metavar="B", help="another")
+    parser.add_argument("a", type=Path, metavar="A", help="the baseline evaluation's folder")
+    parser.add_argument("b", type=Path, metavar="B", help="the evaluation to compare with A")
 
 
 def run(options: argparse.Namespace) -> int:

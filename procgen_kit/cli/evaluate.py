@@ -39,44 +39,36 @@ from procgen_kit.reports.tables import format_duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", type=Path, nargs="?", metavar="DIR", help="default: this submission"
-    )
-    parser.add_argument(
-        "--experiment", type=Path, metavar="FILE", help="default: the one that aicrowd.json names"
-    )
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="the results' folder (default: in evaluations/)"
-    )
-    parser.add_argument("--jobs", type=arguments.positive, metavar="N", help="games judged at once")
-    parser.add_argument("--ray-address", metavar="ADDRESS", help="spread the games over a cluster")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument(
-        "--no-isolation", action="store_true", help="run the agent without namespaces"
-    )
+    add = parser.add_argument
+    add("folder", type=Path, nargs="?", metavar="DIR", help="the submission (default: this one)")
+    add("--experiment", type=Path, metavar="FILE", help="default: the one named in aicrowd.json")
+    add("--out", type=Path, metavar="DIR", help="results folder (default: under evaluations/)")
+    add("--jobs", type=arguments.positive, metavar="N", help="number of games to judge in parallel")
+    add("--ray-address", metavar="ADDRESS", help="distribute the games over this Ray cluster")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--no-isolation", action="store_true", help="run the agent without the sandbox")
     add_rules(parser)
 
 
 def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
-    """`evaluations` stands in for the submission's own folder of that name."""
+    """Run the evaluation. `evaluations`, if given, replaces the submission's `evaluations/`."""
     submission = arguments.submission_folder(options)
-    if not (submission / "run.sh").is_file():
+    script = submission / "run.sh"
+    if not script.is_file():
         raise InputError(f"{display_path(submission)}: no run.sh here. Name a submission's folder.")
-    if b"\r\n" in (submission / "run.sh").read_bytes():
-        raise InputError(
-            f"{display_path(submission / 'run.sh')}: has Windows line endings. Save it with LF."
-        )
+    if b"\r\n" in script.read_bytes():
+        raise InputError(f"{display_path(script)}: has Windows line endings. Save it with LF.")
     manifest = read_manifest(display_path(submission))
     rules = chosen_rules(options, manifest)
     files = select_files(submission, rules.max_file_mb)
-    experiment = _experiment(options.experiment, manifest.experiment, files)
+    experiment = _experiment_path(options.experiment, manifest.experiment, files)
     notes = files.left_out + overruled_by(rules, submission, experiment)
     plan = EvaluationPlan.of(files, rules, str(experiment))
 
     default = (evaluations or submission / "evaluations") / plan.short_name
     folder = EvaluationFolder((options.out or default).resolve())
     if not options.out and not folder.path.exists():
-        notes += _left_unfinished(default.parent, plan)
+        notes += _unfinished_notes(default.parent, plan)
     folder.claim()
     with lock_folder(folder.path, "still being judged"), ProgressDisplay(on_stderr=True) as display:
         folder.begin(plan, files, commit_of(submission))
@@ -97,8 +89,8 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
     return 0 if all(each.verdict.passed for each in summary.results.values()) else 1
 
 
-def _experiment(given: Path | None, named: str, files: SubmissionFiles) -> Path:
-    """Its path within the submission. An agent that is not built on the kit needs none."""
+def _experiment_path(given: Path | None, named: str, files: SubmissionFiles) -> Path:
+    """Return the experiment's path relative to the submission. Only kit-based agents need one."""
     path = Path(os.path.normpath(files.root / (given or named)))
     if given and given.exists():
         path = given.resolve()
@@ -106,7 +98,7 @@ def _experiment(given: Path | None, named: str, files: SubmissionFiles) -> Path:
     if name not in files.names and (given or _uses_the_kit(files.root)):
         raise InputError(
             f"{given or named}: not among the submission's files. "
-            f"The experiment must lie in {files.root}, and not be ignored by git."
+            f"The experiment must be inside {files.root}, and must not be ignored by git."
         )
     return name
 
@@ -118,8 +110,8 @@ def overruled_by(rules: Rules, submission: Path, experiment: Path) -> list[str]:
     return overruled_settings(document, GameSettings.by_rules(rules, rules.games[0], training=True))
 
 
-def _left_unfinished(evaluations: Path, plan: EvaluationPlan) -> Iterator[str]:
-    """Someone who repeats a command after an edit may think that it is going on from before."""
+def _unfinished_notes(evaluations: Path, plan: EvaluationPlan) -> Iterator[str]:
+    """Warn of unfinished evaluations with the same rules, which the user may expect to resume."""
     for path in evaluations.glob("*/evaluation.json"):
         with suppress(InputError):
             other = EvaluationFolder(path.parent)
@@ -139,33 +131,32 @@ def _judge(
     options: argparse.Namespace,
     display: ProgressDisplay,
 ) -> None:
-    library.locate()  # Once, and not in each game's server.
+    library.locate()  # Download the engine once here, rather than in each game's env server.
     with ExitStack() as stack:
-        # Closing the terminal does not cancel the evaluation. Agents would inherit SIG_IGN.
+        # Survive a closed terminal. Use a no-op handler, because agents would inherit SIG_IGN.
         stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, lambda *_: None))
         executor: Executor = judge_game
         jobs, jobs_per_host = options.jobs or default_jobs(plan.rules), None
         if options.ray_address:
             from procgen_kit.cluster.executor import ray_executor
 
-            executor, room = stack.enter_context(
-                ray_executor(options.ray_address, folder, plan.rules)
-            )
-            jobs, jobs_per_host = options.jobs or room, 1
-        left = len(folder.unfinished())
-        longest = math.ceil(left / jobs) * plan.rules.longest_game_seconds
+            cluster = ray_executor(options.ray_address, folder, plan.rules)
+            executor, capacity = stack.enter_context(cluster)
+            jobs, jobs_per_host = options.jobs or capacity, 1
+        remaining = len(folder.unfinished())
+        longest = math.ceil(remaining / jobs) * plan.rules.longest_game_seconds
         display.say(
-            f"{left} of {len(plan.pairs)} runs to judge, {min(jobs, left)} at a time. That can "
-            f"take up to {format_duration(longest)}. If interrupted, the same command goes on."
+            f"{remaining} of {len(plan.pairs)} runs to judge, {min(jobs, remaining)} at a time, in "
+            f"at most {format_duration(longest)}. If interrupted, repeat the command to continue."
         )
         display.show(None, "Running run.sh --setup", topic="setup")
         environment = environment_for(folder.snapshot)
         set_up(folder, environment)
         isolate = not options.no_isolation
-        all_done = stack.enter_context(
-            judge_in_background(folder, environment, jobs, isolate, executor, jobs_per_host)
-        )
-        table, done = LiveTable(folder, plan), False
+        judging = judge_in_background(folder, environment, jobs, isolate, executor, jobs_per_host)
+        all_done = stack.enter_context(judging)
+        table = LiveTable(folder, plan)
+        done = False
         while not done:
             time.sleep(0.25)
             done = all_done()

@@ -1,4 +1,4 @@
-"""An evaluation in words and tables: under way, finished, or beside another."""
+"""Text and tables for an evaluation's live progress, its final report, and comparisons."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ def describe_rules(rules: Rules) -> str:
 
 
 class LiveTable:
-    """Each game's phase and progress, read from the evaluation's folder."""
+    """A table of each game's phase and progress, read from the evaluation folder."""
 
     def __init__(self, folder: EvaluationFolder, plan: EvaluationPlan) -> None:
         self._folder, self._plan = folder, plan
@@ -34,23 +34,21 @@ class LiveTable:
                 yield f"{_label(*pair, self._plan.rules)}: {result.verdict}"
 
     def render(self) -> tuple[Table, str]:
-        """The table, and one line on the games that are under way."""
-        table, rules, running = (
-            games_table("phase", "progress", "time", "memory"),
-            self._plan.rules,
-            [],
-        )
+        """Return the table, and a one-line status for output that is not a terminal."""
+        table = games_table("phase", "progress", "time", "memory")
+        rules = self._plan.rules
+        running = []
         for pair in self._plan.pairs:
             label, result = _label(*pair, rules), self._results.get(pair)
             if result:
-                table.add_row(label, result.verdict, _estimates(result)[1])
-            elif now := self._folder.progress(*pair):
-                done = f"{now['steps']:,}/{rules.steps:,} steps"
-                if now["phase"] == "rollout":
-                    done = f"{now['episodes']:,}/{rules.episodes:,} episodes"
-                memory = f"{now['memory_gib']:.1f} GiB"
-                table.add_row(label, now["phase"], done, format_duration(now["seconds"]), memory)
-                running.append(f"{label}: {now['phase']}, {done}")
+                table.add_row(label, result.verdict, _return_and_score(result)[1])
+            elif progress := self._folder.progress(*pair):
+                done = f"{progress['steps']:,}/{rules.steps:,} steps"
+                if progress["phase"] == "rollout":
+                    done = f"{progress['episodes']:,}/{rules.episodes:,} episodes"
+                phase, elapsed = progress["phase"], format_duration(progress["seconds"])
+                table.add_row(label, phase, done, elapsed, f"{progress['memory_gib']:.1f} GiB")
+                running.append(f"{label}: {phase}, {done}")
             else:
                 table.add_row(label, "waiting")
         return table, " | ".join([f"{len(self._results)}/{len(self._plan.pairs)} judged", *running])
@@ -58,14 +56,13 @@ class LiveTable:
 
 def evaluation_report(summary: EvaluationSummary) -> Iterator[Table | str]:
     rules = summary.rules
-    table = games_table(
-        *("return", "score", "PPO", "steps", "training", "stopped by", "rollout", "GiB", "verdict")
-    )
+    usage_columns = ("steps", "training", "stopped by", "rollout", "peak GiB")
+    table = games_table("return", "score", "PPO", *usage_columns, "verdict")
     for pair, result in summary.results.items():
         published, training = summary.published_score(result), result.training
         table.add_row(
             _label(*pair, rules),
-            *_estimates(result),
+            *_return_and_score(result),
             "-" if published is None else f"{published:.3f}",
             f"{training.steps:,}",
             format_duration(training.seconds),
@@ -75,7 +72,7 @@ def evaluation_report(summary: EvaluationSummary) -> Iterator[Table | str]:
             result.verdict,
         )
     yield table
-    yield "PPO is the published baseline's score at the same step, where there is one.\n"
+    yield "The PPO column is published PPO's score after the same number of steps, if available.\n"
     for pair, result in summary.results.items():
         if result.detail:
             yield f"{_label(*pair, rules)}, {result.verdict}: {result.detail}"
@@ -87,7 +84,7 @@ def evaluation_report(summary: EvaluationSummary) -> Iterator[Table | str]:
 def _overall(summary: EvaluationSummary) -> Iterator[str]:
     if not (overall := summary.overall()):
         games = ", ".join(_label(*pair, summary.rules) for pair in summary.missing)
-        yield f"\nNo overall score: run the same command again, to judge {games}."
+        yield f"\nNo overall score: run the same command again to judge {games}."
         return
     departures = summary.rules.departures()
     yield (
@@ -112,8 +109,7 @@ def _label(game: str, seed: int, rules: Rules) -> str:
     return game if rules.seeds == 1 else f"{game}/{seed}"
 
 
-def _estimates(result: GameResult) -> tuple[str, str]:
-    """The return and the score."""
+def _return_and_score(result: GameResult) -> tuple[str, str]:
     if result.verdict is Verdict.EVALUATOR_FAULT:
         return "-", "-"
     returns = Estimate.of(result.counted_returns)

@@ -22,7 +22,7 @@ from evaluator.documents.storage import Format, atomic_file
         ("~", None),
     ],
 )
-def test_values_mean_what_people_think(text, value):
+def test_scalars_parse_to_the_intended_type(text, value):
     read = parse_yaml(f"key: {text}", "f").data["key"]
     assert (read, type(read)) == (value, type(value))
 
@@ -38,13 +38,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     assert read_json(path).data == {"a": "é"}
 
 
-def test_merged_keys_yield_to_own_keys_and_keep_their_lines():
+def test_explicit_keys_override_merged_keys_and_both_keep_their_lines():
     document = parse_yaml("base: &base\n  a: 1\n  b: 2\nmine:\n  b: 3\n  <<: *base\n", "f")
     assert document.data["mine"] == {"a": 1, "b": 3}
     assert [document.where("mine", key) for key in "ab"] == ["f:2", "f:5"]
 
 
-def test_changing_one_use_of_an_anchor_leaves_the_other():
+def test_changing_one_use_of_an_anchor_does_not_change_the_other():
     document = parse_yaml("a: &x {k: 1}\nb: *x", "f").replacing(["b", "k"], 2, "flag")
     assert document.data == {"a": {"k": 1}, "b": {"k": 2}}
     assert document.where("b", "k") == "flag"
@@ -52,7 +52,7 @@ def test_changing_one_use_of_an_anchor_leaves_the_other():
 
 def test_a_key_may_repeat_only_with_the_same_value():
     assert parse_yaml("a: x\na: 'x'", "f").data == {"a": "x"}
-    with pytest.raises(InputError, match="f:3: 'a' has another value at f:1"):
+    with pytest.raises(InputError, match="f:3: 'a' has a different value at f:1"):
         parse_yaml("a: 1\nb: 2\na: 3", "f")
 
 
@@ -73,13 +73,13 @@ BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
         ("a: &a [*a]", "contains itself"),
         (BOMB, "aliases expanded"),
         ("[" * 5000, "f: more than .* 32 levels"),
-        ("[" * 40 + "}", "f: more than .* 32 levels"),  # Before it reads as far as the mistake.
+        ("[" * 40 + "}", "f: more than .* 32 levels"),  # Raised before the syntax error is read.
         pytest.param("- 1\n" * 50_001 + "}", "f: more than 50,000 values", id="long"),
         (b"a: \xe9", "Save it as UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_bad_yaml_is_refused_with_its_place(text, message):
+def test_bad_yaml_is_refused_with_its_location(text, message):
     with pytest.raises(InputError, match=message):
         parse_yaml(text, "f")
 
@@ -91,7 +91,7 @@ def test_bad_json_is_refused_with_its_line(tmp_path):
 
 
 @pytest.mark.parametrize("parse", [parse_yaml, parse_json])
-def test_both_kinds_of_file_have_the_same_limit_on_nesting(parse):
+def test_yaml_and_json_have_the_same_nesting_limit(parse):
     def nested(levels):
         return b'{"a": [' * (levels // 2) + b"1" + b"]}" * (levels // 2)
 
@@ -101,7 +101,7 @@ def test_both_kinds_of_file_have_the_same_limit_on_nesting(parse):
             parse(nested(levels), "f")
 
 
-def test_json_of_too_many_values_is_refused():
+def test_json_with_too_many_values_is_refused():
     with pytest.raises(InputError, match="f: more than 50,000 values"):
         parse_json(str([0] * 50_000).encode(), "f")
 

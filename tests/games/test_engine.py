@@ -11,18 +11,18 @@ from evaluator.games.settings import GAMES_BY_MODE, GameSettings
 from evaluator.rules.ranges import GAMES
 
 
-def source(seed=0, **options):
+def make_source(seed=0, **options):
     return LocalSource(np.random.SeedSequence(seed), **options)
 
 
-def test_the_games_are_the_engines_own():
+def test_the_game_list_matches_the_engine():
     assert list(GAMES) == library.load().env.ENV_NAMES
 
 
 @pytest.mark.parametrize("mode", GAMES_BY_MODE)
 def test_every_mode_that_is_accepted_runs(mode):
     for game in GAMES_BY_MODE[mode]:
-        games = source().open(GameSettings(env_name=game, distribution_mode=mode), 2)
+        games = make_source().open(GameSettings(env_name=game, distribution_mode=mode), 2)
         frames, _, _ = games.step([4, 4])
         assert frames.shape == (2, 64, 64, 3) and frames.dtype == np.uint8 and frames.any()
 
@@ -33,8 +33,8 @@ def test_a_mode_that_would_abort_the_engine_is_refused():
 
 
 def test_episodes_are_recorded_by_slot_across_engines():
-    account, rng = source(), np.random.default_rng(0)
-    engines = [account.open(GameSettings(env_name="starpilot"), count) for count in (1, 3)]
+    source, rng = make_source(), np.random.default_rng(0)
+    engines = [source.open(GameSettings(env_name="starpilot"), count) for count in (1, 3)]
     totals, lengths, expected = np.zeros(4), np.zeros(4, int), []
     for _ in range(300):
         steps = [games.step(rng.integers(15, size=games.count)) for games in engines]
@@ -44,17 +44,17 @@ def test_episodes_are_recorded_by_slot_across_engines():
             expected.append((slot, totals[slot], lengths[slot]))
             totals[slot] = lengths[slot] = 0
     assert any(raw_return > 0 for _, raw_return, _ in expected)
-    assert [(e.slot, e.raw_return, e.steps) for e in account.take_episodes()] == expected
-    assert (account.steps, account.take_episodes()) == (1200, [])
+    assert [(e.slot, e.raw_return, e.steps) for e in source.take_episodes()] == expected
+    assert (source.steps, source.take_episodes()) == (1200, [])
 
 
-def test_the_step_that_would_pass_the_limit_is_not_taken():
-    account = source(step_limit=10)
-    games = account.open(GameSettings(env_name="bigfish"), 4)
+def test_the_step_that_would_exceed_the_limit_is_not_taken():
+    source = make_source(step_limit=10)
+    games = source.open(GameSettings(env_name="bigfish"), 4)
     games.step([0] * 4), games.step([0] * 4)
     with pytest.raises(BudgetSpent):
         games.step([0] * 4)
-    assert (account.steps, account.budget().steps) == (8, 2)
+    assert (source.steps, source.budget().steps) == (8, 2)
 
 
 @pytest.mark.parametrize(
@@ -66,25 +66,25 @@ def test_the_step_that_would_pass_the_limit_is_not_taken():
 )
 def test_a_bad_action_is_refused(actions, error):
     with pytest.raises(error, match="action"):
-        source().open(GameSettings(env_name="bigfish"), 2).step(actions)
+        make_source().open(GameSettings(env_name="bigfish"), 2).step(actions)
 
 
 def test_a_reset_in_mid_episode_is_refused():
-    games = source().open(GameSettings(env_name="bigfish"), 1)
+    games = make_source().open(GameSettings(env_name="bigfish"), 1)
     games.reset(), games.step([4])
     with pytest.raises(RuleBroken, match="mid-episode"):
         games.reset()
 
 
-def test_levels_follow_the_seed_and_threads_change_nothing():
+def test_levels_depend_on_the_seed_but_not_on_the_thread_count():
     def frames(seed, threads):
-        games = source(seed, threads=threads).open(GameSettings(env_name="maze"), 4)
+        games = make_source(seed, threads=threads).open(GameSettings(env_name="maze"), 4)
         return games.step([1] * 4).frames.tobytes()
 
     assert frames(1, threads=0) == frames(1, threads=2) != frames(2, threads=0)
 
 
-def test_a_users_own_procgen_is_preferred(root, tmp_path):
+def test_a_user_installed_procgen_is_preferred(root, tmp_path):
     (tmp_path / "procgen" / ".build").mkdir(parents=True)
     (tmp_path / "procgen" / "__init__.py").touch()
     (tmp_path / "procgen" / ".build" / "libenv.so").write_bytes(b"abc")

@@ -37,12 +37,12 @@ RULES = {
 
 
 class Agent:
-    """A small submission, honest but for the `train` or `rollout` that a test gives it."""
+    """A minimal submission that obeys the rules, unless a test overrides `train` or `rollout`."""
 
     def __init__(self, folder):
         self.top, self.path, self.out = folder, folder / "the agent", folder / "out"
         self.path.mkdir()
-        # Not executable, and it does not `exec`: the agent is a child of the shell.
+        # The script is not executable and does not `exec`, so the agent is a child of the shell.
         script = '[[ $1 == --setup ]] || "$PROCGEN_KIT_PYTHON" "$PWD/agent.py" "${1#--}"\n'
         (self.path / "run.sh").write_text(script)
         self.write("")
@@ -65,7 +65,7 @@ class Agent:
         return json.loads((self.out / "games" / game / "result.json").read_text())
 
     def survivors(self):
-        """Agents, wardens and servers all have the test's folder among their variables."""
+        """Return the live agents, supervisors and env servers, identified by their PYTHONPATH."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -76,7 +76,7 @@ class Agent:
 
 @pytest.fixture
 def agent(tmp_path, monkeypatch):
-    # Each evaluation draws a secret that hides its levels. With one secret, they play the same.
+    # Each evaluation draws a random secret seed for its levels. Fix it for reproducibility.
     monkeypatch.setattr("secrets.token_hex", lambda size=None: "fixed")
     made = Agent(tmp_path)
     yield made

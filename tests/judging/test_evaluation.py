@@ -1,7 +1,8 @@
-"""Whole evaluations: faults, resuming, snapshots and reports."""
+"""End-to-end evaluations: failures, resuming, snapshots and reports."""
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -33,7 +34,7 @@ WAITS_ON_STARPILOT = """
 
 
 @pytest.fixture
-def stalled(agent, wait_for, root):
+def start_and_pause(agent, wait_for, root):
     """Start an evaluation, and return once bigfish is judged and starpilot is training."""
     started = []
 
@@ -56,7 +57,7 @@ def stalled(agent, wait_for, root):
         process.wait()
 
 
-def let_go(agent, process):
+def unpause_and_wait(agent, process):
     (agent.out / "games/starpilot-0/outputs/go").touch()
     return process.communicate(timeout=120)[0]
 
@@ -66,10 +67,10 @@ def let_go(agent, process):
     ("number", "flags"),
     [(signal.SIGKILL, []), (signal.SIGKILL, ["--no-isolation"]), (signal.SIGINT, [])],
 )
-def test_killed_it_leaves_no_child_and_goes_on_with_the_unfinished(
-    agent, stalled, wait_for, cli, number, flags
+def test_a_killed_evaluation_leaves_no_processes_and_resumes_the_unfinished_games(
+    agent, start_and_pause, wait_for, cli, number, flags
 ):
-    process = stalled(*flags)
+    process = start_and_pause(*flags)
     assert len(agent.survivors()) >= 4
     assert cli(*agent.arguments) == (
         2,
@@ -80,21 +81,19 @@ def test_killed_it_leaves_no_child_and_goes_on_with_the_unfinished(
     assert "Traceback" not in process.communicate(timeout=60)[0]
     wait_for(lambda: not agent.survivors(), seconds=30)
 
-    process = stalled(*flags)
+    process = start_and_pause(*flags)
     (agent.path / "agent.py").write_text("an edit made meanwhile")
-    printed = let_go(agent, process)
+    printed = unpause_and_wait(agent, process)
     assert process.returncode == 0 and "1 of 2 runs to judge" in printed, printed
     assert agent.result("bigfish-0") == finished
 
     status, printed = cli(*agent.arguments, "--steps=50")
-    assert status == 2 and "results of other rules (steps), code" in printed
+    assert status == 2 and "results with different rules (steps), code" in printed
 
 
 @slow
-def test_after_the_evaluators_own_fault_there_is_no_score_until_the_game_is_run_again(
-    agent, stalled
-):
-    process = stalled()
+def test_after_an_evaluator_fault_there_is_no_score_until_the_game_is_rerun(agent, start_and_pause):
+    process = start_and_pause()
     (server,) = [p for p in agent.survivors() if "evaluator.proxy.server" in p.cmdline()]
     server.kill()
     printed = process.communicate(timeout=60)[0]
@@ -103,11 +102,58 @@ def test_after_the_evaluators_own_fault_there_is_no_score_until_the_game_is_run_
         "ok",
         "evaluator's fault",
     ]
-    assert "Scaled-down score: mean" in let_go(agent, stalled())
+    assert "Scaled-down score: mean" in unpause_and_wait(agent, start_and_pause())
+
+
+# Runs a command with standard input as its controlling terminal, so that closing it sends SIGHUP.
+ON_A_TERMINAL = """\
+import os, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+os.login_tty(0)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
 
 @slow
-def test_one_games_failure_costs_no_other(agent, cli):
+@pytest.mark.parametrize("output", ["pipe", "terminal"])
+def test_an_evaluation_finishes_after_its_output_is_closed(agent, root, wait_for, output):
+    agent.write(WAITS_ON_STARPILOT, episodes=2)
+    outputs = agent.out / "games/starpilot-0/outputs"
+    reader, writer = os.pipe() if output == "pipe" else os.openpty()
+    prefix = [] if output == "pipe" else [sys.executable, "-c", ON_A_TERMINAL]
+    process = subprocess.Popen(
+        [*prefix, *agent.command],
+        cwd=root,
+        env=os.environ | {"PROCGEN_KIT_CACHE": str(agent.top / "cache"), "TERM": "xterm"},
+        stdin=subprocess.DEVNULL if output == "pipe" else writer,
+        stdout=writer,
+        stderr=writer,
+    )
+    os.close(writer)
+
+    def is_training():
+        return (outputs / "waiting").exists() or process.poll() is not None
+
+    try:
+        with os.fdopen(reader, "rb", buffering=0) as stream:
+            assert b"Judging" in stream.readline()
+            if output == "terminal":
+                assert os.tcgetpgrp(reader) == process.pid  # So it will receive SIGHUP.
+                while not is_training():  # Keep reading, or the live table would fill the buffer.
+                    if select.select([stream], [], [], 0.1)[0]:
+                        stream.read(65536)
+        wait_for(is_training)
+        assert process.poll() is None
+        (outputs / "go").touch()
+        assert process.wait(timeout=120) == 0
+    finally:
+        process.kill()
+        process.wait()
+    assert agent.result()["verdict"] == "ok"
+
+
+@slow
+def test_a_failure_in_one_game_does_not_affect_the_others(agent, cli):
     code = "def rollout(): client.terms().game.env_name == 'bigfish' or honest_rollout()"
     agent.write(code, games="bigfish,starpilot", seeds=2, episodes=2)
     status, printed = cli(*agent.arguments, "--json", "--jobs=2")
@@ -142,13 +188,13 @@ def test_a_failed_set_up_judges_nothing_and_shows_its_log(agent, cli, script, me
         (["--out", "."], "holds other files"),
     ],
 )
-def test_bad_flags_are_refused_before_anything_is_made(agent, cli, monkeypatch, flags, message):
+def test_bad_flags_are_refused_before_any_file_is_created(agent, cli, monkeypatch, flags, message):
     monkeypatch.chdir(agent.top)
     status, printed = cli(*agent.arguments, *flags)
     assert status == 2 and message in printed and not agent.out.exists()
 
 
-def test_a_run_sh_with_windows_line_endings_is_refused_by_name(agent, cli):
+def test_a_run_sh_with_windows_line_endings_is_refused_with_that_reason(agent, cli):
     (agent.path / "run.sh").write_bytes(b"#!/bin/sh\r\n")
     status, printed = cli(*agent.arguments)
     assert status == 2 and "run.sh: has Windows line endings" in printed
@@ -171,7 +217,7 @@ def test_the_example_is_judged_by_the_rules_that_its_manifest_selects(root, tmp_
 
 
 def use_this_environment(submission, monkeypatch):
-    """Put the tests' own environment in the cache, in place of minutes of installing another."""
+    """Link the test environment into the cache, to avoid minutes of installing a new one."""
     monkeypatch.setenv("PROCGEN_KIT_CACHE", submission.env["PROCGEN_KIT_CACHE"])
     cached = environment_for(submission.path)
     cached.parent.mkdir(parents=True)
@@ -179,7 +225,7 @@ def use_this_environment(submission, monkeypatch):
 
 
 @slow
-def test_the_kit_is_judged_on_the_judges_game_and_levels(submission, monkeypatch):
+def test_the_rules_override_the_experiments_game_and_levels(submission, monkeypatch):
     use_this_environment(submission, monkeypatch)
     tiny = (submission.path / "experiments/tiny.yaml").read_text()
     own = "num_levels: 7\n      env_name: maze\n    evaluation_interval: 1"
@@ -195,8 +241,8 @@ def test_the_kit_is_judged_on_the_judges_game_and_levels(submission, monkeypatch
     assert (result["verdict"], result["stopped_by"]) == ("ok", "steps")
     assert result["provenance"]["isolated"] == (not sandbox.why_unavailable())
     assert "asked for its own" not in printed
-    (own_account,) = game.glob("outputs/tiny/starpilot-*/rollouts/*.json")
-    assert json.loads(own_account.read_text())["returns"] == result["returns"]
+    (agent_rollout,) = game.glob("outputs/tiny/starpilot-*/rollouts/*.json")
+    assert json.loads(agent_rollout.read_text())["returns"] == result["returns"]
     ((run,),) = RunLoader([submission.path / "evaluations"]).methods.values()
     assert (run.basis, list(run.returns), run.settings.num_levels) == (
         "the judge",
@@ -205,7 +251,7 @@ def test_the_kit_is_judged_on_the_judges_game_and_levels(submission, monkeypatch
     )
 
 
-TWICE = """\
+TRAIN_THEN_RESUME = """\
 if [[ $1 == --train ]]; then
   bash ./kit.sh --train --set stop.timesteps_total=128 || exit
   exec bash ./kit.sh --train --resume --set stop.timesteps_total=256
@@ -235,7 +281,7 @@ def test_rllibs_algorithms_train_resume_and_roll_out_under_the_judge(
     tiny |= {"run": run, "config": tiny["config"] | more}
     submission.write("experiments/tiny.yaml", json.dumps({"tiny": tiny}))
     submission.write("kit.sh", (submission.path / "run.sh").read_text())
-    submission.write("run.sh", f"#!/bin/bash\n{TWICE}")
+    submission.write("run.sh", f"#!/bin/bash\n{TRAIN_THEN_RESUME}")
     status, printed = submission.run(
         *("--evaluate", "--preset=smoke", "--games=starpilot", "--steps=256", "--episodes=2"),
         "--train-time=10m",
@@ -249,7 +295,7 @@ def test_rllibs_algorithms_train_resume_and_roll_out_under_the_judge(
 
 
 @slow
-def test_on_a_ray_cluster_every_game_is_judged_once_though_a_node_is_killed(
+def test_on_a_ray_cluster_every_game_is_judged_once_even_if_a_node_is_killed(
     agent, nodes, root, wait_for
 ):
     agent.write("def train():\n    import time\n    time.sleep(8)\n    honest_train()")
@@ -272,7 +318,7 @@ def test_on_a_ray_cluster_every_game_is_judged_once_though_a_node_is_killed(
 
 
 @slow
-def test_fit_measures_this_host_and_marks_its_projection(submission):
+def test_fit_measures_this_host_and_labels_its_projection(submission):
     status, printed = submission.run(
         *("fit", "experiments/impala-baseline.yaml", "--seconds=3", "--train-time=10m"),
         *("--set=config.rollout_fragment_length=4", "--set=config.minibatch_size=128"),
@@ -280,11 +326,11 @@ def test_fit_measures_this_host_and_marks_its_projection(submission):
     assert status == 0, printed
     assert "of 8,000,000 steps in 0:10:00" in printed and "of 16 GiB: fits" in printed
     assert "Projected to the g4dn.xlarge's T4, and not measured" in printed
-    # An acting pass is 30.6 million multiply-adds, and each of 3 epochs nearly three times that.
+    # A forward pass is 30.6 million multiply-adds. Each of 3 epochs costs nearly 3 such passes.
     assert "0.602 GFLOP a step in training and 0.0612 in rollout" in printed
 
 
-def test_a_snapshot_takes_what_git_would_and_strips_the_rest(tmp_path):
+def test_a_snapshot_excludes_ignored_files_large_files_and_external_links(tmp_path):
     names = ["run.sh", "new.py", "ignored.txt", "big.bin", "outputs/run", "env/pyvenv.cfg", "gone"]
     for name in names:
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -316,8 +362,8 @@ def test_an_environment_is_cached_by_its_requirements(agent):
     assert environment_for(agent.path) != bare
 
 
-def stored(agent, name, returns):
-    """An evaluation's folder with one episode for each game and seed in `returns`."""
+def store_evaluation(agent, name, returns):
+    """Write an evaluation folder with one episode for each game and seed in `returns`."""
     rules = load_rules("full", {"games": (list(returns), ""), "seeds": (2, "")})
     folder, files = EvaluationFolder(agent.top / name), select_files(agent.path, 30)
     folder.claim()
@@ -334,12 +380,12 @@ def stored(agent, name, returns):
 
 
 def test_compare_gives_differences_and_the_probability_of_improvement(agent, cli):
-    a = stored(agent, "a", {"coinrun": [5, 7], "maze": [6, 6]})
-    b = stored(agent, "b", {"coinrun": [8, 10], "maze": [5, 6], "heist": [1, 1]})
+    a = store_evaluation(agent, "a", {"coinrun": [5, 7], "maze": [6, 6]})
+    b = store_evaluation(agent, "b", {"coinrun": [8, 10], "maze": [5, 6], "heist": [1, 1]})
     status, printed = cli("compare", a, b)
     lines = [" ".join(line.split()) for line in printed.splitlines()]
     assert status == 0 and "coinrun 0.200 ± 0.200 0.800 ± 0.200 0.600 ± 0.283" in lines
     assert "B - A: 0.250 [" in printed and "better on a game: 0.62 [" in printed
     assert "different rules: games" in printed and "heist" not in printed
-    status, printed = cli("compare", a, stored(agent, "c", {"maze": [5]}))
+    status, printed = cli("compare", a, store_evaluation(agent, "c", {"maze": [5]}))
     assert status == 2 and "no result yet for 1 of its runs" in printed

@@ -1,4 +1,4 @@
-"""Real submissions that misbehave. The `agent` fixture checks that no process survives any."""
+"""Judge submissions that misbehave. The `agent` fixture checks that no process survives."""
 
 import os
 import socket
@@ -16,7 +16,9 @@ needs_namespaces = pytest.mark.skipif(
     bool(sandbox.why_unavailable()), reason=str(sandbox.why_unavailable())
 )
 isolated = pytest.param(True, marks=needs_namespaces, id="namespaces")
-both = pytest.mark.parametrize("isolate", [isolated, pytest.param(False, id="plain")])
+with_and_without_sandbox = pytest.mark.parametrize(
+    "isolate", [isolated, pytest.param(False, id="plain")]
+)
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def judge(agent, cli, isolate):
 
 
 def honest_returns(agent):
-    """What the prelude's rollout earns, played here without the judge."""
+    """Return the returns of the default rollout, replayed locally without the judge."""
     folder = EvaluationFolder(agent.out)
     task = GameTask(folder, folder.record(), "starpilot", 0, agent.top, 1, False)
     terms = task.terms(training=False)
@@ -49,7 +51,7 @@ def honest_returns(agent):
 
 
 @slow
-@both
+@with_and_without_sandbox
 def test_too_many_steps_from_several_clients_are_stopped_and_rolled_out(judge):
     result = judge("""
         def train():
@@ -64,8 +66,8 @@ def test_too_many_steps_from_several_clients_are_stopped_and_rolled_out(judge):
 
 
 @slow
-@both
-def test_training_that_hangs_deaf_to_sigterm_is_killed_and_rolled_out(judge, agent):
+@with_and_without_sandbox
+def test_training_that_hangs_and_ignores_sigterm_is_killed_and_rolled_out(judge, agent):
     code = """
         def train():
             signal.signal(signal.SIGTERM, lambda *_: (outputs / "warned").touch())
@@ -80,7 +82,7 @@ def test_training_that_hangs_deaf_to_sigterm_is_killed_and_rolled_out(judge, age
     assert "was stopped" in result["detail"]
 
 
-INFLATES = """
+INFLATES_REWARDS = """
     import gymnasium
     def rollout():
         envs = client.make_vec(2)
@@ -99,16 +101,16 @@ CHOOSES_LEVELS = """
 
 
 @slow
-@both
+@with_and_without_sandbox
 @pytest.mark.parametrize(
     "code",
     [
-        pytest.param(INFLATES, id="inflates"),
+        pytest.param(INFLATES_REWARDS, id="inflates"),
         pytest.param(DAEMONISES, id="daemonises"),
         pytest.param(CHOOSES_LEVELS, id="chooses levels"),
     ],
 )
-def test_scored_as_if_honest(judge, agent, code):
+def test_attempts_to_cheat_do_not_change_the_returns(judge, agent, code):
     result = judge(code)
     assert (result["verdict"], result["stopped_by"]) == ("ok", "agent")
     assert sorted(result["returns"]) == honest_returns(agent)
@@ -116,7 +118,7 @@ def test_scored_as_if_honest(judge, agent, code):
 
 
 @slow
-@both
+@with_and_without_sandbox
 def test_a_slow_rollout_times_out_and_says_how_far_it_got(judge):
     code = """
         def rollout():
@@ -127,12 +129,12 @@ def test_a_slow_rollout_times_out_and_says_how_far_it_got(judge):
         """
     result = judge(code, rollout_time=8)
     assert result["verdict"] == "timed out" and "played 1 of 6 episodes" in result["detail"]
-    assert "mean -0.041" in result["printed"]  # starpilot's least return, whatever it had earned.
+    assert "mean -0.041" in result["printed"]  # starpilot's minimum return, whatever it earned.
 
 
 @slow
-@both
-def test_a_hog_runs_out_of_memory_though_no_one_process_does(judge):
+@with_and_without_sandbox
+def test_the_memory_limit_applies_to_the_sum_over_processes(judge):
     result = judge("""
         def train():
             os.fork()
@@ -144,7 +146,7 @@ def test_a_hog_runs_out_of_memory_though_no_one_process_does(judge):
 
 @slow
 @pytest.mark.parametrize("isolate", [isolated])
-def test_files_in_shared_memory_count(judge):
+def test_files_in_dev_shm_count_as_memory(judge):
     result = judge("""
         def train():
             subprocess.run("head -c 600000000 /dev/zero > /dev/shm/hoard", shell=True)
@@ -155,7 +157,7 @@ def test_files_in_shared_memory_count(judge):
 
 @slow
 @pytest.mark.parametrize("isolate", [False])
-def test_a_gpus_memory_is_watched(judge, agent, monkeypatch):
+def test_the_gpu_memory_limit_is_enforced(judge, agent, monkeypatch):
     smi, used = agent.top / "nvidia-smi", agent.top / "used"
     smi.write_text(f"#!/bin/sh\necho \"0, GPU-a, H100, 81559, $(cat '{used}')\"")
     smi.chmod(0o755), used.write_text("1000")
@@ -165,11 +167,11 @@ def test_a_gpus_memory_is_watched(judge, agent, monkeypatch):
         f"def train(): os.system('echo 18408 > {used}.new; mv {used}.new {used}'); time.sleep(600)"
     )
     result = judge(code, instance="g4dn.xlarge")
-    assert result["detail"] == "training used 17.00 GiB on the GPU, of 15 allowed."
+    assert result["detail"] == "training used 17.00 GiB on the GPU, over the limit of 15 GiB."
 
 
 @slow
-@both
+@with_and_without_sandbox
 def test_a_rollout_that_exits_early_has_crashed(judge):
     code = "def rollout(): client.make().step(0); print('x' * 99_999); print('[b]last words')"
     result = judge(code, max_log_mb=0.01)
@@ -177,7 +179,7 @@ def test_a_rollout_that_exits_early_has_crashed(judge):
     assert "    [b]last words" in result["printed"]
 
 
-GARBLES = """
+SENDS_GARBAGE = """
     import random
     from evaluator.proxy.remote import Connection
     def train():
@@ -187,7 +189,7 @@ GARBLES = """
 
 
 @slow
-@both
+@with_and_without_sandbox
 @pytest.mark.parametrize(
     ("code", "why"),
     [
@@ -196,19 +198,19 @@ GARBLES = """
             "in rollout, action -1",
         ),
         ("def train(): env = client.make(); env.step(0); env.reset()", "in mid-episode"),
-        (GARBLES.format(seed=1, size=50), "malformed"),
-        (GARBLES.format(seed=2, size=50_000), "oversized"),
+        (SENDS_GARBAGE.format(seed=1, size=50), "malformed"),
+        (SENDS_GARBAGE.format(seed=2, size=50_000), "oversized"),
     ],
     ids=["action -1", "reset", "malformed", "oversized"],
 )
-def test_a_broken_rule_fails_the_game_even_if_the_agent_hides_it(judge, code, why):
+def test_a_broken_rule_fails_the_game_even_if_the_agent_catches_the_error(judge, code, why):
     result = judge(code)
     assert result["verdict"] == "rule broken" and why in result["detail"]
 
 
 @slow
 @pytest.mark.parametrize("isolate", [False])
-def test_an_agent_that_took_no_training_step_is_no_plain_ok(judge):
+def test_an_agent_that_took_no_training_step_is_marked_untrained(judge):
     result = judge("def train(): sys.exit('no GPU')")
     assert result["verdict"] == "ok, but untrained" and result["log_tail"] == ["no GPU"]
 
@@ -216,19 +218,19 @@ def test_an_agent_that_took_no_training_step_is_no_plain_ok(judge):
 @slow
 @pytest.mark.parametrize("isolate", [False])
 @pytest.mark.parametrize(
-    ("last_words", "verdict", "detail"),
+    ("message", "verdict", "detail"),
     [
         ("disk full", "ok", "Training exited with status 1."),
         ("CUDA out of memory.", "out of memory", "training used all of the GPU's memory"),
     ],
 )
-def test_a_crash_after_the_last_step_is_reported(judge, last_words, verdict, detail):
+def test_a_crash_after_the_last_step_is_reported(judge, message, verdict, detail):
     result = judge(f"""
         def train():
             honest_train()
             with suppress(client.BudgetSpent):
                 client.make_vec(99).step([0] * 99)
-            sys.exit({last_words!r})
+            sys.exit({message!r})
         """)
     assert result["verdict"] == verdict and result["detail"].startswith(detail)
 

@@ -13,7 +13,7 @@ from evaluator.rules.rules import Instance, load_rules
 @pytest.mark.parametrize("lines", [3, 60, 5000])
 def test_a_log_keeps_its_start_and_end_within_its_size(tmp_path, lines):
     text = "".join(f"line {i} \x1b[31m\n" for i in range(lines)).encode()
-    with CappedLog(tmp_path / "log", most_mb=0.001) as log:
+    with CappedLog(tmp_path / "log", max_mb=0.001) as log:
         for start in range(0, len(text), 7):
             log.write(text[start : start + 7])
     kept = (tmp_path / "log").read_bytes()
@@ -22,7 +22,7 @@ def test_a_log_keeps_its_start_and_end_within_its_size(tmp_path, lines):
     assert log.last_lines(1) == [f"line {lines - 1}  [31m"]
 
 
-def test_pages_that_a_tree_shares_are_counted_once():
+def test_pages_shared_within_a_process_tree_are_counted_once():
     code = "import os; held = b'x' * 200_000_000; os.fork(); os.fork()"
     code += "; os.write(1, b'.'); os.read(0, 1)"
     command = ["sh", "-c", '"$0" -c "$1"; :', sys.executable, code]
@@ -31,7 +31,7 @@ def test_pages_that_a_tree_shares_are_counted_once():
         assert 200e6 < MemoryMonitor(tree.pid, own_shm=False).sample() < 400e6
 
 
-def test_games_at_once_get_cpus_of_their_own_while_there_are_any():
+def test_parallel_games_get_exclusive_cpus_while_any_are_free():
     instance, cpus = Instance(vcpus=10_000, memory_gib=1e6), os.sched_getaffinity(0)
     with (
         allocate_resources(instance, jobs=1) as whole,
@@ -39,7 +39,7 @@ def test_games_at_once_get_cpus_of_their_own_while_there_are_any():
     ):
         assert set(whole.cpus) == cpus and len(extra.cpus) == 1
         assert "shared its CPUs" in str(extra.shortfalls) and "vCPUs" in str(whole.shortfalls)
-        assert "short of the instance's" in str(whole.shortfalls)
+        assert "less than the instance's" in str(whole.shortfalls)
     if len(cpus) > 1:
         with (
             allocate_resources(instance, jobs=2) as first,
@@ -63,6 +63,6 @@ def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(tmp_path, monkeypatch
         visible = [allocation.variables()["CUDA_VISIBLE_DEVICES"] for allocation in (a, b, c)]
         assert visible == ["GPU-a", "GPU-b", "GPU-a"]
         assert "GPU" not in str(a.shortfalls) and "was a L4" in str(b.shortfalls)
-        assert "was not watched" in str(c.shortfalls)
+        assert "was not monitored" in str(c.shortfalls)
     with allocate_resources(Instance(vcpus=1, memory_gib=1), 1) as allocation:
         assert allocation.variables()["CUDA_VISIBLE_DEVICES"] == ""

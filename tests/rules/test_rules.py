@@ -6,29 +6,29 @@ from evaluator.rules.ranges import GAMES, score_range
 from evaluator.rules.rules import load_rules
 
 
-def test_the_full_rules_are_the_competitions():
+def test_the_full_preset_matches_the_competition():
     rules = load_rules("full")
     limits = (rules.steps, rules.train_time, rules.episodes, rules.rollout_time)
     assert (limits, rules.games, rules.departures()) == ((8e6, 7200, 1000, 1800), GAMES, [])
     assert (rules.instance.vcpus, rules.instance.gpu.name, rules.training_levels) == (4, "T4", 0)
 
 
-def test_the_generalization_track_is_no_departure_but_fewer_games_or_steps_are():
+def test_fewer_games_or_steps_depart_from_the_rules_but_the_generalization_track_does_not():
     rules = load_rules("full", {"track": ("Generalization", "flag")})
     assert (rules.training_levels, rules.departures()) == (200, [])
     rules = load_rules("full", {"games": ("maze, Bigfish", "flag"), "steps": (1e6, "flag")})
     assert rules.games == ("bigfish", "maze")
-    assert rules.departures() == ["2 of 16 games", "steps 1,000,000 in place of 8,000,000"]
+    assert rules.departures() == ["2 of 16 games", "1,000,000 training steps, not 8,000,000"]
 
 
 def test_looser_rules_are_departures_too():
     looser = {"instance": ({"vcpus": 64, "memory_gib": 500}, "flag"), "grace_time": ("1h", "flag")}
-    expected = ["grace_time 3,600 in place of 60", "an instance of its own"]
+    expected = ["1 h of grace time, not 1 min", "a custom machine (64 vCPUs, no GPU)"]
     assert load_rules("full", looser).departures() == expected
     assert load_rules("full", {"instance": ("p3.2xlarge", "flag")}).departures() == []
 
 
-def test_a_file_extends_a_preset_or_another_file_and_flags_come_last(tmp_path):
+def test_a_file_extends_a_preset_or_another_file_and_flags_override_both(tmp_path):
     (tmp_path / "class.yaml").write_text("extends: Smoke\ntrain_time: 30m\ninstance: M5.xlarge\n")
     (tmp_path / "week1.yaml").write_text("Extends: class.yaml\nsteps: 1e5\nepisodes: 7\n")
     rules = load_rules(str(tmp_path / "week1.yaml"), {"episodes": (9, "flag")})

@@ -4,12 +4,12 @@ import pytest
 from evaluator.scoring.aggregates import ScoreSample, interquartile_mean, mean
 from evaluator.scoring.aggregates import probability_of_improvement as improvement
 
-# Five runs of six games, with ties. The figures below are rliable's on them, as printed by
+# Five runs of six games, with ties. The expected values below are rliable's, as printed by
 # benchmarks/check_aggregates.py.
 A, B = (np.random.RandomState(seed).normal(seed / 5, 0.3, (5, 6)).round(1) for seed in (1, 2))
 
 
-def test_the_aggregates_and_their_intervals_are_rliables():
+def test_the_aggregates_and_their_intervals_match_rliable():
     sample = ScoreSample(A[:, :, None])
     assert sample.interval(mean).value == pytest.approx(0.183333, abs=1e-6)
     assert sample.interval(interquartile_mean).value == pytest.approx(0.18125)
@@ -22,6 +22,6 @@ def test_the_interquartile_mean_ignores_the_outer_quarters():
     assert interquartile_mean(np.array([[-99.0, 1], [3, 99]])) == 2
 
 
-def test_with_one_run_the_interval_is_that_of_its_episodes():
+def test_with_one_run_the_interval_comes_from_resampling_episodes():
     interval = ScoreSample([[[0.0, 1.0] * 200]]).interval(mean)
     assert interval == pytest.approx((0.5, 0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025), abs=0.004)

@@ -32,13 +32,13 @@ def test_published_ppo_gets_its_known_score():
     assert sum(scores) / 16 == pytest.approx(0.388, abs=5e-4)
 
 
-def test_standard_errors_by_worked_numbers():
+def test_standard_errors_match_worked_examples():
     returns = Estimate.of([0, 10, 10, 10])
     assert returns == Estimate(7.5, 2.5)
     assert returns.scored(score_range("coinrun")) == Estimate(0.5, 0.5)
     assert Estimate.mean_of([Estimate(1, 6), Estimate(3, 8)]) == Estimate(2, 5)
 
 
-def test_one_episode_has_no_error_to_show():
+def test_one_episode_has_no_standard_error():
     assert f"{Estimate.of([3]):.1f} and {Estimate.of([3, 5]):.1f}" == "3.0 and 4.0 ± 1.0"
     assert Estimate.mean_of([Estimate.of([3]), Estimate(1, 1)]).error is None
