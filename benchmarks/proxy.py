@@ -1,9 +1,9 @@
-"""Steps/s through the env server, beside the engine's in the same process.
+"""Compare steps/s through the env server with steps/s of an in-process engine.
 
     .venv/bin/python benchmarks/proxy.py [--games bigfish ...] [--rounds 15]
 
-The two take turns, and each game's figure is the median of the turns' ratios. Exits with 1 if the
-geometric mean over the games misses a target.
+The two are timed alternately, and each game reports the median ratio over the rounds. Exits with 1
+if the geometric mean over the games misses a target.
 """
 
 import argparse
@@ -27,24 +27,29 @@ from evaluator.proxy.terms import Terms
 from evaluator.rules.ranges import GAMES
 
 TARGETS = {64: 0.9, 1: 0.5}
-STEPS_A_TURN = 512
+STEPS_PER_ROUND = 512
 
 
-def speed(games: Games, actions: NDArray[np.int64]) -> float:
-    began = time.perf_counter()
+def steps_per_second(games: Games, actions: NDArray[np.int64]) -> float:
+    start = time.perf_counter()
     for row in actions:
         games.step(row)
-    return actions.size / (time.perf_counter() - began)
+    return actions.size / (time.perf_counter() - start)
 
 
-def compared(direct: Games, proxied: Games, rounds: int) -> NDArray[np.float64]:
-    """The medians of each one's steps/s, and of their ratio."""
-    rng, envs, turns = np.random.default_rng(0), direct.count, []
+def compare(direct: Games, proxied: Games, rounds: int) -> NDArray[np.float64]:
+    """Return the medians of the direct steps/s, the proxied steps/s, and their ratio."""
+    rng = np.random.default_rng(0)
+    envs = direct.count
+    samples = []
     for _ in range(rounds + 1):
-        actions = rng.integers(15, size=(STEPS_A_TURN // envs, envs))
-        near, far = speed(direct, actions), speed(proxied, actions)
-        turns.append([near, far, far / near])
-    return np.median(turns[1:], axis=0)
+        actions = rng.integers(15, size=(STEPS_PER_ROUND // envs, envs))
+        direct_rate, proxied_rate = (
+            steps_per_second(direct, actions),
+            steps_per_second(proxied, actions),
+        )
+        samples.append([direct_rate, proxied_rate, proxied_rate / direct_rate])
+    return np.median(samples[1:], axis=0)
 
 
 def measure(game: str, rounds: int) -> Iterator[NDArray[np.float64]]:
@@ -54,29 +59,29 @@ def measure(game: str, rounds: int) -> Iterator[NDArray[np.float64]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         ServerProcess(Path(folder, "socket"), terms, secret=0) as server,
-        closing(LocalSource(np.random.SeedSequence(0))) as local,  # The same levels.
+        closing(LocalSource(np.random.SeedSequence(0))) as local,  # Same levels as the server.
         closing(RemoteSource(address=server.address)) as remote,
     ):
         for envs in TARGETS:
-            yield compared(local.open(settings, envs), remote.open(settings, envs), rounds)
+            yield compare(local.open(settings, envs), remote.open(settings, envs), rounds)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", nargs="+", default=GAMES, choices=GAMES, metavar="GAME")
     parser.add_argument("--rounds", type=int, default=15)
-    options, ratios = parser.parse_args(), []
+    options = parser.parse_args()
+    ratios = []
     print(f"{'':10}", *(f"{envs:2} envs: direct, proxied, ratio" for envs in TARGETS), sep=" | ")
     for game in options.games:
-        found = list(measure(game, options.rounds))
-        print(
-            f"{game:10}", *("{:15,.0f} {:8,.0f} {:6.2f}".format(*each) for each in found), sep=" | "
-        )
-        ratios.append([ratio for *_, ratio in found])
+        results = list(measure(game, options.rounds))
+        cells = ["{:15,.0f} {:8,.0f} {:6.2f}".format(*result) for result in results]
+        print(f"{game:10}", *cells, sep=" | ")
+        ratios.append([ratio for *_, ratio in results])
     missed = False
     for (envs, target), column in zip(TARGETS.items(), np.transpose(ratios), strict=True):
         mean = statistics.geometric_mean(column)
-        print(f"{envs:2} envs: mean ratio {mean:.2f}, least {min(column):.2f} (target: {target})")
+        print(f"{envs:2} envs: mean ratio {mean:.2f}, lowest {min(column):.2f} (target: {target})")
         missed |= mean < target
     return int(missed)
 

@@ -1,1 +1,1 @@
-"""A grader that anyone can host: git hooks, a queue, and a leaderboard."""
+"""A self-hosted competition grader: git hooks, a submission queue and a leaderboard."""

@@ -1,4 +1,4 @@
-"""A grader's folder, and its teams' repositories. docs/formats.md describes its files."""
+"""A grader's folder: its settings, queue, hooks and team repositories. See docs/formats.md."""
 
 import re
 import shlex
@@ -11,9 +11,8 @@ from pathlib import Path
 from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.storage import atomic_file, claim_folder
 from evaluator.grader import queue
-from evaluator.grader.commit import MAX_TOTAL_MB
-from evaluator.grader.queue import Queue, Team
-from evaluator.grader.repository import Repository
+from evaluator.grader.queue import Queue, State, Team
+from evaluator.grader.repository import MAX_TOTAL_MB, Repository
 from evaluator.grader.settings import GraderSettings, read_settings
 
 _HERE = Path(__file__).parent
@@ -26,7 +25,7 @@ _PROGRAM = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
     "from evaluator.grader.hooks import main; sys.exit(main(sys.argv[2]))"
 )
-# ssh's forced command. Whatever path was asked for, a key reaches its own team's repository.
+# The ssh forced command. It serves only the key's own team, whatever path the client requests.
 _SERVE = """\
 #!/bin/sh
 case $SSH_ORIGINAL_COMMAND in
@@ -52,7 +51,7 @@ class GraderFolder:
     def open(cls, path: Path) -> "GraderFolder":
         folder = cls(path.resolve())
         if not folder.database.is_file():
-            raise InputError(f"{path}: not a grader. Make one with: procgen-kit grader init DIR")
+            raise InputError(f"{path}: not a grader. Create one with: procgen-kit grader init DIR")
         return folder
 
     @classmethod
@@ -81,7 +80,7 @@ class GraderFolder:
         return (self.path / "evaluations" / str(submission) / track).resolve()
 
     def cache(self, team: Team) -> Path:
-        """A set-up can write to its environment, so no two teams share one."""
+        """The team's virtualenv cache. It is not shared, since `run.sh --setup` writes to it."""
         return self.path / "cache" / team.folder
 
     def repository(self, team: Team) -> Repository:
@@ -94,25 +93,48 @@ class GraderFolder:
         return queue.transaction(self.database)
 
     def install_hooks(self) -> None:
-        """Point the hooks at this Python, and at this copy of the evaluator."""
-        words = {"python": sys.executable, "program": _PROGRAM, "home": str(_HERE.parents[1])}
-        hook = _HOOK.format_map({key: shlex.quote(word) for key, word in words.items()})
+        """Write the hook scripts, which use this Python and this copy of `evaluator`."""
+        values = {"python": sys.executable, "program": _PROGRAM, "home": str(_HERE.parents[1])}
+        hook = _HOOK.format_map({key: shlex.quote(value) for key, value in values.items()})
         (self.path / "hooks").mkdir(exist_ok=True)
         for name, script in {"pre-receive": hook, "post-receive": hook, "serve": _SERVE}.items():
             with atomic_file(self.path / "hooks" / name) as file:
                 file.write(script.encode())
-                Path(file.name).chmod(0o755)  # Before it appears: git skips one that cannot run.
+                Path(file.name).chmod(0o755)  # Before the rename: git skips non-executable hooks.
+
+    def save_round(self, records: Queue, settings: GraderSettings) -> None:
+        """Store the current round's rules. They cannot change once judging has begun."""
+        path = self.rules_file
+        latest = max((submission.round for submission in records.submissions()), default=0)
+        if settings.round < latest:
+            raise InputError(f"{path}: round is {settings.round}, which is over. Use {latest}.")
+        contests = records.contests()
+        ranked = records.submissions(round=settings.round, debug=False)
+        begun = any(entry.tracks or entry.state is State.RUNNING for entry in ranked)
+        if begun and (changed := settings.differences(contests[settings.round])):
+            raise InputError(
+                f"{path}: {', '.join(changed)} changed, but round {settings.round} is being judged "
+                "by the old rules. Undo the change, or raise `round` to start a new round."
+            )
+        for name, game in settings.private_games.items():
+            packages = [self.path / (game.engine or "") / part for part in ("procgen", "gym3")]
+            if game.engine and not all(map(Path.is_dir, packages)):
+                raise InputError(
+                    f"{path}: private_games.{name}.engine is {game.engine!r}. Name a folder that "
+                    "contains your `procgen` package and `gym3`."
+                )
+        records.save_contest(settings.round, settings.contest)
 
     def add_team(self, records: Queue, name: str) -> Team:
         name, teams = name.strip(), records.teams()
         if not (0 < len(name) <= 64 and name.isprintable()):
-            raise InputError(f"{name!r} cannot name a team. Use 1 to 64 printable characters.")
+            raise InputError(f"{name!r} is not a valid team name. Use 1-64 printable characters.")
         if name.casefold() in (team.name.casefold() for team in teams):
             raise InputError(f"there is a team named {name!r} already. Choose another name.")
-        plain = "-".join(re.findall(r"[a-z0-9]+", name.lower())) or "team"
-        taken = {team.folder for team in teams}
-        numbered = (f"{plain}-{number}" for number in range(2, len(teams) + 3))
-        team = records.add_team(name, next(f for f in (plain, *numbered) if f not in taken))
+        slug = "-".join(re.findall(r"[a-z0-9]+", name.lower())) or "team"
+        used_slugs = {team.folder for team in teams}
+        numbered = (f"{slug}-{number}" for number in range(2, len(teams) + 3))
+        team = records.add_team(name, next(f for f in (slug, *numbered) if f not in used_slugs))
         repository = self.repository(team)
         repository.path.mkdir(parents=True, exist_ok=True)
         repository.run("init", "--bare", "--template=", "--initial-branch=main")
@@ -121,7 +143,7 @@ class GraderFolder:
         return team
 
     def authorized_key(self, team: Team, key: str) -> str:
-        """A line for `~/.ssh/authorized_keys` that lets `key` reach nothing but this team's git."""
+        """Return an `authorized_keys` line that restricts `key` to the team's repository."""
         command = shlex.join(map(str, (self.path / "hooks/serve", self.repository(team).path)))
         escaped = command.replace('"', '\\"')
         return f'restrict,command="{escaped}" {key}'

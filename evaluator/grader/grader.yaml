@@ -1,11 +1,11 @@
-# A grader's rules. docs/grader.md describes each key.
+# The grader's settings. docs/grader.md describes each key.
 title: Procgen
-round: 1                  # Raise it to start a new round, with a fresh leaderboard and quota.
-per_day: 2                # Submissions of one team in any 24 hours.
-per_round: 99
-tracks: [sample-efficiency, generalization]   # Each submission is judged on each.
+round: 1                  # Increase this to start a new round, with a new leaderboard and quota.
+per_day: 2                # Maximum submissions per team in any 24 hours.
+per_round: 99             # Maximum submissions per team in a round.
+tracks: [sample-efficiency, generalization]   # Every submission is judged on all of these tracks.
 
-rules:                    # Any keys of an evaluation's rules, such as `steps: 1e6`.
+rules:                    # Any evaluation rules (docs/evaluation.md), such as `steps: 1e6`.
   extends: full
 
 # private_games:

@@ -1,90 +1,195 @@
-"""What git runs when a team pushes. Whatever is printed here, the pusher sees."""
+"""The git hooks that validate a team's push and queue its tags. The team sees their output.
+
+git creates a tag only after the pre-receive hook accepts it, and may fail or be killed in between.
+So an accepted tag is first saved as `ARRIVING`, and `resolve_arrivals` later checks that it exists.
+"""
 
 import os
 import re
+import shlex
 import sys
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from evaluator.documents.errors import Failure, InputError
-from evaluator.grader import admission, rounds, status
-from evaluator.grader.admission import Update
+from evaluator.grader import status
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import State, Team
-from evaluator.grader.quota import format_time
-from evaluator.grader.repository import TAG_PREFIX
+from evaluator.grader.queue import Queue, State, Submission, Team
+from evaluator.grader.repository import TAG_PREFIX, Commit, Repository
+from evaluator.grader.settings import GraderSettings
+from evaluator.grader.status import format_time, quota_of
+
+_TAGS = "refs/tags/"
+_PUSHABLE_REFS = ("refs/heads/", _TAGS, "refs/notes/")
+_NOTHING_PUSHED = "Nothing was pushed, and no quota was spent."
+
+
+class Update(NamedTuple):
+    """One ref update, as git passes it to a hook. An all-zero id means "no object"."""
+
+    old: str
+    new: str
+    ref: str
+
+    @property
+    def tag(self) -> str | None:
+        """The tag's name if this ref is a submission tag, otherwise None."""
+        return self.ref.removeprefix(_TAGS) if self.ref.startswith(_TAGS + TAG_PREFIX) else None
 
 
 def main(hook: str) -> int:
-    """git runs a hook in the repository, and that alone says whose push this is."""
-    repository, before = Path.cwd(), Path(hook).name == "pre-receive"
+    """Run a hook. The team is identified only by the repository in which git runs the hook."""
+    repository = Path.cwd()
+    is_pre_receive = Path(hook).name == "pre-receive"
     folder = GraderFolder(repository.parents[1])
     updates = [Update(*os.fsdecode(line).rstrip("\n").split(" ")) for line in sys.stdin.buffer]
     try:
-        with _the_organisers(), folder.transaction() as records:
-            (team,) = [each for each in records.teams() if each.folder == repository.stem]
-        (_before if before else _after)(folder, team, updates)
+        with _as_internal_error(), folder.transaction() as records:
+            (team,) = [team for team in records.teams() if team.folder == repository.stem]
+        (_pre_receive if is_pre_receive else _post_receive)(folder, team, updates)
     except InputError as refusal:
-        _say(f"{refusal}\nRefused. Nothing was pushed, and no quota was spent.")
+        _tell_team(f"{refusal}\nRefused. {_NOTHING_PUSHED}")
         return 1
     except Exception:
-        outcome = "Nothing was pushed, and no quota was spent." if before else "The push stands."
-        _say(f"The grader has a fault of its own. Tell its organiser. {outcome}")
+        outcome = _NOTHING_PUSHED if is_pre_receive else "The push was kept."
+        _tell_team(f"The grader had an internal error. Tell the organiser. {outcome}")
         with (folder.path / "hooks.log").open("a") as log:
             print(format_time(time.time()), repository.name, traceback.format_exc(), file=log)
         return 1
     return 0
 
 
-def _before(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
+def _pre_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
     repository = folder.repository(team)
-    admission.check_refs(repository, updates)
+    _check_refs(repository, updates)
     if not (tags := [update for update in updates if update.tag]):
         return
-    with _the_organisers():
+    with _as_internal_error():
         settings = folder.settings()
-    new = [admission.candidate(repository, tag, team, settings, os.getppid()) for tag in tags]
+    new = [_checked_submission(repository, tag, team, settings) for tag in tags]
     with folder.transaction() as records:
-        with _the_organisers():
-            rounds.adopt(folder, records, settings)
-        admission.settle(repository, records, team)
+        with _as_internal_error():
+            folder.save_round(records, settings)
+        resolve_arrivals(repository, records, team)
         for submission in new:
-            admission.admit(records, submission, settings)
+            _admit(records, submission, settings)
 
 
-def _after(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
+def _post_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
     for update in updates:
-        meant = update.ref.rpartition("/")[2].lower().startswith(TAG_PREFIX.rstrip("-"))
-        if meant and not update.tag and update.new.strip("0"):
-            _say(f"{update.ref} is not a submission, which is a tag that starts with {TAG_PREFIX}.")
+        name = update.ref.rpartition("/")[2]
+        looks_like_submission = name.lower().startswith(TAG_PREFIX.rstrip("-"))
+        if looks_like_submission and not update.tag and update.new.strip("0"):
+            _tell_team(f"{update.ref} is not a submission. Push a tag named {TAG_PREFIX}NAME.")
     if not (tags := [update.tag for update in updates if update.tag]):
         return
-    with _the_organisers():
+    with _as_internal_error():
         settings = folder.settings()
-    repository, lines = folder.repository(team), []
+    repository = folder.repository(team)
+    lines = []
     with folder.transaction() as records:
-        admission.settle(repository, records, team)
+        resolve_arrivals(repository, records, team)
         quota = status.publish(repository, records, team, settings)
-        for each in (s for tag in tags for s in records.submissions(team=team.id, tag=tag)):
-            ahead = records.waiting_before(each) if each.state is State.QUEUED else 0
-            lines.append(f"{each.tag} is queued for {team.name}, with {ahead} ahead of it.")
-            if each.debug:
-                lines.append("aicrowd.json has debug: true, so it gets a short trial and no rank.")
-    _say("\n".join([*lines, quota.describe(time.time())]))
+        for new in (s for tag in tags for s in records.submissions(team=team.id, tag=tag)):
+            ahead = records.count_ahead(new) if new.state is State.QUEUED else 0
+            lines.append(f"{new.tag} is queued for {team.name}, with {ahead} ahead of it.")
+            if new.debug:
+                lines.append("aicrowd.json has debug: true, so it gets a short run and no rank.")
+    _tell_team("\n".join([*lines, quota.describe(time.time())]))
+
+
+def _check_refs(repository: Repository, updates: Sequence[Update]) -> None:
+    for update in updates:
+        if not update.ref.startswith(_PUSHABLE_REFS):
+            raise InputError(f"{update.ref}: only branches, tags and notes can be pushed here.")
+        # Look the tag up in the repository: the client supplies `old`, so it is not trusted.
+        if update.tag and (not update.new.strip("0") or repository.find(update.ref)):
+            raise InputError(
+                f"{update.tag}: a submitted tag cannot be moved or deleted. Use a new name."
+            )
+
+
+def _checked_submission(
+    repository: Repository, update: Update, team: Team, settings: GraderSettings
+) -> Submission:
+    """Validate the pushed tag and its commit, and return them as an unsaved submission."""
+    tag = str(update.tag)
+    if len(tag) > 100 or not tag.isprintable():
+        raise InputError(f"{tag[:100]!r}: a tag name must be at most 100 printable characters.")
+    if repository.describe(update.new)[0].split()[1] != "tag":
+        raise InputError(
+            f"{tag}: this is a lightweight tag. Replace it with an annotated tag:\n"
+            f"  git tag -f -a -m MESSAGE {shlex.quote(tag)} {update.new[:12]}"
+        )
+    if not (sha := repository.find(f"{update.new}^{{commit}}")):
+        raise InputError(f"{tag}: does not point to a commit. Tag a commit instead.")
+    try:
+        manifest = Commit(repository, sha).check(settings.rules.max_file_mb)
+    except InputError as problem:
+        raise InputError(f"{tag}: cannot be judged.\n{problem}") from None
+    process = _process_identity(os.getppid()) or ""
+    return Submission(
+        team.id, settings.round, tag, update.new, sha, time.time(), process, manifest.debug
+    )
+
+
+def _admit(records: Queue, new: Submission, settings: GraderSettings) -> None:
+    """Save `new`, unless it repeats a tag or a commit, or exceeds the team's quota."""
+    earlier = records.submissions(team=new.team)
+    for old in earlier:
+        if old.tag == new.tag:
+            raise InputError(f"{new.tag}: was submitted already. Use a new name.")
+        if old.charged and (old.round, old.commit_sha) == (new.round, new.commit_sha):
+            raise InputError(
+                f"{new.tag}: this commit was submitted as {old.tag}, and a commit is judged only "
+                "once. Commit a change first."
+            )
+    quota = quota_of(earlier, settings)
+    if not quota.left(new.pushed):
+        raise InputError(f"{new.tag}: over the quota. {quota.describe(new.pushed)}")
+    records.save(new)
+
+
+def resolve_arrivals(repository: Repository, records: Queue, team: Team) -> bool:
+    """Queue submissions whose tag exists, and drop failed pushes. Return True if any was queued."""
+    queued = False
+    for pending in records.submissions(team=team.id, state=State.ARRIVING):
+        # Check the process before the tag: git could create the tag and exit between the checks.
+        pusher = pending.pusher
+        pushing = pusher and _process_identity(int(pusher.split()[0])) == pusher
+        if repository.find(_TAGS + pending.tag) == pending.tag_sha:
+            pending.state, pending.pusher = State.QUEUED, ""
+            records.save(pending)
+            queued = True
+        elif not pushing:
+            records.delete(pending)
+    return queued
+
+
+def _process_identity(pid: int) -> str | None:
+    """Identify a live process by its PID and start time, since a PID alone can be reused."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return f"{pid} {process.create_time() - psutil.boot_time():.1f}"
+    return None
 
 
 @contextmanager
-def _the_organisers() -> Iterator[None]:
-    """Bad input here is not the team's to mend, and may speak of private games."""
+def _as_internal_error() -> Iterator[None]:
+    """Hide an organiser's input error from the team: the message may reveal a private game."""
     try:
         yield
     except InputError as error:
         raise Failure(str(error)) from None
 
 
-def _say(text: str) -> None:
+def _tell_team(text: str) -> None:
     safe = re.sub(r"[^\n]", lambda found: found[0] if found[0].isprintable() else "?", text)
     sys.stderr.buffer.write(safe.encode() + b"\n")

@@ -41,12 +41,12 @@ PRAGMA user_version = {VERSION};
 
 class State(StrEnum):
     ARRIVING = "arriving"
-    """Accepted, and holding its place in the quota, while git makes the tag."""
+    """Accepted and counted against the quota, but git has not created the tag yet."""
     QUEUED = "queued"
     RUNNING = "running"
     SCORED = "scored"
     FAILED = "failed"
-    """Its set-up failed, so no game was judged."""
+    """`run.sh --setup` failed, so no game was judged."""
     FAULT = "grader's fault"
     DISQUALIFIED = "disqualified"
 
@@ -56,7 +56,7 @@ class Team:
     id: int
     name: str
     folder: str
-    """Its repository is `teams/<folder>.git`."""
+    """The team's repository is `teams/<folder>.git`."""
 
 
 @dataclass
@@ -68,16 +68,16 @@ class Submission:
     commit_sha: str
     pushed: float
     pusher: str = ""
-    """The process of git's that is receiving it."""
+    """The PID and start time of the git process that is receiving the push."""
     debug: bool = False
     state: State = State.ARRIVING
     charged: bool = True
-    """Whether it counts against the quota."""
-    faults: int = 0
-    not_before: float = 0.0
+    """Whether the submission counts against the quota."""
+    faults: int = 0  # Attempts that ended in a grader error.
+    not_before: float = 0.0  # The earliest time of the next attempt.
     message: str = ""
     tracks: dict[str, Any] = field(default_factory=dict)
-    """Each finished track's score, as its team may see it."""
+    """The result of each finished track, limited to what the team may see."""
     id: int | None = None
 
 
@@ -86,7 +86,7 @@ def failed_games(tracks: dict[str, Any]) -> set[str]:
 
 
 class Queue:
-    """One transaction, which excludes all others."""
+    """Queries and updates of the database, within one exclusive transaction."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._execute = connection.execute
@@ -94,17 +94,20 @@ class Queue:
     def teams(self) -> list[Team]:
         return [Team(**row) for row in self._execute("SELECT * FROM teams ORDER BY id")]
 
+    def team_of(self, submission: Submission) -> Team:
+        return next(team for team in self.teams() if team.id == submission.team)
+
     def add_team(self, name: str, folder: str) -> Team:
         added = self._execute("INSERT INTO teams VALUES (NULL, ?, ?) RETURNING *", (name, folder))
         return Team(**added.fetchone())
 
-    def submissions(self, **wanted: object) -> list[Submission]:
-        """Those whose columns have the `wanted` values, oldest first."""
-        where = " AND ".join(f"{column} = :{column}" for column in wanted) or "1"
-        rows = self._execute(f"SELECT * FROM submissions WHERE {where} ORDER BY id", wanted)
-        return [_submission(dict(row)) for row in rows]
+    def submissions(self, **filters: object) -> list[Submission]:
+        """Return the submissions whose columns equal the given values, oldest first."""
+        where = " AND ".join(f"{column} = :{column}" for column in filters) or "1"
+        rows = self._execute(f"SELECT * FROM submissions WHERE {where} ORDER BY id", filters)
+        return [_from_row(dict(row)) for row in rows]
 
-    def waiting_before(self, submission: Submission) -> int:
+    def count_ahead(self, submission: Submission) -> int:
         query = "SELECT count(*) FROM submissions WHERE id < ? AND state IN (?, ?)"
         return self._execute(query, (submission.id, State.QUEUED, State.RUNNING)).fetchone()[0]
 
@@ -114,11 +117,11 @@ class Queue:
         saved = self._execute(f"REPLACE INTO submissions ({columns}) VALUES ({values})", row)
         submission.id = saved.lastrowid
 
-    def forget(self, submission: Submission) -> None:
+    def delete(self, submission: Submission) -> None:
         self._execute("DELETE FROM submissions WHERE id = ?", (submission.id,))
 
     def contests(self) -> dict[int, Contest]:
-        """By round. Every submission's round has one."""
+        """Return the rules by round number. Every round with a submission has an entry."""
         rows = self._execute("SELECT number, contest FROM rounds ORDER BY number")
         return {number: Contest.model_validate_json(contest) for number, contest in rows}
 
@@ -126,7 +129,7 @@ class Queue:
         self._execute("REPLACE INTO rounds VALUES (?, ?)", (number, contest.model_dump_json()))
 
 
-def _submission(row: dict[str, Any]) -> Submission:
+def _from_row(row: dict[str, Any]) -> Submission:
     row |= {"state": State(row["state"]), "tracks": json.loads(row["tracks"])}
     row |= {flag: bool(row[flag]) for flag in ("debug", "charged")}
     return Submission(**row)
@@ -139,7 +142,7 @@ def create(path: Path) -> None:
 
 @contextmanager
 def transaction(path: Path) -> Iterator[Queue]:
-    """Its changes are kept together if the block ends well, and otherwise not at all."""
+    """Open a transaction that commits when the block ends, or rolls back on an exception."""
     try:
         connection = sqlite3.connect(f"{path.as_uri()}?mode=rw", timeout=60, uri=True)
         with closing(connection), connection:
@@ -147,8 +150,8 @@ def transaction(path: Path) -> Iterator[Queue]:
             connection.execute("BEGIN IMMEDIATE")
             if (version := connection.execute("PRAGMA user_version").fetchone()[0]) != VERSION:
                 raise InputError(
-                    f"{path}: version {version} of the queue's format, and this release reads "
-                    f"{VERSION}. Upgrade procgen-kit."
+                    f"{path}: the queue has format version {version}, but this release reads "
+                    f"version {VERSION}. Upgrade procgen-kit."
                 )
             yield Queue(connection)
     except sqlite3.Error as error:

@@ -1,17 +1,27 @@
-"""A git repository, through git's plumbing. Nothing that it holds is ever run."""
+"""Read git repositories and commits with git's plumbing commands, never running their code."""
 
 import os
+import posixpath
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from evaluator.documents.errors import Failure
+from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.parser import MAX_BYTES, parse_json, parse_yaml
+from evaluator.rules.manifest import MANIFEST, Manifest
 
 TAG_PREFIX = "submission-"
+# Limits a commit's file list: a few kilobytes of nested git trees can list billions of files.
+MAX_LISTING_BYTES = 2_000_000
+MAX_TOTAL_MB = 500
+
+_EXECUTABLE, _LINK, _SUBMODULE = "100755", "120000", "160000"
 
 
 class GitError(Failure):
-    """git failed. The message holds its own words."""
+    """A git command failed. The message includes git's error output."""
 
 
 @dataclass(frozen=True)
@@ -20,28 +30,143 @@ class Repository:
     bare: bool = False
 
     def command(self, *arguments: str) -> list[str]:
-        # A replace ref would have one commit checked, and another judged.
-        where = "--git-dir" if self.bare else "-C"
-        return ["git", "--no-replace-objects", where, str(self.path), *arguments]
+        # With replace refs, a team could have one commit validated and a different one judged.
+        path_flag = "--git-dir" if self.bare else "-C"
+        return ["git", "--no-replace-objects", path_flag, str(self.path), *arguments]
 
-    def read(self, *arguments: str, given: bytes = b"") -> bytes:
+    def read(self, *arguments: str, stdin: bytes = b"") -> bytes:
         try:
-            done = subprocess.run(self.command(*arguments), input=given, capture_output=True)
+            process = subprocess.run(self.command(*arguments), input=stdin, capture_output=True)
         except FileNotFoundError:
             raise Failure("git is not installed. Run: sudo apt-get install git") from None
-        if done.returncode:
-            raise GitError(f"git {arguments[0]}: {done.stderr.decode(errors='replace').strip()}")
-        return done.stdout
+        if process.returncode:
+            raise GitError(f"git {arguments[0]}: {process.stderr.decode(errors='replace').strip()}")
+        return process.stdout
 
-    def run(self, *arguments: str, given: bytes = b"") -> str:
-        return os.fsdecode(self.read(*arguments, given=given)).removesuffix("\n")
+    def run(self, *arguments: str, stdin: bytes = b"") -> str:
+        return os.fsdecode(self.read(*arguments, stdin=stdin)).removesuffix("\n")
 
     def find(self, name: str) -> str | None:
-        """The id of the object called `name`, if there is one."""
+        """Return the id of the git object called `name`, or None if it does not exist."""
         (line,) = self.describe(name)
         return None if line.endswith(" missing") else line.split()[0]
 
     def describe(self, *names: str) -> list[str]:
-        """For each of `names`, `ID TYPE SIZE` or `NAME missing`."""
-        given = b"".join(os.fsencode(name) + b"\n" for name in names)
-        return self.run("cat-file", "--batch-check", given=given).split("\n")
+        """Return one line for each name: `ID TYPE SIZE` or `NAME missing`."""
+        stdin = b"".join(os.fsencode(name) + b"\n" for name in names)
+        return self.run("cat-file", "--batch-check", stdin=stdin).split("\n")
+
+
+class Entry(NamedTuple):
+    mode: str
+    blob: str
+    size: int
+
+
+class Commit:
+    """A submitted commit. The hooks and `procgen-kit submit` both validate it with `check`."""
+
+    def __init__(self, repository: Repository, sha: str) -> None:
+        self.repository, self.sha = repository, sha
+        self.entries = dict(self._list_entries())
+
+    def check(self, max_file_mb: float) -> Manifest:
+        """Return the manifest, or raise an `InputError` that lists why it cannot be judged."""
+        if problems := list(self._file_problems(max_file_mb)):
+            raise InputError("\n".join(problems[:20]))
+        if (script := self.read("run.sh")) is None:
+            raise InputError("run.sh: not found in the repository's root folder. Commit it there.")
+        if b"\r\n" in script:
+            raise InputError("run.sh: has Windows line endings. Commit it with LF.")
+        manifest = self.manifest()
+        if "procgen_kit/__init__.py" in self.entries:  # Only the kit's agents have an experiment.
+            if (experiment := self.read(manifest.experiment)) is None:
+                raise InputError(
+                    f"{MANIFEST}: experiment is {manifest.experiment!r}, which is not in the "
+                    "commit. Commit it, or name another file."
+                )
+            parse_yaml(experiment, manifest.experiment)
+        return manifest
+
+    def manifest(self) -> Manifest:
+        text = self.read(MANIFEST)
+        return Manifest() if text is None else parse_json(text, MANIFEST).read_as(Manifest)
+
+    def read(self, name: str) -> bytes | None:
+        """Return a small file's content, following symlinks, or None if it does not exist."""
+        if not name.isprintable():
+            return None
+        match self._resolve(name):
+            case [blob, "blob", size] if int(size) <= MAX_BYTES:
+                return self.repository.read("cat-file", "blob", blob)
+            case [_, "blob", _]:
+                raise InputError(f"{name}: larger than {MAX_BYTES:,} bytes. Is it the right file?")
+        return None
+
+    def export(self, folder: Path) -> list[Path]:
+        """Write a validated commit's exact files. (`git archive` would apply .gitattributes.)"""
+        pipe, command = subprocess.PIPE, self.repository.command("cat-file", "--batch")
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe) as git:
+            assert git.stdin and git.stdout
+            # Create symlinks last, so that no file is written through a symlink.
+            for name, entry in sorted(self.entries.items(), key=lambda e: e[1].mode == _LINK):
+                git.stdin.write(f"{entry.blob}\n".encode())
+                git.stdin.flush()
+                if b" blob " not in git.stdout.readline():
+                    raise GitError(f"{self.repository.path}: the content of {name} is missing.")
+                content, path = git.stdout.read(entry.size + 1)[:-1], folder / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if entry.mode == _LINK:
+                    path.symlink_to(os.fsdecode(content))
+                else:
+                    path.write_bytes(content)
+                    path.chmod(0o755 if entry.mode == _EXECUTABLE else 0o644)
+        return sorted(map(Path, self.entries))
+
+    def _list_entries(self) -> Iterator[tuple[str, Entry]]:
+        command = self.repository.command("ls-tree", "-rtlz", "--full-tree", self.sha)
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as git:
+            assert git.stdout
+            listing = git.stdout.read(MAX_LISTING_BYTES + 1)
+            if len(listing) > MAX_LISTING_BYTES:
+                git.kill()
+                raise InputError("the commit has too many files. The limit is about 15,000.")
+        if git.returncode:
+            raise GitError(f"{self.repository.path}: the commit {self.sha} cannot be read.")
+        for line in filter(None, listing.split(b"\0")):
+            metadata, name = os.fsdecode(line).split("\t", 1)
+            mode, kind, blob, size = metadata.split()
+            if kind != "tree":
+                yield name, Entry(mode, blob, int(size) if kind == "blob" else 0)
+
+    def _file_problems(self, max_file_mb: float) -> Iterator[str]:
+        links = []
+        for name, entry in self.entries.items():
+            parts = name.split("/")
+            too_long = len(name) > 1000 or max(len(os.fsencode(part)) for part in parts) > 255
+            if too_long or not name.isprintable() or {"", ".", "..", ".git"} & set(parts):
+                yield f"{name[:200]!r}: not a usable file name. Rename it."
+            elif entry.mode == _SUBMODULE:
+                yield f"{name}: git does not push a submodule's files. Commit the files directly."
+            elif entry.size > max_file_mb * 1e6:
+                size = f"{entry.size / 1e6:.1f} MB"
+                yield f"{name}: {size}, and the limit is {max_file_mb:g}. Remove it with git rm."
+            elif entry.mode == _LINK:
+                links.append(name)
+        if len(links) > 100:
+            yield "the commit has over 100 symlinks. Replace them with files."
+        for name in links[:100]:
+            if self._resolve(name)[1:2] not in (["blob"], ["tree"]):
+                yield f"{name}: a symlink that is broken or points outside the commit. Remove it."
+        if sum(entry.size for entry in self.entries.values()) > MAX_TOTAL_MB * 1e6:
+            yield f"the commit's files total more than {MAX_TOTAL_MB} MB. Remove some."
+
+    def _resolve(self, name: str) -> list[str]:
+        """Follow symlinks. Return `[ID, TYPE, SIZE]` if `name` resolves inside the commit."""
+        path = posixpath.normpath(name)
+        if path.startswith(("/", "../")) or path in (".", ".."):
+            return []
+        query = os.fsencode(f"{self.sha}:{path}\n")
+        answer = self.repository.run("cat-file", "--batch-check", "--follow-symlinks", stdin=query)
+        first = answer.split("\n")[0]
+        return [] if first.endswith(" missing") else first.split()

@@ -1,4 +1,4 @@
-"""`grader.yaml`: what an organiser decides."""
+"""The organiser's settings, read from `grader.yaml`."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,7 @@ from evaluator.rules.rules import TRACKS, Rules, Seconds, extending, load_rules
 
 
 class Contest(Settings):
-    """All that a round's scores depend on. It is fixed once the round has one."""
+    """The settings that affect a round's scores. They are locked once judging has begun."""
 
     tracks: tuple[str, ...] = Field(default=TRACKS, min_length=1)
     rules: Rules
@@ -24,37 +24,37 @@ class Contest(Settings):
 
     @field_validator("tracks", mode="before")
     @classmethod
-    def _known_tracks(cls, given: Any) -> Any:
-        names = given.replace(",", " ").split() if isinstance(given, str) else given
+    def _known_tracks(cls, value: Any) -> Any:
+        names = value.replace(",", " ").split() if isinstance(value, str) else value
         if not isinstance(names, list | tuple):
-            return given
+            return value
         return sorted({one_of("track", name, TRACKS) for name in names}, key=TRACKS.index)
 
     @field_validator("private_games", mode="before")
     @classmethod
-    def _names_of_their_own(cls, given: Any) -> Any:
-        for name in given if isinstance(given, dict) else ():
+    def _check_private_names(cls, value: Any) -> Any:
+        for name in value if isinstance(value, dict) else ():
             if fold_case(name) in GAMES or not re.fullmatch(r"\w[\w-]{0,39}", str(name)):
                 raise ValueError(
-                    f"{name!r} cannot name a private game. Use up to 40 letters, digits and "
+                    f"{name!r} is not a valid private game name. Use up to 40 letters, digits and "
                     "hyphens, and not a public game's name."
                 )
-        return given or {}
+        return value or {}
 
     def rules_of(self, track: str) -> Rules:
         return self.rules.model_copy(update={"track": track})
 
     def for_debugging(self) -> "Contest":
-        """What a submission with `debug: true` gets: a short trial on the public games."""
+        """Return the rules for `debug: true` submissions: a short run on the public games."""
         smoke, keys = load_rules("smoke"), ("steps", "train_time", "episodes", "rollout_time")
-        least = {key: min(getattr(smoke, key), getattr(self.rules, key)) for key in keys}
-        rules = self.rules.model_copy(update=least | {"seeds": 1, "share_host": True})
+        limits = {key: min(getattr(smoke, key), getattr(self.rules, key)) for key in keys}
+        rules = self.rules.model_copy(update=limits | {"seeds": 1, "share_host": True})
         return Contest(tracks=self.tracks[:1], rules=rules)
 
     def differences(self, other: "Contest") -> list[str]:
-        found = [f"rules.{key}" for key, value in self.rules if value != getattr(other.rules, key)]
+        rules = [f"rules.{key}" for key, value in self.rules if value != getattr(other.rules, key)]
         keys = ("tracks", "private_games")
-        return found + [key for key in keys if getattr(self, key) != getattr(other, key)]
+        return rules + [key for key in keys if getattr(self, key) != getattr(other, key)]
 
 
 class GraderSettings(Contest):
@@ -74,8 +74,8 @@ def read_settings(path: Path) -> GraderSettings:
     document = read_yaml(path)
     if not isinstance(document.data, dict):
         raise InputError(f"{path}:1: write `key: value` lines, such as `per_day: 2`.")
-    own = document.section("rules")
-    if own.section("track").data:
-        raise InputError(f"{own.where('track')}: a grader has `tracks`, at the top. Move it there.")
-    rules = extending(replace(own, data=own.data or {}), path.parent).read_as(Rules)
+    section = document.section("rules")
+    if section.section("track").data:
+        raise InputError(f"{section.where('track')}: use the top-level `tracks` key instead.")
+    rules = extending(replace(section, data=section.data or {}), path.parent).read_as(Rules)
     return document.replacing(["rules"], rules).read_as(GraderSettings)

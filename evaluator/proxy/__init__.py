@@ -1,1 +1,1 @@
-"""Games in a server process, which is the referee, and the agent's client."""
+"""The env server, which runs the games and enforces the rules, and the agent's client."""

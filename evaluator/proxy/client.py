@@ -1,6 +1,6 @@
-"""What an agent under the judge uses: Gymnasium envs, and the terms and budget of its phase.
+"""The API for an agent under the judge: Gymnasium envs, and the phase's settings and budget.
 
-It needs NumPy, Gymnasium, pydantic and PyYAML, and no learning library.
+It needs NumPy, Gymnasium, pydantic and PyYAML, but no deep learning library.
 """
 
 from contextlib import closing
@@ -23,40 +23,41 @@ Frames = NDArray[np.uint8]
 
 
 def terms() -> Terms:
-    """The phase, the game with its `score_range`, a seed for the agent, and the limits."""
+    """Return the phase, the game's settings and `score_range`, an agent seed, and the limits."""
     with closing(RemoteSource()) as source:
         return source.terms
 
 
 def budget() -> Budget:
-    """The steps and seconds that are left, to all of the agent's processes together."""
+    """Return the remaining steps and seconds, which all of the agent's processes share."""
     with closing(RemoteSource()) as source:
         return source.budget()
 
 
-def make_vec(num_envs: int, slots: int | None = None, **wishes: Any) -> "VectorEnv":
-    """`num_envs` games. In rollout, `slots` declares how many will be opened in all."""
-    return VectorEnv(num_envs, slots, wishes)
+def make_vec(num_envs: int, slots: int | None = None, **settings: Any) -> "VectorEnv":
+    """Open `num_envs` envs. In rollout, `slots` is the total number that the agent will open."""
+    return VectorEnv(num_envs, slots, settings)
 
 
-def make(api: str = "gymnasium", slots: int | None = None, **wishes: Any) -> "Env | OldEnv":
-    """One game, with Gymnasium's API, or with `api="gym"` the old one of four values."""
+def make(api: str = "gymnasium", slots: int | None = None, **settings: Any) -> "Env | OldEnv":
+    """Open one env with the Gymnasium API or, with `api="gym"`, the old four-value Gym API."""
     if api not in ("gymnasium", "gym"):
         raise ValueError(f"api should be 'gymnasium' or 'gym', not {api!r}.")
-    env = Env(VectorEnv(1, slots, wishes))
+    env = Env(VectorEnv(1, slots, settings))
     return OldEnv(env) if api == "gym" else env
 
 
 class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
-    """An ended episode restarts within the step. There is no final frame, so no `final_obs`."""
+    """A vector env with same-step autoreset. Procgen has no terminal frame, so no `final_obs`."""
 
-    def __init__(self, num_envs: int, slots: int | None, wishes: dict[str, Any]) -> None:
-        self.closed = True  # Gymnasium closes what it collects, even if opening it failed.
+    def __init__(self, num_envs: int, slots: int | None, settings: dict[str, Any]) -> None:
+        self.closed = True  # Gymnasium's `__del__` calls `close`, even if `__init__` raised.
         self._source = RemoteSource(slots=slots)
-        settings = GameSettings(**self._source.terms.game.model_dump() | wishes)
-        games = self._source.open(settings, num_envs)
+        requested = GameSettings(**self._source.terms.game.model_dump() | settings)
+        games = self._source.open(requested, num_envs)
         assert isinstance(games, RemoteGames)
-        self._games, self.num_envs, self.closed = games, num_envs, False
+        self._games, self.num_envs = games, num_envs
+        self.closed = False
         self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
         self.single_observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.single_action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
@@ -65,7 +66,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
 
     @property
     def live(self) -> NDArray[np.bool_]:
-        """Which envs' episodes still count. A rollout is over when none does."""
+        """A mask of the envs whose episodes are still scored. Rollout ends when all are False."""
         return self._games.live.copy()
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Frames, dict[str, Any]]:
@@ -77,11 +78,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         return frames.copy(), rewards, ends, np.zeros(self.num_envs, bool), {}
 
     def get_state(self) -> None:
-        """The engine has this, but under the judge it breaks a rule."""
+        """Always raises `RuleBroken`: the rules forbid saving a game's state."""
         self._games.connection.ask(MessageKind.GET_STATE)
 
     def set_state(self, state: Any) -> None:
-        """The engine has this, but under the judge it breaks a rule."""
+        """Always raises `RuleBroken`: the rules forbid loading a game's state."""
         self._games.connection.ask(MessageKind.SET_STATE)
 
     def close_extras(self, **kwargs: Any) -> None:
@@ -89,7 +90,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
 
 
 class Env(gymnasium.Env[Frames, int]):
-    """The frame that comes with `terminated` opens the next episode; `reset` gives it again."""
+    """One env. A terminal step returns the next episode's first frame, which `reset` repeats."""
 
     def __init__(self, batch: VectorEnv) -> None:
         self._batch = batch
@@ -113,7 +114,7 @@ class Env(gymnasium.Env[Frames, int]):
 
 
 class OldEnv(gymnasium.Wrapper[Frames, int, Frames, int]):
-    """`reset` gives a frame, and `step` four values."""
+    """The old Gym API: `reset` returns only a frame, and `step` returns four values."""
 
     @property
     def live(self) -> bool:

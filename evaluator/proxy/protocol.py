@@ -1,7 +1,7 @@
-"""The wire between an agent and the env server. docs/judge.md specifies it.
+"""The wire protocol between an agent and the env server, as specified in docs/judge.md.
 
 A message is one packet on a Unix `SOCK_SEQPACKET` socket: a version byte, a kind byte, and a body.
-Bodies are JSON, but for a step's, which is its actions. Frames come back through shared memory.
+Bodies are JSON, except that STEP carries raw actions. Frames are returned through shared memory.
 """
 
 import fcntl
@@ -24,6 +24,10 @@ VERSION = 1
 MAX_MESSAGE = 32_768
 ACTION = np.dtype("<i4")
 
+T = TypeVar("T")
+_SPIN_S = 0.0006
+_SKIPS_AFTER_TIMEOUT = 16
+
 
 class MessageKind(IntEnum):
     HELLO = 1
@@ -36,7 +40,7 @@ class MessageKind(IntEnum):
 
     OK = 128
     SPENT = 129
-    """The steps or the time have run out. The step was not taken."""
+    """The step or time budget is used up. The step was not taken."""
     REFUSED = 130
     """The request cannot be met, but breaks no rule."""
     BROKEN = 131
@@ -53,7 +57,7 @@ def message(kind: MessageKind, **body: Any) -> bytes:
 
 @contextmanager
 def short_path(address: Path) -> Iterator[str]:
-    """A name for `address` that fits the 107 bytes allowed to a socket's, however deep it lies."""
+    """Yield an alias of `address` that fits the 107-byte limit on Unix socket paths."""
     folder = os.open(address.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{address.name}"
@@ -62,7 +66,7 @@ def short_path(address: Path) -> Iterator[str]:
 
 
 class SharedBuffer:
-    """The shared memory in which the server shows N games. The server never reads it back."""
+    """Shared memory for the step results of N envs. The server writes it and never reads it."""
 
     def __init__(self, descriptor: int, count: int) -> None:
         memory = mmap.mmap(descriptor, self.size(count))
@@ -71,8 +75,8 @@ class SharedBuffer:
         self.rewards = np.ndarray(count, np.float32, memory, frames_end)
         self.ends = np.ndarray(count, np.bool_, memory, frames_end + 4 * count)
         self.live = np.ndarray(count, np.bool_, memory, frames_end + 5 * count)
-        self.turn = memoryview(memory)[-1:]
-        """Changes once a step is on the board, just before the reply is sent."""
+        self.step_counter = memoryview(memory)[-1:]
+        """Incremented (mod 256) once a step's results are written, before the reply is sent."""
 
     @staticmethod
     def size(count: int) -> int:
@@ -80,7 +84,7 @@ class SharedBuffer:
 
     @classmethod
     def allocate(cls, count: int) -> int:
-        """A sealed memfd: unlike a named block, it dies with its users and cannot be truncated."""
+        """Create a sealed memfd. Unlike named shared memory, it cannot leak or be truncated."""
         descriptor = os.memfd_create("procgen-board", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(descriptor, cls.size(count))
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
@@ -88,30 +92,24 @@ class SharedBuffer:
         return descriptor
 
 
-T = TypeVar("T")
-
-_WATCH_S = 0.0006
-_SLEEPS_AFTER_A_MISS = 16
-
-
 class SpinWait:
-    """Waking an idle CPU takes as long as a step of one game, above all in a virtual machine.
+    """A short busy-wait before blocking, since waking an idle CPU can cost as much as an env step.
 
-    Where watching fails, because the other end is running a network or needs this very CPU, it is
-    not tried for the next few waits.
+    The cost is highest in virtual machines. After a spin times out (the peer is running a neural
+    network, or needs this CPU), the next few waits skip spinning.
     """
 
     def __init__(self) -> None:
-        self._sleeps_owed = 0
+        self._waits_to_skip = 0
 
-    def watch(self, look: Callable[[], T]) -> T | None:
-        """What `look` finds, if it finds something soon."""
-        if self._sleeps_owed:
-            self._sleeps_owed -= 1
+    def spin(self, poll: Callable[[], T]) -> T | None:
+        """Call `poll` repeatedly and return its first truthy result, or None on a timeout."""
+        if self._waits_to_skip:
+            self._waits_to_skip -= 1
             return None
-        until = time.monotonic() + _WATCH_S
-        while time.monotonic() < until:
-            if found := look():
-                return found
-        self._sleeps_owed = _SLEEPS_AFTER_A_MISS
+        deadline = time.monotonic() + _SPIN_S
+        while time.monotonic() < deadline:
+            if result := poll():
+                return result
+        self._waits_to_skip = _SKIPS_AFTER_TIMEOUT
         return None

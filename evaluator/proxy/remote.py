@@ -1,4 +1,4 @@
-"""Games that run in the env server, behind the same interface as the engine's."""
+"""The client side of the env server, with the same interface as the local engine."""
 
 import json
 import math
@@ -13,72 +13,59 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluator.documents.errors import Failure
-from evaluator.games.interface import (
-    Budget,
-    BudgetSpent,
-    Games,
-    GameSource,
-    RuleBroken,
-    StepResult,
-)
+from evaluator.games import interface
+from evaluator.games.interface import Budget, BudgetSpent, Games, GameSource, RuleBroken
 from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.protocol import (
-    MAX_MESSAGE,
-    MessageKind,
-    SharedBuffer,
-    SpinWait,
-    header,
-    message,
-    short_path,
-)
+from evaluator.proxy import protocol
+from evaluator.proxy.protocol import MAX_MESSAGE, MessageKind, SharedBuffer, SpinWait, header
 from evaluator.proxy.terms import Terms
 
 _STEP, _OK = header(MessageKind.STEP), header(MessageKind.OK)
-_SEES_WRITES_IN_ORDER = platform.machine() == "x86_64"
-_GONE = "the connection to the env server is closed."
+_STRONG_MEMORY_ORDER = platform.machine() == "x86_64"  # Needed to poll shared memory safely.
+_CLOSED_MESSAGE = "the connection to the env server is closed."
 
 
 class Connection:
     def __init__(self, address: str | Path | None = None) -> None:
         if not (address := address or os.environ.get(SERVER_VARIABLE)):
             raise Failure(f"{SERVER_VARIABLE} is not set: run this under `procgen-kit evaluate`.")
-        self._owner = os.getpid()
-        self.unread = False
-        """Whether the last reply is known to be OK, and has been left in the socket."""
+        self._owner_pid = os.getpid()
+        self.reply_pending = False
+        """Whether the last reply, known to be OK, is still unread in the socket."""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            with short_path(Path(address)) as path:
+            with protocol.short_path(Path(address)) as path:
                 self._socket.connect(path)
         except OSError as error:
-            raise Failure(f"no env server answers at {address}: {error.strerror}.") from None
+            raise Failure(f"cannot reach the env server at {address}: {error.strerror}.") from None
 
     def send(self, request: bytes) -> None:
-        if os.getpid() != self._owner:  # Parent and child would take each other's replies.
+        if os.getpid() != self._owner_pid:  # Parent and child would read each other's replies.
             raise Failure("this env was opened before a fork. Open one in each process instead.")
         try:
             self._socket.send(request)
-            if self.unread:  # Now, while the server is at work.
-                self.unread = False
+            if self.reply_pending:  # Read it now, while the server handles the new request.
+                self.reply_pending = False
                 self._socket.recv(len(_OK))
         except OSError:
-            raise Failure(_GONE) from None
+            raise Failure(_CLOSED_MESSAGE) from None
 
     def receive(self) -> Any:
         try:
             reply = self._socket.recv(MAX_MESSAGE)
         except OSError:
-            raise Failure(_GONE) from None
-        return None if reply == _OK else _body(reply)
+            raise Failure(_CLOSED_MESSAGE) from None
+        return None if reply == _OK else _parse_reply(reply)
 
     def ask(self, kind: MessageKind) -> Any:
         self.send(header(kind))
         return self.receive()
 
-    def open(self, count: int, slots: int | None, wishes: dict[str, Any]) -> SharedBuffer:
-        self.send(message(MessageKind.OPEN, count=count, slots=slots, settings=wishes))
+    def open(self, count: int, slots: int | None, requested: dict[str, Any]) -> SharedBuffer:
+        self.send(protocol.message(MessageKind.OPEN, count=count, slots=slots, settings=requested))
         reply, descriptors, _, _ = socket.recv_fds(self._socket, MAX_MESSAGE, 1)
-        _body(reply)
+        _parse_reply(reply)
         try:
             return SharedBuffer(descriptors[0], count)
         finally:
@@ -88,11 +75,11 @@ class Connection:
         self._socket.close()
 
 
-def _body(reply: bytes) -> Any:
+def _parse_reply(reply: bytes) -> Any:
     if not reply:
-        raise Failure(_GONE)
+        raise Failure(_CLOSED_MESSAGE)
     if reply[1] == MessageKind.SPENT:
-        raise BudgetSpent("The steps or the time have run out. Save now, and exit.")
+        raise BudgetSpent("The step or time budget is used up. Save a checkpoint now and exit.")
     body = json.loads(reply[2:])
     if reply[1] != MessageKind.OK:
         raise (RuleBroken if reply[1] == MessageKind.BROKEN else Failure)(body["why"])
@@ -100,7 +87,7 @@ def _body(reply: bytes) -> Any:
 
 
 class RemoteSource(GameSource):
-    """Its counts are a convenience for the agent: the ones that matter are the server's."""
+    """Opens games in the env server. The server's counters, not these, determine the score."""
 
     def __init__(
         self,
@@ -108,7 +95,7 @@ class RemoteSource(GameSource):
         slots: int | None = None,
         address: str | Path | None = None,
     ) -> None:
-        """`slots` is how many games a rollout will open in all, if not all at once."""
+        """`slots` is the total number of envs of a rollout that opens them in several calls."""
         super().__init__(step_limit)
         self.address, self.declared_slots = address, slots
         self._connection = Connection(address)
@@ -130,16 +117,17 @@ class RemoteSource(GameSource):
 
 
 class RemoteGames(Games):
-    def __init__(self, source: RemoteSource, wishes: GameSettings, count: int) -> None:
-        """The server chooses the settings; it notes any `wishes` that it does not meet."""
+    def __init__(self, source: RemoteSource, requested: GameSettings, count: int) -> None:
+        """The server chooses the settings, and records any `requested` values that it ignored."""
         super().__init__(source, source.terms.game, count)
         self.connection = Connection(source.address)
-        self._board = self.connection.open(count, source.declared_slots, wishes.model_dump())
+        self._buffer = self.connection.open(count, source.declared_slots, requested.model_dump())
         self._pack = struct.Struct(f"<{count}i").pack
-        self._lookout, self._turn = SpinWait(), 0
-        self.frames = self._board.frames
-        self.live = self._board.live
-        """Which games' episodes still count. In training, all."""
+        self._spin_wait = SpinWait()
+        self._last_counter = 0
+        self.frames = self._buffer.frames
+        self.live = self._buffer.live
+        """A mask of the envs whose episodes are still scored. All True in training."""
 
     def reset(self) -> NDArray[np.uint8]:
         self.connection.ask(MessageKind.RESET)
@@ -151,17 +139,18 @@ class RemoteGames(Games):
     def _send(self, actions: NDArray[np.integer]) -> None:
         try:
             packed = self._pack(*actions.tolist())
-        except struct.error:  # Too large for the wire. It is still the server's to refuse.
+        except struct.error:  # An action overflows int32. Send -1, which the server also rejects.
             packed = self._pack(*[-1] * self.count)
-        self._turn = self._board.turn[0]
+        self._last_counter = self._buffer.step_counter[0]
         self.connection.send(_STEP + packed)
 
-    def _stepped(self) -> bool:
-        return self._board.turn[0] != self._turn
+    def _step_is_ready(self) -> bool:
+        return self._buffer.step_counter[0] != self._last_counter
 
-    def _receive(self) -> StepResult:
-        if _SEES_WRITES_IN_ORDER and self._lookout.watch(self._stepped):
-            self.connection.unread = True
+    def _receive(self) -> interface.StepResult:
+        if _STRONG_MEMORY_ORDER and self._spin_wait.spin(self._step_is_ready):
+            self.connection.reply_pending = True
         else:
             self.connection.receive()
-        return StepResult(self.frames, self._board.rewards.copy(), self._board.ends.copy())
+        rewards, ends = self._buffer.rewards.copy(), self._buffer.ends.copy()
+        return interface.StepResult(self.frames, rewards, ends)

@@ -1,4 +1,4 @@
-"""Start an env server, and read its account."""
+"""Start an env server in a subprocess, and read its reports."""
 
 import json
 import os
@@ -21,12 +21,12 @@ PACKAGE_ROOT = Path(__file__).parents[2]
 """The folder that holds this copy of the `evaluator` package."""
 
 
-class ServerFault(Failure):
-    """The env server failed, which is no fault of the agent's."""
+class ServerError(Failure):
+    """The env server failed. This is not counted against the agent."""
 
 
 class ServerProcess:
-    """The phase's clock starts once the engine has loaded, which is when this returns."""
+    """A running env server. The constructor returns once the engine loads and the clock starts."""
 
     def __init__(
         self,
@@ -38,10 +38,11 @@ class ServerProcess:
         played: GameSettings | None = None,
         engine: str | None = None,
     ) -> None:
-        """A private game is `played` in place of the terms' own, maybe by another `engine`."""
-        self.address, self.account = address, Account()
-        imports = os.pathsep.join(filter(None, (str(home), engine)))
-        variables = {"PYTHONPATH": imports, "OPENBLAS_NUM_THREADS": "1", SERVER_VARIABLE: ""}
+        """For a private game, `played` replaces `terms.game`, and `engine` is a custom build."""
+        self.address = address
+        self.account = Account()
+        python_path = os.pathsep.join(filter(None, (str(home), engine)))
+        variables = {"PYTHONPATH": python_path, "OPENBLAS_NUM_THREADS": "1", SERVER_VARIABLE: ""}
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             with short_path(address) as path:
                 listener.bind(path)
@@ -55,18 +56,19 @@ class ServerProcess:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             )
-            orders = {"listener": listener.fileno(), "terms": terms.model_dump(), "secret": secret}
-        orders["played"] = (played or terms.game).model_dump()
+            config = {"listener": listener.fileno(), "terms": terms.model_dump(), "secret": secret}
+        config["played"] = (played or terms.game).model_dump()
         if cpus:
             os.sched_setaffinity(self.process.pid, cpus)
         assert self.process.stdin
-        self.process.stdin.write(json.dumps(orders).encode() + b"\n")
+        self.process.stdin.write(json.dumps(config).encode() + b"\n")
         self.process.stdin.flush()
-        self._last_words, self._ready = "", threading.Event()
-        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._last_output = ""
+        self._ready = threading.Event()
+        self._reader = threading.Thread(target=self._read_reports, daemon=True)
         self._reader.start()
         self._ready.wait()
-        if not self.account.engine_sha256:  # It ended before its first report.
+        if not self.account.engine_sha256:  # The server exited before its first report.
             self.finish()
 
     def __enter__(self) -> Self:
@@ -78,10 +80,10 @@ class ServerProcess:
     def check(self) -> None:
         if status := self.process.poll():
             self._reader.join()
-            raise ServerFault(f"the env server ended with status {status}. {self._last_words}")
+            raise ServerError(f"the env server ended with status {status}. {self._last_output}")
 
     def finish(self) -> Account:
-        """Stop the server, and return its final account."""
+        """Stop the server, and return its final report."""
         self._stop()
         self.check()
         return self.account
@@ -98,7 +100,7 @@ class ServerProcess:
         self._reader.join()
         self.address.unlink(missing_ok=True)
 
-    def _read(self) -> None:
+    def _read_reports(self) -> None:
         assert self.process.stdout
         with self.process.stdout as lines:
             for line in lines:
@@ -106,5 +108,5 @@ class ServerProcess:
                     self.account = Account.model_validate_json(line)
                     self._ready.set()
                 except ValueError:
-                    self._last_words = line.decode(errors="replace").strip()
+                    self._last_output = line.decode(errors="replace").strip()
         self._ready.set()

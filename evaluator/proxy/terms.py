@@ -1,4 +1,4 @@
-"""What the judge tells the server, what the server tells an agent, and what it reports back."""
+"""The settings of an env server's phase, and the record that the server reports to the judge."""
 
 from typing import Literal
 
@@ -9,14 +9,16 @@ from evaluator.games.settings import GameSettings
 
 
 class Terms(Settings):
-    """One phase of one game, as the agent may know it."""
+    """The settings and limits of one phase (training or rollout) that the agent may see."""
 
-    model_config = ConfigDict(extra="ignore")  # A newer server may say more to an older client.
+    model_config = ConfigDict(
+        extra="ignore"
+    )  # A newer server may send fields that are unknown here.
 
     phase: Literal["train", "rollout"]
     game: GameSettings
     seed: int
-    """For the agent's own generators. The levels do not follow from it."""
+    """A seed for the agent's random number generators. It does not determine the levels."""
     steps: int | None
     episodes: int | None
     seconds: float
@@ -29,12 +31,12 @@ class Account(Settings):
 
     steps: int = 0
     seconds: float = 0.0
-    """The agent's time: since the phase began, less the server's own time in rollout."""
+    """Time since the phase began. In rollout, time spent in the server is subtracted."""
     episodes: int = 0
     returns: tuple[float, ...] = ()
-    """In rollout, those that count. In training, the last hundred."""
+    """The returns of the scored episodes in rollout, or of the last 100 episodes in training."""
     ended_by: Literal["steps", "time", "episodes"] | None = None
     violation: str | None = None
     ignored: tuple[str, ...] = ()
-    """Settings that the agent asked for and did not get."""
+    """The game settings that the agent requested and the server ignored."""
     engine_sha256: str = ""

@@ -1,4 +1,4 @@
-"""A blind agent that learns which actions pay. Judge it: ./run.sh --evaluate examples/bandit"""
+"""A bandit agent that ignores observations. Run: ./run.sh --evaluate examples/bandit"""
 
 import os
 import sys
@@ -14,7 +14,7 @@ rng = np.random.default_rng(client.terms().seed)
 
 if sys.argv[1] == "--train":
     envs, rewards_by_action = client.make_vec(32), np.zeros(15)
-    with suppress(client.BudgetSpent):  # Raised when the steps or the time run out.
+    with suppress(client.BudgetSpent):  # Raised when the step or time budget is used up.
         while True:
             actions = rng.integers(15, size=envs.num_envs)
             rewards = envs.step(actions)[1]
@@ -23,5 +23,5 @@ if sys.argv[1] == "--train":
 else:
     envs = client.make_vec(min(32, int(os.environ["EPISODES"])))
     weights = np.load(checkpoint).clip(min=0) + 1
-    while envs.live.any():  # Each env has its share of the episodes to play.
+    while envs.live.any():  # Until every env has played its share of the episodes.
         envs.step(rng.choice(15, size=envs.num_envs, p=weights / weights.sum()))

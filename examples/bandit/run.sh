@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
-# This agent needs nothing but the judge's client, so it uses the Python that the judge offers.
+# This agent needs only the env client, so it skips setup and uses the judge's Python.
 [[ $1 == --setup ]] || exec "$PROCGEN_KIT_PYTHON" agent.py "$1"

@@ -19,20 +19,17 @@ from procgen_kit.submission.remote import Remote, repository_at
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "name", nargs="?", metavar="NAME", help="which to show in full (default: the latest)"
-    )
-    parser.add_argument("--json", action="store_true", help="print all of it as JSON")
+    name_help = "the submission to show in detail (default: the latest)"
+    parser.add_argument("name", nargs="?", metavar="NAME", help=name_help)
+    parser.add_argument("--json", action="store_true", help="print the full status as JSON")
     arguments.add_remote(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     remote = Remote(repository_at(arguments.submission_folder(options)), options.remote)
     if not (status := remote.status):
-        raise InputError(
-            f"{remote.name} is not a procgen-kit grader. Name the one that is with --remote."
-        )
-    tags = [each["tag"] for each in status["submissions"]]
+        raise InputError(f"{remote.name} is not a procgen-kit grader. Choose one with --remote.")
+    tags = [submission["tag"] for submission in status["submissions"]]
     tag = options.name and TAG_PREFIX + options.name.removeprefix(TAG_PREFIX)
     if tag and tag not in tags:
         raise InputError(f"{status['team']} has not submitted {tag!r}. {suggestion(tag, tags)}")

@@ -13,8 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
-from evaluator.grader.commit import Commit
-from evaluator.grader.repository import TAG_PREFIX, GitError, Repository
+from evaluator.grader.repository import TAG_PREFIX, Commit, GitError, Repository
 from evaluator.rules.manifest import MANIFEST, Manifest, read_manifest
 from evaluator.rules.rules import Rules
 from procgen_kit.cli import arguments, evaluate
@@ -23,21 +22,17 @@ from procgen_kit.cli.rules import chosen_rules
 from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.file import read_experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.submission import checks, needs
+from procgen_kit.submission import checks
 from procgen_kit.submission.remote import Remote, repository_at
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME")
-    parser.add_argument("-m", "--message", help="the tag's (default: the experiment's file)")
-    parser.add_argument("--dry-run", action="store_true", help="only check")
-    parser.add_argument(
-        "--smoke",
-        nargs="?",
-        const="all",
-        metavar="GAMES",
-        help="first judge a clean export of the commit by the smoke preset (default: all games)",
-    )
+    add = parser.add_argument
+    add("name", metavar="NAME", help="the tag will be submission-NAME")
+    add("-m", "--message", help="the tag's message (default: the experiment's file name)")
+    add("--dry-run", action="store_true", help="run the checks, but do not tag or push")
+    smoke_help = "first smoke-test a clean export of the commit on GAMES (default: all games)"
+    add("--smoke", nargs="?", const="all", metavar="GAMES", help=smoke_help)
     arguments.add_remote(parser)
 
 
@@ -47,30 +42,34 @@ def run(options: argparse.Namespace) -> int:
     tag = _tag_name(repository, options.name)
     if not (sha := repository.find("HEAD")):
         raise InputError(f"{root}: has no commit yet. Commit your files first.")
-    manifest, remote = read_manifest(display_path(root)), Remote(repository, options.remote)
-    rules = _rules(remote, manifest)
-    commit, changed = Commit(repository, sha), checks.changed_files(repository)
+    manifest = read_manifest(display_path(root))
+    remote = Remote(repository, options.remote)
+    rules = _grader_rules(remote, manifest)
+    commit = Commit(repository, sha)
+    changed = checks.changed_files(repository)
 
     entry_points = filter(Path.exists, (root / "run.sh", root / MANIFEST))
-    _refuse([*remote.objections(tag, sha), *checks.not_committed(commit, entry_points, changed)])
+    uncommitted = checks.uncommitted_problems(commit, entry_points, changed)
+    _raise_if_any([*remote.problems(tag, sha), *uncommitted])
     if (root / "procgen_kit").is_dir():
-        what, notes = _checked_experiment(commit, manifest, changed, rules)
+        description, notes = _check_kit_submission(commit, manifest, changed, rules)
     else:
         commit.check(rules.max_file_mb)
         code = [root / name for name in commit.entries if name.endswith(".py")]
-        _refuse(checks.not_committed(commit, code, changed))
-        what, notes = "run.sh", list(needs.branches_on_games(root, code))
+        _raise_if_any(checks.uncommitted_problems(commit, code, changed))
+        description, notes = "run.sh", list(checks.game_specific_code(root, code))
     for note in [*notes, *_notes(remote, manifest, changed)]:
         print(f"Note: {note}", file=sys.stderr)
 
     team = f", for {remote.status['team']}" if remote.status else ""
     verb = "Would submit" if options.dry_run else "Submitting"
-    print(f"{verb} {what}\n  at commit {sha[:10]}, as {tag}, to {remote.name}{team}", flush=True)
+    print(f"{verb} {description}")
+    print(f"  at commit {sha[:10]}, as {tag}, to {remote.name}{team}", flush=True)
     if options.smoke:
-        _smoke(commit, options.smoke)
+        _run_smoke_test(commit, options.smoke)
     if not options.dry_run:
-        remote.submit(tag, sha, options.message or what)
-        print("Submitted." + " Follow it with: ./run.sh status" * bool(remote.status))
+        remote.submit(tag, sha, options.message or description)
+        print("Submitted. Check progress with: ./run.sh status" if remote.status else "Submitted.")
     return 0
 
 
@@ -79,48 +78,47 @@ def _tag_name(repository: Repository, name: str) -> str:
     try:
         repository.run("check-ref-format", f"refs/tags/{tag}")
     except GitError:
-        raise InputError(
-            f"{name!r} cannot be part of a tag's name. Leave out spaces, '..' and ~^:?*[\\."
-        ) from None
+        advice = "Leave out spaces, '..' and ~^:?*[\\."
+        raise InputError(f"{name!r} is not valid in a tag name. {advice}") from None
     return tag
 
 
-def _rules(remote: Remote, manifest: Manifest) -> Rules:
+def _grader_rules(remote: Remote, manifest: Manifest) -> Rules:
     if not remote.status:
         return chosen_rules(argparse.Namespace(preset="full"), manifest)
-    # A newer grader may have more rules than this release knows.
+    # A newer grader may have rules that this release does not know.
     return Rules.model_validate(remote.status["rules"], extra="ignore")
 
 
-def _checked_experiment(
+def _check_kit_submission(
     commit: Commit, manifest: Manifest, changed: set[str], rules: Rules
 ) -> tuple[str, list[str]]:
-    """What is submitted, and notes. The files are loaded only once known to be the commit's."""
+    """Return a description and notes. Plugins are imported only once known to be committed."""
     root = commit.repository.path
     file = arguments.manifests_experiment(root)
     _, name, document = read_experiment(file)
-    needed = needs.needed_files(root, root / manifest.experiment, document)
-    _refuse(checks.not_committed(commit, needed, changed))
+    needed = checks.needed_files(root, root / manifest.experiment, document)
+    _raise_if_any(checks.uncommitted_problems(commit, needed, changed))
     commit.check(rules.max_file_mb)
     experiment = check_experiment(name, document, PluginRegistry(root))
-    _refuse(checks.beyond_the_instance(experiment.config, document.section("config"), rules))
+    _raise_if_any(checks.resource_problems(experiment.config, document.section("config"), rules))
     notes = [*experiment.notes, *evaluate.overruled_by(rules, root, Path(manifest.experiment))]
-    notes += needs.branches_on_games(root, needs.plugin_code(root, document))
+    notes += checks.game_specific_code(root, checks.plugin_code(root, document))
     model = experiment.config.model.custom_model
     return f"{manifest.experiment} ({experiment.run} with {model})", notes
 
 
 def _notes(remote: Remote, manifest: Manifest, changed: set[str]) -> Iterable[str]:
     if changed:
-        more = f" and {len(changed) - 5} more" * (len(changed) > 5)
-        yield f"not committed, and so left out: {', '.join(sorted(changed)[:5])}{more}."
+        more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
+        yield f"uncommitted files are left out: {', '.join(sorted(changed)[:5])}{more}."
     if manifest.debug:
-        yield f"{MANIFEST} has debug: true, so this gets a short trial and no rank."
+        yield f"{MANIFEST} has debug: true, so this submission gets a short run and no rank."
     if not remote.status:
         yield f"{remote.name} is not a procgen-kit grader, so the tag may never be judged."
 
 
-def _smoke(commit: Commit, games: str) -> None:
+def _run_smoke_test(commit: Commit, games: str) -> None:
     parser = argparse.ArgumentParser()
     evaluate.add_arguments(parser)
     with tempfile.TemporaryDirectory(prefix="export-") as export:
@@ -130,6 +128,6 @@ def _smoke(commit: Commit, games: str) -> None:
             raise Failure("The smoke evaluation failed, so nothing was tagged or pushed.")
 
 
-def _refuse(problems: Iterable[str]) -> None:
+def _raise_if_any(problems: Iterable[str]) -> None:
     if lines := list(problems):
         raise InputError("\n".join(lines[:20]))

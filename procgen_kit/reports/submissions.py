@@ -1,4 +1,4 @@
-"""Submissions in words and tables: a team's own, or a grader's whole queue."""
+"""Terminal reports of a team's submissions, or of a grader's whole queue."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,7 @@ from rich.table import Table
 
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Submission, Team, failed_games
-from evaluator.grader.quota import Quota, format_time
-from evaluator.grader.status import shown
+from evaluator.grader.status import Quota, format_time, status_entry
 from evaluator.scoring.aggregates import Interval
 from procgen_kit.reports.tables import games_table, words_table
 
@@ -17,39 +16,40 @@ _LOGS_SHOWN = 3
 
 
 def status_report(status: dict[str, Any], tag: str | None) -> Iterator[Table | str]:
-    """All the submissions, and `tag` or the latest in full."""
+    """Yield a table of all submissions, then the details of `tag` (by default, the latest)."""
     submissions = status["submissions"]
-    where = f"{status['title']}, round {status['round']}"
-    yield f"{status['team']}, in {where}. Last changed {format_time(status['updated'])}."
+    heading = f"{status['title']}, round {status['round']}"
+    yield f"{status['team']}, in {heading}. Last changed {format_time(status['updated'])}."
     yield Quota(**status["quota"]).describe(time.time()) + "\n"
     if not submissions:
         yield "Nothing has been submitted yet."
         return
     yield _overview(submissions, "round")
-    yield from _in_full(next((s for s in submissions if s["tag"] == tag), submissions[-1]))
+    yield from _details(next((s for s in submissions if s["tag"] == tag), submissions[-1]))
 
 
 def queue_report(
     folder: GraderFolder, teams: Sequence[Team], submissions: Sequence[Submission]
 ) -> Iterator[Table | str]:
-    table, names = words_table("team", "remote"), {team.id: team.name for team in teams}
+    table = words_table("team", "remote")
+    names = {team.id: team.name for team in teams}
     for team in teams:
         table.add_row(team.name, str(folder.repository(team).path))
     yield from (table, "")
-    rows = [shown(each) | {"team": names[each.team]} for each in submissions]
+    rows = [status_entry(entry) | {"team": names[entry.team]} for entry in submissions]
     yield _overview(rows, "id", "round", "team")
 
 
-def _overview(submissions: list[dict[str, Any]], *first: str) -> Table:
-    tracks = list(dict.fromkeys(track for each in submissions for track in each["tracks"]))
-    table = words_table(*first, "tag", "commit", "pushed", "state", *tracks)
-    for each in submissions:
-        results = each["tracks"]
-        failed = len(failed_games(results))
-        state = each["state"] + f", {failed} failed" * bool(failed) + ", debug" * each["debug"]
+def _overview(submissions: list[dict[str, Any]], *first_columns: str) -> Table:
+    tracks = list(dict.fromkeys(track for entry in submissions for track in entry["tracks"]))
+    table = words_table(*first_columns, "tag", "commit", "pushed", "state", *tracks)
+    for entry in submissions:
+        results = entry["tracks"]
+        failures = f", {count} failed" if (count := len(failed_games(results))) else ""
+        state = entry["state"] + failures + (", debug" if entry["debug"] else "")
         table.add_row(
-            *(str(each[key]) for key in first),
-            *(each["tag"], each["commit"][:10], format_time(each["pushed"]), state),
+            *(str(entry[key]) for key in first_columns),
+            *(entry["tag"], entry["commit"][:10], format_time(entry["pushed"]), state),
             *(f"{_interval(results[t]):.3f}" if t in results else "-" for t in tracks),
         )
     return table
@@ -59,7 +59,7 @@ def _interval(result: dict[str, Any]) -> Interval:
     return Interval(result["value"], result["low"], result["high"])
 
 
-def _in_full(submission: dict[str, Any]) -> Iterator[Table | str]:
+def _details(submission: dict[str, Any]) -> Iterator[Table | str]:
     results = submission["tracks"]
     yield f"\n{submission['tag']}: {submission['state']}. {submission['message']}".rstrip()
     if not results:
@@ -69,16 +69,14 @@ def _in_full(submission: dict[str, Any]) -> Iterator[Table | str]:
         table.add_row(game, *(f"{result['games'][game]:.3f}" for result in results.values()))
     yield table
     kinds = ("failures", "warnings")
-    remarks = [
-        (t, each) for kind in kinds for t, result in results.items() for each in result[kind]
-    ]
+    remarks = [(track, r) for kind in kinds for track in results for r in results[track][kind]]
     logs: list[list[str]] = []
-    for track, each in remarks:
-        yield f"{each['game']} ({track}, seed {each['seed']}), {each['verdict']}: {each['detail']}"
-        if (log := each["log_tail"]) and log not in logs:
+    for track, run in remarks:
+        yield f"{run['game']} ({track}, seed {run['seed']}), {run['verdict']}: {run['detail']}"
+        if (log := run["log_tail"]) and log not in logs:
             logs.append(log)
             yield from (f"    {line}" for line in log if len(logs) <= _LOGS_SHOWN)
     if len(logs) > _LOGS_SHOWN:
-        yield "--json has the other logs."
+        yield "Use --json to see the other logs."
     notes = dict.fromkeys(note for result in results.values() for note in result["notes"])
     yield from (f"Note: {note}" for note in notes)

@@ -1,1 +1,1 @@
-"""Check a commit, and submit it with a tag."""
+"""Validate a commit, and submit it to a grader as a git tag."""

@@ -43,9 +43,9 @@ class Team:
         self.git("init", "-q", "--initial-branch=main")
         self.git("remote", "add", "grader", remote)
 
-    def git(self, *arguments, check=True, given=None):
+    def git(self, *arguments, check=True, stdin=None):
         done = subprocess.run(
-            ["git", "-C", self.path, *arguments], capture_output=True, text=True, input=given
+            ["git", "-C", self.path, *arguments], capture_output=True, text=True, input=stdin
         )
         assert not (check and done.returncode), done.stderr
         return done.stdout.strip() if check else (done.returncode, done.stderr)
@@ -69,7 +69,7 @@ class Team:
         return self.git("push", "grader", *refs, check=False)
 
     def submit(self, name, code="", **files):
-        """Commit, tag and push, as plain git does. Gives git's exit status and words."""
+        """Commit, tag and push, using plain git. Return git's exit status and stderr."""
         self.commit(code, **files)
         return self.push(self.tag(name))
 
@@ -86,22 +86,22 @@ class Team:
 
 
 class Grader:
-    def __init__(self, top, cli):
-        self.top, self.path, self._cli = top, top / "the grader's $HOME", cli
+    def __init__(self, root, cli):
+        self.root, self.path, self._cli = root, root / "the grader's $HOME", cli
         assert cli("grader", "init", self.path)[0] == 0
         self.folder = GraderFolder.open(self.path)
         self.configure()
 
     def configure(self, rules=None, **keys):
-        usual = {"tracks": "sample-efficiency", "per_day": 9, "retry_delay": 0.1}
-        settings = usual | keys | {"rules": RULES | (rules or {})}
+        defaults = {"tracks": "sample-efficiency", "per_day": 9, "retry_delay": 0.1}
+        settings = defaults | keys | {"rules": RULES | (rules or {})}
         (self.path / "grader.yaml").write_text(json.dumps(settings))
 
     def team(self, name="Ants", path=None):
         code, printed = self.run("add-team", name)
         assert code == 0, printed
         remote = printed.splitlines()[0]
-        return Team(path or self.top / Path(remote).stem, remote, self._cli)
+        return Team(path or self.root / Path(remote).stem, remote, self._cli)
 
     def run(self, action, *arguments):
         return self._cli("grader", action, self.path, *arguments)
@@ -115,16 +115,16 @@ class Grader:
         with self.folder.transaction() as records:
             return records.submissions()
 
-    def board(self, folder="."):
+    def leaderboard(self, folder="."):
         return json.loads((self.path / "public" / folder / "leaderboard.json").read_text())
 
     def rows(self, track="sample-efficiency"):
-        return self.board()["tracks"][track]["rows"]
+        return self.leaderboard()["tracks"][track]["rows"]
 
 
 @pytest.fixture
 def grader(request, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("secrets.token_hex", lambda size=None: "fixed")  # The same levels.
+    monkeypatch.setattr("secrets.token_hex", lambda size=None: "fixed")  # Fixes the levels.
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     for role in ("AUTHOR", "COMMITTER"):
         monkeypatch.setenv(f"GIT_{role}_NAME", "Test")
@@ -132,10 +132,10 @@ def grader(request, tmp_path, cli, monkeypatch):
     if not hasattr(request, "param"):
         yield Grader(tmp_path, cli)
         return
-    # A sandbox has a /tmp of its own, which would hide a grader there whatever the grader asked.
-    monkeypatch.setattr("evaluator.grader.grading._PERSONAL", ())
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as elsewhere:
-        yield Grader(Path(elsewhere), cli)
+    # The sandbox has a private /tmp, which would hide a grader there even without the hiding logic.
+    monkeypatch.setattr("evaluator.grader.worker._USER_FOLDERS", ())
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as outside_tmp:
+        yield Grader(Path(outside_tmp), cli)
 
 
 @pytest.fixture
@@ -145,12 +145,12 @@ def team(grader):
 
 @pytest.fixture
 def on_path(tmp_path, monkeypatch):
-    """`on_path(name, script)` stands a shell script in for a program."""
+    """`on_path(name, script)` puts a shell script on PATH to replace the program `name`."""
 
-    def put(name, script):
+    def install(name, script):
         (tmp_path / "bin").mkdir(exist_ok=True)
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
 
-    return put
+    return install

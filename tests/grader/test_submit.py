@@ -1,4 +1,4 @@
-"""`procgen-kit submit`: what it catches before anything is pushed."""
+"""`procgen-kit submit`: the checks that run before anything is pushed."""
 
 import json
 import subprocess
@@ -26,7 +26,7 @@ register_env("mine", create)
 
 @pytest.fixture
 def kit(grader, submission):
-    """The starter kit, committed, with an env of the team's own."""
+    """The starter kit, committed, with a custom env."""
     team = grader.team(path=submission.path)
     tiny = (team.path / "experiments/tiny.yaml").read_text()
     submission.write(
@@ -64,7 +64,7 @@ def refused(team, *arguments, code=2):
     return printed
 
 
-def test_it_makes_an_annotated_tag_and_pushes_only_that(grader, team):
+def test_submit_makes_an_annotated_tag_and_pushes_only_that(grader, team):
     team.commit()
     team.git("tag", "-am", "Mine", "v1")
     team.git("config", "push.followTags", "true")
@@ -81,18 +81,18 @@ def test_it_makes_an_annotated_tag_and_pushes_only_that(grader, team):
     assert "submission-one: was submitted already" in refused(team, "one")
 
 
-def test_it_keeps_no_tag_when_the_push_fails(grader, team):
+def test_submit_keeps_no_tag_when_the_push_fails(grader, team):
     team.commit()
-    grader.configure(per_round=0)  # After the status that the checks go by.
+    grader.configure(per_round=0)  # The published status, which the checks use, is now stale.
     printed = refused(team, "one", code=1)
     assert "The round is closed" in printed and "No tag was kept" in printed
 
 
-def test_it_needs_a_remote_that_answers_and_a_name_that_is_free(team, tmp_path):
+def test_submit_needs_a_reachable_remote_and_an_unused_name(team, tmp_path):
     assert "has no commit yet" in refused(team, "one")
     team.commit()
-    assert "cannot be part of a tag's name" in refused(team, "two words")
-    assert "you have that tag, unpushed" in refused(team, team.tag("mine"))
+    assert "is not valid in a tag name" in refused(team, "two words")
+    assert "this tag already exists locally" in refused(team, team.tag("mine"))
     assert "Did you mean 'grader'?" in refused(team, "one", "--remote=gradr")
     team.git("remote", "add", "gone", str(tmp_path / "nowhere"))
     assert "'gone' cannot be reached" in refused(team, "one", "--remote=gone")
@@ -100,7 +100,7 @@ def test_it_needs_a_remote_that_answers_and_a_name_that_is_free(team, tmp_path):
     assert "git remote add grader" in team.run("submit", "one")[1]
 
 
-def test_a_plain_remote_takes_each_commit_once_too(team, tmp_path):
+def test_a_plain_remote_also_accepts_each_commit_only_once(team, tmp_path):
     subprocess.run(["git", "init", "-q", "--bare", tmp_path / "plain"], check=True)
     team.git("remote", "set-url", "grader", str(tmp_path / "plain"))
     team.commit()
@@ -123,7 +123,7 @@ def test_a_plain_remote_takes_each_commit_once_too(team, tmp_path):
 )
 def test_an_edit_to_a_needed_file_must_be_committed(kit, name):
     edit(kit, name, "\n", "\n\n") if name != "envs/parts/table.py" else edit(kit, name, "", "#")
-    assert f"{name}: is needed, and has changes that are not committed" in refused(kit, "a")
+    assert f"{name} is needed, but has changes that are not committed" in refused(kit, "a")
 
 
 def test_a_needed_file_that_git_ignores_or_lacks_is_named(kit, tmp_path):
@@ -134,8 +134,8 @@ def test_a_needed_file_that_git_ignores_or_lacks_is_named(kit, tmp_path):
     kit.commit_all()
     (kit.path / "envs/parts/__init__.py").touch()
     printed = refused(kit, "a")
-    assert "data/fish.npy: is needed, and git ignores it" in printed
-    assert "envs/parts/__init__.py: is needed, and is not committed" in printed
+    assert "data/fish.npy is needed, but git ignores it" in printed
+    assert "envs/parts/__init__.py is needed, but is not committed" in printed
     assert "weights.pt: the experiment names this file" in printed
 
 
@@ -167,7 +167,7 @@ def test_resources_beyond_the_graders_instance_are_refused(grader, kit, submissi
     kit.commit_all()
     code, printed = submission.run("submit", "a")
     assert code == 2 and grader.submissions() == []
-    for words in ("has 4 vCPUs", "has no GPU", "the rules' 2.", "frames alone take 18.3 GiB"):
+    for words in ("has 4 vCPUs", "has no GPU", "the limit is 2.", "frames alone take 18.3 GiB"):
         assert words in printed
 
 
@@ -197,11 +197,11 @@ def test_the_starter_kit_is_submitted_and_learns_a_private_game(grader, kit, sub
 
     cached = environment_for(kit.path, grader.path / "cache/ants")
     cached.parent.mkdir(parents=True)
-    cached.symlink_to(sys.prefix)  # In place of minutes of installing another.
+    cached.symlink_to(sys.prefix)  # Avoids spending minutes on a new virtualenv.
     grader.work()
     (row,) = grader.rows()
     assert row["failed"] == {}, kit.run("status")[1]
     (rollout,) = grader.path.glob("evaluations/1/*/games/own-0/outputs/tiny/*/rollouts/*.json")
-    own_account = json.loads(rollout.read_text())
-    assert own_account["game"]["private_range"] == limits
-    assert row["games"]["own"] == pytest.approx((sum(own_account["returns"]) / 2 - 1) / 10)
+    agent_report = json.loads(rollout.read_text())
+    assert agent_report["game"]["private_range"] == limits
+    assert row["games"]["own"] == pytest.approx((sum(agent_report["returns"]) / 2 - 1) / 10)

@@ -1,4 +1,4 @@
-"""A real server process, and real clients."""
+"""The env server and its clients, tested with real processes."""
 
 import os
 import random
@@ -27,7 +27,7 @@ SECRET = 12345
 
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
-    """Start a server, deeper than a socket's path may be, and put this process under it."""
+    """Start a server whose socket path exceeds the Unix limit, and point this process at it."""
     (deep := tmp_path / ("d" * 120)).mkdir()
     library.load()
 
@@ -49,7 +49,7 @@ def serve(tmp_path, monkeypatch):
         yield start
 
 
-def local_twin(count, **settings):
+def local_games(count, **settings):
     return LocalSource(np.random.SeedSequence(SECRET)).open(GameSettings(**settings), count)
 
 
@@ -65,26 +65,26 @@ ONE_STEP_EPISODES = {"game": "jumper", "start_level": 5, "num_levels": 1}
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
-def test_the_proxy_gives_what_the_engine_gives(serve, settings):
+def test_the_proxy_matches_the_local_engine(serve, settings):
     engine_settings = {"env_name" if key == "game" else key: v for key, v in settings.items()}
-    twin, rng = local_twin(2, **engine_settings), np.random.default_rng(0)
+    local, rng = local_games(2, **engine_settings), np.random.default_rng(0)
     server, envs = serve(**settings), client.make_vec(2)
-    assert (envs.reset()[0] == twin.frames).all()
+    assert (envs.reset()[0] == local.frames).all()
     episodes = []
     while len(episodes) < 2:
         actions = rng.integers(15, size=2)
-        for proxied, direct in zip(envs.step(actions), twin.step(actions), strict=False):
+        for proxied, direct in zip(envs.step(actions), local.step(actions), strict=False):
             assert proxied.dtype == direct.dtype and (proxied == direct).all()
-        episodes += twin._source.take_episodes()
-    account = server.finish()
-    assert (account.steps, account.returns) == (
-        twin._source.steps,
+        episodes += local._source.take_episodes()
+    report = server.finish()
+    assert (report.steps, report.returns) == (
+        local._source.steps,
         tuple(e.raw_return for e in episodes),
     )
     assert (episodes[0].steps == 1) == (settings is ONE_STEP_EPISODES)
 
 
-def test_the_clients_keep_to_their_apis_and_see_no_level(serve):
+def test_the_clients_follow_their_apis_and_see_no_level_seed(serve):
     server = serve(**ONE_STEP_EPISODES)
     envs, new, old = client.make_vec(3), client.make(), client.make("gym")
     assert envs.metadata["autoreset_mode"] is gymnasium.vector.AutoresetMode.SAME_STEP
@@ -107,8 +107,8 @@ def test_all_clients_share_one_budget(serve):
     with pytest.raises(BudgetSpent):
         one.step(0)
     assert client.budget().steps == 0 and client.budget().seconds <= 5
-    account = server.finish()
-    assert (account.steps, account.ended_by, account.violation) == (9, "steps", None)
+    report = server.finish()
+    assert (report.steps, report.ended_by, report.violation) == (9, "steps", None)
 
 
 def test_no_step_is_taken_after_the_time(serve, wait_for):
@@ -119,10 +119,10 @@ def test_no_step_is_taken_after_the_time(serve, wait_for):
     assert (server.finish().steps, server.account.seconds) == (0, 0.01)
 
 
-def test_wishes_change_nothing_and_envs_are_limited(serve):
-    twin, server = local_twin(8, env_name="starpilot"), serve()
+def test_requested_settings_are_ignored_and_envs_are_limited(serve):
+    local, server = local_games(8, env_name="starpilot"), serve()
     envs = client.make_vec(8, num_levels=1, use_backgrounds=False)
-    assert (envs.reset()[0] == twin.frames).all()
+    assert (envs.reset()[0] == local.frames).all()
     with pytest.raises(Failure, match="at most 8 envs"):
         client.make()
     envs.close()
@@ -131,16 +131,16 @@ def test_wishes_change_nothing_and_envs_are_limited(serve):
 
 
 def test_a_rollouts_episodes_are_fixed_beforehand(serve):
-    """Racing one slot ahead, abandoning it and reconnecting gain nothing."""
+    """An agent gains nothing by running one slot ahead, or by closing it and reconnecting."""
     source, settings = (
         LocalSource(np.random.SeedSequence(SECRET)),
         GameSettings(env_name="starpilot"),
     )
     expected = []
-    for twin, share in zip([source.open(settings, 1) for _ in range(2)], (3, 2), strict=True):
+    for local, share in zip([source.open(settings, 1) for _ in range(2)], (3, 2), strict=True):
         episodes = []
         while len(episodes) < share:
-            twin.step([9])
+            local.step([9])
             episodes += source.take_episodes()
         expected += [episode.raw_return for episode in episodes]
 
@@ -156,8 +156,8 @@ def test_a_rollouts_episodes_are_fixed_beforehand(serve):
     assert not again.live and second.live
     while second.live:
         second.step(9)
-    account = server.finish()
-    assert (account.returns, account.ended_by) == (tuple(expected), "episodes")
+    report = server.finish()
+    assert (report.returns, report.ended_by) == (tuple(expected), "episodes")
     assert len(set(expected)) > 1
 
 
@@ -173,7 +173,7 @@ def test_the_servers_own_time_is_not_charged_in_rollout(serve):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("deed", "why"),
+    ("violate", "reason"),
     [
         (lambda envs: envs.step([0, -1]), "action -1 is outside"),
         (lambda envs: envs.step([0, 2**32]), "outside 0..14"),
@@ -181,13 +181,13 @@ def test_the_servers_own_time_is_not_charged_in_rollout(serve):
         (lambda envs: envs.get_state(), "saved or loaded"),
     ],
 )
-def test_a_broken_rule_is_refused_and_recorded_by_the_server(serve, deed, why):
+def test_a_broken_rule_is_refused_and_recorded_by_the_server(serve, violate, reason):
     server, envs = serve(), client.make_vec(2)
-    with pytest.raises(RuleBroken, match=why):
-        deed(envs)
+    with pytest.raises(RuleBroken, match=reason):
+        violate(envs)
     with pytest.raises(RuleBroken):
         client.make().step(0)
-    assert why in server.finish().violation
+    assert reason in server.finish().violation
 
 
 def test_every_malformed_message_is_answered_and_none_takes_a_step(serve):
@@ -212,10 +212,10 @@ def test_every_malformed_message_is_answered_and_none_takes_a_step(serve):
                 assert raw.recv(MAX_MESSAGE)[:2] == header(MessageKind.BROKEN), request[:20]
             if not opened:
                 raw.send(message(MessageKind.OPEN, count=1))
-                _, (board,), _, _ = socket.recv_fds(raw, MAX_MESSAGE, 1)
+                _, (buffer,), _, _ = socket.recv_fds(raw, MAX_MESSAGE, 1)
     with pytest.raises(PermissionError):
-        os.ftruncate(board, 0)
-    os.close(board)
+        os.ftruncate(buffer, 0)
+    os.close(buffer)
     assert server.finish().steps == 0
 
 
@@ -234,10 +234,10 @@ def test_a_client_used_after_a_fork_fails_at_once(serve):
     assert server.finish().steps == 1
 
 
-def test_under_the_judge_a_local_engine_is_refused_and_a_dead_server_hangs_nobody(serve):
+def test_under_the_judge_a_local_engine_is_refused_and_a_dead_server_raises(serve):
     server = serve()
     with pytest.raises(Failure, match="local engine is refused under the judge"):
-        local_twin(1, env_name="maze")
+        local_games(1, env_name="maze")
     with closing(RemoteSource()) as source:
         server.process.kill()
         with pytest.raises(Failure, match="env server"):

@@ -13,8 +13,8 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH"),
 ]
 
-HOSTILE = "<script>document.title='ran'</script><img src=x>\"'&amp;"
-SCORES = {"Zebras": 0.6, HOSTILE: 0.2, "ants": -0.05, "Bees": 0.2}
+HTML_INJECTION = "<script>document.title='ran'</script><img src=x>\"'&amp;"
+SCORES = {"Zebras": 0.6, HTML_INJECTION: 0.2, "ants": -0.05, "Bees": 0.2}
 
 
 @pytest.fixture
@@ -22,26 +22,28 @@ def page(grader):
     from playwright.sync_api import sync_playwright
 
     tracks = ["sample-efficiency", "generalization"]
-    grader.configure({"games": "all", "steps": 8e6}, tracks=tracks, title=HOSTILE)
+    grader.configure({"games": "all", "steps": 8e6}, tracks=tracks, title=HTML_INJECTION)
     with grader.folder.transaction() as records:
         for i, (name, value) in enumerate(SCORES.items()):
             games = dict.fromkeys(GAMES, value) | {"maze": 10.0 - i}
             result = {"value": value, "low": value - 0.01, "high": value + 0.01, "games": games}
             stored = dict.fromkeys(tracks, result | {"failures": []})
             team = records.add_team(name, str(i)).id
-            records.save(Submission(team, 1, HOSTILE, "", "", 0, state=State.SCORED, tracks=stored))
+            records.save(
+                Submission(team, 1, HTML_INJECTION, "", "", 0, state=State.SCORED, tracks=stored)
+            )
         leaderboard.write(grader.folder, records, grader.folder.settings(), 1)
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         opened, address = browser.new_page(), (grader.path / "public/index.html").as_uri()
-        requests, complaints = [], []
+        requests, errors = [], []
         opened.on("request", lambda request: requests.append(request.url))
-        opened.on("console", complaints.append)
-        opened.on("pageerror", complaints.append)
+        opened.on("console", errors.append)
+        opened.on("pageerror", errors.append)
         opened.goto(address)
         yield opened
-        assert len(requests) == 1 and complaints == []
+        assert len(requests) == 1 and errors == []
 
 
 def teams(page, track="sample-efficiency"):
@@ -49,10 +51,10 @@ def teams(page, track="sample-efficiency"):
     return [text.split("\n")[0] for text in cells]
 
 
-def test_it_ranks_beside_published_ppo_and_sorts_by_any_column(page):
-    ranked = ["Zebras", "Published PPO", HOSTILE, "Bees", "ants"]
+def test_teams_are_ranked_with_published_ppo_and_sortable_by_any_column(page):
+    ranked = ["Zebras", "Published PPO", HTML_INJECTION, "Bees", "ants"]
     assert teams(page) == teams(page, "generalization") == ranked
-    assert page.title().startswith(HOSTILE) and page.locator("img").count() == 0
+    assert page.title().startswith(HTML_INJECTION) and page.locator("img").count() == 0
     assert page.locator("#generalization td:first-child").all_inner_texts() == list("1–224")
     assert page.locator(".published .score").all_inner_texts() == ["0.388", "0.240"]
     assert page.locator(".score").first.inner_text() == "0.600\n0.590 to 0.610"
@@ -61,14 +63,14 @@ def test_it_ranks_beside_published_ppo_and_sorts_by_any_column(page):
         page.locator("#sample-efficiency").get_by_role("button", name=heading).click()
         return teams(page)
 
-    assert sorted_by("maze") == [*SCORES, "Published PPO"]  # As numbers, 10 is before 9.
+    assert sorted_by("maze") == [*SCORES, "Published PPO"]  # Numeric order: 10 before 9.
     assert sorted_by("maze") == ["Published PPO", *reversed(SCORES)]
-    assert sorted_by("Team") == [HOSTILE, "ants", "Bees", "Published PPO", "Zebras"]
-    assert sorted_by("#") == ["Zebras", HOSTILE, "Bees", "ants", "Published PPO"]
+    assert sorted_by("Team") == [HTML_INJECTION, "ants", "Bees", "Published PPO", "Zebras"]
+    assert sorted_by("#") == ["Zebras", HTML_INJECTION, "Bees", "ants", "Published PPO"]
     assert teams(page, "generalization") == ranked
 
 
-def test_on_a_phone_the_score_is_in_view_and_the_team_stays_so(page):
+def test_on_a_phone_the_score_is_visible_and_the_team_column_is_sticky(page):
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     score = page.locator(".score").first.bounding_box()

@@ -1,4 +1,4 @@
-"""What the hooks take, and what they refuse."""
+"""Which pushes the git hooks accept, and which they refuse."""
 
 import re
 import shlex
@@ -9,30 +9,29 @@ from contextlib import closing
 
 import pytest
 
-from evaluator.grader.commit import Commit
-from evaluator.grader.quota import DAY, Quota
-from evaluator.grader.repository import Repository
+from evaluator.grader.repository import Commit, Repository
+from evaluator.grader.status import DAY, Quota
 
 
 def tags_of(team):
     return re.findall(r"refs/tags/([^^\s]+)$", team.git("ls-remote", "grader"), re.M)
 
 
-def test_a_tag_is_queued_for_whoever_owns_the_repository(grader, team):
+def test_a_tag_is_queued_for_the_team_that_owns_the_repository(grader, team):
     other = grader.team("Bees")
     assert other.submit("first")[0] == 0
-    code, said = team.submit("mine", **{"aicrowd.json": '{"authors": ["Bees"], "team": "Bees"}'})
-    assert code == 0 and "submission-mine is queued for Ants, with 1 ahead" in said
-    assert "8 of 9 in 24 hours, 98 of 99 in this round" in said
+    code, output = team.submit("mine", **{"aicrowd.json": '{"authors": ["Bees"], "team": "Bees"}'})
+    assert code == 0 and "submission-mine is queued for Ants, with 1 ahead" in output
+    assert "8 of 9 in 24 hours, 98 of 99 in this round" in output
     assert [each["tag"] for each in team.status()["submissions"]] == ["submission-mine"]
 
     team.git("tag", "Submission_typo")
-    code, said = team.push("main", "Submission_typo")
-    assert code == 0 and "Submission_typo is not a submission" in said
+    code, output = team.push("main", "Submission_typo")
+    assert code == 0 and "Submission_typo is not a submission" in output
     assert len(grader.submissions()) == 2
 
 
-def test_of_pushes_at_once_the_quota_lets_in_just_so_many(grader, team):
+def test_concurrent_pushes_cannot_exceed_the_quota(grader, team):
     grader.configure(per_day=2)
     other, tags = grader.team("Bees"), []
     for name in "abcd":
@@ -45,37 +44,39 @@ def test_of_pushes_at_once_the_quota_lets_in_just_so_many(grader, team):
         )
     assert sorted(code for code, _ in pushes[:4]) == [0, 0, 1, 1] and pushes[4][0] == 0
     assert all(
-        "over the quota" in said and "next frees up" in said for code, said in pushes if code
+        "over the quota" in output and "One more is available" in output
+        for code, output in pushes
+        if code
     )
     queued = sorted(each["tag"] for each in team.status()["submissions"])
     assert queued == tags_of(team) and team.states() == ["queued"] * 2
 
 
-def test_a_day_frees_a_submission_and_a_new_round_frees_them_all(grader, team):
+def test_the_daily_quota_renews_after_a_day_and_a_new_round_resets_both(grader, team):
     grader.configure(per_day=1, per_round=2)
     assert [team.submit(name)[0] for name in "ab"] == [0, 1]
     for wanted in (0, 1):
         with closing(sqlite3.connect(grader.folder.database)) as database, database:
             database.execute("UPDATE submissions SET pushed = pushed - ?", (DAY,))
-        code, said = team.submit(f"later{wanted}")
-        assert code == wanted and "0 of 2 in this round" in said and "frees up" not in said
+        code, output = team.submit(f"later{wanted}")
+        assert code == wanted and "0 of 2 in this round" in output and "is available" not in output
     grader.configure(per_day=1, per_round=2, round=2)
     assert team.push("submission-later1")[0] == 0
 
 
 @pytest.mark.parametrize(
-    ("per_day", "per_round", "left", "frees_up"),
+    ("per_day", "per_round", "left", "next_available_at"),
     [(2, 9, 0, 100), (3, 9, 1, 100), (1, 9, 0, 200), (2, 3, 0, None), (3, 4, 1, None)],
 )
-def test_the_next_submission_frees_up_a_day_after_the_one_in_its_way(
-    per_day, per_round, left, frees_up
+def test_the_next_submission_is_available_a_day_after_the_blocking_push(
+    per_day, per_round, left, next_available_at
 ):
     quota = Quota(per_day, per_round, charged=[200, 10, 100])
     assert quota.left(DAY + 50) == left
-    assert quota.frees_up(DAY + 50) == (frees_up and frees_up + DAY)
+    assert quota.next_available_at(DAY + 50) == (next_available_at and next_available_at + DAY)
 
 
-def test_a_submitted_tag_cannot_move_or_go_and_its_commit_is_judged_once(grader, team):
+def test_a_submitted_tag_is_immutable_and_its_commit_is_judged_once(grader, team):
     team.submit("one")
     before = team.git("ls-remote", "grader")
     assert "was submitted as submission-one" in team.push(team.tag("again"))[1]
@@ -93,8 +94,8 @@ def test_one_refused_tag_refuses_the_whole_push_at_no_cost(grader, team):
     good = team.tag("good")
     team.commit()
     team.git("tag", "submission-light")
-    code, said = team.push(good, "submission-light")
-    assert code == 1 and "a lightweight tag" in said and "no quota was spent" in said
+    code, output = team.push(good, "submission-light")
+    assert code == 1 and "a lightweight tag" in output and "no quota was spent" in output
     assert "over the quota" in team.push(good, team.tag("second"))[1]
     assert grader.submissions() == [] and team.push(good)[0] == 0
 
@@ -116,13 +117,13 @@ def test_a_tag_that_git_fails_to_make_costs_nothing(grader, team):
         ({"aicrowd.json": '{"debug": true,}'}, "aicrowd.json:1: not JSON"),
         ({"procgen_kit/__init__.py": ""}, "impala-baseline.yaml', which is not in the commit"),
         ({"run.sh": "true\r\n"}, "Windows line endings"),
-        ({"clear\x1b[2J": ""}, "not a usable name"),
+        ({"clear\x1b[2J": ""}, "not a usable file name"),
     ],
 )
-def test_a_commit_that_cannot_be_judged_is_refused_by_name(grader, team, files, message):
+def test_a_commit_that_cannot_be_judged_is_refused_with_the_reason(grader, team, files, message):
     grader.configure({"max_file_mb": 0.1})
-    code, said = team.submit("a", **files)
-    assert code == 1 and message in said and "\x1b" not in said
+    code, output = team.submit("a", **files)
+    assert code == 1 and message in output and "\x1b" not in output
     assert grader.submissions() == [] and tags_of(team) == []
 
 
@@ -132,16 +133,16 @@ def test_a_link_out_of_the_tree_is_refused(grader, team, target):
     (team.path / "a/b/here").symlink_to("..")
     (team.path / "fine").symlink_to("agent.py")
     (team.path / "out").symlink_to(target)
-    code, said = team.submit("a")
-    assert code == 1 and "out: a link that leads outside" in said
-    assert "fine:" not in said and "here:" not in said
+    code, output = team.submit("a")
+    assert code == 1 and "out: a symlink that is broken or points outside" in output
+    assert "fine:" not in output and "here:" not in output
 
 
 def test_a_few_objects_that_name_a_billion_files_are_refused(grader, team):
     team.commit()
     tree = team.git("rev-parse", "HEAD^{tree}")
     for _ in range(9):
-        tree = team.git("mktree", given="".join(f"040000 tree {tree}\t{n}\n" for n in range(10)))
+        tree = team.git("mktree", stdin="".join(f"040000 tree {tree}\t{n}\n" for n in range(10)))
     team.git("tag", "-am", "Deep", "submission-a", team.git("commit-tree", "-m", "Deep", tree))
     assert "too many files" in team.push("submission-a")[1]
 
@@ -166,22 +167,22 @@ def test_the_hooks_run_none_of_a_teams_code(team, tmp_path, monkeypatch):
     assert team.submit("a", trap, **files)[0] == 0 and not (tmp_path / "ran").exists()
 
 
-def test_the_organisers_slip_is_kept_from_the_team_and_costs_it_nothing(grader, team):
+def test_a_settings_error_is_hidden_from_the_team_and_uses_no_quota(grader, team):
     grader.configure(private_games={"surprise": {"env_name": "hidden-name"}})
-    code, said = team.submit("a")
-    assert code == 1 and "a fault of its own" in said and "hidden-name" not in said
+    code, output = team.submit("a")
+    assert code == 1 and "an internal error" in output and "hidden-name" not in output
     assert "hidden-name" in (grader.path / "hooks.log").read_text()
     assert grader.run("list")[0] == 2
     grader.configure()
     assert team.push("submission-a")[0] == 0
 
 
-def test_an_ssh_key_reaches_only_its_own_teams_git(grader, team, on_path, tmp_path):
+def test_an_ssh_key_reaches_only_its_own_teams_repository(grader, team, on_path, tmp_path):
     other = grader.team("Bees")
     (tmp_path / "key.pub").write_text("ssh-ed25519 AAAAC3Nz+/= laptop\r\n")
     _, line = grader.run("add-key", "ants", tmp_path / "key.pub")
     found = re.fullmatch(r'restrict,command="(.*)" ssh-ed25519 AAAAC3Nz\+/=\n', line)
-    forced = shlex.quote(found[1].replace('\\"', '"'))  # As sshd reads it, and then runs it.
+    forced = shlex.quote(found[1].replace('\\"', '"'))  # Unescape the command as sshd does.
     on_path("ssh", f'for last; do :; done; SSH_ORIGINAL_COMMAND="$last" exec sh -c {forced}')
 
     team.git("remote", "set-url", "grader", f"grader.invalid:{other.remote}")
@@ -195,8 +196,8 @@ def test_an_ssh_key_reaches_only_its_own_teams_git(grader, team, on_path, tmp_pa
     [
         (["init"], "holds other files"),
         (["add-team", "ANTS "], "a team named 'ANTS' already"),
-        (["add-team", "two\nlines"], "cannot name a team"),
-        (["add-key", "Ants", __file__], "not one public ssh key"),
+        (["add-team", "two\nlines"], "not a valid team name"),
+        (["add-key", "Ants", __file__], "expected one public ssh key"),
         (["retry", "Ents"], "Did you mean 'Ants'?"),
         (["retry", "Ants", "nothing"], "no tag 'submission-nothing'"),
     ],
@@ -211,7 +212,7 @@ def test_an_organisers_bad_command_is_refused(grader, team, arguments, message):
     [
         ("per_dya: 3", "grader.yaml:1: unknown key 'per_dya'. Did you mean 'per_day'?"),
         ("round: 1\nrules:\n  stepz: 1", "grader.yaml:3: unknown key 'stepz'"),
-        ("rules: {track: generalization}", "a grader has `tracks`"),
+        ("rules: {track: generalization}", "use the top-level `tracks` key"),
         (
             "private_games:\n  a:\n    env_name: maze\n    num_levels: 500",
             "the track sets a private game's num_levels",

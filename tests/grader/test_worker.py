@@ -1,4 +1,4 @@
-"""The whole loop, on real games: push, judge, rank, and show."""
+"""The grader end to end, on real games: push, judge, rank and report."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from evaluator.games import library
 from evaluator.limits import sandbox
 
 slow = pytest.mark.slow
-isolating = pytest.mark.skipif(bool(sandbox.why_unavailable()), reason="no namespaces here")
+needs_sandbox = pytest.mark.skipif(bool(sandbox.why_unavailable()), reason="no namespaces here")
 
 RANGE = {"return_min": -1, "return_blind": 0, "return_max": 4}
 
@@ -25,7 +25,7 @@ def results_of(grader, pattern="*"):
 
 
 @slow
-def test_two_teams_are_judged_and_ranked_and_each_sees_its_own(grader):
+def test_two_teams_are_judged_and_ranked_and_each_sees_only_its_own_status(grader):
     ants, bees = grader.team("Ants"), grader.team("Bees")
     ants.submit("idle", "ACTION = 4")
     bees.commit("ACTION = 9")
@@ -45,7 +45,7 @@ def test_two_teams_are_judged_and_ranked_and_each_sees_its_own(grader):
     for team, row, other in ((bees, first, second), (ants, second, first)):
         code, printed = team.run("status")
         assert code == 0 and f"{row['tag']}: scored" in printed and "8 of 9 in 24" in printed
-        assert f"{row['value']:.3f}" in printed and "next frees up" in printed
+        assert f"{row['value']:.3f}" in printed and "One more is available" in printed
         assert other["team"] not in printed and other["tag"] not in printed
     assert "submission-idle" in grader.run("list")[1]
 
@@ -108,7 +108,7 @@ print(json.dumps([done, os.environ.get("ORGANISERS_TOKEN")]))
 
 
 @slow
-@isolating
+@needs_sandbox
 @pytest.mark.parametrize("grader", ["outside /tmp"], indirect=True)
 def test_a_submission_sees_nothing_of_the_grader_in_set_up_or_after(grader, team, monkeypatch):
     monkeypatch.setenv("ORGANISERS_TOKEN", "private")
@@ -116,8 +116,8 @@ def test_a_submission_sees_nothing_of_the_grader_in_set_up_or_after(grader, team
     other.submit("a", **{"run.sh": 'echo bees > "$PROCGEN_KIT_VENV/mark"'})
     names = ["queue.sqlite", "grader.yaml", "hooks/pre-receive", "teams/bees.git", "cache/bees"]
     names += ["evaluations/1", "evaluations/2/sample-efficiency/evaluation.json", "public"]
-    (grader.top / "another disk").mkdir()
-    (grader.path / "evaluations").symlink_to(grader.top / "another disk")
+    (grader.root / "another disk").mkdir()
+    (grader.path / "evaluations").symlink_to(grader.root / "another disk")
     script = '"$PROCGEN_KIT_PYTHON" snoop.py; test ! -e "$PROCGEN_KIT_VENV/mark"'
     snoop = SNOOP.format(paths=[str(grader.path / name) for name in names])
     team.submit("a", **{"run.sh": script, "snoop.py": snoop})
@@ -131,7 +131,7 @@ def test_a_submission_sees_nothing_of_the_grader_in_set_up_or_after(grader, team
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--trust-submissions"], marks=slow)])
-def test_without_isolation_it_refuses_unless_told_to_trust(grader, team, on_path, root, flags):
+def test_without_a_sandbox_the_trust_flag_is_required(grader, team, on_path, root, flags):
     on_path("bwrap", "echo No permissions to create a namespace >&2; exit 1")
     team.submit("a")
     command = [sys.executable, "-m", "procgen_kit", "grader", "run", grader.path, "--once", *flags]
@@ -152,9 +152,7 @@ WAITS_ON_STARPILOT = """
 
 
 @slow
-def test_killed_in_mid_evaluation_it_loses_nothing_and_scores_nothing_twice(
-    grader, team, root, wait_for
-):
+def test_a_killed_worker_loses_nothing_and_scores_nothing_twice(grader, team, root, wait_for):
     grader.configure({"games": "bigfish,starpilot", "episodes": 2})
     games = grader.path / "evaluations/1/sample-efficiency/games"
     waiting = games / "starpilot-0/outputs/waiting"
@@ -186,7 +184,7 @@ def test_killed_in_mid_evaluation_it_loses_nothing_and_scores_nothing_twice(
     assert "scored" not in grader.work()
 
 
-def test_a_tag_that_landed_is_judged_though_its_hook_was_killed(grader, team):
+def test_a_tag_that_exists_is_judged_even_if_its_hook_was_killed(grader, team):
     (grader.path / "hooks/post-receive").write_text("#!/bin/sh\nkill -9 $$\n")
     team.submit("a", **{"run.sh": "echo no such package; exit 3"})
     assert grader.submissions()[0].state == "arriving"
@@ -201,7 +199,7 @@ def test_a_tag_that_landed_is_judged_though_its_hook_was_killed(grader, team):
 
 
 @slow
-def test_the_graders_own_fault_is_retried_and_costs_no_quota(grader, team):
+def test_a_grader_error_is_retried_and_costs_no_quota(grader, team):
     grader.configure(per_day=1, retries=1)
     team.submit("a")
     (grader.path / "cache").write_text("in the way")
@@ -233,13 +231,13 @@ def test_a_retry_judges_only_the_games_that_failed(grader, team):
     for name in ("evaluations", "cache"):
         shutil.rmtree(grader.path / name)
     (grader.path / "cache").write_text("in the way")
-    assert "every game is judged anew" in grader.run("retry", "Ants", "a")[1]
+    assert "every game is judged again" in grader.run("retry", "Ants", "a")[1]
     grader.work()
     (kept,) = team.status()["submissions"]
     assert (kept["state"], kept["charged"], grader.rows()) == ("scored", True, before)
 
 
-TELLS = """
+PRINTS_GAME_DETAILS = """
     game = client.terms().game
     print("SEEN", game.env_name, game.use_backgrounds, game.score_range.return_max)
     def rollout():
@@ -251,8 +249,8 @@ TELLS = """
 
 
 @slow
-def test_private_games_are_weighed_in_and_keep_their_secrets(grader, team):
-    engine = grader.top / "engine"
+def test_private_games_are_weighted_and_their_details_stay_hidden(grader, team):
+    engine = grader.root / "engine"
     for package in map(library.import_quietly, (library.load().__name__, "gym3")):
         shutil.copytree(
             Path(package.__file__).parent, engine / package.__name__, copy_function=os.symlink
@@ -270,21 +268,21 @@ def test_private_games_are_weighed_in_and_keep_their_secrets(grader, team):
             "dark": dark | {"private_range": RANGE | {"return_max": 5}},
         }
     )
-    team.submit("a", TELLS)
+    team.submit("a", PRINTS_GAME_DETAILS)
     grader.work()
 
     (row,), (failed, own, _) = grader.rows(), results_of(grader)
     assert row["games"]["own"] == pytest.approx(sum(own["returns"]) / 6 / 4) and any(own["returns"])
     assert (row["games"]["dark"], row["failed"]) == (-1 / 5, {"dark": "crashed"})
     assert row["value"] == pytest.approx((sum(row["games"].values()) + 3 * row["games"]["own"]) / 6)
-    told, brightness, _ = failed["log_tail"]
-    assert told == "SEEN private True 5.0" and float(brightness.split()[1]) < 10
-    public = json.dumps([team.status(), grader.board()])
+    printed_settings, brightness, _ = failed["log_tail"]
+    assert printed_settings == "SEEN private True 5.0" and float(brightness.split()[1]) < 10
+    public = json.dumps([team.status(), grader.leaderboard()])
     assert "crashed" in public and not any(w in public for w in ("SEEN", "gems", "use_background"))
 
 
 @slow
-def test_rules_cannot_change_under_a_rounds_scores_and_old_rounds_keep_their_page(grader, team):
+def test_rules_are_locked_once_a_round_has_scores_and_old_rounds_keep_their_page(grader, team):
     team.submit("a")
     grader.work()
     team.submit("late")
@@ -296,7 +294,7 @@ def test_rules_cannot_change_under_a_rounds_scores_and_old_rounds_keep_their_pag
     grader.work()
     assert [len(result["returns"]) for result in results_of(grader)] == [6, 6, 2]
     assert [row["tag"] for row in grader.rows()] == ["submission-same-commit"]
-    assert grader.board("round-1")["tracks"]["sample-efficiency"]["rows"][0]["entries"] == 2
+    assert grader.leaderboard("round-1")["tracks"]["sample-efficiency"]["rows"][0]["entries"] == 2
 
 
 @slow
@@ -306,15 +304,15 @@ def test_a_round_that_ended_while_the_grader_was_stopped_is_judged_by_its_own_ru
     gone = grader.team("Gone")
     gone.submit("a")
     shutil.rmtree(gone.remote)
-    assert "Gone cannot be shown its status" in grader.work()
+    assert "Cannot publish the status of Gone" in grader.work()
     assert [len(result["returns"]) for result in results_of(grader)] == [6]
     grader.configure(round=1)
     assert team.submit("b")[0] == 1 and "which is over" in grader.run("run", "--once")[1]
 
 
 @slow
-def test_names_stay_text_in_the_shell_in_tables_and_in_the_page(grader, monkeypatch):
-    monkeypatch.chdir(grader.top)
+def test_names_are_escaped_in_the_shell_in_tables_and_in_the_page(grader, monkeypatch):
+    monkeypatch.chdir(grader.root)
     name, tag = '[red]<img src=x>"O\'Neil"; $(touch ran) 队', "<b>'\"`touch${IFS}ran`;&"
     team = grader.team(name)
     team.commit()
@@ -325,4 +323,4 @@ def test_names_stay_text_in_the_shell_in_tables_and_in_the_page(grader, monkeypa
         assert name in printed and tag in printed
     page = (grader.path / "public/index.html").read_text()
     assert grader.rows()[0]["team"] == name and "<img" not in page and "<b>" not in page
-    assert list(grader.top.rglob("ran")) == []
+    assert list(grader.root.rglob("ran")) == []
