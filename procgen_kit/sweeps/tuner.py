@@ -23,7 +23,6 @@ from evaluator.games import library
 from procgen_kit.cluster.nodes import live_nodes
 from procgen_kit.cluster.session import ray_session
 from procgen_kit.experiment.space import LISTS, SearchSpace
-from procgen_kit.learning.execution.hardware import local_hardware
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.sweeps.plan import SearchSample, SweepPlan, pack
 from procgen_kit.sweeps.record import RunOutcome, StageResult, Sweep, TrialRecord, trial_name
@@ -168,6 +167,9 @@ def _outcome(pending: Any) -> RunOutcome:
 
 
 def run_sweep(sweep: Sweep, address: str | None, say: Say) -> None:
+    # Imported late: each trial's actor imports this module, and does not need torch.
+    from procgen_kit.learning.execution.hardware import local_hardware
+
     plan = sweep.plan
     # A scheduler needs all results replayed. Without a scheduler, finished trials are skipped.
     names = [n for n, each in sweep.trials.items() if plan.is_adaptive or not each.ended]
