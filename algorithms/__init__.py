@@ -1,1 +1,1 @@
-"""Policies and callbacks, usable by name once registered. See docs/policies.md."""
+"""Algorithms and callbacks that YAML can name once they are registered. See docs/policies.md."""

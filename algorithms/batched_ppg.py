@@ -1,7 +1,7 @@
-"""Phasic Policy Gradient (Cobbe et al., 2020), with one network.
+"""Phasic Policy Gradient (Cobbe et al., 2020), with one network for the policy and the value.
 
-The policy phase is PPO. Every so many batches, an auxiliary phase goes over all of them again and
-fits the value through the whole network, while a KL penalty holds the policy where it was.
+The policy phase is PPO. Every `aux_interval` batches, an auxiliary phase replays those batches and
+trains the whole network on the value loss, while a KL penalty keeps the policy from changing.
 """
 
 from collections.abc import Iterator
@@ -29,14 +29,14 @@ class PPGSettings(PPOSettings):
 
     num_epochs: PositiveInt = 1
     vf_clip_param: PositiveFloat | None = None
-    detach_value_head: bool = True  # In the policy phase, the value's loss trains only its head.
-    aux_interval: PositiveInt = 32  # Batches between auxiliary phases,
-    replay_gib: PositiveFloat = 8.0  # or fewer, if they would take more memory than this.
+    detach_value_head: bool = True  # In the policy phase, value loss trains only the value head.
+    aux_interval: PositiveInt = 32  # The number of batches between auxiliary phases.
+    replay_gib: PositiveFloat = 8.0  # A phase starts early if the replay would outgrow this.
     aux_epochs: PositiveInt = 6
     aux_minibatch_size: PositiveInt = 1024
     aux_lr: NonNegativeFloat = 5e-4
     aux_lr_schedule: Schedule | None = None
-    aux_kl_coeff: NonNegativeFloat = 1.0  # The paper's β_clone.
+    aux_kl_coeff: NonNegativeFloat = 1.0  # The KL penalty's coefficient: β_clone in the paper.
     aux_augmentations: Augmentations = ()
 
 
@@ -44,70 +44,75 @@ class PPGPolicy(PPOPolicy):
     settings: PPGSettings
 
     def optimizer(self) -> list[torch.optim.Optimizer]:
-        """Each phase has its own, since their gradients have little in common."""
-        self.replay = Replay()  # Too large for checkpoints: a resumed run begins a new phase.
-        self.value_heads = [
-            layer for layer in heads(self.model, self.action_space.n) if layer.out_features == 1
-        ]
+        """Create separate optimisers for the two phases, whose gradients have little in common."""
+        self.replay = Replay()  # Too large to checkpoint, so it is empty after a resume.
+        all_heads = heads(self.model, self.action_space.n)
+        self.value_heads = [head for head in all_heads if head.out_features == 1]
         if self.settings.detach_value_head and not self.value_heads:
             raise ValueError(
                 "detach_value_head needs the value to come from an nn.Linear with one output. "
-                "Give your model one, or set detach_value_head: false."
+                "Add such a layer to your model, or set detach_value_head: false."
             )
         self.aux_augment = self.augmenter(self.settings.aux_augmentations)
         self.aux_optimizers = self.new_optimizers()
         return super().optimizer() + self.aux_optimizers
 
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
-        s, batch = self.settings, self.with_advantages(samples)
+        s = self.settings
+        batch = self.with_advantages(samples)
         self.replay.add(samples["obs"], batch)
-        kept, gib = len(self.replay.batches), self.replay.nbytes / 2**30
-        due = kept >= s.aux_interval or gib * (kept + 1) / kept > s.replay_gib
+        stored, gib = len(self.replay.batches), self.replay.nbytes / 2**30
+        aux_due = stored >= s.aux_interval or gib * (stored + 1) / stored > s.replay_gib
 
-        passes = s.num_epochs + due * kept * (s.aux_epochs + 1 / 3)  # The third is for `outputs`.
+        # For the progress bar. The forward-only pass in `outputs` counts as a third of an epoch.
+        passes = s.num_epochs + (stored * (s.aux_epochs + 1 / 3) if aux_due else 0)
         with self.network.expecting(len(samples) * passes):
             with self.value_detached():
                 stats = self.improve(batch) | {"replay_gib": gib}
-            if due:
-                stats |= self.auxiliary_phase() | {"aux_batches": kept}
+            if aux_due:
+                stats |= self.auxiliary_phase() | {"aux_batches": stored}
                 self.replay = Replay()
         return {"learner_stats": stats}
 
     @contextmanager
     def value_detached(self) -> Iterator[None]:
+        """Within this context, `detach_value_head` stops value gradients reaching the trunk."""
         with ExitStack() as stack:
             for head in self.value_heads if self.settings.detach_value_head else ():
                 stack.enter_context(head.register_forward_pre_hook(lambda _, x: x[0].detach()))
             yield
 
     def auxiliary_phase(self) -> dict[str, Any]:
-        s, table = self.settings, self.replay.table()
+        """Train on the whole replay for `aux_epochs` epochs, and return the statistics to log."""
+        s = self.settings
+        table = self.replay.table()
         table["row"] = torch.arange(len(table["value_targets"]), device=self.device)
         table["old_logits"], values = self.outputs(table)
 
-        lr, history = scheduled(s.aux_lr, s.aux_lr_schedule, self.now), []
+        lr = scheduled(s.aux_lr, s.aux_lr_schedule, self.now)
+        history = []
         for minibatch in self.network.minibatches(table, s.aux_minibatch_size, s.aux_epochs):
             stats = self.network.backward(self.aux_losses, self.replay.with_observations(minibatch))
             history.append({"aux_loss": stats["total_loss"]})
             self.descend(self.aux_optimizers, lr)
 
-        # What the phase did, on a sample of the steps, unaugmented and as in acting.
+        # Measure the phase's effect on a sample of steps, in eval mode and without augmentation.
         steps = next(self.network.minibatches(table, 2 * s.aux_minibatch_size, epochs=1))
         logits, after = self.network.evaluate(self.replay.with_observations(steps))
+        before = values[steps["row"]]
         return averaged(history) | {
-            "aux_vf_loss_before": 0.5
-            * (values[steps["row"]] - steps["value_targets"]).square().mean(),
+            "aux_vf_loss_before": 0.5 * (before - steps["value_targets"]).square().mean(),
             "aux_vf_loss_after": 0.5 * (after - steps["value_targets"]).square().mean(),
             "aux_kl": losses.kl_divergence(steps["old_logits"], logits).mean(),
         }
 
     def outputs(self, table: Columns) -> tuple[Tensor, Tensor]:
-        """The network's logits and values for each row, as it is now."""
-        found = [
+        """Return the current network's logits and values for every row of `table`, in order."""
+        results = [
             (steps["row"], *self.network.evaluate(self.replay.with_observations(steps)))
             for steps in self.network.minibatches(table, self.settings.aux_minibatch_size, epochs=1)
         ]
-        order, logits, values = map(torch.cat, zip(*found, strict=True))
+        order, logits, values = map(torch.cat, zip(*results, strict=True))
         return logits[order.argsort()], values[order.argsort()]
 
     def aux_losses(self, steps: Columns) -> dict[str, Tensor]:

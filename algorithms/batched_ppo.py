@@ -1,7 +1,7 @@
-"""PPO (Schulman et al., 2017). Its default settings are the recipe of openai/train-procgen.
+"""PPO (Schulman et al., 2017). The default hyperparameters are those of openai/train-procgen.
 
-To make your own algorithm, copy this file and change the name in its last line.
-docs/performance.md has its measured learning curve and speed.
+To make your own algorithm, copy this file and change the name registered on the last line.
+docs/performance.md has this implementation's measured learning curve and speed.
 """
 
 from contextlib import nullcontext
@@ -43,37 +43,35 @@ from procgen_kit.rllib.policy import BatchedPolicy, set_learning_rate
 class PPOSettings(AlgorithmSettings):
     FIXED_ON_RESUME = ("optimizer", "inverse_dynamics_coeff")
 
-    num_epochs: PositiveInt = 3  # Passes over each batch.
-    minibatch_size: PositiveInt = 2048  # Steps behind each step of the optimiser.
-    shuffle_batch_per_epoch: bool = True  # If false, the first epoch's minibatches are kept.
-    gamma: Fraction = 0.999  # The discount.
-    lambda_: Fraction = Field(0.95, alias="lambda")  # 0 trusts the critic; 1, the rewards.
-    standardize_advantages: bool = True  # Within each minibatch.
+    num_epochs: PositiveInt = 3  # The number of passes over each batch.
+    minibatch_size: PositiveInt = 2048  # The number of env steps in each gradient update.
+    shuffle_batch_per_epoch: bool = True  # If false, every epoch reuses the same minibatches.
+    gamma: Fraction = 0.999  # The discount factor.
+    lambda_: Fraction = Field(0.95, alias="lambda")  # GAE's λ: 0 is TD(0), 1 is Monte Carlo.
+    standardize_advantages: bool = True  # Normalise the advantages within each minibatch.
     clip_param: PositiveFloat = 0.2  # How far an action's probability ratio may move from 1.
-    vf_clip_param: PositiveFloat | None = 0.2  # How far a value may move.
-    vf_loss_coeff: NonNegativeFloat = 0.5  # The weight of half the value's squared error.
-    entropy_coeff: NonNegativeFloat = 0.01  # The weight of the bonus for an undecided policy.
+    vf_clip_param: PositiveFloat | None = 0.2  # How far a value may move from its old prediction.
+    vf_loss_coeff: NonNegativeFloat = 0.5  # The coefficient of the value loss, 0.5 × error².
+    entropy_coeff: NonNegativeFloat = 0.01  # The coefficient of the entropy bonus.
     entropy_coeff_schedule: Schedule | None = None
-    kl_coeff: NonNegativeFloat = 0.0  # The weight of a fixed penalty for leaving the old policy.
-    grad_clip: PositiveFloat | None = 0.5  # The largest global norm of the gradients.
-    optimizer: Annotated[Literal["adam", "muon"], AnyCase] = "adam"  # For the trunk's matrices.
+    kl_coeff: NonNegativeFloat = 0.0  # The fixed coefficient of the KL(old ‖ new policy) penalty.
+    grad_clip: PositiveFloat | None = 0.5  # The maximum global norm of the gradients.
+    optimizer: Annotated[Literal["adam", "muon"], AnyCase] = "adam"  # Muon updates only the trunk.
     adam_epsilon: PositiveFloat = 1e-5
     adam_epsilon_style: EpsilonStyle = "tensorflow"
-    muon_lr_scale: PositiveFloat = 2.0  # Muon's rate, as a multiple of lr.
+    muon_lr_scale: PositiveFloat = 2.0  # Muon's learning rate, as a multiple of lr.
     muon_momentum: Fraction = 0.9
-    augmentations: Augmentations = ()  # Applied in learning, and never in acting.
+    augmentations: Augmentations = ()  # Applied when learning, never when choosing actions.
     augmentation_mode: Annotated[Literal["plain", "drac"], AnyCase] = "plain"
-    drac_coeff: NonNegativeFloat = 0.1  # The weight of DrAC's consistency loss.
-    inverse_dynamics_coeff: NonNegativeFloat = 0.0  # The weight of telling the previous action.
-    normalize_rewards: bool = True  # Divide by the deviation of the discounted return,
-    clip_rewards: PositiveFloat | StrictBool | None = 10.0  # and then clip.
+    drac_coeff: NonNegativeFloat = 0.1  # The coefficient of DrAC's consistency loss.
+    inverse_dynamics_coeff: NonNegativeFloat = 0.0  # Coefficient of the inverse-dynamics loss.
+    normalize_rewards: bool = True  # Divide rewards by the running std of the discounted return.
+    clip_rewards: PositiveFloat | StrictBool | None = 10.0  # Applied after normalize_rewards.
 
     @model_validator(mode="after")
-    def _drac_has_work(self) -> Self:
+    def _check_drac_has_augmentations(self) -> Self:
         if self.augmentation_mode == "drac" and not self.augmentations:
-            raise ValueError(
-                "augmentation_mode is drac, but no augmentations are listed. Add some."
-            )
+            raise ValueError("augmentation_mode is drac, so list at least one augmentation.")
         return self
 
 
@@ -81,6 +79,7 @@ class PPOPolicy(BatchedPolicy):
     settings: PPOSettings
 
     def optimizer(self) -> list[torch.optim.Optimizer]:
+        """Create the optimisers and the training-only parts. RLlib calls this once, at set-up."""
         self.augment = self.augmenter(self.settings.augmentations)
         self.inverse_dynamics = None
         if self.settings.inverse_dynamics_coeff:
@@ -101,8 +100,10 @@ class PPOPolicy(BatchedPolicy):
         return {"learner_stats": self.improve(self.with_advantages(samples))}
 
     def with_advantages(self, samples: SampleBatch) -> Columns:
-        s, batch = self.settings, self.network.load(samples)
-        # Every end is terminal, time-outs too. The batch's last step bootstraps from the critic.
+        """Load `samples` onto the device, and add GAE advantages and value targets."""
+        s = self.settings
+        batch = self.network.load(samples)
+        # Time-outs count as terminal. The batch's last step bootstraps from the value function.
         discounts = s.gamma * ~self.by_time(batch["terminateds"])
         last_values = self.by_time(batch["values_bootstrapped"])[-1:]
         values = torch.cat([self.by_time(batch["vf_preds"]), last_values])
@@ -112,13 +113,13 @@ class PPOPolicy(BatchedPolicy):
         return batch
 
     def improve(self, batch: Columns) -> dict[str, Any]:
+        """Run PPO's epochs of minibatch updates on `batch`, and return the statistics to log."""
         s = self.settings
         lr = scheduled(s.lr, s.lr_schedule, self.now)
         self.entropy_coeff = scheduled(s.entropy_coeff, s.entropy_coeff_schedule, self.now)
         history = []
-        for minibatch in self.network.minibatches(
-            batch, s.minibatch_size, s.num_epochs, s.shuffle_batch_per_epoch
-        ):
+        reshuffle = s.shuffle_batch_per_epoch
+        for minibatch in self.network.minibatches(batch, s.minibatch_size, s.num_epochs, reshuffle):
             if s.standardize_advantages:
                 minibatch["advantages"] = standardized(minibatch["advantages"])
             stats = self.network.backward(self.losses, minibatch)
@@ -131,7 +132,7 @@ class PPOPolicy(BatchedPolicy):
         }
 
     def descend(self, optimizers: list[torch.optim.Optimizer], lr: float) -> Tensor:
-        """One step down the gradients. Returns their norm before clipping."""
+        """Clip the gradients and take one optimiser step. Return the norm before clipping."""
         norm = clip_gradients(self.model, self.settings.grad_clip)
         for optimizer in optimizers:
             set_learning_rate(optimizer, lr)
@@ -139,11 +140,11 @@ class PPOPolicy(BatchedPolicy):
         return norm
 
     def losses(self, steps: Columns) -> dict[str, Tensor]:
-        """One value a step for each name. `total_loss` is minimised, and all are logged."""
+        """Return the per-step loss terms. `total_loss` is minimised, and every term is logged."""
         s = self.settings
         drac = s.augmentation_mode == "drac"
         augmented = steps | {"obs": self.augment(steps["obs"])}
-        # DrAC's second pass draws the same dropout, or the two would differ by that alone.
+        # Fork the RNG so that DrAC's two forward passes use the same dropout mask.
         with (
             torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], drac),
             self.inverse_dynamics.watching() if self.inverse_dynamics else nullcontext(),
@@ -154,9 +155,8 @@ class PPOPolicy(BatchedPolicy):
         old_log_probabilities = losses.log_probability(old_logits, actions)
         ratios = (losses.log_probability(logits, actions) - old_log_probabilities).exp()
         policy_loss = losses.clipped_policy_loss(ratios, steps["advantages"], s.clip_param)
-        vf_loss = 0.5 * losses.clipped_squared_error(
-            values, steps["vf_preds"], steps["value_targets"], s.vf_clip_param
-        )
+        old_values, targets = steps["vf_preds"], steps["value_targets"]
+        vf_loss = 0.5 * losses.clipped_squared_error(values, old_values, targets, s.vf_clip_param)
         entropy = losses.entropy(logits)
         kl = losses.kl_divergence(old_logits, logits)
 
@@ -178,9 +178,9 @@ class PPOPolicy(BatchedPolicy):
         return terms
 
     def inconsistency(self, augmented: Columns, logits: Tensor, values: Tensor) -> Tensor:
-        """How far augmentation moves the policy and the value: DrAC (Raileanu et al., 2021)."""
-        moved_logits, moved_values = self.network(augmented)
-        return losses.kl_divergence(logits, moved_logits) + (moved_values - values).square()
+        """DrAC's loss (Raileanu et al., 2021): how much augmentation changes policy and value."""
+        aug_logits, aug_values = self.network(augmented)
+        return losses.kl_divergence(logits, aug_logits) + (aug_values - values).square()
 
 
 class BatchedPPO(BatchedAlgorithm):
@@ -189,11 +189,12 @@ class BatchedPPO(BatchedAlgorithm):
 
     @classmethod
     def notes(cls, experiment: Any, catalogue: Any) -> list[str]:
+        """Return warnings about the experiment's settings, which are printed before training."""
         s, notes = experiment.config, super().notes(experiment, catalogue)
         if s.inverse_dynamics_coeff and s.model.custom_model_config.get("previous_action"):
             notes.append(
-                "previous_action gives the model the very answer that inverse_dynamics_coeff asks "
-                "it for, so that task teaches nothing. Remove one."
+                "previous_action gives the model the action that the inverse-dynamics loss asks it "
+                "to predict, so that loss teaches nothing. Remove one of the two settings."
             )
         return notes
 

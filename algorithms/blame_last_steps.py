@@ -1,4 +1,4 @@
-"""A reward transform: it sees how an episode ended, which a wrapper learns too late."""
+"""An example reward transform. Unlike a wrapper, it can change the rewards of earlier steps."""
 
 from typing import Any
 
@@ -13,14 +13,14 @@ from procgen_kit.sampling.trajectories import Trajectory
 def blame_last_steps(
     trajectories: list[Trajectory], steps: PositiveInt = 8, penalty: NonNegativeFloat = 1.0
 ) -> list[NDArray[Any]]:
-    """Where an episode ends with no reward, its last `steps` steps share `penalty` evenly."""
-    blamed = []
+    """If an episode ends with no positive reward, spread `penalty` over its last `steps` steps."""
+    new_rewards = []
     for trajectory in trajectories:
         rewards = np.array(trajectory["rewards"])
         if not trajectory.cut_at_end and rewards[-1] <= 0:
             rewards[-steps:] -= penalty / min(steps, len(trajectory))
-        blamed.append(rewards)
-    return blamed
+        new_rewards.append(rewards)
+    return new_rewards
 
 
 register_reward_transform("blame_last_steps", blame_last_steps)

@@ -1,4 +1,4 @@
-"""Numbers of your own in the metrics. Switch these on with `callbacks: example_callbacks`."""
+"""An example of logging custom metrics. Enable it with `callbacks: example_callbacks`."""
 
 from collections.abc import Mapping
 from typing import Any

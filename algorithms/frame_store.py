@@ -1,4 +1,4 @@
-"""Many observations in little memory: a frame is kept once, however many stacks it is in."""
+"""Compact storage for observations: each frame is stored once, however many stacks contain it."""
 
 from typing import Any
 
@@ -9,10 +9,10 @@ from torch import Tensor
 
 
 class FrameStore:
-    """It keeps each distinct channel of a picture once, telling them apart by their bytes.
+    """Stores each distinct plane (one channel of one frame) once, comparing planes by their bytes.
 
-    So it works on any wrapper's stacks, in colour or grey, and loses nothing. They stay in the
-    host's memory and in their own type, which is `uint8` unless a wrapper has changed that.
+    This is lossless for any wrapper's frame stacks, in colour or grey. Planes stay in CPU memory
+    and keep their dtype, which is `uint8` unless a wrapper has changed it.
     """
 
     def __init__(self) -> None:
@@ -21,16 +21,16 @@ class FrameStore:
 
     @property
     def nbytes(self) -> int:
-        """With Python's overhead, of about 150 bytes a plane."""
+        """The memory used, including Python's overhead of about 150 bytes per plane."""
         return len(self.planes) * (len(self.planes[0]) + 150) if self.planes else 0
 
     def add(self, observations: NDArray[Any]) -> NDArray[np.int32]:
-        """Keep [B, ...] observations. Returns the numbers of each one's planes, [B, planes]."""
+        """Store [B, ...] observations. Return the indices of their planes, shaped [B, planes]."""
         self.shape, self.dtype = observations.shape[1:], observations.dtype
         return np.array([list(map(self.number, planes(each))) for each in observations], np.int32)
 
     def get(self, numbers: Tensor) -> Tensor:
-        """The observations back, on the device that `numbers` is on."""
+        """Rebuild observations from the plane indices that `add` returned, on the same device."""
         joined = bytearray().join([self.planes[n] for n in numbers.flatten().tolist()])
         flat = torch.from_numpy(np.frombuffer(joined, self.dtype)).to(numbers.device)
         if len(self.shape) < 3:
@@ -46,7 +46,7 @@ class FrameStore:
 
 
 def planes(observation: NDArray[Any]) -> list[bytes]:
-    """Each channel of each frame. What is not a picture is one plane."""
+    """Return the bytes of each channel of each frame. A non-image observation is a single plane."""
     if observation.ndim < 3:
         return [observation.tobytes()]
     by_channel = np.ascontiguousarray(np.moveaxis(observation, -1, -3))

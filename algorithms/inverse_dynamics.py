@@ -1,7 +1,7 @@
-"""An auxiliary task: tell the previous action from what the policy's head is given.
+"""An auxiliary loss: predict the previous action from the features that the policy head reads.
 
-Early on, rewards say little about what to look at. This has an answer at every step, and the
-network can give it only by finding the agent and seeing how it moves.
+Early in training, rewards say little about which pixels matter. This task has a label at every
+step, and the network can solve it only by locating the agent and seeing how the agent moves.
 """
 
 from collections import defaultdict
@@ -15,48 +15,49 @@ from torch.nn import functional
 from algorithms.heads import heads
 from procgen_kit.learning.network import Columns
 
-_UNSUITED = (
-    "inverse_dynamics_coeff needs the logits to come from an nn.Linear with one output for each "
-    "action, which is given one row a step. Give your model one, or set inverse_dynamics_coeff: 0."
+_UNSUITABLE_MODEL = (
+    "inverse_dynamics_coeff needs the logits to come from an nn.Linear with one output per action "
+    "and one input row per step. Add such a layer to your model, or set inverse_dynamics_coeff: 0."
 )
 
 
 class InverseDynamics:
-    """Adds a head to `model` beside each policy head, to be optimised and saved with the rest."""
+    """Adds an action-prediction head to `model` for each policy head. They are saved with it."""
 
     def __init__(self, model: nn.Module, num_actions: int) -> None:
-        found = [head for head in heads(model, num_actions) if head.out_features == num_actions]
-        self.beside = {
+        self.predictors = {
             head: nn.Linear(head.in_features, num_actions).to(head.weight.device)
-            for head in found
-            if head.in_features  # A lazy layer has none yet.
+            for head in heads(model, num_actions)
+            # A lazy layer has no in_features yet, so it is skipped.
+            if head.out_features == num_actions and head.in_features
         }
-        if not self.beside:
-            raise ValueError(_UNSUITED)
-        model.add_module("inverse_dynamics_heads", nn.ModuleList(self.beside.values()))
-        self._seen: dict[nn.Linear, list[Tensor]] = defaultdict(list)
+        if not self.predictors:
+            raise ValueError(_UNSUITABLE_MODEL)
+        model.add_module("inverse_dynamics_heads", nn.ModuleList(self.predictors.values()))
+        self._inputs: dict[nn.Linear, list[Tensor]] = defaultdict(list)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Goes around the pass of the network whose `loss` is wanted."""
-        self._seen.clear()
+        """Record the policy heads' inputs during a forward pass, for `loss` to use afterwards."""
+        self._inputs.clear()
         with ExitStack() as stack:
-            for head in self.beside:
-                hook = head.register_forward_pre_hook(lambda by, x: self._seen[by].append(x[0]))
+            for head in self.predictors:
+                hook = head.register_forward_pre_hook(lambda m, x: self._inputs[m].append(x[0]))
                 stack.enter_context(hook)
             yield
 
     def loss(self, steps: Columns) -> Tensor:
-        """The cross-entropy at each step, but for an episode's first, which follows no action."""
-        actions, errors = steps["prev_actions"].long(), []
-        for head, seen in self._seen.items():
-            # A recurrent model may be called once for each step, and a first pass has checks.
-            calls = len(actions) // len(seen[-1])
-            last = seen[-calls:]
+        """Return each step's cross-entropy: 0 at an episode's start, with no previous action."""
+        actions = steps["prev_actions"].long()
+        errors = []
+        for head, inputs in self._inputs.items():
+            # A recurrent model may run once per time step. Skip any earlier self-check calls.
+            calls = len(actions) // len(inputs[-1])
+            last = inputs[-calls:]
             if all(x.dim() == 2 and len(x) * len(last) == len(actions) for x in last):
                 features = torch.stack(last, dim=1).flatten(0, 1).float()
-                guesses = self.beside[head](features)
-                errors.append(functional.cross_entropy(guesses, actions, reduction="none"))
+                logits = self.predictors[head](features)
+                errors.append(functional.cross_entropy(logits, actions, reduction="none"))
         if not errors:
-            raise ValueError(_UNSUITED)
+            raise ValueError(_UNSUITABLE_MODEL)
         return torch.stack(errors).mean(0) * ~steps["episode_starts"]

@@ -1,6 +1,6 @@
-"""Muon (Jordan et al., 2024): momentum, with each matrix's update made orthogonal.
+"""Muon (Jordan et al., 2024): SGD with momentum, with each matrix's update orthogonalised.
 
-`torch.optim.Muon` takes no convolutions, and works in bf16, which a T4 and most CPUs lack.
+`torch.optim.Muon` rejects convolution weights and computes in bf16, which a T4 and most CPUs lack.
 """
 
 import math
@@ -23,13 +23,13 @@ class Muon(torch.optim.Optimizer):
             velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
             velocity.mul_(self.momentum).add_(weight.grad)
             update = orthogonalised((weight.grad + self.momentum * velocity).flatten(1))  # Nesterov
-            # As large as Adam's usual update, whatever the matrix's shape (Liu et al., 2025).
+            # Match the RMS of a typical Adam update, for any matrix shape (Liu et al., 2025).
             rate = group["lr"] * self.lr_scale * 0.2 * math.sqrt(max(update.shape))
             weight.sub_(update.reshape(weight.shape), alpha=rate)
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with singular values near 1, by five Newton-Schulz steps."""
+    """Return `matrix` with its singular values brought near 1, by five Newton-Schulz iterations."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     x = matrix / (matrix.norm() + 1e-12)

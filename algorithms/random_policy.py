@@ -1,4 +1,4 @@
-"""The smallest algorithm: every action is as likely as any other, and nothing is learnt."""
+"""The smallest possible algorithm: it chooses actions uniformly at random and learns nothing."""
 
 from typing import Any
 

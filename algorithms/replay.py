@@ -1,4 +1,4 @@
-"""The last few batches, for PPG's auxiliary phase."""
+"""A replay buffer that holds the most recent batches for PPG's auxiliary phase."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ KEPT = ("prev_actions", "episode_starts", "state", "value_targets")
 class Replay:
     def __init__(self) -> None:
         self.batches: list[Columns] = []
-        self.stores: Any = None  # One for the observation, or for each part of a `Dict`.
+        self.stores: Any = None  # A FrameStore, or one per key of a `Dict` observation.
 
     @property
     def nbytes(self) -> int:
@@ -22,19 +22,19 @@ class Replay:
         return columns + sum(store.nbytes for store in tree.flatten(self.stores or []))
 
     def add(self, observations: Any, batch: Columns) -> None:
-        """`observations` are the batch's own, as arrays on the host."""
+        """Store `batch`. `observations` are that batch's observations, as NumPy arrays."""
         self.stores = self.stores or tree.map_structure(lambda _: FrameStore(), observations)
-        numbers = tree.map_structure(FrameStore.add, self.stores, observations)
+        indices = tree.map_structure(FrameStore.add, self.stores, observations)
         device = batch["value_targets"].device
         self.batches.append(
             {name: batch[name].clone() for name in KEPT if name in batch}
-            | {"obs": tree.map_structure(lambda n: torch.from_numpy(n).to(device), numbers)}
+            | {"obs": tree.map_structure(lambda n: torch.from_numpy(n).to(device), indices)}
         )
 
     def table(self) -> Columns:
-        """All of it as one long batch, with numbers in place of the observations."""
+        """Return all stored batches concatenated, with FrameStore indices in the `obs` column."""
         return tree.map_structure(lambda *columns: torch.cat(columns), *self.batches)
 
     def with_observations(self, steps: Columns) -> Columns:
-        """Some of the table's rows, with their observations back."""
+        """Return `steps`, rows of `table()`, with the indices replaced by the observations."""
         return steps | {"obs": tree.map_structure(FrameStore.get, self.stores, steps["obs"])}

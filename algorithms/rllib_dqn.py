@@ -1,4 +1,4 @@
-"""RLlib's own DQN, with Rainbow's options; and in place of Ape-X, the same with env runners."""
+"""RLlib's DQN with Rainbow's options, and a substitute for Ape-X: DQN with env runners."""
 
 from typing import Any, Literal, Self
 
@@ -15,17 +15,17 @@ class DQNSettings(StockSettings):
     FIXED_ON_RESUME = ("hiddens", "dueling", "noisy", "num_atoms", "v_min", "v_max")
 
     rollout_fragment_length: PositiveInt = 4
-    fragments_per_batch: PositiveInt = 16  # It learns after each. A batch is a row of metrics.
+    fragments_per_batch: PositiveInt = 16  # Fragments per metrics row. DQN trains after each.
     minibatch_size: PositiveInt = 32
-    training_intensity: PositiveFloat = 8.0  # Steps replayed for each that is played.
+    training_intensity: PositiveFloat = 8.0  # The number of steps replayed per step sampled.
     learning_starts: NonNegativeInt = 1000
-    target_network_update_freq: PositiveInt = 500  # In steps played.
+    target_network_update_freq: PositiveInt = 500  # Measured in sampled env steps.
     schedule_by: Literal["steps"] = "steps"
 
     initial_epsilon: Fraction = 1.0
-    final_epsilon: Fraction = 0.02  # In rollout too.
+    final_epsilon: Fraction = 0.02  # Also the epsilon used in rollouts.
     epsilon_timesteps: PositiveInt = 10_000
-    epsilon_per_env: bool = False  # In training, each env keeps its own, from 0.4 to 0.0007.
+    epsilon_per_env: bool = False  # Train each env with a fixed epsilon, from 0.4 to 0.0007.
 
     replay_capacity: PositiveInt = 50_000
     compress_observations: bool = False
@@ -35,20 +35,20 @@ class DQNSettings(StockSettings):
     prioritized_replay_beta_schedule: Schedule | None = None
     prioritized_replay_eps: PositiveFloat = 1e-6
 
-    hiddens: tuple[PositiveInt, ...] = (256,)  # With none, the model's outputs are the values.
+    hiddens: tuple[PositiveInt, ...] = (256,)  # If empty, the model outputs the Q-values itself.
     double_q: bool = True
     dueling: bool = True
     n_step: PositiveInt = 1
     noisy: bool = False
     sigma0: PositiveFloat = 0.5
-    num_atoms: PositiveInt = 1  # More make it distributional, over v_min to v_max.
+    num_atoms: PositiveInt = 1  # Above 1, DQN is distributional (C51) over v_min to v_max.
     v_min: float = -10.0
     v_max: float = 10.0
 
     @model_validator(mode="before")
     @classmethod
-    def _fragment_from_batch(cls, given: Any) -> Any:
-        """In RLlib's DQN, `train_batch_size` is what one update learns from."""
+    def _rename_train_batch_size(cls, given: Any) -> Any:
+        """Read `train_batch_size` as `minibatch_size`, which is what it means in RLlib's DQN."""
         renamed = {}
         for key, value in given.items() if isinstance(given, dict) else ():
             if str(key).lower() != "train_batch_size":
@@ -58,7 +58,7 @@ class DQNSettings(StockSettings):
         return renamed or given
 
     @model_validator(mode="after")
-    def _head_can_be_built(self) -> Self:
+    def _check_q_head(self) -> Self:
         if not self.hiddens and (self.dueling or self.noisy or self.num_atoms > 1):
             raise ValueError("with no hiddens, set dueling and noisy to false, and num_atoms to 1.")
         if self.v_min >= self.v_max:
@@ -90,13 +90,13 @@ class APEX(StockDQN):
     @classmethod
     def notes(cls, experiment: Any, catalogue: Any) -> list[str]:
         s = experiment.config
-        how = f"{s.num_env_runners} env runners" if s.num_env_runners else "its envs in the learner"
+        envs = f"{s.num_env_runners} env runners" if s.num_env_runners else "envs in the learner"
         kind = "prioritised" if s.prioritized_replay else "uniform"
-        instead = (
-            f"Ape-X has left RLlib. This is its DQN, with {how} and one {kind} replay. "
-            "Sampling and learning take turns."
+        note = (
+            f"RLlib no longer includes Ape-X. This run uses RLlib's DQN, with {envs} and one "
+            f"{kind} replay buffer. Sampling and learning alternate, and do not run in parallel."
         )
-        return [instead, *super().notes(experiment, catalogue)]
+        return [note, *super().notes(experiment, catalogue)]
 
 
 register_trainable("DQN", DQN)

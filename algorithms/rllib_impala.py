@@ -1,4 +1,4 @@
-"""RLlib's own IMPALA (Espeholt et al., 2018), and APPO, which adds PPO's clipping to it."""
+"""RLlib's IMPALA (Espeholt et al., 2018), and APPO, which adds PPO's clipped loss to IMPALA."""
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from ray.tune.registry import register_trainable
@@ -10,13 +10,13 @@ from procgen_kit.rllib.stock.vtrace import StockAPPO, StockIMPALA
 
 class IMPALASettings(StockSettings):
     rollout_fragment_length: PositiveInt = 50
-    minibatch_size: PositiveInt = 500  # Rounded down to whole fragments.
+    minibatch_size: PositiveInt = 500  # Rounded down to a multiple of rollout_fragment_length.
     num_epochs: PositiveInt = 1
     vf_loss_coeff: NonNegativeFloat = 0.5
     entropy_coeff: NonNegativeFloat = 0.01
     entropy_coeff_schedule: Schedule | None = None
-    vtrace_clip_rho_threshold: PositiveFloat = 1.0  # Of the importance weights in the values,
-    vtrace_clip_pg_rho_threshold: PositiveFloat = 1.0  # and in the policy's gradient.
+    vtrace_clip_rho_threshold: PositiveFloat = 1.0  # Caps importance weights in value targets.
+    vtrace_clip_pg_rho_threshold: PositiveFloat = 1.0  # The same cap, for the policy gradient.
 
 
 class APPOSettings(IMPALASettings):

@@ -1,1 +1,1 @@
-"""Envs and wrappers, usable by name once registered. See docs/wrappers.md."""
+"""Envs and wrappers that YAML can name once they are registered. See docs/wrappers.md."""

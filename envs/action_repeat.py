@@ -1,30 +1,25 @@
-"""Decide less often. Limits, schedules and curves still count every step of the engine."""
+"""Action repeat (frame skip). Step limits, schedules and curves still count every engine step."""
 
 import numpy as np
 from pydantic import PositiveInt
 
 from procgen_kit.plugins.catalogue import register_wrapper
-from procgen_kit.sampling.batched import (
-    Actions,
-    BatchedEnv,
-    BatchedWrapper,
-    Transition,
-)
+from procgen_kit.sampling.batched import Actions, BatchedEnv, BatchedWrapper, Transition
 
 
 class ActionRepeat(BatchedWrapper):
-    """Takes each action `times` times, and sums the rewards.
+    """Repeats each action `times` times, and sums the rewards.
 
-    The engine steps all its games together. So one whose episode ends midway idles through the
-    rest, in its next episode. Those steps count, and their rewards go to no action.
+    All envs step together, so an env whose episode ends early takes the no-op action for the
+    remaining repeats, in its next episode. Those steps count, but their rewards are discarded.
     """
 
     def __init__(self, env: BatchedEnv, times: PositiveInt = 2) -> None:
         super().__init__(env)
         if env.idle_action is None:
             raise ValueError(
-                "a wrapper has renumbered the actions, so none is known to do nothing. "
-                "List action_repeat before it, or give it an idle_action."
+                "a wrapper has renumbered the actions, so the no-op action is unknown. "
+                "List action_repeat before that wrapper, or set idle_action in that wrapper."
             )
         self.times, self.idle = times, env.idle_action
 

@@ -1,4 +1,4 @@
-"""A bonus for frames unlike those seen so far, by counting their hashes (Tang et al., 2017)."""
+"""A count-based exploration bonus for novel frames, using hashing (Tang et al., 2017)."""
 
 from typing import Any
 
@@ -13,33 +13,32 @@ from procgen_kit.sampling.batched import (
     Observations,
     Rewards,
     RewardShaping,
-    picture_space,
+    image_space,
 )
 
 TABLE_BITS = 18
-SHADES = 8  # In each channel's histogram.
+SHADES = 8  # The number of bins in each channel's histogram.
 
 
 class Curiosity(RewardShaping):
-    """Adds `bonus` / √n, where n counts the frames so far with this one's colour histogram.
+    """Adds `bonus` / √n, where n is the number of frames seen with the same colour histogram.
 
-    A histogram is of every other row and column, and counts only in powers of two.
-    All the envs share the counts. An ending step gets nothing: its frame is the next episode's.
+    Histograms use every second row and column, and round each bin to a power of two. All envs
+    share the counts. An episode's last step gets no bonus: its frame belongs to the next episode.
     """
 
     def __init__(self, env: BatchedEnv, bonus: NonNegativeFloat = 0.01) -> None:
         super().__init__(env)
-        channels = picture_space(env, np.uint8).shape[-1]
-        self.bonus, self.counts = bonus, np.zeros(2**TABLE_BITS, np.uint32)
-        self.hashing = np.random.default_rng(0).integers(
-            2**64, size=(channels, SHADES), dtype=np.uint64
-        )
+        channels = image_space(env, np.uint8).shape[-1]
+        self.bonus = bonus
+        self.counts = np.zeros(2**TABLE_BITS, np.uint32)
+        self.hashing = np.random.default_rng(0).integers(0, 2**64, (channels, SHADES), np.uint64)
 
     def shape(self, observations: Observations, rewards: Rewards, ends: Ends) -> NDArray[Any]:
         _, powers = np.frexp(histograms(observations))
-        places = (powers.astype(np.uint64) * self.hashing).sum((1, 2)) >> (64 - TABLE_BITS)
-        np.add.at(self.counts, places[~ends], 1)
-        return rewards + ~ends * self.bonus / np.sqrt(np.maximum(self.counts[places], 1))
+        buckets = (powers.astype(np.uint64) * self.hashing).sum((1, 2)) >> (64 - TABLE_BITS)
+        np.add.at(self.counts, buckets[~ends], 1)
+        return rewards + ~ends * self.bonus / np.sqrt(np.maximum(self.counts[buckets], 1))
 
     def state_dict(self) -> dict[str, Any]:
         return {"counts": self.counts}
@@ -49,12 +48,12 @@ class Curiosity(RewardShaping):
 
 
 def histograms(frames: Observations) -> NDArray[Any]:
-    """[N, channels, SHADES], by one count over all of the frames."""
+    """Return each frame's colour histogram, [N, channels, SHADES], using a single `bincount`."""
     shades = frames[:, ::2, ::2].transpose(0, 3, 1, 2).copy() // (256 // SHADES)
     count, channels = shades.shape[:2]
     bins = shades + SHADES * np.arange(count * channels).reshape(count, channels, 1, 1)
-    found = np.bincount(bins.ravel(), minlength=count * channels * SHADES)
-    return found.reshape(count, channels, SHADES)
+    totals = np.bincount(bins.ravel(), minlength=count * channels * SHADES)
+    return totals.reshape(count, channels, SHADES)
 
 
 register_wrapper("curiosity", Curiosity)

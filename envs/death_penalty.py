@@ -1,4 +1,4 @@
-"""Discourage an episode's end, unless it is a win."""
+"""Penalise the end of an episode, unless the episode was won."""
 
 from typing import Any
 
@@ -6,19 +6,14 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeFloat
 
 from procgen_kit.plugins.catalogue import register_wrapper
-from procgen_kit.sampling.batched import (
-    BatchedEnv,
-    Ends,
-    Observations,
-    Rewards,
-    RewardShaping,
-)
+from procgen_kit.sampling.batched import BatchedEnv, Ends, Observations, Rewards, RewardShaping
 
 
 class DeathPenalty(RewardShaping):
-    """The engine does not say why an episode ended, but a win comes with a reward.
+    """Subtracts `penalty` when an episode ends without a positive reward, including a time-out.
 
-    So any end without one is penalised, a time-out too. List this before any bonus.
+    The engine does not report why an episode ended, but every win is rewarded. List this wrapper
+    before any wrapper that adds a bonus.
     """
 
     def __init__(self, env: BatchedEnv, penalty: NonNegativeFloat = 1.0) -> None:

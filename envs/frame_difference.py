@@ -1,4 +1,4 @@
-"""Show what has changed since the last step."""
+"""Add the difference between consecutive frames to the observation, so that motion is visible."""
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -10,20 +10,21 @@ from procgen_kit.sampling.batched import (
     BatchedWrapper,
     Observations,
     Transition,
-    picture_space,
+    image_space,
 )
 
 
 class FrameDifference(BatchedWrapper):
-    """The frame's channels, and then (frame - previous + 256) // 2, which is still one byte.
+    """Outputs the frame's channels (if `keep_frame`), then (frame - previous + 256) // 2.
 
-    So 128 is no change, as on an episode's first step.
+    The difference fits in `uint8`. 128 means no change, and fills an episode's first observation.
     """
 
     def __init__(self, env: BatchedEnv, keep_frame: bool = True) -> None:
         super().__init__(env)
-        height, width, channels = picture_space(env, np.uint8).shape
-        self.observation_space = Box(0, 255, (height, width, channels * (1 + keep_frame)), np.uint8)
+        height, width, channels = image_space(env, np.uint8).shape
+        shape = (height, width, 2 * channels if keep_frame else channels)
+        self.observation_space = Box(0, 255, shape, np.uint8)
         self.keep_frame = keep_frame
 
     def reset(self) -> Observations:
@@ -39,8 +40,8 @@ class FrameDifference(BatchedWrapper):
     def compared(self, frames: Observations) -> Observations:
         change = ((frames - self.previous + 256) >> 1).astype(np.uint8)
         self.previous[:] = frames
-        shown = [frames, change] if self.keep_frame else [change]
-        return np.stack([each[..., c] for each in shown for c in range(each.shape[-1])], axis=-1)
+        parts = [frames, change] if self.keep_frame else [change]
+        return np.stack([each[..., c] for each in parts for c in range(each.shape[-1])], axis=-1)
 
 
 register_wrapper("frame_difference", FrameDifference)

@@ -1,4 +1,4 @@
-"""Show the last few frames at once, so that a network can see motion."""
+"""Stack the last few frames into one observation, so that a network can see motion."""
 
 from collections import deque
 
@@ -13,19 +13,19 @@ from procgen_kit.sampling.batched import (
     BatchedWrapper,
     Observations,
     Transition,
-    picture_space,
+    image_space,
 )
 
 
 class FrameStack(BatchedWrapper):
-    """`frames` frames, `skip` steps apart, joined by their channels with the oldest first.
+    """Concatenates `frames` frames, `skip` steps apart, along the channel axis, oldest first.
 
-    An episode's first frame stands in for those that would come before it.
+    At the start of an episode, the stack is filled with copies of the first frame.
     """
 
     def __init__(self, env: BatchedEnv, frames: PositiveInt = 2, skip: PositiveInt = 1) -> None:
         super().__init__(env)
-        space = picture_space(env)
+        space = image_space(env)
         low, high = np.tile(space.low, frames), np.tile(space.high, frames)
         self.observation_space = Box(low, high, dtype=space.low.dtype.type)
         self.span, self.skip = (frames - 1) * skip + 1, skip
@@ -43,9 +43,9 @@ class FrameStack(BatchedWrapper):
         return self.stacked(), rewards, ends
 
     def stacked(self) -> Observations:
-        # Channel by channel: `concatenate` copies three bytes at a time, at a quarter the speed.
-        shown = list(self.history)[:: self.skip]
-        return np.stack([each[..., c] for each in shown for c in range(each.shape[-1])], axis=-1)
+        # Stack single channels: `np.concatenate` copies 3 bytes at a time and is 4 times slower.
+        parts = list(self.history)[:: self.skip]
+        return np.stack([each[..., c] for each in parts for c in range(each.shape[-1])], axis=-1)
 
 
 register_wrapper("frame_stack", FrameStack)

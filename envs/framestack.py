@@ -1,4 +1,4 @@
-"""2020's `stacked_procgen_env`. A competitor's own copy has this file's name, and replaces it."""
+"""The 2020 kit's `stacked_procgen_env`. The file keeps its 2020 name, so your copy replaces it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from procgen_kit.sampling.batched import BatchedProcgen, Observations
 
 @takes(Options)
 class StackedProcgen(FrameStack):
-    """The last four frames as (4, 64, 64, 3), which is how gym's `FrameStack` gave them."""
+    """Stacks the last four frames with shape (4, 64, 64, 3), as gym's `FrameStack` did."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(BatchedProcgen(config), frames=4)

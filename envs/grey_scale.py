@@ -1,4 +1,4 @@
-"""One channel in place of three."""
+"""Convert RGB frames to greyscale: one channel instead of three."""
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -10,20 +10,18 @@ from procgen_kit.sampling.batched import (
     BatchedWrapper,
     Observations,
     Transition,
-    picture_space,
+    image_space,
 )
 
-LUMA = np.array([77, 150, 29], np.uint16)  # ITU-R BT.601's weights, in 256ths.
+LUMA = np.array([77, 150, 29], np.uint16)  # The ITU-R BT.601 luma weights, multiplied by 256.
 
 
 class GreyScale(BatchedWrapper):
     def __init__(self, env: BatchedEnv) -> None:
         super().__init__(env)
-        height, width, channels = picture_space(env, np.uint8).shape
+        height, width, channels = image_space(env, np.uint8).shape
         if channels % 3:
-            raise ValueError(
-                f"grey_scale takes RGB frames, not {channels} channels. List it first."
-            )
+            raise ValueError(f"grey_scale needs RGB, not {channels} channels. List it first.")
         self.observation_space = Box(0, 255, (height, width, channels // 3), np.uint8)
 
     def reset(self) -> Observations:

@@ -1,4 +1,4 @@
-"""Shrink large rewards, but keep their order, which clipping loses."""
+"""Compress large rewards logarithmically. Unlike clipping, this preserves their order."""
 
 from typing import Any
 
@@ -6,17 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from procgen_kit.plugins.catalogue import register_wrapper
-from procgen_kit.sampling.batched import (
-    Ends,
-    Observations,
-    Rewards,
-    RewardShaping,
-)
+from procgen_kit.sampling.batched import Ends, Observations, Rewards, RewardShaping
 
 
 class LogRewards(RewardShaping):
-    """sign(r) log(1 + |r|)."""
-
     def shape(self, observations: Observations, rewards: Rewards, ends: Ends) -> NDArray[Any]:
         return np.sign(rewards) * np.log1p(np.abs(rewards))
 

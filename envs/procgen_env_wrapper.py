@@ -1,4 +1,4 @@
-"""The default env, and the one-game env that wrappers from 2020 were written around."""
+"""The default env, and the single-env class that wrappers written for the 2020 kit expect."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,13 +12,13 @@ from procgen_kit.sampling.batched import BatchedEnv, BatchedProcgen
 from procgen_kit.sampling.single import Frame, ProcgenEnv
 
 
-@takes(Options)  # No keys but the game's own, so that any other is refused as a typo.
+@takes(Options)  # Declares no extra env_config keys, so an unknown key is rejected as a typo.
 def create(config: Mapping[str, Any]) -> BatchedEnv:
     return BatchedProcgen(config)
 
 
 class ProcgenEnvWrapper(gym.Env):
-    """One game, with the old `gym` API: `reset` gives a frame, and `step` four values."""
+    """A single env with the old `gym` API: `reset` returns a frame, and `step` four values."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config

@@ -1,4 +1,4 @@
-"""Leave out the actions that only repeat others, by one rule for all games."""
+"""Remove the actions that duplicate other actions, using the same rule for every game."""
 
 from typing import Annotated
 
@@ -6,19 +6,16 @@ from gymnasium.spaces import Discrete
 from pydantic import Field
 
 from procgen_kit.plugins.catalogue import register_wrapper
-from procgen_kit.sampling.batched import (
-    BatchedEnv,
-    BatchedWrapper,
-)
+from procgen_kit.sampling.batched import BatchedEnv, BatchedWrapper
 
-MOVES = 9  # Eight directions, and none. The engine's six special actions come after them.
+MOVES = 9  # Eight directions and the no-op. The engine's six special actions come after these.
 
 
 class ReduceActions(BatchedWrapper):
-    """Keeps the moves and the first `specials` special actions.
+    """Keeps the nine movement actions and the first `specials` special actions.
 
-    In none of the 16 games do the last two differ from all the others, so 4 loses nothing. With
-    2, ninja loses two of its four throws; with 1, three, and starpilot cannot shoot backwards.
+    The default of 4 loses nothing: in all 16 games, the last two actions duplicate others. With 2,
+    ninja loses two of its four throws. With 1, it loses three and starpilot cannot shoot backwards.
     """
 
     def __init__(self, env: BatchedEnv, specials: Annotated[int, Field(ge=0, le=6)] = 4) -> None:

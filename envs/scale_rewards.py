@@ -1,4 +1,4 @@
-"""Put every game's rewards on one scale, by the range that the rules tell each agent."""
+"""Put every game's rewards on the same scale, using the return range that the rules provide."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,19 +7,13 @@ from numpy.typing import NDArray
 from pydantic import PositiveFloat
 
 from procgen_kit.plugins.catalogue import register_wrapper
-from procgen_kit.sampling.batched import (
-    BatchedEnv,
-    Ends,
-    Observations,
-    Rewards,
-    RewardShaping,
-)
+from procgen_kit.sampling.batched import BatchedEnv, Ends, Observations, Rewards, RewardShaping
 
 
 class ScaleRewards(RewardShaping):
-    """From the game's worst return to its best becomes `span`.
+    """Scales rewards so that the game's maximum and minimum returns are `span` apart.
 
-    `normalize_rewards` would undo this, so switch that off.
+    Set `normalize_rewards: false`, because reward normalisation would undo the scaling.
     """
 
     def __init__(

@@ -12,16 +12,16 @@ from procgen_kit.sampling.batched import (
     Observations,
     Rewards,
     RewardShaping,
-    picture_space,
+    image_space,
 )
 
 
 class UnchangedPenalty(RewardShaping):
-    """Penalises a step that leaves the frame exactly as it was. List it before a frame stack."""
+    """Penalises any step that leaves the frame unchanged. List it before `frame_stack`."""
 
     def __init__(self, env: BatchedEnv, penalty: NonNegativeFloat = 0.01) -> None:
         super().__init__(env)
-        picture_space(env)
+        image_space(env)  # Raises an error unless the observation is a single image.
         self.penalty = penalty
 
     def reset(self) -> Observations:

@@ -1,4 +1,4 @@
-# In place of Ape-X: RLlib's DQN with env runners, on 2020's stacked env. Not tuned.
+# A substitute for Ape-X: RLlib's DQN with env runners, on the 2020 kit's stacked env. Not tuned.
 apex:
   run: APEX
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

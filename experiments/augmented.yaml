@@ -1,4 +1,4 @@
-# PPO learns from changed frames, and acts on the real ones.
+# PPO with data augmentation: it trains on augmented frames, and acts on the original frames.
 augmented:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

@@ -1,4 +1,4 @@
-# PPO learns from the real frames, and to act alike on changed ones (DrAC).
+# DrAC: PPO on the original frames, plus a loss that keeps outputs the same on augmented frames.
 drac:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

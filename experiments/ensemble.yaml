@@ -1,4 +1,4 @@
-# Two networks that learn as one. Their three best checkpoints then play as one.
+# Two networks trained as one model. Rollouts use an ensemble of the three best checkpoints.
 ensemble:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

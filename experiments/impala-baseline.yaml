@@ -1,17 +1,17 @@
-# PPO by the recipe of openai/train-procgen. docs/experiments.md describes every key.
+# PPO with the hyperparameters of openai/train-procgen. docs/experiments.md describes every key.
 impala-baseline:
   run: BatchedPPO
   env: procgen_env_wrapper
   stop:                           # The competition's limits.
     timesteps_total: 8_000_000
     time_total_s: 7200
-  checkpoint_freq: 1              # In batches.
+  checkpoint_freq: 1              # Batches between checkpoints.
   keep_checkpoints_num: 5
   config:
     env_config:
       env_name: coinrun
       distribution_mode: easy
-      num_levels: 0               # 0 is all levels; the generalization track has 200.
+      num_levels: 0               # 0 means all levels. The generalization track uses 200.
       start_level: 0
     model:
       custom_model: impala_cnn_torch

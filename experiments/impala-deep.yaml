@@ -1,4 +1,4 @@
-# Five stages, which Fixup starts as shallow, and two frames four steps apart.
+# A five-stage IMPALA network with Fixup initialisation, on two stacked frames four steps apart.
 impala-deep:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

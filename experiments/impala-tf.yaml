@@ -1,4 +1,4 @@
-# rllib-ppo.yaml in TensorFlow, which run.sh installs when it is first needed.
+# The same as rllib-ppo.yaml, in TensorFlow. run.sh installs TensorFlow when it is first needed.
 impala-tf:
   run: PPO
   stop:

@@ -1,4 +1,4 @@
-# Five wide stages, with batch norm and dropout against overfitting to few levels.
+# A wide five-stage IMPALA network. Batch norm and dropout reduce overfitting to the 200 levels.
 impala-wide:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}
@@ -13,5 +13,5 @@ impala-wide:
         channels: [32, 64, 128, 128, 128]
         norm: batch
         dropout: 0.1
-    minibatch_size: 1024          # With batch norm, a minibatch goes through the network whole.
-    vf_clip_param: null           # Norm and dropout alone move a value further than 0.2.
+    minibatch_size: 1024          # Batch norm prevents splitting a minibatch into micro-batches.
+    vf_clip_param: null           # Batch norm and dropout alone change values by more than 0.2.

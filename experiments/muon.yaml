@@ -1,4 +1,4 @@
-# Muon on the trunk, a pooled last layer, and many small updates.
+# The Muon optimiser for the trunk, an average-pooled last feature map, and many small updates.
 muon:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

@@ -1,4 +1,4 @@
-# DQN's network, and its way with Atari: grey frames, stacked, and repeated actions.
+# The Nature DQN network with Atari-style preprocessing: action repeat, greyscale, frame stack.
 nature:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

@@ -1,4 +1,4 @@
-# Phasic Policy Gradient, after the entry that won 2020's sample-efficiency track.
+# Phasic Policy Gradient, based on the entry that won the 2020 sample-efficiency track.
 ppg:
   run: BatchedPPG
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}
@@ -16,7 +16,7 @@ ppg:
     num_envs_per_env_runner: 256
     rollout_fragment_length: 64
     gamma: 0.995
-    aux_interval: 32              # A replay of 524,288 steps, in at most 6.3 GiB.
+    aux_interval: 32              # The replay buffer holds 524,288 steps, in at most 6.3 GiB.
     aux_epochs: 2
     aux_augmentations:
       - shift: {pixels: 4}

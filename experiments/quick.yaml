@@ -1,10 +1,10 @@
-# The most learning for an hour on a laptop. docs/recipes.md has its scores and its reasons.
+# Tuned to learn the most in one hour on a laptop. docs/recipes.md has its scores and rationale.
 quick:
   run: BatchedPPO
   stop:
     timesteps_total: 8_000_000
-    time_total_s: 3600            # The rules allow 7200.
-  checkpoint_freq: 8              # In batches.
+    time_total_s: 3600            # The competition's rules allow 7200 seconds.
+  checkpoint_freq: 8              # Batches between checkpoints.
   rollout: {temperature: 0.5}
   config:
     env_config:

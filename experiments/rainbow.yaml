@@ -1,4 +1,4 @@
-# RLlib's own DQN with all of Rainbow's options. The settings have not been tuned.
+# RLlib's DQN with all of Rainbow's options. The settings have not been tuned.
 rainbow:
   run: DQN
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}
@@ -19,7 +19,7 @@ rainbow:
     num_atoms: 51
     v_min: -10
     v_max: 10
-    normalize_rewards: true       # So that every game's values fit in that range.
-    noisy: true                   # The noise explores, in place of epsilon.
+    normalize_rewards: true       # Keeps every game's Q-values between v_min and v_max.
+    noisy: true                   # Explore with noisy layers instead of epsilon-greedy.
     initial_epsilon: 0
     final_epsilon: 0

@@ -1,4 +1,4 @@
-# An agent that acts at random: the floor for any other.
+# An agent that acts at random: a lower bound to compare other agents with.
 random:
   run: RandomPolicy
   stop: {timesteps_total: 65_536}

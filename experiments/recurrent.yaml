@@ -1,4 +1,4 @@
-# The baseline with a memory.
+# The baseline with an LSTM.
 recurrent:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

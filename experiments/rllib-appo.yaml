@@ -1,4 +1,4 @@
-# RLlib's own APPO. The settings are a starting point, and have not been tuned.
+# RLlib's APPO. The settings are a starting point, and have not been tuned.
 rllib-appo:
   run: APPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

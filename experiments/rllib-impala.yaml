@@ -1,4 +1,4 @@
-# RLlib's own IMPALA. The settings are a starting point, and have not been tuned.
+# RLlib's IMPALA. The settings are a starting point, and have not been tuned.
 rllib-impala:
   run: IMPALA
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}

@@ -1,4 +1,4 @@
-# RLlib's own PPO, as near to impala-baseline.yaml as its keys allow.
+# RLlib's PPO, configured as closely to impala-baseline.yaml as its settings allow.
 rllib-ppo:
   run: PPO
   stop:

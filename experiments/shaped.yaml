@@ -1,11 +1,11 @@
-# Every kind of reward shaping at once, to pick from. Reported returns stay raw.
+# Many kinds of reward shaping at once, as examples to pick from. Reported returns are unshaped.
 shaped:
   run: BatchedPPO
   stop: {timesteps_total: 8_000_000, time_total_s: 7200}
   config:
     env_config:
       env_name: coinrun
-    wrappers:                     # Each changes the rewards of those above it.
+    wrappers:                     # Each wrapper receives the rewards of the wrapper above it.
       - scale_rewards: {span: 10}
       - death_penalty: {penalty: 0.5}
       - time_bonus: {bonus: 0.001}
@@ -13,4 +13,4 @@ shaped:
       - curiosity: {bonus: 0.01}
     reward_transforms:
       - blame_last_steps: {steps: 8, penalty: 0.5}
-    normalize_rewards: false      # It would undo scale_rewards.
+    normalize_rewards: false      # Normalisation would undo scale_rewards.

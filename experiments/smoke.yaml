@@ -1,4 +1,4 @@
-# Proves in seconds that training and rollout work. It is too short to learn anything.
+# A smoke test: checks in seconds that training and rollout work. Too short to learn anything.
 smoke:
   run: BatchedPPO
   stop:

@@ -1,10 +1,10 @@
-# For the full 8M steps on the T4 instance. docs/recipes.md says where each choice comes from.
+# Tuned for the full 8M steps on the T4 GPU instance. docs/recipes.md explains each choice.
 strong:
   run: BatchedPPO
   stop:                           # The competition's limits.
     timesteps_total: 8_000_000
     time_total_s: 7200
-  checkpoint_freq: 32             # In batches.
+  checkpoint_freq: 32             # Batches between checkpoints.
   rollout: {temperature: 0.5}
   config:
     env_config:

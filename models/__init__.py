@@ -1,1 +1,1 @@
-"""Networks. A file here that calls `register_custom_model` is usable by name from YAML."""
+"""Networks. YAML can name any model that a file here registers with `register_custom_model`."""

@@ -1,4 +1,4 @@
-"""Where torch and TensorFlow differ by habit. The defaults are TensorFlow's, in both."""
+"""Options where PyTorch's and TensorFlow's conventions differ. Our defaults are TensorFlow's."""
 
 import math
 from typing import Annotated, Literal
@@ -8,14 +8,14 @@ from procgen_kit.experiment.settings import AnyCase
 
 
 class Conventions(Options):
-    """docs/tensorflow.md explains each."""
+    """Initialisation and flattening options. docs/tensorflow.md explains each of them."""
 
     initializer: Annotated[Literal["glorot", "he", "orthogonal", "torch"], AnyCase] = "glorot"
     bias: Annotated[Literal["zero", "random"], AnyCase] = "zero"
     flatten: Annotated[Literal["channels_last", "channels_first"], AnyCase] = "channels_last"
 
     def weight_bound(self, fan_in: int, fan_out: int) -> float:
-        """Of the uniform draw. An orthogonal layer has none, and a gain of √2."""
+        """Return b, to initialise weights from U(-b, b). `orthogonal` uses a gain of √2 instead."""
         variances = {"glorot": 2 / (fan_in + fan_out), "he": 2 / fan_in, "torch": 1 / (3 * fan_in)}
         return math.sqrt(3 * variances[self.initializer])
 
@@ -24,9 +24,9 @@ class Conventions(Options):
 
 
 Padding = Annotated[Literal["same", "symmetric"], AnyCase]
-"""Of a max-pool of stride 2. On an even side, "same" pads the end only, and "symmetric" both."""
+"""How a stride-2 max-pool pads an even-sized axis: "same" at the end, "symmetric" at both ends."""
 
 
 def is_policy(outputs: int) -> bool:
-    """Procgen has 15 actions. DQN asks for 256 outputs, as features, which must not start small."""
-    return outputs <= 15
+    """Whether the outputs are action logits, not DQN's 256 features, which must not start small."""
+    return outputs <= 15  # Procgen has 15 actions.

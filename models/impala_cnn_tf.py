@@ -1,4 +1,4 @@
-"""The IMPALA network in TensorFlow. `procgen-kit parity` holds it equal to the torch one."""
+"""The IMPALA network in TensorFlow. `procgen-kit parity` checks that it matches PyTorch's."""
 
 from typing import Any
 
@@ -15,10 +15,10 @@ layers, initializers = tf.keras.layers, tf.keras.initializers
 
 
 class ImpalaTFOptions(Conventions):
-    channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 32), min_length=1)  # By stage.
+    channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 32), min_length=1)  # Per stage.
     blocks: NonNegativeInt = 2  # Residual blocks in each stage.
-    padding: Padding = "same"  # Of the max-pools.
-    hidden_size: PositiveInt = 256  # The dense layer that both heads share.
+    padding: Padding = "same"  # How the max-pool layers pad their input.
+    hidden_size: PositiveInt = 256  # The width of the dense layer that both heads share.
 
     def initializers(self, fan_in: int, fan_out: int) -> dict[str, Any]:
         bias = self.bias_bound(fan_in)
@@ -33,16 +33,16 @@ class ImpalaTFOptions(Conventions):
 
 
 def conv(x: Any, channels: int, options: ImpalaTFOptions) -> Any:
-    start = options.initializers(9 * x.shape[-1], 9 * channels)
-    return layers.Conv2D(channels, 3, padding="same", **start)(x)
+    init = options.initializers(9 * x.shape[-1], 9 * channels)
+    return layers.Conv2D(channels, 3, padding="same", **init)(x)
 
 
-def dense(x: Any, size: int, options: ImpalaTFOptions, **start: Any) -> Any:
-    return layers.Dense(size, **options.initializers(x.shape[-1], size) | start)(x)
+def dense(x: Any, size: int, options: ImpalaTFOptions, **init: Any) -> Any:
+    return layers.Dense(size, **options.initializers(x.shape[-1], size) | init)(x)
 
 
 def stage(x: Any, channels: int, options: ImpalaTFOptions) -> Any:
-    """A convolution, a max-pool that halves the picture, and residual blocks."""
+    """A convolution, a max-pool that halves the height and width, and residual blocks."""
     x = conv(x, channels, options)
     if options.padding == "symmetric":
         x = tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]], constant_values=tf.float32.min)
@@ -52,15 +52,15 @@ def stage(x: Any, channels: int, options: ImpalaTFOptions) -> Any:
     return x
 
 
-def impala(picture: Any, num_actions: int, options: ImpalaTFOptions) -> list[Any]:
-    x = picture
+def impala(image: Any, num_actions: int, options: ImpalaTFOptions) -> list[Any]:
+    x = image
     for channels in options.channels:
         x = stage(x, channels, options)
     if options.flatten == "channels_first":
         x = layers.Permute((3, 1, 2))(x)
     x = tf.nn.relu(dense(layers.Flatten()(tf.nn.relu(x)), options.hidden_size, options))
-    no_preference = {"kernel_initializer": initializers.Orthogonal(0.01)}
-    head = dense(x, num_actions, options, **no_preference if is_policy(num_actions) else {})
+    near_uniform = {"kernel_initializer": initializers.Orthogonal(0.01)}
+    head = dense(x, num_actions, options, **near_uniform if is_policy(num_actions) else {})
     return [head, dense(x, 1, options)]
 
 
@@ -77,16 +77,17 @@ class ImpalaCNN(TFModelV2):
     ) -> None:
         super().__init__(obs_space, action_space, num_outputs, model_config, name)
         if not obs_space.shape:
-            raise ValueError(f"this model takes one picture or stack, not {obs_space}.")
-        inputs, options = Inputs(obs_space), ImpalaTFOptions(**model_config["custom_model_config"])
+            raise ValueError(f"this model takes one image or frame stack, not {obs_space}.")
+        inputs = Inputs(obs_space)
+        options = ImpalaTFOptions(**model_config["custom_model_config"])
         channels, height, width = inputs.picture_shape
-        picture = layers.Input((height, width, channels))
-        self.network = tf.keras.Model(picture, impala(picture, num_outputs, options))
+        image = layers.Input((height, width, channels))
+        self.network = tf.keras.Model(image, impala(image, num_outputs, options))
         (self.scale,) = inputs.scales
 
     def forward(self, input_dict: Any, state: list[Any], seq_lens: Any) -> tuple[Any, list[Any]]:
         x = tf.cast(input_dict["obs"], tf.float32) / self.scale
-        if x.shape.rank == 5:  # A stack's frames go beside their channels.
+        if x.shape.rank == 5:  # Concatenate a frame stack along the channel axis.
             x = tf.concat(tf.unstack(x, axis=1), axis=-1)
         logits, self._values = self.network(x)
         return logits, state

@@ -20,11 +20,11 @@ from procgen_kit.rllib.policy import ActorCritic
 
 
 class ImpalaOptions(HeadOptions):
-    channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 32), min_length=1)  # By stage.
+    channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 32), min_length=1)  # Per stage.
     blocks: NonNegativeInt = 2  # Residual blocks in each stage.
     norm: Annotated[Literal["batch", "group", "layer"] | None, AnyCase] = None  # In each block.
-    fixup: bool = False  # Start each block as the identity, so that depth needs no norm.
-    padding: Padding = "same"  # Of the max-pools.
+    fixup: bool = False  # Initialise blocks as the identity, so deep networks need no norm layers.
+    padding: Padding = "same"  # How the max-pool layers pad their input.
 
 
 def norm_layer(kind: str | None, channels: int) -> nn.Module:
@@ -47,20 +47,19 @@ class Residual(nn.Module):
 
 
 class Stage(nn.Module):
-    """A convolution, a max-pool that halves the picture, and residual blocks."""
+    """A convolution, a max-pool that halves the height and width, and residual blocks."""
 
     def __init__(self, channels_in: int, channels: int, options: ImpalaOptions) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels_in, channels, 3, padding=1)
         self.padding = options.padding
-        self.blocks = nn.Sequential(
-            *(Residual(channels, options.norm) for _ in range(options.blocks))
-        )
+        blocks = [Residual(channels, options.norm) for _ in range(options.blocks)]
+        self.blocks = nn.Sequential(*blocks)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.padding == "symmetric":
             return self.blocks(functional.max_pool2d(self.conv(x), 3, 2, padding=1))
-        # TensorFlow's "same" padding: an even side is padded at the bottom or right only.
+        # TensorFlow's "same" padding: an even-sized axis is padded at the bottom or right only.
         padding = (x.shape[2] % 2, x.shape[3] % 2)
         return self.blocks(functional.max_pool2d(self.conv(x), 3, 2, padding, ceil_mode=True))
 
@@ -77,7 +76,7 @@ class Impala(PictureNetwork):
 
 @torch.no_grad()
 def fix_up(blocks: list[Residual]) -> None:
-    """Fixup's initialisation (Zhang et al., 2019), without the scalars that it adds to a block."""
+    """Apply Fixup initialisation (Zhang et al., 2019), without its extra scalar parameters."""
     for block in blocks:
         block.first.weight /= math.sqrt(len(blocks))
         block.second.weight.zero_()

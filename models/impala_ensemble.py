@@ -1,4 +1,4 @@
-"""Several IMPALA networks that learn and play as one, by the mean of their logits and values."""
+"""An ensemble of IMPALA networks, trained as one model that averages their logits and values."""
 
 from typing import Any
 
@@ -18,9 +18,9 @@ class EnsembleOptions(Options):
 
     @field_validator("members")
     @classmethod
-    def _feed_forward(cls, members: tuple[ImpalaOptions, ...]) -> tuple[ImpalaOptions, ...]:
+    def _check_no_lstm(cls, members: tuple[ImpalaOptions, ...]) -> tuple[ImpalaOptions, ...]:
         if any(member.lstm_size for member in members):
-            raise ValueError("a member of this model cannot have a memory. Remove its lstm_size.")
+            raise ValueError("an ensemble member cannot be recurrent. Remove its lstm_size.")
         return members
 
 

@@ -1,11 +1,11 @@
-"""A network's memory."""
+"""An LSTM layer that resets its state at the start of each episode."""
 
 import torch
 from torch import Tensor, nn
 
 
 class LSTM(nn.Module):
-    """Its state is one row of `state_size` numbers, and is zero at each episode's start."""
+    """The state is one vector of `state_size` floats: the hidden state, then the cell state."""
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
@@ -13,9 +13,9 @@ class LSTM(nn.Module):
         self.state_size = 2 * size
 
     def forward(self, x: Tensor, state: Tensor, episode_starts: Tensor) -> tuple[Tensor, Tensor]:
-        """Outputs [S × L, size], and the state that each sequence ends in.
+        """Return the outputs, shaped [S × L, size], and the final state of each sequence.
 
-        `x` is S sequences of L steps, one after another. `state` is [S, state_size].
+        `x` holds S sequences of L steps each, concatenated. `state` is [S, state_size].
         """
         x, starts = x.unflatten(0, (len(state), -1)), episode_starts.reshape(len(state), -1, 1)
         outputs = []

@@ -1,4 +1,4 @@
-"""DQN's network (Mnih et al., 2015): three convolutions, and far less arithmetic than IMPALA's."""
+"""The Nature DQN network (Mnih et al., 2015): three convolutions, far cheaper than IMPALA's."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the shipped networks share: all that surrounds their convolutions."""
+"""The parts that the included networks share: everything before and after their convolutions."""
 
 from typing import Any
 
@@ -13,17 +13,17 @@ from models.lstm import LSTM
 
 
 class HeadOptions(Conventions):
-    centre_gain: PositiveFloat | None = None  # Take each channel's mean away, and scale by this.
-    average_pool: PositiveInt | None = None  # Pool the last picture down to this side.
-    feature_norm: bool = False  # Layer norm on what the convolutions give.
-    hidden_size: PositiveInt = 256  # The dense layer that both heads share.
-    dropout: float = Field(default=0.0, ge=0, lt=1)  # Of that layer, in learning only.
-    previous_action: bool = False  # Give it to that layer too.
-    lstm_size: PositiveInt | None = None  # A memory, which the heads read beside that layer.
+    centre_gain: PositiveFloat | None = None  # Subtract each channel's mean, then scale by this.
+    average_pool: PositiveInt | None = None  # Average-pool the last feature map to N × N.
+    feature_norm: bool = False  # Apply layer norm to the flattened convolutional features.
+    hidden_size: PositiveInt = 256  # The width of the dense layer that both heads share.
+    dropout: float = Field(default=0.0, ge=0, lt=1)  # Dropout rate after the dense layer.
+    previous_action: bool = False  # Also feed the one-hot previous action to the dense layer.
+    lstm_size: PositiveInt | None = None  # Add an LSTM. The heads read it and the dense layer.
 
 
 class PictureNetwork(nn.Module):
-    """`stages`, a ReLU, a dense layer, perhaps a memory, and a head each for policy and value."""
+    """Applies `stages`, a ReLU, a dense layer and an optional LSTM, then policy and value heads."""
 
     def __init__(
         self, inputs: Inputs, stages: nn.Module, num_actions: int, options: HeadOptions
@@ -33,7 +33,7 @@ class PictureNetwork(nn.Module):
         with torch.no_grad():
             size = self.eval().features(torch.zeros(1, *inputs.picture_shape)).shape[1]
         self.feature_norm = nn.LayerNorm(size) if options.feature_norm else nn.Identity()
-        size += inputs.vector_size + num_actions * options.previous_action
+        size += inputs.vector_size + (num_actions if options.previous_action else 0)
         self.hidden = nn.Linear(size, options.hidden_size)
         self.lstm = LSTM(options.hidden_size, options.lstm_size) if options.lstm_size else None
         self.state_size = self.lstm.state_size if self.lstm else 0
@@ -44,12 +44,12 @@ class PictureNetwork(nn.Module):
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 initialise(layer, options)
         if is_policy(num_actions):
-            nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # Start with no preference.
+            nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # A near-uniform policy.
 
-    def features(self, picture: Tensor) -> Tensor:
+    def features(self, image: Tensor) -> Tensor:
         if self.options.centre_gain:
-            picture = (picture - picture.mean((2, 3), keepdim=True)) * self.options.centre_gain
-        x = self.stages(picture).relu()
+            image = (image - image.mean((2, 3), keepdim=True)) * self.options.centre_gain
+        x = self.stages(image).relu()
         if self.options.average_pool:
             x = functional.adaptive_avg_pool2d(x, self.options.average_pool)
         return (x.permute(0, 2, 3, 1) if self.options.flatten == "channels_last" else x).flatten(1)
@@ -61,17 +61,17 @@ class PictureNetwork(nn.Module):
         episode_starts: Any = None,
         state: Any = None,
     ) -> tuple[Tensor, ...]:
-        """Logits [B, A], values [B] and, with a memory, its next state."""
-        picture, vectors = self.inputs(observations)
+        """Return logits [B, A], values [B] and, if there is an LSTM, its next state."""
+        image, vectors = self.inputs(observations)
         if self.options.previous_action:
             vectors.append(functional.one_hot(prev_actions.long(), self.policy_head.out_features))
-        features = self.feature_norm(self.features(picture))
+        features = self.feature_norm(self.features(image))
         x = self.hidden(torch.cat([features, *vectors], dim=1)).relu()
         x = functional.dropout(x, self.options.dropout, self.training)
         if not self.lstm:
             return self.policy_head(x), self.value_head(x)[:, 0]
-        remembered, state = self.lstm(x, state, episode_starts)
-        x = torch.cat([x, remembered], dim=1)
+        lstm_output, state = self.lstm(x, state, episode_starts)
+        x = torch.cat([x, lstm_output], dim=1)
         return self.policy_head(x), self.value_head(x)[:, 0], state
 
 

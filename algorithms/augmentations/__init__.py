@@ -1,4 +1,4 @@
-"""Each takes float pictures [B, C, H, W] in 0..1 on the device, and draws anew for each picture.
+"""Data augmentations. Each takes float images [B, C, H, W] in 0..1 on the training device.
 
-A stack's frames are one picture's channels, so they all change alike.
+Random parameters are drawn per image. A frame stack is one image, so its frames all change alike.
 """

@@ -1,4 +1,4 @@
-"""Vary brightness, contrast, saturation and tint."""
+"""Randomly vary each image's brightness, contrast, saturation and tint."""
 
 import torch
 from torch import Tensor
@@ -9,18 +9,18 @@ from procgen_kit.plugins.catalogue import register_augmentation
 
 
 def colour_jitter(
-    pictures: Tensor,
+    images: Tensor,
     brightness: Fraction = 0.2,
     contrast: Fraction = 0.2,
     saturation: Fraction = 0.2,
     tint: Fraction = 0.1,
     grey: bool = False,
 ) -> Tensor:
-    """Each is scaled by up to 1 ± its option."""
-    x = by_frame(pictures, grey)
+    """Scale each property by a random factor within 1 ± the option of the same name."""
+    x = by_frame(images, grey)
 
-    def factor(most: float, count: int = 1) -> Tensor:
-        return x.new_empty(len(x), 1, count, 1, 1).uniform_(1 - most, 1 + most)
+    def factor(strength: float, count: int = 1) -> Tensor:
+        return x.new_empty(len(x), 1, count, 1, 1).uniform_(1 - strength, 1 + strength)
 
     x = x * (factor(brightness) * factor(tint, x.shape[2]))
     x = torch.lerp(x.mean((1, 2, 3, 4), keepdim=True), x, factor(contrast))

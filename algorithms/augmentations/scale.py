@@ -1,4 +1,4 @@
-"""Zoom in or out."""
+"""Randomly zoom each image in or out."""
 
 from typing import Annotated
 
@@ -10,12 +10,12 @@ from torch.nn import functional
 from procgen_kit.plugins.catalogue import register_augmentation
 
 
-def scale(pictures: Tensor, most: Annotated[float, Field(ge=0, lt=1)] = 0.1) -> Tensor:
-    """About the centre, where most games keep the agent, so that 1 ± `most` of each side shows."""
-    shown = pictures.new_empty(len(pictures), 1, 1).uniform_(1 - most, 1 + most)
-    zoom = shown * torch.eye(2, 3, device=pictures.device)
-    grid = functional.affine_grid(zoom, list(pictures.shape), align_corners=False)
-    return functional.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+def scale(images: Tensor, most: Annotated[float, Field(ge=0, lt=1)] = 0.1) -> Tensor:
+    """Zoom about the centre, where most games keep the agent, to show 1 ± `most` of each side."""
+    factors = images.new_empty(len(images), 1, 1).uniform_(1 - most, 1 + most)
+    zoom = factors * torch.eye(2, 3, device=images.device)
+    grid = functional.affine_grid(zoom, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 register_augmentation("scale", scale)

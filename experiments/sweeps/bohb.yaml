@@ -1,4 +1,4 @@
-# Search for settings, and stop the poor ones early. `--method asha` or `random` works here too.
+# A hyperparameter search that stops poor trials early. `--method asha` or `random` also works.
 search:
   run: BatchedPPO
   sweep:

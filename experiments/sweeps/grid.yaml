@@ -1,10 +1,10 @@
-# An ablation: two settings, on two games, three times each.
+# An ablation: two values of average_pool, on two games, with three seeds each.
 pooling:
   run: BatchedPPO
   sweep:
     games: [bigfish, starpilot]
     seeds: 3
-    episodes: 200                 # Score each run by a rollout on all levels.
+    episodes: 200                 # Score each trial with a 200-episode rollout on all levels.
   stop: {timesteps_total: 1_000_000}
   config:
     model:

@@ -1,4 +1,4 @@
-# Population-based training. The best member's history becomes schedules.
+# Population-based training. The best trial's hyperparameter history is saved as schedules.
 population:
   run: BatchedPPO
   sweep:

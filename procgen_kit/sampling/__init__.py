@@ -1,1 +1,1 @@
-"""Envs and their wrappers, the sampler, and playing whole episodes."""
+"""Envs and wrappers, the sampler that collects training batches, and playing whole episodes."""

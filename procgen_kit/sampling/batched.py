@@ -1,11 +1,11 @@
-"""Envs that step N games in one call: the fast path."""
+"""Base classes for vectorised envs and wrappers, which step N envs in one call (the fast path)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import gymnasium
 import numpy as np
+from gymnasium.spaces import Box, Discrete, Space
 from numpy.typing import NDArray
 
 from evaluator.documents.errors import InputError
@@ -13,7 +13,7 @@ from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS
 from procgen_kit.sampling.games import open_games
 
 Observations = Any
-"""An array with one row an env, or a dict of them."""
+"""An array with one row per env, or a dict of such arrays."""
 Actions = NDArray[np.int64]
 Rewards = NDArray[np.float32]
 Ends = NDArray[np.bool_]
@@ -21,34 +21,34 @@ Transition = tuple[Observations, Rewards, Ends]
 
 
 class BatchedEnv(ABC):
-    """N envs. The spaces are those of one env."""
+    """N envs that step together. The observation and action spaces describe a single env."""
 
     num_envs: int
-    observation_space: gymnasium.Space[Any]
-    action_space: gymnasium.spaces.Discrete[np.int64]
+    observation_space: Space[Any]
+    action_space: Discrete[np.int64]
     idle_action: int | None = 4
-    """The action that does nothing. A wrapper that renumbers the actions sets its own."""
+    """The index of the no-op action. A wrapper that renumbers the actions must update it."""
 
     @abstractmethod
     def reset(self) -> Observations:
-        """The first observations. Called once: after that each env restarts by itself."""
+        """Return the first observations. Called only once: afterwards envs reset automatically."""
 
     @abstractmethod
     def step(self, actions: Actions) -> Transition:
-        """Observations, rewards and ends. Where an episode ended, the observation is the next's."""
+        """Return observations, rewards and done flags. A done env returns its reset observation."""
 
 
 class BatchedProcgen(BatchedEnv):
-    """The games themselves: [N, 64, 64, 3] `uint8` frames, and raw rewards.
+    """The unwrapped Procgen envs: [N, 64, 64, 3] `uint8` frames, and raw rewards.
 
-    Each call gives new arrays, which a wrapper may keep or change.
+    Each call returns new arrays, which a wrapper may keep or modify.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._games = open_games(config)
         self.num_envs = self._games.count
-        self.observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
-        self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
+        self.observation_space = Box(0, 255, FRAME_SHAPE, np.uint8)
+        self.action_space = Discrete(NUM_ACTIONS)
 
     def reset(self) -> Observations:
         return self._games.reset().copy()
@@ -59,10 +59,10 @@ class BatchedProcgen(BatchedEnv):
 
 
 class BatchedWrapper(BatchedEnv):
-    """Passes everything through. Override what should change, and the spaces if they do."""
+    """Forwards every call to `env`. Override `reset` or `step`, and update any changed space."""
 
     training_only: ClassVar[bool] = False
-    """If true, rollout leaves the wrapper out of an experiment's `wrappers`."""
+    """If true, rollouts skip this wrapper when it is listed in an experiment's `wrappers`."""
 
     def __init__(self, env: BatchedEnv) -> None:
         self.env = env
@@ -79,35 +79,32 @@ class BatchedWrapper(BatchedEnv):
 
 
 class RewardShaping(BatchedWrapper):
-    """Changes the rewards that training learns from. Reported returns stay raw."""
+    """Changes the rewards used for training. Reported returns are still the game's raw returns."""
 
     training_only = True
 
     @abstractmethod
     def shape(self, observations: Observations, rewards: Rewards, ends: Ends) -> NDArray[Any]:
-        """The N rewards in place of `rewards`."""
+        """Return the shaped rewards, one per env, to use instead of `rewards`."""
 
     def step(self, actions: Actions) -> Transition:
         observations, rewards, ends = self.env.step(actions)
         shaped = np.asarray(self.shape(observations, rewards, ends), np.float32)
         if shaped.shape != ends.shape:
-            raise InputError(
-                f"{type(self).__name__}.shape() should return one reward for each env."
-            )
+            raise InputError(f"{type(self).__name__}.shape() should return one reward per env.")
         return observations, shaped, ends
 
 
-def picture_space(env: BatchedEnv, dtype: type | None = None) -> gymnasium.spaces.Box:
-    """The space of an env whose observation is one [height, width, channels] picture."""
+def image_space(env: BatchedEnv, dtype: type | None = None) -> Box:
+    """Return `env`'s observation space, checking that it is one [height, width, channels] image."""
     space = env.observation_space
-    if (
-        isinstance(space, gymnasium.spaces.Box)
-        and len(space.shape) == 3
-        and dtype in (None, space.dtype)
-    ):
+    if isinstance(space, Box) and len(space.shape) == 3 and dtype in (None, space.dtype):
         return space
     kind = f"{dtype.__name__} " if dtype else ""
     raise InputError(
-        f"this wrapper takes one {kind}[height, width, channels] picture, not {space}. "
-        "List it before the wrapper that makes that."
+        f"this wrapper takes one {kind}[height, width, channels] image, not {space}. "
+        "List it before the wrapper that produces that space."
     )
+
+
+picture_space = image_space  # The older name, which existing plugins import.

@@ -1,4 +1,4 @@
-"""Play a set number of whole episodes."""
+"""Play whole episodes with one policy or an ensemble, and optionally record videos of them."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -27,6 +27,7 @@ from procgen_kit.sampling.make_env import EnvFactory, WrapperStates, load_wrappe
 from procgen_kit.sampling.sampler import Act, EnvState, sample_actions
 
 MAX_ROLLOUT_ENVS = 64
+MAX_VIDEOS = 8
 
 
 def play_episodes(
@@ -39,52 +40,53 @@ def play_episodes(
     temperature: float = 1.0,
     on_progress: Callable[[int], None] = lambda episodes_done: None,
 ) -> list[Episode]:
-    """`count` episodes, each env playing its fixed share; or fewer if the budget runs out."""
-    owed = episodes_per_slot(count, env.num_envs)
+    """Play `count` episodes, a fixed number per env. Return fewer if the budget runs out."""
+    remaining = episodes_per_slot(count, env.num_envs)
     generator = torch.Generator().manual_seed(seed.spawn(1)[0].generate_state(1).item())
-    env_state, played = EnvState(env), []
-    while owed.any():
-        live = owed > 0
-        logits, _, *state = act(
-            env_state.inputs if live.all() else select_rows(env_state.inputs, live)
-        )
+    env_state = EnvState(env)
+    played: list[Episode] = []
+    while remaining.any():
+        active = remaining > 0
+        inputs = env_state.inputs if active.all() else select_rows(env_state.inputs, active)
+        logits, _, *state = act(inputs)
         if state:
-            env_state.remember(state[0], live)
-        actions = np.zeros(env.num_envs, np.int64)  # The engine cannot leave finished envs out.
-        actions[live] = sample_actions(logits, temperature, generator).numpy()
+            env_state.remember(state[0], active)
+        actions = np.zeros(env.num_envs, np.int64)  # Finished envs must still be stepped.
+        actions[active] = sample_actions(logits, temperature, generator).numpy()
         try:
             env_state.advance(actions)
         except BudgetSpent:
             break
         for episode in source.take_episodes():
-            if owed[episode.slot]:
-                owed[episode.slot] -= 1
+            if remaining[episode.slot]:
+                remaining[episode.slot] -= 1
                 played.append(episode)
         on_progress(len(played))
     return played
 
 
 def unseen_levels(config: EnvConfig) -> EnvConfig:
-    """The levels after training's, or before if those are more. All, if training is on all."""
+    """Return `config` set to the levels above or below the training range, whichever are more."""
     first, end = config.start_level, config.start_level + config.num_levels
     start, count = (end, LEVELS - end) if LEVELS - end >= first else (0, first)
+    # If training uses all levels (num_levels is 0), none is held out, so evaluate on all of them.
     levels = {"start_level": start, "num_levels": count} if config.num_levels else {}
     return config.model_copy(update=levels | {"use_sequential_levels": False})
 
 
 def play_unseen_levels(
-    plan: EnvFactory,
+    factory: EnvFactory,
     settings: AlgorithmSettings,
     wrapper_states: WrapperStates,
     act: Act,
     seed: np.random.SeedSequence,
     on_progress: Callable[[float], None],
 ) -> list[Episode]:
-    """These games have a source of their own: nothing is learnt from them, and no step counts."""
+    """Evaluate on held-out levels. These steps are not trained on or counted against the budget."""
     count = settings.evaluation_duration
     with closing(LocalSource(seed)) as source:
         config = unseen_levels(settings.env_config)
-        env = make_env(plan, config, source, min(count, MAX_ROLLOUT_ENVS), rollout=True)
+        env = make_env(factory, config, source, min(count, MAX_ROLLOUT_ENVS), rollout=True)
         load_wrapper_states(env, wrapper_states)
         return play_episodes(
             env, source, act, count, seed=seed, on_progress=lambda done: on_progress(done / count)
@@ -92,7 +94,7 @@ def play_unseen_levels(
 
 
 class Ensemble:
-    """It acts by the mean of its members' probabilities. Each recurrent one keeps its own state."""
+    """Averages several policies' action probabilities. Each recurrent member has its own state."""
 
     def __init__(self, members: Sequence[Act]) -> None:
         self._members = members
@@ -102,8 +104,8 @@ class Ensemble:
         shared = {name: column for name, column in inputs.items() if name != "state"}
         outputs, start = [], 0
         for act, size in zip(self._members, self._state_sizes, strict=True):
-            own = {"state": inputs["state"][:, start : start + size]} if size else {}
-            outputs.append(act(shared | own))
+            member_state = {"state": inputs["state"][:, start : start + size]} if size else {}
+            outputs.append(act(shared | member_state))
             start += size
         self._state_sizes = [each[2].shape[1] if len(each) > 2 else 0 for each in outputs]
         logits = torch.stack([each[0].log_softmax(-1) for each in outputs]).logsumexp(0)
@@ -112,36 +114,31 @@ class Ensemble:
         return (logits, values, torch.cat(states, dim=1)) if states else (logits, values)
 
 
-MAX_VIDEOS = 8
-
-
 class VideoRecorder:
-    """Set as a source's `on_step`, it films the first episode of each of the first few slots."""
+    """A `GameSource.on_step` callback that records the first episode of the first `slots` envs."""
 
     def __init__(self, folder: Path, game: str, slots: int = MAX_VIDEOS) -> None:
         self._folder, self._game = folder, game
-        self._reels: dict[int, list[NDArray[np.uint8]]] = {slot: [] for slot in range(slots)}
+        self._frames: dict[int, list[NDArray[np.uint8]]] = {slot: [] for slot in range(slots)}
 
     @property
     def filming(self) -> bool:
-        return bool(self._reels)
+        return bool(self._frames)
 
     def __call__(self, games: Games, step: StepResult) -> None:
-        for slot in list(self._reels):
+        for slot in list(self._frames):
             if (i := slot - games.first_slot) not in range(games.count):
                 continue
-            self._reels[slot].append(step.frames[i].copy())
+            self._frames[slot].append(step.frames[i].copy())
             if step.ends[i]:
-                self._write(self._reels.pop(slot))
+                self._write(self._frames.pop(slot))
 
     def _write(self, frames: list[NDArray[np.uint8]]) -> None:
         number = 1
         while (path := self._folder / f"{self._game}-{number:03}.mp4").exists():
             number += 1
-        enlarge = ["-vf", "scale=512:512:flags=neighbor"]
-        writer = imageio_ffmpeg.write_frames(
-            path.absolute(), (64, 64), fps=15, output_params=enlarge
-        )
+        zoom = ["-vf", "scale=512:512:flags=neighbor"]
+        writer = imageio_ffmpeg.write_frames(path.absolute(), (64, 64), fps=15, output_params=zoom)
         writer.send(None)
         for frame in frames:
             writer.send(frame)

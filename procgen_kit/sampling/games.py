@@ -1,4 +1,4 @@
-"""Where games come from: the engine in this process, or under the judge, its server."""
+"""Open envs from the engine in this process or, under the judge, from the judge's env server."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -15,11 +15,13 @@ from evaluator.games.interface import FRAME_SHAPE, Games, GameSource, StepResult
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
 
+_ACTIVE_SOURCE: ContextVar[tuple[GameSource, int] | None] = ContextVar("source", default=None)
+
 
 def game_source(
     seed: np.random.SeedSequence, step_limit: float, envs: int, threads: int
 ) -> GameSource:
-    """A source from which `envs` games will be opened."""
+    """Return a local or remote source, from which the caller will open `envs` envs in total."""
     if library.under_judge():
         return RemoteSource(step_limit, slots=envs)
     return LocalSource(seed, step_limit, threads)
@@ -32,26 +34,26 @@ def engine_sha256() -> str:
         return source.engine_sha256
 
 
-_OPENING: ContextVar[tuple[GameSource, int] | None] = ContextVar("opening", default=None)
-
-
 @contextmanager
-def opening_from(source: GameSource, count: int) -> Iterator[None]:
-    token = _OPENING.set((source, count))
+def use_source(source: GameSource, count: int) -> Iterator[None]:
+    """Within this context, env creators open `count` envs from `source` (see `open_games`)."""
+    token = _ACTIVE_SOURCE.set((source, count))
     try:
         yield
     finally:
-        _OPENING.reset(token)
+        _ACTIVE_SOURCE.reset(token)
 
 
 def open_games(config: Mapping[str, Any], count: int | None = None) -> Games:
-    """`count` games, or as many as the kit wants. Outside the kit, as in a notebook, one."""
-    source, wanted = _OPENING.get() or (LocalSource(np.random.SeedSequence()), 1)
+    """Open `count` envs. The default is the count given to `use_source`, otherwise 1."""
+    source, default_count = _ACTIVE_SOURCE.get() or (LocalSource(np.random.SeedSequence()), 1)
     given = {key: value for key, value in config.items() if key in GameSettings.model_fields}
-    return source.open(Document(given, "env_config").read_as(GameSettings), count or wanted)
+    return source.open(Document(given, "env_config").read_as(GameSettings), count or default_count)
 
 
 class BlankSource(GameSource):
+    """A source of dummy envs with black frames, for inspecting spaces without running a game."""
+
     def _open(self, settings: GameSettings, count: int) -> Games:
         return _BlankGames(self, settings, count)
 

@@ -1,35 +1,34 @@
-"""The rewards that training sees. Logged returns are counted beneath these, and stay raw."""
+"""Reward normalisation and clipping for training. Logged returns use the raw rewards."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from procgen_kit.experiment.settings import AlgorithmSettings
-from procgen_kit.sampling.batched import BatchedEnv, BatchedWrapper, Transition
+from procgen_kit.sampling.batched import Actions, BatchedEnv, BatchedWrapper, Transition
 
 
 @dataclass(frozen=True)
 class Moments:
-    """It starts as a unit variance of almost no weight, so that nothing is divided by zero."""
+    """A running mean and variance. The initial variance of 1 (tiny weight) avoids dividing by 0."""
 
     mean: float = 0.0
     variance: float = 1.0
     count: float = 1e-4
 
     def including(self, samples: NDArray[np.float64]) -> "Moments":
-        """Pooled with `samples`, by the parallel formula of Chan et al. (1979)."""
+        """Return the moments updated with `samples`, by Chan et al.'s (1979) parallel formula."""
         count = self.count + len(samples)
         share = len(samples) / count
-        gap = float(samples.mean()) - self.mean
+        delta = float(samples.mean()) - self.mean
         within = (1 - share) * self.variance + share * float(samples.var())
-        return Moments(self.mean + share * gap, within + share * (1 - share) * gap**2, count)
+        return Moments(self.mean + share * delta, within + share * (1 - share) * delta**2, count)
 
 
 class NormalizeRewards(BatchedWrapper):
-    """Divides rewards by the running deviation of each env's discounted return."""
+    """Divides rewards by the running standard deviation of the envs' discounted returns."""
 
     def __init__(self, env: BatchedEnv, gamma: float) -> None:
         super().__init__(env)
@@ -37,7 +36,7 @@ class NormalizeRewards(BatchedWrapper):
         self._moments = Moments()
         self._returns = np.zeros(env.num_envs)  # Not saved: a resumed run starts new episodes.
 
-    def step(self, actions: NDArray[np.int64]) -> Transition:
+    def step(self, actions: Actions) -> Transition:
         observations, rewards, ends = self.env.step(actions)
         self._returns = self._gamma * self._returns + rewards
         self._moments = self._moments.including(self._returns)
@@ -45,7 +44,7 @@ class NormalizeRewards(BatchedWrapper):
         return observations, rewards / math.sqrt(self._moments.variance + 1e-8), ends
 
     def state_dict(self) -> dict[str, float]:
-        return dataclasses.asdict(self._moments)
+        return asdict(self._moments)
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         self._moments = Moments(**state)
@@ -56,13 +55,13 @@ class ClipRewards(BatchedWrapper):
         super().__init__(env)
         self._bound = bound
 
-    def step(self, actions: NDArray[np.int64]) -> Transition:
+    def step(self, actions: Actions) -> Transition:
         observations, rewards, ends = self.env.step(actions)
         return observations, np.clip(rewards, -self._bound, self._bound), ends
 
 
 class SignOfRewards(BatchedWrapper):
-    def step(self, actions: NDArray[np.int64]) -> Transition:
+    def step(self, actions: Actions) -> Transition:
         observations, rewards, ends = self.env.step(actions)
         return observations, np.sign(rewards), ends
 

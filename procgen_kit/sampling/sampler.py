@@ -1,4 +1,4 @@
-"""Play N envs for T steps, and keep what happened as one [T, N] batch."""
+"""Step N envs T times with a policy, and collect the transitions as one [T, N] batch."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,22 +14,32 @@ from torch import Tensor
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.network import Columns, select_rows
-from procgen_kit.sampling.batched import BatchedEnv, Observations, Transition
+from procgen_kit.sampling.batched import (
+    Actions,
+    BatchedEnv,
+    Ends,
+    Observations,
+    Rewards,
+    Transition,
+)
+
+Act = Callable[[Columns], tuple[Tensor, ...]]
+"""A function from network inputs to logits, values and, for a recurrent network, the next state."""
 
 
 def sample_actions(
     logits: Tensor, temperature: float = 1.0, generator: torch.Generator | None = None
 ) -> Tensor:
-    """One action a row, drawn from softmax(logits / temperature); the likeliest at 0.
+    """Sample one action per row from softmax(logits / temperature). Temperature 0 is argmax.
 
-    By the Gumbel-max trick, which unlike `torch.multinomial` needs no wait for the device.
+    This uses the Gumbel-max trick, which avoids the device sync that `torch.multinomial` needs.
     """
     noise = -torch.empty_like(logits).exponential_(generator=generator).clamp_(min=1e-20).log()
     return (logits + temperature * noise).argmax(-1)
 
 
 class DoubleBufferedEnvs(BatchedEnv):
-    """The sampler takes it apart. To anything else it is one env."""
+    """Two groups of envs that `Sampler` steps alternately. Other code sees one batched env."""
 
     def __init__(self, first: BatchedEnv, second: BatchedEnv) -> None:
         self.envs = first, second
@@ -40,15 +50,17 @@ class DoubleBufferedEnvs(BatchedEnv):
     def reset(self) -> Observations:
         return _concatenate([env.reset() for env in self.envs])
 
-    def step(self, actions: NDArray[np.int64]) -> Transition:
+    def step(self, actions: Actions) -> Transition:
         return _concatenate([env.step(actions[slots]) for slots, env in self.parts])
 
 
-def _concatenate(halves: list[Observations]) -> Observations:
-    return tree.map_structure(lambda *arrays: np.concatenate(arrays), *halves)
+def _concatenate(parts: list[Observations]) -> Observations:
+    return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 class BatchBuffer:
+    """Preallocated [T, N, ...] arrays, one per column, which are reused for every batch."""
+
     def __init__(self, envs: int) -> None:
         self._length, self._envs = 0, envs
         self._columns: Columns = {}
@@ -58,7 +70,7 @@ class BatchBuffer:
             self._length, self._columns = length, {}
 
     def store(self, columns: Columns, when: int | slice, slots: slice) -> None:
-        """Arrays of [n, ...] for one step, or of [t, n, ...] for a slice of steps."""
+        """Copy in `columns`: [n, ...] arrays if `when` is one step, [t, n, ...] if a slice."""
         leading = 2 if isinstance(when, slice) else 1
 
         def allocate(array: NDArray[Any]) -> NDArray[Any]:
@@ -76,19 +88,15 @@ class BatchBuffer:
 
 
 def with_bootstrap_values(batch: Columns, last_values: NDArray[np.float32]) -> Columns:
-    """`batch`, with the value of what followed each step."""
+    """Return `batch` with a `values_bootstrapped` column: the value of each next observation."""
     following = np.concatenate([batch["vf_preds"][1:], last_values[None]])
     return batch | {"values_bootstrapped": following}
 
 
-Act = Callable[[Columns], tuple[torch.Tensor, ...]]
-"""From a network's inputs to its logits, its values and, if it is recurrent, its next state."""
-
-
 class EnvState:
-    """Where N envs stand, as a network's inputs.
+    """The current network inputs of N envs: observations, episode starts and previous actions.
 
-    `state` is among them once a network has given one. Until then, every episode is starting.
+    `inputs` gains a `state` after a recurrent network's first call, when every episode is starting.
     """
 
     def __init__(self, env: BatchedEnv) -> None:
@@ -100,15 +108,15 @@ class EnvState:
         }
         _check_space(self.inputs["obs"], env.observation_space)
 
-    def remember(self, state: torch.Tensor, slots: Any = slice(None)) -> Columns:
-        """Keep the `state` that `slots` have come to. Returns the inputs that led to it."""
+    def remember(self, state: Tensor, slots: Any = slice(None)) -> Columns:
+        """Store the new recurrent `state` of the envs in `slots`. Return the previous inputs."""
         blank = np.zeros((self._env.num_envs, state.shape[1]), np.float32)
         before = {"state": blank} | self.inputs
         self.inputs = before | {"state": before["state"].copy()}
         self.inputs["state"][slots] = state.numpy()
         return before
 
-    def advance(self, actions: NDArray[np.int64]) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    def advance(self, actions: Actions) -> tuple[Rewards, Ends]:
         observations, rewards, ends = self._env.step(actions.copy())
         ends = np.asarray(ends, bool)
         self.inputs = self.inputs | {
@@ -120,7 +128,7 @@ class EnvState:
 
 
 def _check_space(observations: Any, space: gymnasium.Space[Any]) -> None:
-    """Networks take their sizes and their scale from the space, so it must be true."""
+    """Check that observations match `space`, from which networks take their shape and scale."""
     if isinstance(space, gymnasium.spaces.Dict):
         for key, part in space.items():
             _check_space(observations[key], part)
@@ -129,29 +137,29 @@ def _check_space(observations: Any, space: gymnasium.Space[Any]) -> None:
     if shape != space.shape or (kind.kind == "f" and np.dtype(space.dtype).kind != "f"):
         raise InputError(
             f"the env's observations are {kind} shaped {shape}, but its observation_space says "
-            f"{space.dtype} shaped {space.shape}. Set that in the wrapper that changes them."
+            f"{space.dtype} shaped {space.shape}. Update it in the wrapper that changes them."
         )
 
 
 class Sampler:
     def __init__(self, env: BatchedEnv, act: Act, on_progress: Callable[[float], None]) -> None:
-        """`on_progress` hears after each step how much of the batch is in, and may raise."""
+        """`on_progress` gets the fraction of the batch collected after each step. It may raise."""
         parts = env.parts if isinstance(env, DoubleBufferedEnvs) else [(slice(None), env)]
         self._parts = [(slots, EnvState(part)) for slots, part in parts]
         self._act, self._on_progress = act, on_progress
         self._buffers = BatchBuffer(env.num_envs)
 
     def sample(self, length: int) -> Columns:
-        """Arrays of [T, N, ...] under RLlib's column names, lent until the next call.
+        """Return [T, N, ...] arrays under RLlib's column names. The next call overwrites them.
 
-        T is `length`, or less if the steps run out first.
+        T is `length`, or less if the step budget runs out first.
         """
         return with_bootstrap_values(self.play(length), self.values_now())
 
     def play(self, length: int) -> Columns:
-        """All of `sample` but its look ahead."""
+        """Collect a batch as `sample` does, but without the forward pass for bootstrap values."""
         self._buffers.make_room(length)
-        steps = self._overlapped if len(self._parts) > 1 else self._in_turn
+        steps = self._step_overlapped if len(self._parts) > 1 else self._step_serially
         taken = 0
         try:
             for taken in steps(length):
@@ -162,44 +170,38 @@ class Sampler:
         return self._buffers.first(taken)
 
     def values_now(self) -> NDArray[np.float32]:
-        return np.concatenate(
-            [self._act(env_state.inputs)[1].numpy() for _, env_state in self._parts]
-        )
+        return np.concatenate([self._act(state.inputs)[1].numpy() for _, state in self._parts])
 
-    def _in_turn(self, length: int) -> Iterator[int]:
+    def _step_serially(self, length: int) -> Iterator[int]:
         for t in range(length):
-            self._advance(0, t, self._decide(0, t))
+            self._advance(0, t, self._choose_actions(0, t))
             yield t + 1
 
-    def _overlapped(self, length: int) -> Iterator[int]:
-        """While one half's games step in another thread, the network decides for the other."""
-        with ThreadPoolExecutor(1) as aside:
-            first = self._decide(0, 0)
+    def _step_overlapped(self, length: int) -> Iterator[int]:
+        """Step one group of envs in a thread while the network chooses actions for the other."""
+        with ThreadPoolExecutor(1) as executor:
+            first = self._choose_actions(0, 0)
             for t in range(length):
-                stepping = aside.submit(self._advance, 0, t, first)
-                second = self._decide(1, t)
+                stepping = executor.submit(self._advance, 0, t, first)
+                second = self._choose_actions(1, t)
                 stepping.result()
-                stepping = aside.submit(self._advance, 1, t, second)
+                stepping = executor.submit(self._advance, 1, t, second)
                 if t + 1 < length:
-                    first = self._decide(0, t + 1)
+                    first = self._choose_actions(0, t + 1)
                 stepping.result()
                 yield t + 1
 
-    def _decide(self, part: int, t: int) -> NDArray[np.int64]:
+    def _choose_actions(self, part: int, t: int) -> Actions:
         slots, env_state = self._parts[part]
         logits, values, *state = self._act(env_state.inputs)
         inputs = env_state.remember(state[0]) if state else env_state.inputs
         actions = sample_actions(logits).numpy()
-        choice = {
-            "actions": actions,
-            "action_dist_inputs": logits.numpy(),
-            "vf_preds": values.numpy(),
-        }
-        # Before the step: a wrapper may reuse its array.
-        self._buffers.store(inputs | choice, t, slots)
+        outputs = {"action_dist_inputs": logits.numpy(), "vf_preds": values.numpy()}
+        # Store the observations before stepping, because a wrapper may overwrite its array.
+        self._buffers.store(inputs | {"actions": actions} | outputs, t, slots)
         return actions
 
-    def _advance(self, part: int, t: int, actions: NDArray[np.int64]) -> None:
+    def _advance(self, part: int, t: int, actions: Actions) -> None:
         slots, env_state = self._parts[part]
         rewards, ends = env_state.advance(actions)
         self._buffers.store({"rewards": rewards, "terminateds": ends}, t, slots)

@@ -1,4 +1,4 @@
-"""One game at a time, for plain `gym` and Gymnasium wrappers: the slower path."""
+"""Adapters that run single-env `gym` and Gymnasium wrappers in a Python loop (the slower path)."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -19,13 +19,15 @@ from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Tran
 from procgen_kit.sampling.games import open_games
 
 Frame = NDArray[np.uint8]
+Wrapper = partial[Any]
+"""A wrapper's class, with its options bound."""
 
 
 class ProcgenEnv(gymnasium.Env[Frame, int]):
-    """One game, with Gymnasium's API.
+    """A single Procgen env with the Gymnasium API.
 
-    The engine shows no final frame: the one that comes with `terminated` opens the next episode,
-    and `reset` returns it again. Levels follow from the experiment's seed, not from `reset`'s.
+    There is no terminal frame: the frame returned with `terminated` is the next episode's first,
+    and `reset` returns it again. The experiment's seed chooses the levels, not the `reset` seed.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -45,14 +47,14 @@ class ProcgenEnv(gymnasium.Env[Frame, int]):
 
 
 class OneEnv(gymnasium.Env[Any, int]):
-    """A batch of one, for a Gymnasium wrapper to go around. It ends and resets as `ProcgenEnv`."""
+    """Adapts a `BatchedEnv` of size 1 to the Gymnasium API. It resets as `ProcgenEnv` does."""
 
     def __init__(self, env: BatchedEnv) -> None:
         self.env = env
         self.observation_space: Any = env.observation_space
         self.action_space = gymnasium.spaces.Discrete(int(env.action_space.n))
         self._latest: Observations = None
-        self._under_way = False
+        self._mid_episode = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -60,16 +62,16 @@ class OneEnv(gymnasium.Env[Any, int]):
         super().reset(seed=seed)
         if self._latest is None:
             self._latest = self.env.reset()
-        elif self._under_way:
+        elif self._mid_episode:
             raise RuleBroken(
                 "a wrapper ended an episode before the game did, which the rules forbid. "
-                "Remove the one that does, such as a time limit."
+                "Remove that wrapper, which may be a time limit."
             )
         return self._observation(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._latest, rewards, ends = self.env.step(np.array([action], np.int64))
-        self._under_way = not ends.item()
+        self._mid_episode = not ends.item()
         return self._observation(), rewards.item(), ends.item(), False, {}
 
     def _observation(self) -> Any:
@@ -77,25 +79,25 @@ class OneEnv(gymnasium.Env[Any, int]):
 
 
 class EnvLoop(BatchedEnv):
-    """One-env wrappers, of the old four-value API or the new, made to look like a batch."""
+    """Presents single envs as one `BatchedEnv`. Their `step` may return four values or five."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
         self.envs = envs
         self.num_envs = len(envs)
-        self.observation_space = space_of(gymnasium, envs[0].observation_space)
+        self.observation_space = convert_space(gymnasium, envs[0].observation_space)
         self.action_space = gymnasium.spaces.Discrete(envs[0].action_space.n)
-        usual = self.idle_action if self.action_space.n == NUM_ACTIONS else None
-        self.idle_action = getattr(envs[0], "idle_action", usual)
+        default = self.idle_action if self.action_space.n == NUM_ACTIONS else None
+        self.idle_action = getattr(envs[0], "idle_action", default)
 
     def reset(self) -> Observations:
         return _stack(self.observation_space, [_reset(env) for env in self.envs])
 
-    def step(self, actions: NDArray[np.int64]) -> Transition:
+    def step(self, actions: Actions) -> Transition:
         observations = []
         rewards, ends = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
         for i, (env, action) in enumerate(zip(self.envs, actions.tolist(), strict=True)):
-            observation, rewards[i], *over, _ = env.step(action)
-            ends[i] = any(over)
+            observation, rewards[i], *done_flags, _ = env.step(action)
+            ends[i] = any(done_flags)
             observations.append(_reset(env) if ends[i] else observation)
         return _stack(self.observation_space, observations), rewards, ends
 
@@ -114,20 +116,17 @@ def _reset(env: Any) -> Any:
             return observation
 
 
-def space_of(library: Any, space: Any) -> Any:
-    """`space` as `gym` or `gymnasium` has it. They share names, but refuse each other's classes."""
+def convert_space(library: Any, space: Any) -> Any:
+    """Convert `space` to `library`'s class: `gym` and `gymnasium` reject each other's spaces."""
     match type(space).__name__:
         case "Box":
             return library.spaces.Box(space.low, space.high, dtype=space.dtype.type)
         case "Discrete":
             return library.spaces.Discrete(int(space.n))
         case "Dict":
-            return library.spaces.Dict({k: space_of(library, v) for k, v in space.spaces.items()})
-    raise InputError(f"an observation space is a Box, a Discrete or a Dict of them, not {space}.")
-
-
-Wrapper = partial[Any]
-"""A wrapper's class, with its options bound."""
+            parts = {key: convert_space(library, part) for key, part in space.spaces.items()}
+            return library.spaces.Dict(parts)
+    raise InputError(f"an observation space must be a Box, Discrete or Dict of them, not {space}.")
 
 
 def is_batched(wrapper: Wrapper) -> bool:
@@ -135,7 +134,7 @@ def is_batched(wrapper: Wrapper) -> bool:
 
 
 def apply_wrapper(env: BatchedEnv, wrapper: Wrapper, config: dict[str, Any]) -> BatchedEnv:
-    """For a one-env wrapper, `env` must be a batch of one."""
+    """Wrap `env` in `wrapper`. If `wrapper` is a single-env wrapper, `env.num_envs` must be 1."""
     if GIVEN_BY_KIT in inspect.signature(wrapper.func).parameters:
         wrapper = partial(wrapper, **{GIVEN_BY_KIT: config})
     if is_batched(wrapper):
@@ -144,7 +143,7 @@ def apply_wrapper(env: BatchedEnv, wrapper: Wrapper, config: dict[str, Any]) -> 
     if not (isinstance(wrapper.func, type) and issubclass(wrapper.func, gymnasium.Env)):
         inner = _gym_env(env, old_api=_takes_old_api(wrapper, env))
     elif isinstance(env, EnvLoop) and isinstance(env.envs[0], gymnasium.Env):
-        inner = env.envs[0]  # Side by side, Gymnasium's wrappers see each other's `info`.
+        inner = env.envs[0]  # Wrap directly, so that adjacent Gymnasium wrappers share `info`.
     else:
         inner = OneEnv(env)
     outer = wrapper(inner)
@@ -159,11 +158,11 @@ def _gym_env(env: BatchedEnv, old_api: bool) -> Any:
     class GymEnv(gym.Env):  # type: ignore[name-defined]
         def __init__(self) -> None:
             self.env = OneEnv(env)
-            self.observation_space = space_of(gym, env.observation_space)
-            self.action_space = space_of(gym, env.action_space)
+            self.observation_space = convert_space(gym, env.observation_space)
+            self.action_space = convert_space(gym, env.action_space)
 
-        def reset(self, **how: Any) -> Any:
-            observation, info = self.env.reset(**how)
+        def reset(self, **kwargs: Any) -> Any:
+            observation, info = self.env.reset(**kwargs)
             return observation if old_api else (observation, info)
 
         def step(self, action: int) -> tuple[Any, ...]:
@@ -174,19 +173,19 @@ def _gym_env(env: BatchedEnv, old_api: bool) -> Any:
 
 
 def _takes_old_api(wrapper: Wrapper, env: BatchedEnv) -> bool:
-    """`gym` went from four values a step to five in 0.26, and a wrapper does not say which it is
-    for. So one is tried on a stand-in, which costs no step of a game."""
+    """Whether `wrapper` expects four values from `step` (gym before 0.26) rather than five.
+    Wrappers do not declare this, so try it on a dummy env, which uses none of the step budget."""
     try:
         with redirect_stdout(None):
-            trial = wrapper(_gym_env(_StandIn(env), old_api=True))
-            trial.reset()
-            trial.step(0)
-    except Exception as error:  # Any other is the wrapper's own, and will come again in earnest.
+            probe = wrapper(_gym_env(_DummyEnv(env), old_api=True))
+            probe.reset()
+            probe.step(0)
+    except Exception as error:  # Any other error is a bug in the wrapper, and will recur later.
         return "values to unpack" not in str(error)
     return True
 
 
-class _StandIn(BatchedEnv):
+class _DummyEnv(BatchedEnv):
     def __init__(self, env: BatchedEnv) -> None:
         self.num_envs = 1
         self.observation_space, self.action_space = env.observation_space, env.action_space

@@ -1,4 +1,4 @@
-"""A batch as the episodes in it, for hooks that work out rewards from whole trajectories."""
+"""Split a batch into per-episode trajectories, and apply reward transforms to them."""
 
 import itertools
 from dataclasses import dataclass
@@ -14,15 +14,14 @@ from procgen_kit.learning.network import Columns, select_rows
 
 @dataclass(frozen=True)
 class Trajectory:
-    """The steps of one episode that lie in one batch. `trajectory["rewards"]` is a column of them.
+    """The steps of one episode within one batch. Index it by column, as `trajectory["rewards"]`.
 
-    The columns are views of the batch, of the trajectory's own length: there is no padding.
+    Each column is a view into the batch with the trajectory's length. There is no padding.
     """
 
     batch: Columns
-    slot: int
-    """Which env played it."""
-    steps: slice
+    slot: int  # The index of the env that played the episode.
+    steps: slice  # The trajectory's range on the batch's time axis.
 
     def __getitem__(self, column: str) -> Any:
         return select_rows(self.batch[column], (self.steps, self.slot))
@@ -37,29 +36,29 @@ class Trajectory:
 
     @property
     def cut_at_end(self) -> bool:
-        """Whether the episode goes on in the next batch."""
+        """Whether the episode continues in the next batch."""
         return not self["terminateds"][-1]
 
 
 def split(batch: Columns) -> list[Trajectory]:
-    """Every step of a [T, N] batch, once: env by env, and in time order within each."""
-    found = []
+    """Split a [T, N] batch into trajectories, ordered by env and then by time."""
+    result = []
     for slot, ends in enumerate(batch["terminateds"].T):
         edges = sorted({0, *(np.flatnonzero(ends) + 1).tolist(), len(ends)})
-        found += [Trajectory(batch, slot, slice(*span)) for span in itertools.pairwise(edges)]
-    return found
+        result += [Trajectory(batch, slot, slice(*span)) for span in itertools.pairwise(edges)]
+    return result
 
 
 def transformed_rewards(batch: Columns, transform: partial[Any]) -> NDArray[np.float32]:
-    """[T, N]: what `transform` gives for the batch's trajectories, each back in its place."""
+    """Apply `transform` to the batch's trajectories, and return the new rewards as [T, N]."""
     trajectories = split(batch)
-    given = transform(list(trajectories))
-    pieces = [np.asarray(each) for each in (() if given is None else given)]
-    fits = [piece.shape for piece in pieces] == [(len(each),) for each in trajectories]
-    if not (fits and np.isfinite(np.concatenate(pieces)).all()):
+    returned = transform(list(trajectories))
+    pieces = [np.asarray(each) for each in (() if returned is None else returned)]
+    shapes_match = [piece.shape for piece in pieces] == [(len(each),) for each in trajectories]
+    if not (shapes_match and np.isfinite(np.concatenate(pieces)).all()):
         raise Failure(
             f"the reward transform {getattr(transform.func, '__name__', '')} should return one "
-            "array for each trajectory, in their order, with one finite reward for each step."
+            "array for each trajectory, in the same order, with one finite reward for each step."
         )
     rewards = np.empty_like(batch["rewards"])
     for trajectory, piece in zip(trajectories, pieces, strict=True):

@@ -12,7 +12,9 @@ from procgen_kit.learning.augment import augment_observations
 from procgen_kit.plugins.catalogue import register_augmentation
 from procgen_kit.runs.metrics import read_metrics
 
-each = pytest.mark.parametrize("change", [shift, scale, colour_jitter, cutout, random_convolution])
+each_augmentation = pytest.mark.parametrize(
+    "augment", [shift, scale, colour_jitter, cutout, random_convolution]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -20,35 +22,35 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@each
+@each_augmentation
 @pytest.mark.parametrize("colours", [1, 3])
-def test_each_picture_gets_its_own_draw_and_a_stack_s_frames_share_it(change, colours):
+def test_random_parameters_differ_per_image_and_are_shared_within_a_stack(augment, colours):
     stack = torch.rand(1, colours, 32, 32).repeat(8, 2, 1, 1)
-    changed = change(stack)
-    assert torch.allclose(changed[:, :colours], changed[:, colours:], atol=1e-5)
-    assert changed.shape == stack.shape and len(changed.flatten(1).unique(dim=0)) > 4
+    augmented = augment(stack)
+    assert torch.allclose(augmented[:, :colours], augmented[:, colours:], atol=1e-5)
+    assert augmented.shape == stack.shape and len(augmented.flatten(1).unique(dim=0)) > 4
 
 
-@each
-def test_nothing_leaves_the_device(change):
-    assert change(torch.empty(4, 6, 16, 16, device="meta")).is_meta
+@each_augmentation
+def test_augmentations_stay_on_the_input_device(augment):
+    assert augment(torch.empty(4, 6, 16, 16, device="meta")).is_meta
 
 
 def test_a_shift_reaches_every_offset_and_no_further():
     dot = torch.zeros(500, 1, 9, 9)
     dot[:, :, 4, 4] = 1
-    places = {tuple(each) for each in shift(dot, pixels=2).nonzero()[:, 2:].tolist()}
-    assert places == {(row, column) for row in range(2, 7) for column in range(2, 7)}
+    positions = {tuple(each) for each in shift(dot, pixels=2).nonzero()[:, 2:].tolist()}
+    assert positions == {(row, column) for row in range(2, 7) for column in range(2, 7)}
 
 
 def test_a_cutout_is_one_rectangle_within_its_size():
-    for hidden in cutout(torch.ones(50, 1, 16, 16), most=5, coloured=False)[:, 0] == 0:
-        height, width = hidden.any(1).sum(), hidden.any(0).sum()
+    for mask in cutout(torch.ones(50, 1, 16, 16), most=5, coloured=False)[:, 0] == 0:
+        height, width = mask.any(1).sum(), mask.any(0).sum()
         assert 1 <= min(height, width) <= max(height, width) <= 5
-        assert hidden.sum() == height * width
+        assert mask.sum() == height * width
 
 
-def test_with_no_strength_nothing_changes():
+def test_zero_strength_leaves_images_unchanged():
     x = torch.rand(3, 3, 8, 8)
     for same in (shift(x, 0), scale(x, 0), colour_jitter(x, 0, 0, 0, 0), random_convolution(x, 0)):
         assert torch.allclose(same, x, atol=1e-5)
@@ -63,18 +65,18 @@ def test_with_no_strength_nothing_changes():
     ],
 )
 def test_observations_keep_their_type_range_and_layout(space):
-    given = {"picture": torch.from_numpy(np.stack([space.sample()] * 2)), "speed": torch.ones(2, 3)}
-    spaces = Dict({"picture": space, "speed": Box(0, 9, (3,))})
-    found = augment_observations(given, spaces, [lambda x: x.flip(-1)])
-    assert torch.equal(found["picture"], given["picture"].flip(-2))
-    assert found["picture"].dtype == given["picture"].dtype and found["speed"] is given["speed"]
+    given = {"image": torch.from_numpy(np.stack([space.sample()] * 2)), "speed": torch.ones(2, 3)}
+    spaces = Dict({"image": space, "speed": Box(0, 9, (3,))})
+    result = augment_observations(given, spaces, [lambda x: x.flip(-1)])
+    assert torch.equal(result["image"], given["image"].flip(-2))
+    assert result["image"].dtype == given["image"].dtype and result["speed"] is given["speed"]
     assert (
-        augment_observations(given, spaces, [lambda x: x + 2])["picture"] == space.high.max()
+        augment_observations(given, spaces, [lambda x: x + 2])["image"] == space.high.max()
     ).all()
 
 
-def test_plain_augmentation_changes_what_ppo_sees_and_drac_only_adds_a_loss(train):
-    register_augmentation("negative", lambda pictures: 1 - pictures)
+def test_plain_augmentation_changes_ppo_inputs_and_drac_only_adds_a_loss(train):
+    register_augmentation("negative", lambda images: 1 - images)
 
     def first_batch(*overrides):
         run = train("stop.timesteps_total=64", "config.lr=0", *overrides).spec.run
@@ -87,13 +89,15 @@ def test_plain_augmentation_changes_what_ppo_sees_and_drac_only_adds_a_loss(trai
     assert drac["grad_gnorm"] != none["grad_gnorm"]
 
 
-def test_drac_does_not_take_dropout_for_an_augmentation(train):
-    nothing = ("config.augmentations=[shift: {pixels: 0}]", "config.augmentation_mode=drac")
-    run = train(*nothing, "config.model.custom_model_config.dropout=0.5", "stop.timesteps_total=64")
+def test_dropout_does_not_contribute_to_the_drac_loss(train):
+    identity = ("config.augmentations=[shift: {pixels: 0}]", "config.augmentation_mode=drac")
+    run = train(
+        *identity, "config.model.custom_model_config.dropout=0.5", "stop.timesteps_total=64"
+    )
     assert read_metrics(run.spec.run.path)[0]["learner"]["drac_loss"] < 1e-6
 
 
-@pytest.mark.parametrize("change", [colour_jitter, cutout, random_convolution])
-def test_three_grey_frames_change_alike_if_they_are_said_to_be_grey(change):
-    changed = change(torch.rand(4, 1, 8, 8).repeat(1, 3, 1, 1), grey=True)
-    assert torch.allclose(changed, changed[:, :1], atol=1e-5)
+@pytest.mark.parametrize("augment", [colour_jitter, cutout, random_convolution])
+def test_the_grey_option_treats_three_channels_as_three_frames(augment):
+    augmented = augment(torch.rand(4, 1, 8, 8).repeat(1, 3, 1, 1), grey=True)
+    assert torch.allclose(augmented, augmented[:, :1], atol=1e-5)

@@ -1,4 +1,4 @@
-"""The auxiliary task of telling the previous action."""
+"""The inverse-dynamics auxiliary loss, which predicts the previous action."""
 
 import numpy as np
 import pytest
@@ -13,11 +13,11 @@ from procgen_kit.rllib.policy import ActorCritic
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.batched import BatchedWrapper
 
-ON = "config.inverse_dynamics_coeff=1"
+ENABLED = "config.inverse_dynamics_coeff=1"
 
 
 class Echo(BatchedWrapper):
-    """Shows which of three actions was taken, or else a colour drawn at random."""
+    """The frame's colour shows the last action if `truthful`, and is random otherwise."""
 
     def __init__(self, env, truthful: bool):
         super().__init__(env)
@@ -46,8 +46,8 @@ class StepByStep(nn.Module):
 
 
 class StepByStepModel(ActorCritic):
-    def build(self, observation_space, num_actions, spare=0):
-        return StepByStep(num_actions + spare)
+    def build(self, observation_space, num_actions, extra_outputs=0):
+        return StepByStep(num_actions + extra_outputs)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -64,47 +64,47 @@ def _plugins():
         (True, "{custom_model: step_by_step, max_seq_len: 4}"),
     ],
 )
-def test_it_is_learnt_just_where_the_frame_shows_the_action(train, truthful, model):
+def test_the_loss_falls_only_if_the_frame_shows_the_action(train, truthful, model):
     echo = f"config.wrappers=[echo: {{truthful: {truthful}}}]"
-    steady = ("config.lr=2e-2", "config.entropy_coeff=1", "config.num_epochs=6")
-    algorithm = train(ON, echo, f"config.model={model}", *steady)
+    training = ("config.lr=2e-2", "config.entropy_coeff=1", "config.num_epochs=6")
+    algorithm = train(ENABLED, echo, f"config.model={model}", *training)
     loss = read_metrics(algorithm.spec.run.path)[-1]["learner"]["inverse_dynamics_loss"]
-    assert loss < 0.2 if truthful else loss > 0.9  # A blind guess costs log(3).
+    assert loss < 0.2 if truthful else loss > 0.9  # Chance level is log(3).
 
 
-def test_its_head_is_saved_and_resumed(train, build):
-    (before,) = train(ON).get_policy().model.inverse_dynamics_heads
-    resumed = build(ON, "stop.timesteps_total=512", resume=True).get_policy()
+def test_the_prediction_head_is_saved_and_resumed(train, build):
+    (before,) = train(ENABLED).get_policy().model.inverse_dynamics_heads
+    resumed = build(ENABLED, "stop.timesteps_total=512", resume=True).get_policy()
     assert torch.equal(resumed.model.inverse_dynamics_heads[0].weight, before.weight)
 
 
-def test_each_member_of_an_ensemble_learns_it(train):
+def test_each_ensemble_member_trains_a_prediction_head(train):
     members = "{members: [{channels: [4], blocks: 0}, {channels: [4], blocks: 0, hidden_size: 8}]}"
     model = f"config.model={{custom_model: impala_ensemble, custom_model_config: {members}}}"
-    algorithm = train(ON, model, "config.wrappers=[echo: {truthful: true}]")
+    algorithm = train(ENABLED, model, "config.wrappers=[echo: {truthful: true}]")
     heads = algorithm.get_policy().model.inverse_dynamics_heads
     assert [(h.in_features, bool(h.weight.grad.any())) for h in heads] == [(256, True), (8, True)]
 
 
-def test_a_head_that_is_given_other_rows_than_the_steps_is_told_the_fix():
+def test_a_policy_head_without_one_input_row_per_step_is_rejected():
     head = nn.Linear(4, 3)
     task = InverseDynamics(nn.Sequential(head), 3)
     steps = {"prev_actions": torch.zeros(8), "episode_starts": torch.zeros(8, dtype=torch.bool)}
     for shape in [(16, 4), (2, 4, 4), (3, 4)]:
         with task.watching():
             head(torch.zeros(shape))
-        with pytest.raises(ValueError, match="one row a step"):
+        with pytest.raises(ValueError, match="one input row per step"):
             task.loss(steps)
 
 
-def test_a_model_with_no_policy_head_is_told_the_fix(build):
-    model = "config.model={custom_model: step_by_step, custom_model_config: {spare: 1}}"
+def test_a_model_with_no_policy_head_is_rejected_with_a_fix(build):
+    model = "config.model={custom_model: step_by_step, custom_model_config: {extra_outputs: 1}}"
     with pytest.raises(ValueError, match="set inverse_dynamics_coeff: 0"):
-        build(ON, "config.wrappers=[echo: {truthful: true}]", model)
+        build(ENABLED, "config.wrappers=[echo: {truthful: true}]", model)
 
 
 @pytest.mark.parametrize("run", ["BatchedPPO", "BatchedPPG"])
-def test_a_model_that_is_given_the_answer_is_pointed_out(cli, root, run):
+def test_combining_previous_action_with_the_loss_prints_a_warning(cli, root, run):
     command = ["validate", root / "experiments/quick.yaml", f"--set=run={run}"]
     given = "--set=config.model.custom_model_config.previous_action=true"
     off = "--set=config.inverse_dynamics_coeff=0"

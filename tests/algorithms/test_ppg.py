@@ -1,4 +1,4 @@
-"""PPG, its replay, and Muon."""
+"""PPG, its replay buffer, and the Muon optimiser."""
 
 import numpy as np
 import pytest
@@ -16,15 +16,15 @@ PPG = ("run=BatchedPPG", "config.aux_interval=2", "config.aux_minibatch_size=32"
 shapes = st.sampled_from([(5,), (5, 3), (5, 2, 4, 6), (5, 2, 3, 4, 1)])
 
 
-def learnt(algorithm):
+def learner_stats(algorithm):
     return [row["learner"] for row in read_metrics(algorithm.spec.run.path)]
 
 
 @given(arrays(st.sampled_from([np.uint8, np.int16]), shapes))
-def test_the_store_gives_back_what_it_was_given(observations):
+def test_the_frame_store_round_trips_observations(observations):
     store = FrameStore()
-    numbers = torch.from_numpy(store.add(observations))
-    assert np.array_equal(store.get(numbers.flip(0)).numpy(), observations[::-1])
+    indices = torch.from_numpy(store.add(observations))
+    assert np.array_equal(store.get(indices.flip(0)).numpy(), observations[::-1])
 
 
 @pytest.mark.parametrize(("wrappers", "colours"), [("", 3), ("grey_scale, ", 1)])
@@ -36,40 +36,40 @@ def test_the_replay_keeps_each_stacked_frame_once_as_bytes(train, wrappers, colo
     assert (steps["obs"].shape, steps["obs"].dtype) == ((256, 64, 64, 4 * colours), torch.uint8)
 
 
-def test_a_full_replay_brings_the_auxiliary_phase_forward(train):
-    rows = learnt(train(*PPG, "config.aux_interval=9", "config.replay_gib=0.002"))
+def test_a_full_replay_starts_the_auxiliary_phase_early(train):
+    rows = learner_stats(train(*PPG, "config.aux_interval=9", "config.replay_gib=0.002"))
     assert [row.get("aux_batches") for row in rows] == [None, 2, None, 2]
     assert max(row["replay_gib"] for row in rows) < 0.002
 
 
-def test_the_auxiliary_phase_fits_the_value_and_its_penalty_holds_the_policy(train):
+def test_the_auxiliary_phase_fits_the_value_and_the_kl_penalty_preserves_the_policy(train):
     def phase(weight):
-        more = ("config.aux_lr=3e-3", f"config.aux_kl_coeff={weight}", "config.lr=3e-2")
-        return learnt(
-            train(*PPG, *more, "config.wrappers=[time_bonus]", "stop.timesteps_total=128")
+        overrides = ("config.aux_lr=3e-3", f"config.aux_kl_coeff={weight}", "config.lr=3e-2")
+        return learner_stats(
+            train(*PPG, *overrides, "config.wrappers=[time_bonus]", "stop.timesteps_total=128")
         )[1]
 
-    held, free = phase(10), phase(0)
-    assert held["aux_vf_loss_after"] < 0.8 * held["aux_vf_loss_before"]
-    assert held["aux_kl"] < min(0.01, free["aux_kl"] / 2)
+    penalised, unpenalised = phase(10), phase(0)
+    assert penalised["aux_vf_loss_after"] < 0.8 * penalised["aux_vf_loss_before"]
+    assert penalised["aux_kl"] < min(0.01, unpenalised["aux_kl"] / 2)
 
 
 @pytest.mark.parametrize("detached", [True, False])
-def test_in_the_policy_phase_the_value_trains_only_its_head(train, detached):
+def test_in_the_policy_phase_the_value_loss_trains_only_the_value_head(train, detached):
     def trunk(weight):
-        more = (
+        overrides = (
             f"config.vf_loss_coeff={weight}",
             "config.grad_clip=null",
             "stop.timesteps_total=64",
         )
-        algorithm = train(*PPG, *more, f"config.detach_value_head={detached}")
+        algorithm = train(*PPG, *overrides, f"config.detach_value_head={detached}")
         return algorithm.get_policy().model.network.hidden.weight
 
     assert torch.equal(trunk(0), trunk(1)) == detached
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
-def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
+def test_orthogonalising_keeps_singular_vectors_and_brings_singular_values_near_1(shape):
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     found = left.T @ orthogonalised(left * torch.logspace(0, -1.5, 8) @ right) @ right.T
@@ -77,7 +77,7 @@ def test_orthogonalising_keeps_the_directions_and_evens_their_sizes(shape):
     assert found.diag().min() > 0.65 and found.diag().max() < 1.25
 
 
-def test_muon_moves_a_convolution_as_torch_s_own_moves_it_flattened():
+def test_muon_on_a_convolution_matches_torch_muon_on_the_flattened_weight():
     torch.manual_seed(0)
     ours = torch.zeros(8, 4, 3, 3).contiguous(memory_format=torch.channels_last)
     theirs = torch.zeros(8, 36)
@@ -89,12 +89,12 @@ def test_muon_moves_a_convolution_as_torch_s_own_moves_it_flattened():
         theirs.grad = ours.grad.flatten(1).clone()
         muon.step()
         reference.step()
-    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()  # Theirs rounds to bf16.
+    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()  # PyTorch's Muon uses bf16.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("run", [("run=BatchedPPO",), PPG])
-def test_muon_takes_the_trunk_s_matrices_and_resumes_with_its_momentum(train, build, run):
+def test_muon_updates_the_trunk_matrices_and_resumes_with_its_momentum(train, build, run):
     policy = train(*run, "config.optimizer=muon").get_policy()
     adam, muon = (each.param_groups[0]["params"] for each in policy.optimizers)
     names = {

@@ -1,4 +1,4 @@
-"""Each batched wrapper against the obvious one-env version of its rule, across episodes' ends."""
+"""Each batched wrapper matches a simple single-env reference, including across episode ends."""
 
 import math
 from collections import Counter
@@ -29,23 +29,23 @@ STEPS, SHAPE = 25, (4, 6, 3)
 
 
 class Game:
-    """As the engine, but with ends and repeated frames every few steps. Actions matter."""
+    """A fake env with frequent episode ends and repeated frames. Actions affect its output."""
 
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.pictures = self.rng.integers(256, size=(4, *SHAPE), dtype=np.uint8)
+        self.images = self.rng.integers(256, size=(4, *SHAPE), dtype=np.uint8)
 
     def reset(self):
-        return self.pictures[0]
+        return self.images[0]
 
     def step(self, action):
-        frame = self.pictures[(self.rng.integers(4) + action) % 4]
+        frame = self.images[(self.rng.integers(4) + action) % 4]
         reward = float(self.rng.choice([0, 0, 1, -4, 10]) * (1 + action % 2))
         return frame, reward, self.rng.random() < 0.25
 
 
 class Batch(BatchedEnv):
-    """It reuses its array, as a wrapper may."""
+    """A batch of fake envs that reuses its observation array, as a wrapper is allowed to."""
 
     def __init__(self, seeds):
         self.games, self.num_envs = [Game(seed) for seed in seeds], len(seeds)
@@ -62,23 +62,23 @@ class Batch(BatchedEnv):
         return self.frames, np.array(rewards, np.float32), np.array(ends)
 
 
-class One:
-    """A rule for one env, in terms of all the frames of its episode so far."""
+class Reference:
+    """A single-env reference wrapper, defined by functions of the episode's frames so far."""
 
-    def __init__(self, game, show=lambda frames: frames[-1], pay=lambda r, end, frames: r):
-        self.game, self.show, self.pay = game, show, pay
+    def __init__(self, game, observe=lambda frames: frames[-1], shape=lambda r, end, frames: r):
+        self.game, self.observe, self.shape = game, observe, shape
 
     def reset(self):
         self.frames = [self.game.reset()]
-        return self.show(self.frames)
+        return self.observe(self.frames)
 
     def step(self, action):
         frame, reward, end = self.game.step(action)
         self.frames = [frame] if end else [*self.frames, frame]
-        return self.show(self.frames), self.pay(reward, end, self.frames), end
+        return self.observe(self.frames), self.shape(reward, end, self.frames), end
 
 
-class OneRepeat(One):
+class RepeatReference(Reference):
     def __init__(self, game, times):
         super().__init__(game)
         self.times = times
@@ -95,13 +95,13 @@ class OneRepeat(One):
         return frame, total, end
 
 
-def assert_same(wrap, rule, seeds, rounding=0):
-    env, ones = wrap(Batch(seeds)), [rule(Game(seed)) for seed in seeds]
+def assert_same(wrap, make_reference, seeds, rounding=0):
+    env, references = wrap(Batch(seeds)), [make_reference(Game(seed)) for seed in seeds]
     observations = env.reset()
-    assert np.allclose(observations, [one.reset() for one in ones], rtol=0, atol=rounding)
+    assert np.allclose(observations, [ref.reset() for ref in references], rtol=0, atol=rounding)
     for actions in np.random.default_rng(0).integers(env.action_space.n, size=(STEPS, len(seeds))):
         observations, rewards, ends = env.step(actions)
-        expected = list(zip(*map(type(ones[0]).step, ones, actions), strict=True))
+        expected = list(zip(*map(type(references[0]).step, references, actions), strict=True))
         assert all(env.observation_space.contains(each) for each in observations)
         assert np.allclose(observations, expected[0], rtol=0, atol=rounding)
         assert rewards.dtype == np.float32 and np.allclose(rewards, expected[1], atol=1e-6)
@@ -114,42 +114,48 @@ amounts = st.floats(0.01, 2)
 
 @given(seeds, st.integers(1, 4), st.integers(1, 3))
 def test_frame_stack(seeds, count, skip):
-    def show(frames):
+    def observe(frames):
         ages = reversed(range(0, count * skip, skip))
         return np.concatenate([frames[max(0, len(frames) - 1 - age)] for age in ages], axis=-1)
 
-    assert_same(lambda env: FrameStack(env, count, skip), lambda game: One(game, show), seeds)
+    assert_same(
+        lambda env: FrameStack(env, count, skip), lambda game: Reference(game, observe), seeds
+    )
 
 
 @given(seeds, st.booleans())
 def test_frame_difference(seeds, keep):
-    def show(frames):
+    def observe(frames):
         change = 128 + (frames[-1].astype(int) - frames[-2:][0]) // 2
         return np.concatenate([frames[-1], change], axis=-1) if keep else change
 
-    assert_same(lambda env: FrameDifference(env, keep), lambda game: One(game, show), seeds)
+    assert_same(
+        lambda env: FrameDifference(env, keep), lambda game: Reference(game, observe), seeds
+    )
 
 
 @given(seeds)
 def test_grey_scale(seeds):
-    def show(frames):
+    def observe(frames):
         return frames[-1] @ [[0.299], [0.587], [0.114]]
 
-    assert_same(GreyScale, lambda game: One(game, show), seeds, rounding=1)
+    assert_same(GreyScale, lambda game: Reference(game, observe), seeds, rounding=1)
 
 
 @given(seeds, st.integers(1, 5))
 def test_action_repeat(seeds, times):
-    assert_same(lambda env: ActionRepeat(env, times), lambda game: OneRepeat(game, times), seeds)
+    assert_same(
+        lambda env: ActionRepeat(env, times), lambda game: RepeatReference(game, times), seeds
+    )
 
 
 @given(seeds, st.integers(0, 6))
 def test_reduce_actions(seeds, specials):
     assert ReduceActions(Batch(seeds), specials).action_space.n == 9 + specials
-    assert_same(lambda env: ReduceActions(env, specials), One, seeds)
+    assert_same(lambda env: ReduceActions(env, specials), Reference, seeds)
 
 
-def still(frames):
+def is_unchanged(frames):
     return len(frames) > 1 and (frames[-1] == frames[-2]).all()
 
 
@@ -162,19 +168,19 @@ SHAPING = {
     ),
     "death": (DeathPenalty, lambda x, r, end, frames: r - x if end and r <= 0 else r),
     "time": (TimeBonus, lambda x, r, end, frames: r if end else r + x),
-    "unchanged": (UnchangedPenalty, lambda x, r, end, frames: r - x if still(frames) else r),
+    "unchanged": (UnchangedPenalty, lambda x, r, end, frames: r - x if is_unchanged(frames) else r),
 }
 
 
 @pytest.mark.parametrize("name", SHAPING)
 @given(seeds, amounts)
 def test_reward_shaping(name, seeds, amount):
-    wrapper, pay = SHAPING[name]
+    wrapper, shape = SHAPING[name]
 
-    def rule(game):
-        return One(game, pay=lambda *step: pay(amount, *step))
+    def make_reference(game):
+        return Reference(game, shape=lambda *step: shape(amount, *step))
 
-    assert_same(lambda env: wrapper(env, amount), rule, seeds)
+    assert_same(lambda env: wrapper(env, amount), make_reference, seeds)
 
 
 @given(seeds, amounts)
@@ -192,10 +198,10 @@ def test_curiosity(seeds, bonus):
         assert np.allclose(env.step(np.full(len(seeds), t))[1], expected, atol=1e-6)
 
 
-def test_the_actions_left_out_only_repeat_others_and_those_kept_all_differ_somewhere():
+def test_removed_actions_are_duplicates_and_kept_actions_differ_in_some_game():
     script = np.random.default_rng(0).integers(-6, 9, size=(25, 1))
 
-    def film(game, special):
+    def frames_hash(game, special):
         source = LocalSource(np.random.SeedSequence(1))
         games = source.open(GameSettings(env_name=game), 1)
         frames = [games.step(np.where(a < 0, special, a)).frames.tobytes() for a in script]
@@ -203,7 +209,11 @@ def test_the_actions_left_out_only_repeat_others_and_those_kept_all_differ_somew
         return hash(tuple(frames))
 
     kept = [4, *range(9, ReduceActions(Batch([0])).action_space.n)]
-    films = {action: [film(game, action) for game in GAMES] for action in (4, *range(9, 15))}
-    assert len({tuple(films[action]) for action in kept}) == len(kept)
-    for action in films.keys() - kept:
-        assert all(own in {films[k][i] for k in kept} for i, own in enumerate(films[action]))
+    hashes = {
+        action: [frames_hash(game, action) for game in GAMES] for action in (4, *range(9, 15))
+    }
+    assert len({tuple(hashes[action]) for action in kept}) == len(kept)
+    for action in hashes.keys() - kept:
+        assert all(
+            digest in {hashes[k][i] for k in kept} for i, digest in enumerate(hashes[action])
+        )

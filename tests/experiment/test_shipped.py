@@ -1,4 +1,4 @@
-"""Every shipped experiment trains and rolls out, and every shipped plugin is in one."""
+"""Every included experiment trains and rolls out, and every included plugin is used by one."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ FILES = [path for path in FILES if path.stem != "impala-tf"]  # See tests/rllib/
 
 @pytest.mark.slow
 @pytest.mark.parametrize("file", FILES, ids=lambda path: path.stem)
-def test_it_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
+def test_experiment_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
     config = experiment_from(path=file).config
     small = {"num_envs_per_env_runner": 2, "rollout_fragment_length": 8, "num_epochs": 1}
     small |= {"aux_interval": 2, "num_cpus_for_main_process": 1}
@@ -24,17 +24,20 @@ def test_it_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
     flags = ("--debug", "--seed=0", "--rollout", "--episodes=1")
     status, printed = cli("train", "-f", file, *flags, *(f"--set={each}" for each in overrides))
     assert status == 0 and "1 episode: return" in printed, printed
-    assert "Note: changing" not in printed  # From the fast way of running it to the plain one.
+    assert "Note: changing" not in printed  # The network did not fall back to a slower path.
     (run,) = tmp_path.glob("outputs/*/*")
     last = read_metrics(run)[-1]
-    assert last["timesteps_total"] == 64 and last["learner"].get("grad_gnorm", 1) > 0
+    assert last["timesteps_total"] == 64
+    if file.stem == "random":  # The only algorithm that makes no updates.
+        assert last["learner"] == {}
+    else:
+        assert last["learner"]["grad_gnorm"] > 0
 
 
 def test_every_shipped_plugin_is_used_by_an_experiment(root, experiment_from):
     used = json.dumps([experiment_from(path=file).resolved() for file in FILES])
-    used += '"impala_cnn_tf"' * (
-        "impala_cnn_tf" in (root / "experiments/impala-tf.yaml").read_text()
-    )
+    if "impala_cnn_tf" in (root / "experiments/impala-tf.yaml").read_text():
+        used += '"impala_cnn_tf"'
     shipped = [found for path in plugin_files(root) for found in registrations(path)]
     unused = [
         name

@@ -1,4 +1,4 @@
-"""A recurrent model's state, through sampling, minibatches and rollout."""
+"""Recurrent state is handled correctly in sampling, minibatches and rollouts."""
 
 from typing import ClassVar
 
@@ -19,7 +19,7 @@ LSTM = "config.model.custom_model_config.lstm_size=16"
 
 
 class Recall(BatchedWrapper):
-    """An episode shows one of two colours, then black, and on its fifth step asks which it was."""
+    """A memory task: show one of two colours, then black. Reward recalling the colour at step 5."""
 
     answers: ClassVar[list[bool]] = []
 
@@ -34,17 +34,17 @@ class Recall(BatchedWrapper):
         return np.tile(shades[:, None, None], (2, 2, 1))
 
     def step(self, actions):
-        self.env.step(np.full_like(actions, self.env.idle_action))  # A maze, until it times out.
+        self.env.step(np.full_like(actions, self.env.idle_action))  # Only to count engine steps.
         ends = self.ages == 4
-        right = ends & (actions == self.cues)
-        self.answers += right[ends].tolist()
+        correct = ends & (actions == self.cues)
+        self.answers += correct[ends].tolist()
         self.ages = np.where(ends, 0, self.ages + 1)
         self.cues = np.where(ends, self.rng.integers(2, size=self.num_envs), self.cues)
-        return self.reset(), right.astype(np.float32), ends
+        return self.reset(), correct.astype(np.float32), ends
 
 
-class OwnGRU(RecurrentNetwork, nn.Module):
-    """In RLlib's own style, with a state that does not start at zero."""
+class RLlibGRU(RecurrentNetwork, nn.Module):
+    """An RLlib `RecurrentNetwork` whose initial state is not zero."""
 
     def __init__(self, obs_space, action_space, num_outputs, model_config, name):
         nn.Module.__init__(self)
@@ -63,8 +63,8 @@ class OwnGRU(RecurrentNetwork, nn.Module):
         return self.out[..., 0].flatten()
 
 
-class Unaware(nn.Module):
-    """It is not told where episodes start."""
+class StepwiseGRU(nn.Module):
+    """A recurrent module that does not take `episode_starts`, so the kit must reset its state."""
 
     state_size = 8
 
@@ -77,20 +77,23 @@ class Unaware(nn.Module):
         return self.heads(state)[:, 1:], self.heads(state)[:, 0], state
 
 
-class UnawareModel(ActorCritic):
+class StepwiseModel(ActorCritic):
     def build(self, observation_space, num_actions):
-        return Unaware()
+        return StepwiseGRU()
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _plugins():
     register_wrapper("recall", Recall)
-    ModelCatalog.register_custom_model("own_gru", OwnGRU)
-    ModelCatalog.register_custom_model("unaware", UnawareModel)
+    ModelCatalog.register_custom_model("rllib_gru", RLlibGRU)
+    ModelCatalog.register_custom_model("stepwise", StepwiseModel)
 
 
-def share_right(build, cli, *overrides):
-    """In the rollout. Episodes of 5 steps straddle both sequences of 8 and batches of 16."""
+def recall_accuracy(build, cli, *overrides):
+    """Train, and return the fraction of correct answers in a rollout.
+
+    The 5-step episodes cross the boundaries of the 8-step sequences and the 16-step batches.
+    """
     algorithm = build(
         *(
             "config.wrappers=[recall]",
@@ -106,7 +109,7 @@ def share_right(build, cli, *overrides):
         *("config.env_config.env_name=maze", "stop.timesteps_total=32768", *overrides),
     )
     Recall.answers.clear()
-    # When it catches on is a matter of luck, so it trains until it has, or to its limit.
+    # The time to learn the task varies, so train until it is solved or the step limit is reached.
     while not algorithm.train()["done"] and sum(Recall.answers[-400:]) < 396:
         pass
     Recall.answers.clear()
@@ -117,18 +120,22 @@ def share_right(build, cli, *overrides):
 
 @pytest.mark.slow
 def test_a_recurrent_policy_solves_a_memory_task_that_the_plain_one_cannot(build, cli):
-    assert share_right(build, cli, LSTM) > 0.95
-    assert share_right(build, cli, "stop.timesteps_total=16384") < 0.7
+    assert recall_accuracy(build, cli, LSTM) > 0.95
+    assert recall_accuracy(build, cli, "stop.timesteps_total=16384") < 0.7
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [["run=PPO", "config.kl_coeff=0"], ["config.num_env_runners=1"]])
-def test_so_it_does_under_rllib_s_own_ppo_and_with_a_runner(build, cli, how):
-    assert share_right(build, cli, LSTM, *how) > 0.95
+@pytest.mark.parametrize(
+    "overrides", [["run=PPO", "config.kl_coeff=0"], ["config.num_env_runners=1"]]
+)
+def test_the_memory_task_is_also_solved_with_rllib_ppo_and_with_an_env_runner(
+    build, cli, overrides
+):
+    assert recall_accuracy(build, cli, LSTM, *overrides) > 0.95
 
 
 @pytest.mark.parametrize(
-    "how",
+    "overrides",
     [
         [LSTM],
         [LSTM, "config.micro_batch_size=5", "config.overlap_sampling=true"],
@@ -138,15 +145,18 @@ def test_so_it_does_under_rllib_s_own_ppo_and_with_a_runner(build, cli, how):
             "config.model.custom_model_config.channels=[16]",
         ],
         [LSTM, "run=BatchedPPG", "config.aux_interval=2", "config.aux_lr=0"],
-        ["config.model={custom_model: own_gru}"],
+        ["config.model={custom_model: rllib_gru}"],
     ],
 )
-def test_learning_sees_the_logits_and_values_that_acting_saw(build, how):
-    algorithm = build("config.wrappers=[recall]", "config.lr=0", *how, "config.model.max_seq_len=8")
+def test_minibatches_reproduce_the_logits_and_values_from_sampling(build, overrides):
+    algorithm = build(
+        "config.wrappers=[recall]", "config.lr=0", *overrides, "config.model.max_seq_len=8"
+    )
     policy = algorithm.get_policy()
     for _ in range(2):
         algorithm.train()
-    assert read_metrics(algorithm.spec.run.path)[-1]["learner"].get("aux_kl", 0) < 1e-6
+    if "run=BatchedPPG" in overrides:  # Only PPG logs aux_kl, here after its second batch.
+        assert read_metrics(algorithm.spec.run.path)[-1]["learner"]["aux_kl"] < 1e-6
     batch, seen = policy.network.load(algorithm.sample()), 0
     for steps in policy.network.minibatches(batch, 24, epochs=1):
         logits, values = policy.network.evaluate(steps)
@@ -157,15 +167,15 @@ def test_learning_sees_the_logits_and_values_that_acting_saw(build, how):
     assert seen == len(batch["actions"])
 
 
-@pytest.mark.parametrize("model", [LSTM, "config.model={custom_model: unaware}"])
-def test_nothing_is_remembered_from_an_earlier_episode(build, model):
+@pytest.mark.parametrize("model", [LSTM, "config.model={custom_model: stepwise}"])
+def test_state_does_not_carry_over_between_episodes(build, model):
     batch = build("config.wrappers=[recall]", model).sample()
     starts = batch["episode_starts"]
-    assert len(np.unique(batch["vf_preds"][starts].round(5))) == 2  # One for each colour.
+    assert len(np.unique(batch["vf_preds"][starts].round(5))) == 2  # One value for each colour.
     assert batch["state"][starts].any()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_memory_learns_in_half_precision(train, precision):
-    how = ("config.wrappers=[recall]", LSTM, f"config.precision={precision}")
-    assert read_metrics(train(*how).spec.run.path)[-1]["learner"]["grad_gnorm"] > 0
+def test_an_lstm_trains_in_half_precision(train, precision):
+    overrides = ("config.wrappers=[recall]", LSTM, f"config.precision={precision}")
+    assert read_metrics(train(*overrides).spec.run.path)[-1]["learner"]["grad_gnorm"] > 0

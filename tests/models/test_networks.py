@@ -17,18 +17,16 @@ def impala(channels_in=3, **options):
 
 
 @pytest.mark.parametrize("run", ["BatchedPPO", "PPO"])
-def test_with_batch_norm_and_dropout_a_frame_is_acted_on_alike_alone_and_among_63_others(
-    train, run
-):
-    more = (f"{OPTIONS}.norm=batch", f"{OPTIONS}.dropout=0.5", "stop.timesteps_total=128")
-    algorithm = train(f"run={run}", "config.num_envs_per_env_runner=64", *more)
+def test_with_batch_norm_and_dropout_acting_is_independent_of_the_batch(train, run):
+    overrides = (f"{OPTIONS}.norm=batch", f"{OPTIONS}.dropout=0.5", "stop.timesteps_total=128")
+    algorithm = train(f"run={run}", "config.num_envs_per_env_runner=64", *overrides)
     policy, rng = algorithm.get_policy(), np.random.default_rng(0)
     inputs = {
         "obs": rng.integers(256, size=(64, 64, 64, 3), dtype=np.uint8),
         "episode_starts": np.zeros(64, bool),
         "prev_actions": np.zeros(64, np.int64),
     }
-    assert policy.model.training  # As the update left it.
+    assert policy.model.training  # The update left the model in training mode.
     together, alone = policy.act(inputs)[0][:1], policy.act(select_rows(inputs, slice(1)))[0]
     assert torch.allclose(alone, together, atol=1e-6)
     policy.model.train()
@@ -45,36 +43,36 @@ def test_fixup_starts_every_block_as_the_identity_with_a_smaller_first_layer():
     plain, fixed, x = impala(blocks=3), impala(blocks=3, fixup=True), torch.randn(1, 16, 8, 8)
     assert torch.equal(fixed.stages[0].blocks(x), x)
     first = [model.stages[2].blocks[2].first.weight for model in (plain, fixed)]
-    assert torch.allclose(first[0] / 3, first[1])  # Nine blocks.
+    assert torch.allclose(first[0] / 3, first[1])  # Fixup divides by √9 for nine blocks.
 
 
 def test_average_pooling_shrinks_the_dense_layer():
     assert [impala(average_pool=n).hidden.in_features for n in (None, 2, 1)] == [2048, 128, 32]
 
 
-@pytest.mark.parametrize("given", [False, True])
-def test_the_previous_action_matters_only_if_asked_for(build, given):
-    algorithm = build(f"{OPTIONS}.previous_action={given}")
+@pytest.mark.parametrize("enabled", [False, True])
+def test_the_previous_action_is_used_only_if_enabled(build, enabled):
+    algorithm = build(f"{OPTIONS}.previous_action={enabled}")
     inputs, act = EnvState(algorithm.env).inputs, algorithm.get_policy().act
     other = inputs | {"prev_actions": inputs["prev_actions"] + 1}
-    assert torch.equal(act(inputs)[1], act(other)[1]) != given
+    assert torch.equal(act(inputs)[1], act(other)[1]) != enabled
 
 
-@pytest.mark.parametrize(("high", "kind"), [(255, np.uint8), (1, np.float32), (255, np.int16)])
-def test_a_picture_is_scaled_by_its_own_range(high, kind):
-    space = Box(0, high, (2, 8, 8, 3), kind)
-    picture, _ = Inputs(space)(torch.from_numpy(space.high[None]))
-    assert torch.equal(picture, torch.ones(1, 6, 8, 8))
+@pytest.mark.parametrize(("high", "dtype"), [(255, np.uint8), (1, np.float32), (255, np.int16)])
+def test_an_image_is_scaled_by_the_bounds_of_its_space(high, dtype):
+    space = Box(0, high, (2, 8, 8, 3), dtype)
+    image, _ = Inputs(space)(torch.from_numpy(space.high[None]))
+    assert torch.equal(image, torch.ones(1, 6, 8, 8))
 
 
 @pytest.mark.parametrize("gain", [None, 4])
-def test_centring_hides_a_tint_over_the_whole_picture(gain):
+def test_centre_gain_makes_the_output_invariant_to_a_uniform_tint(gain):
     model, frames = impala(centre_gain=gain), torch.randint(200, (2, 64, 64, 3))
     tinted = frames + torch.tensor([50, 0, 20])
     assert torch.allclose(model(frames)[1], model(tinted)[1], atol=1e-4) == bool(gain)
 
 
 @pytest.mark.parametrize("norm", [False, True])
-def test_the_feature_norm_hides_the_features_scale(norm):
+def test_feature_norm_makes_the_output_invariant_to_feature_scale(norm):
     model, frames = impala(feature_norm=norm), torch.randint(100, (2, 64, 64, 3))
     assert torch.allclose(model(frames)[1], model(2 * frames)[1], atol=1e-2) == norm

@@ -1,4 +1,4 @@
-"""Wrappers and other plugins, as an experiment lists them."""
+"""Wrappers and other plugins that an experiment lists in YAML."""
 
 from contextlib import closing
 
@@ -16,7 +16,7 @@ from procgen_kit.sampling.make_env import EnvFactory, describe_path, make_env
 
 
 class Signed(gym.Wrapper):
-    """As written in 2020."""
+    """A wrapper for the 2020 gym API, whose `step` returns four values."""
 
     def __init__(self, env, centre=128):
         super().__init__(env)
@@ -33,7 +33,7 @@ class Signed(gym.Wrapper):
 
 
 class Floats(gym.ObservationWrapper):
-    """For gym 0.26, whose steps have five values."""
+    """A wrapper for gym 0.26, whose `step` returns five values."""
 
     def __init__(self, env):
         super().__init__(env)
@@ -55,12 +55,12 @@ class WithExtras(gymnasium.ObservationWrapper):
         return {"frame": frame, "mean": mean, "dark": int(mean.mean() < 50)}
 
 
-class Forgetful(gymnasium.ObservationWrapper):
+class WrongShape(gymnasium.ObservationWrapper):
     def observation(self, frame):
         return frame[:32]
 
 
-class Unannounced(gymnasium.ObservationWrapper):
+class WrongDtype(gymnasium.ObservationWrapper):
     def observation(self, frame):
         return frame / 255
 
@@ -76,13 +76,13 @@ class TwoActions(gymnasium.ActionWrapper):
 
 @pytest.fixture(autouse=True, scope="module")
 def _plugins():
-    for wrapper in (Signed, Floats, WithExtras, Forgetful, Unannounced, TwoActions):
+    for wrapper in (Signed, Floats, WithExtras, WrongShape, WrongDtype, TwoActions):
         register_wrapper(wrapper.__name__, wrapper)
 
 
 @pytest.fixture
-def played(experiment_from, registry):
-    """The observations, rewards and ends of 150 steps, and the path that the log would name."""
+def play_with(experiment_from, registry):
+    """A function that plays 150 steps. It returns the transitions and `describe_path`'s text."""
 
     def play(wrappers, rollout=False):
         experiment = experiment_from(f"config.wrappers={wrappers}")
@@ -98,26 +98,28 @@ def played(experiment_from, registry):
     return play
 
 
-def test_one_env_wrappers_go_anywhere_among_batched_ones(played):
-    frames, rewards, ends, path = played("[grey_scale, frame_stack, time_bonus]")
-    mixed = played("[grey_scale, signed: {centre: 100}, frame_stack, floats, time_bonus]")
+def test_single_env_and_batched_wrappers_mix_in_any_order(play_with):
+    frames, rewards, ends, path = play_with("[grey_scale, frame_stack, time_bonus]")
+    mixed = play_with("[grey_scale, signed: {centre: 100}, frame_stack, floats, time_bonus]")
     assert np.allclose(mixed[0], (frames - 100.0) / 255)
     assert np.allclose(mixed[1], rewards) and (mixed[2] == ends).all()
     assert "batched path" in path and "slower path" in mixed[3]
 
 
-def test_gymnasium_s_own_wrappers_are_there_by_their_full_names(played):
-    own = played("[gymnasium.wrappers.FrameStackObservation: {stack_size: 3}]")[0]
-    ours = played("[frame_stack: {frames: 3}]")[0]
-    assert (np.concatenate(np.moveaxis(own, 2, 0), axis=-1) == ours).all()
+def test_gymnasium_wrappers_are_available_by_their_full_names(play_with):
+    theirs = play_with("[gymnasium.wrappers.FrameStackObservation: {stack_size: 3}]")[0]
+    ours = play_with("[frame_stack: {frames: 3}]")[0]
+    assert (np.concatenate(np.moveaxis(theirs, 2, 0), axis=-1) == ours).all()
 
 
-def test_reward_shaping_is_off_in_rollout(played):
+def test_reward_shaping_is_off_in_rollout(play_with):
     shaping = (
         "[scale_rewards, log_rewards, death_penalty, time_bonus, unchanged_penalty, curiosity]"
     )
-    raw = played("[]")[1]
-    assert (played(shaping, rollout=True)[1] == raw).all() and (played(shaping)[1] != raw).any()
+    raw = play_with("[]")[1]
+    assert (play_with(shaping, rollout=True)[1] == raw).all() and (
+        play_with(shaping)[1] != raw
+    ).any()
 
 
 @pytest.mark.slow
@@ -135,7 +137,7 @@ def test_the_shipped_network_learns_from_any_kind_of_observation(train, cli, wra
     assert cli("rollout", algorithm.spec.run.path, "--episodes=1")[0] == 0
 
 
-def test_returns_stay_raw_and_steps_stay_the_engine_s(train):
+def test_wrappers_do_not_change_reported_returns_or_engine_step_counts(train):
     algorithm = train(
         "config.wrappers=[action_repeat: {times: 3}, time_bonus: {bonus: 0.37}, curiosity]",
         *("stop.timesteps_total=800", "config.lr_schedule=[[0, 0], [1000, 1e-3]]"),
@@ -149,7 +151,7 @@ def test_returns_stay_raw_and_steps_stay_the_engine_s(train):
 
 
 @pytest.mark.parametrize(
-    ("entry", "line", "said"),
+    ("entry", "line", "message"),
     [
         ("frame_stak", 19, "no wrapper named 'frame_stak'. Did you mean 'frame_stack'?"),
         ("frame_stack:\n          frame: 4", 20, "unknown key 'frame'. Did you mean 'frames'?"),
@@ -159,14 +161,14 @@ def test_returns_stay_raw_and_steps_stay_the_engine_s(train):
         ("os.system: {command: x}", 19, "no wrapper named 'os.system'"),
     ],
 )
-def test_a_mistake_in_a_list_is_refused_with_its_line(tiny, experiment_from, entry, line, said):
+def test_a_mistake_in_a_list_is_refused_with_its_line(tiny, experiment_from, entry, line, message):
     tiny.write_text(f"{tiny.read_text()}    wrappers:\n      - grey_scale\n      - {entry}\n")
-    with pytest.raises(InputError) as refusal:
+    with pytest.raises(InputError) as error:
         experiment_from()
-    assert str(refusal.value).startswith(f"{tiny}:{line}: ") and said in str(refusal.value)
+    assert str(error.value).startswith(f"{tiny}:{line}: ") and message in str(error.value)
 
 
-def test_a_list_is_stored_with_its_defaults_and_set_by_place(experiment_from):
+def test_a_list_is_stored_with_its_defaults_and_overridden_by_index(experiment_from):
     listed = "config.wrappers=[Grey_Scale, FRAME_STACK: {Skip: 2}]"
     experiment = experiment_from(listed, "config.wrappers.1.frame_stack.frames=4e0")
     expected = [{"grey_scale": {}}, {"frame_stack": {"frames": 4, "skip": 2}}]
@@ -176,20 +178,20 @@ def test_a_list_is_stored_with_its_defaults_and_set_by_place(experiment_from):
 
 
 @pytest.mark.parametrize(
-    ("wrappers", "said"),
+    ("wrappers", "message"),
     [
-        ("[withextras, frame_stack]", "List it before the wrapper that makes that"),
+        ("[withextras, frame_stack]", "List it before the wrapper that produces that space"),
         (
-            "[forgetful]",
+            "[wrongshape]",
             r"shaped \(32, 64, 3\), but its observation_space says uint8 shaped \(64, 64",
         ),
-        ("[unannounced]", "float64 shaped .*, but its observation_space says uint8"),
-        ("[twoactions, action_repeat]", "none is known to do nothing"),
+        ("[wrongdtype]", "float64 shaped .*, but its observation_space says uint8"),
+        ("[twoactions, action_repeat]", "the no-op action is unknown"),
         ("[gymnasium.wrappers.TimeLimit: {max_episode_steps: 5}]", "before the game did"),
     ],
 )
-def test_wrappers_that_do_not_fit_together_say_so(train, wrappers, said):
-    with pytest.raises((Failure, ValueError), match=said):
+def test_incompatible_wrappers_raise_a_clear_error(train, wrappers, message):
+    with pytest.raises((Failure, ValueError), match=message):
         train(f"config.wrappers={wrappers}")
 
 

@@ -29,31 +29,31 @@ from procgen_kit.sampling.single import ProcgenEnv
 SEED = 3
 
 
-def opened(creator=BatchedProcgen, count=4, limit=np.inf, **config):
+def open_env(creator=BatchedProcgen, count=4, limit=np.inf, **config):
     source = LocalSource(np.random.SeedSequence(SEED), limit)
     config = EnvConfig(**{"env_name": "starpilot", **config})
     return make_env(EnvFactory(creator), config, source, count, rollout=False), source
 
 
-def at_random(inputs):
+def random_policy(inputs):
     count = count_rows(inputs)
     return torch.zeros(count, 15), torch.rand(count)
 
 
-def sampler_of(env, act=at_random):
+def sampler_of(env, act=random_policy):
     torch.manual_seed(0)
     return Sampler(env, act, lambda done: None)
 
 
-def test_rewards_are_divided_by_the_deviation_of_every_discounted_return_so_far():
-    raw, scaled = opened()[0], ClipRewards(NormalizeRewards(opened()[0], gamma=0.99), 10)
+def test_rewards_are_divided_by_the_running_std_of_discounted_returns():
+    raw, scaled = open_env()[0], ClipRewards(NormalizeRewards(open_env()[0], gamma=0.99), 10)
     rng, returns, history, clipped, ended = np.random.default_rng(0), [0.0] * 4, [], 0, 0
     for _ in range(300):
         actions = rng.integers(15, size=4)
         _, rewards, ends = raw.step(actions)
         returns = [0.99 * before + float(r) for before, r in zip(returns, rewards, strict=True)]
         history += returns
-        # The stream starts with a sample of mean 0 and variance 1, of weight 1e-4.
+        # The running statistics start at mean 0 and variance 1, with a weight of 1e-4.
         weight = len(history) + 1e-4
         mean = sum(history) / weight
         variance = (sum((x - mean) ** 2 for x in history) + 1e-4 * (1 + mean**2)) / weight
@@ -75,11 +75,13 @@ class ReusesItsArray(BatchedWrapper):
 
 
 @pytest.mark.parametrize("wrap", [BatchedWrapper, ReusesItsArray])
-def test_a_batch_is_what_the_engine_gave_in_order_across_batches(wrap):
+def test_consecutive_batches_match_the_engine_step_for_step(wrap):
     def brightness(inputs):
-        return at_random(inputs)[0], torch.tensor(inputs["obs"].mean((1, 2, 3)), dtype=torch.float)
+        return random_policy(inputs)[0], torch.tensor(
+            inputs["obs"].mean((1, 2, 3)), dtype=torch.float
+        )
 
-    sampler, twin = sampler_of(wrap(opened()[0]), brightness), opened()[0]
+    sampler, twin = sampler_of(wrap(open_env()[0]), brightness), open_env()[0]
     frames, starts, previous, ended = twin.reset(), np.ones(4, bool), np.zeros(4), 0
     for _ in range(2):
         batch = sampler.sample(80)
@@ -99,29 +101,29 @@ def test_a_batch_is_what_the_engine_gave_in_order_across_batches(wrap):
 
 
 def test_a_batch_is_cut_short_when_the_steps_run_out():
-    sampler = sampler_of(opened(limit=22)[0])
+    sampler = sampler_of(open_env(limit=22)[0])
     assert sampler.sample(16)["rewards"].shape == (5, 4)
     with pytest.raises(BudgetSpent):
         sampler.sample(16)
 
 
-def test_each_env_plays_its_fixed_share_however_short_the_others_episodes():
-    env, source = opened()
-    ended, asked = [], []
+def test_each_env_plays_a_fixed_number_of_episodes_whatever_their_length():
+    env, source = open_env()
+    ended, batch_sizes = [], []
     source.on_step = lambda games, step: ended.extend(np.flatnonzero(step.ends))
 
     def act(inputs):
-        asked.append(count_rows(inputs))
-        return at_random(inputs)
+        batch_sizes.append(count_rows(inputs))
+        return random_policy(inputs)
 
     episodes = play_episodes(env, source, act, 30, seed=np.random.SeedSequence(0))
     assert Counter(episode.slot for episode in episodes) == {0: 8, 1: 8, 2: 7, 3: 7}
     assert Counter(ended[:30]) != Counter(episode.slot for episode in episodes)
-    assert (asked[0], asked[-1]) == (4, 1)  # Finished envs cost the network nothing.
+    assert (batch_sizes[0], batch_sizes[-1]) == (4, 1)  # The network is not run on finished envs.
 
 
 class OldStyle(gym.Wrapper):
-    """Gives signed observations in a Dict, inflates rewards, and counts its steps."""
+    """An old-API wrapper: it returns signed frames in a Dict, inflates rewards and counts steps."""
 
     def __init__(self, env):
         super().__init__(env)
@@ -149,11 +151,11 @@ def old_style(config):
 
 
 def test_an_old_gym_wrapper_works_on_the_slower_path_and_cannot_change_returns():
-    env, source = opened(old_style, count=2)
+    env, source = open_env(old_style, count=2)
     batch = sampler_of(env).sample(200)
     settings = AlgorithmSettings(env_config={"env_name": "maze"})
     assert "slower path" in describe_path(env, settings)
-    assert "batched path" in describe_path(opened()[0], settings)
+    assert "batched path" in describe_path(open_env()[0], settings)
     assert isinstance(env.observation_space, gymnasium.spaces.Dict)
     assert batch["obs"]["frame"].shape == (200, 2, 64, 64, 3) and batch["obs"]["frame"].min() < 0
     episodes = source.take_episodes()
@@ -163,17 +165,17 @@ def test_an_old_gym_wrapper_works_on_the_slower_path_and_cannot_change_returns()
 
 
 def test_a_gymnasium_wrapper_is_reset_at_each_episodes_end():
-    env, _ = opened(lambda c: gymnasium.wrappers.FrameStackObservation(ProcgenEnv(c), 2), count=2)
+    env, _ = open_env(lambda c: gymnasium.wrappers.FrameStackObservation(ProcgenEnv(c), 2), count=2)
     batch = sampler_of(env).sample(200)
-    opening = batch["obs"][batch["episode_starts"]]
-    assert len(opening) > 2 and (opening[:, 0] == opening[:, 1]).all()
+    first_stacks = batch["obs"][batch["episode_starts"]]
+    assert len(first_stacks) > 2 and (first_stacks[:, 0] == first_stacks[:, 1]).all()
     assert (batch["obs"][:, :, 0] != batch["obs"][:, :, 1]).any()
 
 
 def test_wrappers_state_carries_over_to_any_number_of_envs(capsys):
-    env, _ = opened(old_style, count=2)
+    env, _ = open_env(old_style, count=2)
     sampler_of(env).sample(5)
-    more, _ = opened(old_style, count=3)
+    more, _ = open_env(old_style, count=3)
     load_wrapper_states(more, wrapper_states(env))
     assert wrapper_states(more) == {"OldStyle": [{"count": 5}] * 3}
     load_wrapper_states(more, {"ItsOldName": [{"count": 1}]})
@@ -188,7 +190,7 @@ def test_a_creator_gets_its_own_filled_in_copy_on_each_call():
         assert (config["return_blind"], config["return_max"]) == (-1.5, 32.4)
         return ProcgenEnv(config)
 
-    opened(creator, count=3, env_name="fruitbot", mine=["kept"], return_min=0)
+    open_env(creator, count=3, env_name="fruitbot", mine=["kept"], return_min=0)
     assert seen == [(False, "kept", -12)] * 3
 
 
@@ -202,11 +204,11 @@ def test_a_creator_gets_its_own_filled_in_copy_on_each_call():
 )
 def test_a_creator_that_does_not_wrap_the_kits_games_once_is_refused(creator):
     with pytest.raises(InputError, match="the env creator opened"):
-        opened(creator)
+        open_env(creator)
 
 
 @pytest.mark.parametrize("start", [0, 5, LEVELS - 200])
-def test_unseen_levels_miss_the_training_levels(start):
+def test_unseen_levels_exclude_the_training_levels(start):
     test = unseen_levels(EnvConfig(env_name="maze", start_level=start, num_levels=200)).game
     assert test.start_level >= start + 200 or test.start_level + test.num_levels <= start
     assert test.num_levels > 1e9

@@ -13,10 +13,10 @@ from procgen_kit.sampling.trajectories import split, transformed_rewards
 
 
 def batch_of(ends):
-    """Its first row is the ends of the step before the batch."""
+    """Build a batch from done flags. The first row of `ends` is for the step before the batch."""
     ends = np.array(ends, bool)
-    places = np.arange(ends[1:].size, dtype=np.float32).reshape(ends[1:].shape)
-    columns = {"rewards": places, "obs": {"place": places[..., None]}}
+    indices = np.arange(ends[1:].size, dtype=np.float32).reshape(ends[1:].shape)
+    columns = {"rewards": indices, "obs": {"index": indices[..., None]}}
     return columns | {"terminateds": ends[1:], "episode_starts": ends[:-1]}
 
 
@@ -24,16 +24,16 @@ batches = arrays(bool, st.tuples(st.integers(2, 12), st.integers(1, 4))).map(bat
 
 
 @given(batches)
-def test_splitting_loses_nothing_and_adds_nothing(batch):
+def test_splitting_covers_every_step_exactly_once(batch):
     trajectories = split(batch)
-    joined = np.concatenate([each["obs"]["place"][:, 0] for each in trajectories])
+    joined = np.concatenate([each["obs"]["index"][:, 0] for each in trajectories])
     assert joined.tolist() == batch["rewards"].T.flatten().tolist()
-    negated = partial(lambda all_of_them: [-each["rewards"] for each in all_of_them])
+    negated = partial(lambda trajectories: [-each["rewards"] for each in trajectories])
     assert (transformed_rewards(batch, negated) == -batch["rewards"]).all()
 
 
 @given(batches)
-def test_a_trajectory_is_one_episode_and_says_where_the_batch_cut_it(batch):
+def test_a_trajectory_is_one_episode_and_reports_whether_the_batch_truncated_it(batch):
     for each in split(batch):
         assert len(each) and not each["terminateds"][:-1].any()
         first, last = each.steps.start == 0, each.steps.stop == len(batch["rewards"])
@@ -41,11 +41,11 @@ def test_a_trajectory_is_one_episode_and_says_where_the_batch_cut_it(batch):
         assert each.cut_at_end == (last and not batch["terminateds"][-1, each.slot])
 
 
-def test_only_an_end_with_no_reward_is_blamed_on_its_last_steps():
+def test_blame_last_steps_penalises_only_episodes_that_end_without_reward():
     batch = batch_of([[1], [0], [0], [1], [1], [0], [1], [0]])
     batch["rewards"][:, 0] = [0, 0, 0, 0, 0, 10, 0]
-    blamed = transformed_rewards(batch, partial(blame_last_steps, steps=2))
-    assert blamed[:, 0].tolist() == [0, -0.5, -0.5, -1, 0, 10, 0]
+    rewards = transformed_rewards(batch, partial(blame_last_steps, steps=2))
+    assert rewards[:, 0].tolist() == [0, -0.5, -0.5, -1, 0, 10, 0]
 
 
 @pytest.mark.parametrize(

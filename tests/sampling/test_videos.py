@@ -8,7 +8,7 @@ from evaluator.games.settings import GameSettings
 from procgen_kit.sampling.episodes import VideoRecorder
 
 
-def test_an_episode_of_one_step_is_filmed(tmp_path):
+def test_a_one_step_episode_is_recorded_as_a_video(tmp_path):
     with closing(LocalSource(np.random.SeedSequence(0), 1000, 0)) as source:
         source.on_step = VideoRecorder(tmp_path, "maze", slots=128)
         games = source.open(GameSettings(env_name="maze"), 128)
