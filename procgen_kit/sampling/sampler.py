@@ -14,14 +14,7 @@ from torch import Tensor
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.network import Columns, select_rows
-from procgen_kit.sampling.batched import (
-    Actions,
-    BatchedEnv,
-    Ends,
-    Observations,
-    Rewards,
-    Transition,
-)
+from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition
 
 Act = Callable[[Columns], tuple[Tensor, ...]]
 """A function from network inputs to logits, values and, for a recurrent network, the next state."""
@@ -96,7 +89,8 @@ def with_bootstrap_values(batch: Columns, last_values: NDArray[np.float32]) -> C
 class EnvState:
     """The current network inputs of N envs: observations, episode starts and previous actions.
 
-    `inputs` gains a `state` after a recurrent network's first call, when every episode is starting.
+    `inputs` has a recurrent `state` only after the network has returned one. None is needed before
+    that, because every episode is on its first step.
     """
 
     def __init__(self, env: BatchedEnv) -> None:
@@ -116,7 +110,8 @@ class EnvState:
         self.inputs["state"][slots] = state.numpy()
         return before
 
-    def advance(self, actions: Actions) -> tuple[Rewards, Ends]:
+    def advance(self, actions: Actions) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        """Step the envs and update `inputs`. Return the rewards and the done flags."""
         observations, rewards, ends = self._env.step(actions.copy())
         ends = np.asarray(ends, bool)
         self.inputs = self.inputs | {

@@ -1,6 +1,7 @@
 """Every included experiment trains and rolls out, and every included plugin is used by one."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,8 @@ def test_experiment_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
     flags = ("--debug", "--seed=0", "--rollout", "--episodes=1")
     status, printed = cli("train", "-f", file, *flags, *(f"--set={each}" for each in overrides))
     assert status == 0 and "1 episode: return" in printed, printed
-    assert "Note: changing" not in printed  # The network did not fall back to a slower path.
+    # The network did not fall back to a slower execution config.
+    assert not re.search(r"Note: (changing|switching)", printed), printed
     (run,) = tmp_path.glob("outputs/*/*")
     last = read_metrics(run)[-1]
     assert last["timesteps_total"] == 64
