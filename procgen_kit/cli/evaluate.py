@@ -52,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
     """Run the evaluation. `evaluations`, if given, replaces the submission's `evaluations/`."""
+    # Survive a closed terminal. Use a no-op handler, because agents would inherit SIG_IGN.
+    signal.signal(signal.SIGHUP, lambda *_: None)
     submission = arguments.submission_folder(options)
     script = submission / "run.sh"
     if not script.is_file():
@@ -133,8 +135,6 @@ def _judge(
 ) -> None:
     library.locate()  # Download the engine once here, rather than in each game's env server.
     with ExitStack() as stack:
-        # Survive a closed terminal. Use a no-op handler, because agents would inherit SIG_IGN.
-        stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, lambda *_: None))
         executor: Executor = judge_game
         jobs, jobs_per_host = options.jobs or default_jobs(plan.rules), None
         if options.ray_address:
