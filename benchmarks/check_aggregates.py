@@ -1,6 +1,6 @@
-"""Set the evaluator's aggregates beside rliable's, on the same numbers.
+"""Compare the evaluator's aggregate statistics with rliable's, on the same scores.
 
-rliable needs older libraries than the kit's, so run this in an environment of its own:
+rliable needs older libraries than the kit's, so run this in a separate virtual environment:
 
     python3 -m venv /tmp/rliable && /tmp/rliable/bin/pip install rliable 'arch==7.2.0' 'pandas<3'
     PYTHONPATH=. /tmp/rliable/bin/python benchmarks/check_aggregates.py
@@ -23,17 +23,17 @@ def main() -> int:
         (aggregates.mean, metrics.aggregate_mean),
         (aggregates.interquartile_mean, metrics.aggregate_iqm),
     ]:
-        value, ends = library.get_interval_estimates(
+        value, bounds = library.get_interval_estimates(
             {"a": a}, lambda scores, statistic=theirs: np.array([statistic(scores)]), reps=10_000
         )
         found = sample.interval(ours)
-        expected = aggregates.Interval(value["a"].item(), *ends["a"][:, 0])
+        expected = aggregates.Interval(value["a"].item(), *bounds["a"][:, 0])
         print(f"{ours.__name__}: {found:.6f}, and rliable {expected:.6f}")
         agree &= bool(np.isclose(found.value, expected.value))
         agree &= np.allclose(found, expected, rtol=0, atol=RESAMPLING_NOISE)
-    chances = aggregates.probability_of_improvement(a, b), metrics.probability_of_improvement(b, a)
-    print("probability of improvement: {:.6f}, and rliable {:.6f}".format(*chances))
-    return 0 if agree and np.isclose(*chances) else 1
+    pair = aggregates.probability_of_improvement(a, b), metrics.probability_of_improvement(b, a)
+    print("probability of improvement: {:.6f}, and rliable {:.6f}".format(*pair))
+    return 0 if agree and np.isclose(*pair) else 1
 
 
 if __name__ == "__main__":

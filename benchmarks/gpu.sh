@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# On a machine with a GPU: the CUDA tests, then the benchmark, which is given the arguments.
-# With PYTHON set, that Python is used as it is, and nothing is installed for the kit.
+# Run the CUDA tests and then the training benchmark. Arguments are passed to the benchmark.
+# If PYTHON is set, that interpreter is used and the kit's dependencies are not installed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -1,6 +1,6 @@
-"""What bounds training's speed, each as a contender that runs until it is ended.
+"""Upper bounds on training speed: the network, the engine and peak FLOPs. Each runs until killed.
 
-limits.py RECIPE MARKS network|engine|roof
+limits.py RECIPE_JSON PROGRESS_LOG network|engine|roof
 """
 
 import sys
@@ -8,26 +8,24 @@ import time
 from collections.abc import Callable
 from types import SimpleNamespace
 
-import marks
 import numpy as np
+import progress_log
 import torch
+from gymnasium.spaces import Box
 from torch.utils.flop_counter import FlopCounterMode
 
 from evaluator.games.engine import LocalSource
 from evaluator.games.settings import GameSettings
 from procgen_kit.experiment.settings import AlgorithmSettings
-from procgen_kit.learning.execution.config import TYPES, choose_execution, fastest_precision
+from procgen_kit.learning.execution.config import DTYPES, choose_execution, fastest_precision
 from procgen_kit.learning.execution.hardware import prepare_process
 from procgen_kit.learning.network import Columns, Network
 
 Work = Callable[[], float]
-"""Does a little, and says how many steps of training that is worth."""
+"""Does one unit of work, and returns the equivalent number of training steps."""
 
 
-def tuned_network(recipe: SimpleNamespace) -> Network:
-    import numpy as np
-    from gymnasium.spaces import Box
-
+def build_network(recipe: SimpleNamespace) -> Network:
     from models.impala_cnn_torch import Impala, ImpalaOptions
 
     keys = ("precision", "micro_batch_size", "channels_last", "cpu_kernels", "cuda_graphs")
@@ -39,20 +37,20 @@ def tuned_network(recipe: SimpleNamespace) -> Network:
 
 
 def network(recipe: SimpleNamespace) -> Work:
-    """One pass to act and `num_epochs` to learn, with no games, loss or optimiser around them."""
-    tuned, envs = tuned_network(recipe), recipe.num_envs_per_env_runner
-    count = max(envs, tuned.execution.micro_batch_size or recipe.minibatch_size)
-    frames = torch.randint(256, (count, 64, 64, 3), dtype=torch.uint8, device=tuned.device)
+    """Time one acting pass and `num_epochs` learning passes, with no envs, loss or optimiser."""
+    net, envs = build_network(recipe), recipe.num_envs_per_env_runner
+    count = max(envs, net.execution.micro_batch_size or recipe.minibatch_size)
+    frames = torch.randint(256, (count, 64, 64, 3), dtype=torch.uint8, device=net.device)
 
     def loss(columns: Columns) -> dict[str, torch.Tensor]:
-        logits, values = tuned(columns)
+        logits, values = net(columns)
         return {"total_loss": logits.sum(-1) + values}
 
     def work() -> float:
-        for piece in frames.split(envs):
-            tuned.act({"obs": piece})
+        for batch in frames.split(envs):
+            net.act({"obs": batch})
         for _ in range(recipe.num_epochs):
-            tuned.backward(loss, {"obs": frames})["total_loss"].item()
+            net.backward(loss, {"obs": frames})["total_loss"].item()
         return count
 
     return work
@@ -66,34 +64,34 @@ def engine(recipe: SimpleNamespace) -> Work:
 
 
 def roof(recipe: SimpleNamespace) -> Work:
-    """The fastest of several large products, over the FLOPs of a step by direct convolution."""
+    """Time the peak FLOP rate, converted to steps by the FLOPs of direct convolution per step."""
     one_round = network(recipe)
     with FlopCounterMode(display=False) as counter:
         steps = one_round()
     device = torch.device(recipe.device)
-    kind = {"device": device, "dtype": TYPES[fastest_precision(device)]}
+    placement = {"device": device, "dtype": DTYPES[fastest_precision(device)]}
 
-    def product(run: Callable[[], torch.Tensor]) -> Work:
+    def as_work(run: Callable[[], torch.Tensor]) -> Work:
         with FlopCounterMode(display=False) as once:
             run()
-        worth = steps * once.get_total_flops() / counter.get_total_flops()
+        equivalent_steps = steps * once.get_total_flops() / counter.get_total_flops()
 
         def work() -> float:
             run()[0, 0].sum().item()  # Waits for a GPU.
-            return worth
+            return equivalent_steps
 
         return work
 
     def matrices(side: int) -> Work:
-        matrix = torch.randn(side, side).to(**kind)  # type: ignore[call-overload]
-        return product(lambda: matrix @ matrix)
+        matrix = torch.randn(side, side).to(**placement)  # type: ignore[call-overload]
+        return as_work(lambda: matrix @ matrix)
 
     def convolution(width: int) -> Work:
-        pictures, filters = (
-            torch.randn(shape).to(memory_format=torch.channels_last, **kind)  # type: ignore[call-overload]
+        images, filters = (
+            torch.randn(shape).to(memory_format=torch.channels_last, **placement)  # type: ignore[call-overload]
             for shape in ((32, width, 32, 32), (width, width, 3, 3))
         )
-        return product(lambda: torch.conv2d(pictures, filters))
+        return as_work(lambda: torch.conv2d(images, filters))
 
     sides = (1024, 2048) if device.type == "cpu" else (4096, 8192)
     return max([*map(matrices, sides), *map(convolution, (128, 256))], key=_best_speed)
@@ -108,15 +106,15 @@ def _best_speed(work: Work) -> float:
 
 
 def main() -> None:
-    recipe = marks.recipe()
+    recipe = progress_log.read_recipe()
     prepare_process(recipe.threads)
     work = {"network": network, "engine": engine, "roof": roof}[sys.argv[3]](recipe)
     work()
-    steps, due = 0.0, 0.0
+    steps, next_log = 0.0, 0.0
     while True:
-        if time.time() >= due:
-            marks.mark(steps)
-            due = time.time() + 0.2
+        if time.time() >= next_log:
+            progress_log.log_steps(steps)
+            next_log = time.time() + 0.2
         steps += work()
 
 

@@ -1,1 +1,1 @@
-"""Other trainers, each a program that trains the same network by the same recipe."""
+"""Other PPO trainers ("peers"), each training the baseline's network with its hyperparameters."""

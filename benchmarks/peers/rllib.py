@@ -1,12 +1,12 @@
-"""RLlib's stock PPO, on the one API stack that has both torch and TensorFlow.
+"""RLlib's stock PPO, on the old API stack, which alone supports both torch and TensorFlow.
 
-Its one process has all the cores and a `VectorEnv` over the batched engine, and frames stay uint8.
+One process uses all the cores and a `VectorEnv` over the batched engine. Frames stay uint8.
 """
 
 from typing import Any
 
-import marks
 import numpy as np
+import progress_log
 import ray
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.vector_env import VectorEnv
@@ -32,10 +32,10 @@ class Envs(VectorEnv):
         return list(frames), rewards.tolist(), ends.tolist(), [False] * len(frames), infos
 
 
-def train(r: Any, framework: str, model: type) -> None:
+def train(recipe: Any, framework: str, model: type) -> None:
     ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 * 2**20)
-    register_env("procgen", lambda _: Envs(r))
-    threads = {"intra_op_parallelism_threads": r.threads, "inter_op_parallelism_threads": r.threads}
+    register_env("procgen", lambda _: Envs(recipe))
+    threads = {f"{pool}_op_parallelism_threads": recipe.threads for pool in ("intra", "inter")}
     config = (
         PPOConfig()
         .api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
@@ -43,26 +43,26 @@ def train(r: Any, framework: str, model: type) -> None:
         .environment("procgen", disable_env_checking=True)
         .env_runners(
             num_env_runners=0,
-            num_envs_per_env_runner=r.num_envs_per_env_runner,
-            rollout_fragment_length=r.rollout_fragment_length,
+            num_envs_per_env_runner=recipe.num_envs_per_env_runner,
+            rollout_fragment_length=recipe.rollout_fragment_length,
         )
-        .resources(num_gpus=int(r.device == "cuda"))
+        .resources(num_gpus=int(recipe.device == "cuda"))
         .experimental(_disable_preprocessor_api=True)
         .training(
             model={"custom_model": model},
-            train_batch_size=r.num_envs_per_env_runner * r.rollout_fragment_length,
-            minibatch_size=r.minibatch_size,
-            num_epochs=r.num_epochs,
-            lr=r.lr,
-            gamma=r.gamma,
-            lambda_=getattr(r, "lambda"),
-            clip_param=r.clip_param,
-            vf_loss_coeff=r.vf_loss_coeff / 2,
-            entropy_coeff=r.entropy_coeff,
-            kl_coeff=r.kl_coeff,
-            grad_clip=r.grad_clip,
+            train_batch_size=recipe.num_envs_per_env_runner * recipe.rollout_fragment_length,
+            minibatch_size=recipe.minibatch_size,
+            num_epochs=recipe.num_epochs,
+            lr=recipe.lr,
+            gamma=recipe.gamma,
+            lambda_=getattr(recipe, "lambda"),
+            clip_param=recipe.clip_param,
+            vf_loss_coeff=recipe.vf_loss_coeff / 2,
+            entropy_coeff=recipe.entropy_coeff,
+            kl_coeff=recipe.kl_coeff,
+            grad_clip=recipe.grad_clip,
         )
     )
     algorithm = config.build_algo()
     while True:
-        marks.mark(algorithm.train()["num_env_steps_sampled"])
+        progress_log.log_steps(algorithm.train()["num_env_steps_sampled"])

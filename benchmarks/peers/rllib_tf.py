@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import marks
+import progress_log
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 from ray.rllib.utils.framework import try_import_tf
 
 from peers.rllib import train
 
-r = marks.recipe()
+recipe = progress_log.read_recipe()
 tf = try_import_tf()[1]
 layers = tf.keras.layers
 
@@ -16,7 +16,7 @@ layers = tf.keras.layers
 class Model(TFModelV2):
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        options = r.model.custom_model_config
+        options = recipe.model.custom_model_config
         x = frames = layers.Input(self.obs_space.shape)
         for width in options.channels:
             x = layers.MaxPool2D(3, 2, "same")(layers.Conv2D(width, 3, padding="same")(x))
@@ -34,4 +34,4 @@ class Model(TFModelV2):
         return self._out[:, -1]
 
 
-train(r, "tf", Model)
+train(recipe, "tf", Model)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import marks
 import numpy as np
+import progress_log
 from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -11,13 +11,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from peers.games import ACTIONS, FRAMES, Games
 from peers.trunk import Trunk
 
-r = marks.recipe()
+recipe = progress_log.read_recipe()
 
 
 class Features(BaseFeaturesExtractor):
     def __init__(self, space: Any) -> None:
-        super().__init__(space, r.model.custom_model_config.hidden_size)
-        self.trunk = Trunk(r)
+        super().__init__(space, recipe.model.custom_model_config.hidden_size)
+        self.trunk = Trunk(recipe)
 
     def forward(self, x: Any) -> Any:
         return self.trunk(x)
@@ -25,8 +25,8 @@ class Features(BaseFeaturesExtractor):
 
 class Envs(VecEnv):
     def __init__(self) -> None:
-        self._games = Games(r)
-        super().__init__(r.num_envs_per_env_runner, FRAMES, ACTIONS)
+        self._games = Games(recipe)
+        super().__init__(recipe.num_envs_per_env_runner, FRAMES, ACTIONS)
 
     def reset(self) -> Any:
         return self._games.frames
@@ -40,25 +40,25 @@ class Envs(VecEnv):
     def get_attr(self, *_: Any, **__: Any) -> list[None]:
         return [None] * self.num_envs
 
-    close = set_attr = env_method = env_is_wrapped = get_attr  # Abstract, and never needed.
+    close = set_attr = env_method = env_is_wrapped = get_attr  # Abstract, but never called.
 
 
 ppo = PPO(
     "CnnPolicy",
-    VecNormalize(Envs(), norm_obs=False, gamma=r.reward_norm_gamma),
-    learning_rate=r.lr,
-    n_steps=r.rollout_fragment_length,
-    batch_size=r.minibatch_size,
-    n_epochs=r.num_epochs,
-    gamma=r.gamma,
-    gae_lambda=getattr(r, "lambda"),
-    clip_range=r.clip_param,
-    clip_range_vf=r.vf_clip_param,
-    ent_coef=r.entropy_coeff,
-    vf_coef=r.vf_loss_coeff / 2,
-    max_grad_norm=r.grad_clip,
+    VecNormalize(Envs(), norm_obs=False, gamma=recipe.reward_norm_gamma),
+    learning_rate=recipe.lr,
+    n_steps=recipe.rollout_fragment_length,
+    batch_size=recipe.minibatch_size,
+    n_epochs=recipe.num_epochs,
+    gamma=recipe.gamma,
+    gae_lambda=getattr(recipe, "lambda"),
+    clip_range=recipe.clip_param,
+    clip_range_vf=recipe.vf_clip_param,
+    ent_coef=recipe.entropy_coeff,
+    vf_coef=recipe.vf_loss_coeff / 2,
+    max_grad_norm=recipe.grad_clip,
     policy_kwargs={"features_extractor_class": Features, "net_arch": [], "ortho_init": False},
-    device=r.device,
+    device=recipe.device,
 )
 while True:
-    marks.mark(ppo.learn(1, reset_num_timesteps=False).num_timesteps)
+    progress_log.log_steps(ppo.learn(1, reset_num_timesteps=False).num_timesteps)

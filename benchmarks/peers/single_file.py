@@ -1,8 +1,8 @@
-"""PPO as one loop in CleanRL's manner: float32 storage on the device, and whole minibatches."""
+"""PPO as one loop in the style of CleanRL: float32 storage on the device, and whole minibatches."""
 
 import itertools
 
-import marks
+import progress_log
 import torch
 from torch import nn
 from torch.distributions import Categorical
@@ -10,18 +10,19 @@ from torch.distributions import Categorical
 from peers.games import Games
 from peers.trunk import Trunk
 
-r = marks.recipe()
-length, envs = r.rollout_fragment_length, r.num_envs_per_env_runner
-games = Games(r)
-network = nn.Sequential(Trunk(r), nn.Linear(r.model.custom_model_config.hidden_size, 15 + 1))
-network.to(r.device)
-adam = torch.optim.Adam(network.parameters(), r.lr, eps=r.adam_epsilon)
-frames = torch.zeros(length + 1, envs, 64, 64, 3, device=r.device)
-actions, log_chances, values, rewards, ends, gains = torch.zeros(6, length + 1, envs).to(r.device)
+recipe = progress_log.read_recipe()
+length, envs = recipe.rollout_fragment_length, recipe.num_envs_per_env_runner
+games = Games(recipe)
+hidden_size = recipe.model.custom_model_config.hidden_size
+network = nn.Sequential(Trunk(recipe), nn.Linear(hidden_size, 15 + 1)).to(recipe.device)
+adam = torch.optim.Adam(network.parameters(), recipe.lr, eps=recipe.adam_epsilon)
+frames = torch.zeros(length + 1, envs, 64, 64, 3, device=recipe.device)
+storage = torch.zeros(6, length + 1, envs).to(recipe.device)
+actions, log_probs, values, rewards, dones, advantages = storage
 
 
-def run(pictures: torch.Tensor) -> tuple[Categorical, torch.Tensor]:
-    out = network(pictures.permute(0, 3, 1, 2) / 255)
+def run(images: torch.Tensor) -> tuple[Categorical, torch.Tensor]:
+    out = network(images.permute(0, 3, 1, 2) / 255)
     return Categorical(logits=out[:, :-1]), out[:, -1]
 
 
@@ -32,28 +33,30 @@ for batches in itertools.count(1):
             policy, values[t] = run(frames[t])
             if t < length:
                 actions[t] = chosen = policy.sample()
-                log_chances[t] = policy.log_prob(chosen)
-                _, reward, end = games.step(chosen.cpu().numpy())
-                rewards[t], ends[t] = torch.as_tensor(reward), torch.as_tensor(end)
+                log_probs[t] = policy.log_prob(chosen)
+                _, reward, done = games.step(chosen.cpu().numpy())
+                rewards[t], dones[t] = torch.as_tensor(reward), torch.as_tensor(done)
     for t in reversed(range(length)):
-        future = values[t + 1] + getattr(r, "lambda") * gains[t + 1]
-        gains[t] = rewards[t] + r.gamma * (1 - ends[t]) * future - values[t]
+        future = values[t + 1] + getattr(recipe, "lambda") * advantages[t + 1]
+        advantages[t] = rewards[t] + recipe.gamma * (1 - dones[t]) * future - values[t]
 
-    for _ in range(r.num_epochs):
-        for index in torch.randperm(length * envs, device=r.device).split(r.minibatch_size):
-            picture, action, old_log_chance, old_value, gain = (
-                each.flatten(0, 1)[index] for each in (frames, actions, log_chances, values, gains)
-            )
-            policy, value = run(picture)
-            target, gain = gain + old_value, (gain - gain.mean()) / (gain.std() + 1e-8)
-            ratio = (policy.log_prob(action) - old_log_chance).exp()
-            held = ratio.clamp(1 - r.clip_param, 1 + r.clip_param)
-            near = old_value + (value - old_value).clamp(-r.vf_clip_param, r.vf_clip_param)
-            errors = torch.max((value - target) ** 2, (near - target) ** 2) / 2
-            losses = r.vf_loss_coeff * errors - torch.min(ratio * gain, held * gain)
+    columns = [each.flatten(0, 1) for each in (frames, actions, log_probs, values, advantages)]
+    size, vf_clip = recipe.minibatch_size, recipe.vf_clip_param
+    for _ in range(recipe.num_epochs):
+        for index in torch.randperm(length * envs, device=recipe.device).split(size):
+            image, action, old_log_prob, old_value, advantage = (each[index] for each in columns)
+            policy, value = run(image)
+            target = advantage + old_value
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            ratio = (policy.log_prob(action) - old_log_prob).exp()
+            clipped_ratio = ratio.clamp(1 - recipe.clip_param, 1 + recipe.clip_param)
+            clipped_value = old_value + (value - old_value).clamp(-vf_clip, vf_clip)
+            errors = torch.max((value - target) ** 2, (clipped_value - target) ** 2) / 2
+            surrogate = torch.min(ratio * advantage, clipped_ratio * advantage)
+            losses = recipe.vf_loss_coeff * errors - surrogate
             adam.zero_grad()
-            (losses - r.entropy_coeff * policy.entropy()).mean().backward()
-            nn.utils.clip_grad_norm_(network.parameters(), r.grad_clip)
+            (losses - recipe.entropy_coeff * policy.entropy()).mean().backward()
+            nn.utils.clip_grad_norm_(network.parameters(), recipe.grad_clip)
             adam.step()
     losses.mean().item()  # Waits for a GPU.
-    marks.mark(batches * length * envs)
+    progress_log.log_steps(batches * length * envs)

@@ -1,4 +1,4 @@
-"""The baseline's network up to its heads, as a torch peer would write it, and channels-last."""
+"""The baseline's network without its heads, in plain channels-last torch, for the torch peers."""
 
 from types import SimpleNamespace
 
@@ -16,18 +16,18 @@ class Residual(nn.Sequential):
 
 
 class Trunk(nn.Sequential):
-    """From [B, 3, 64, 64] in 0..1 to [B, hidden_size]."""
+    """Maps images [B, 3, 64, 64] with values in 0..1 to features [B, hidden_size]."""
 
     def __init__(self, recipe: SimpleNamespace) -> None:
         torch.set_num_threads(recipe.threads)
         torch.backends.cudnn.benchmark = True
-        options, side, before = recipe.model.custom_model_config, 64, 3
+        options, side, in_channels = recipe.model.custom_model_config, 64, 3
         layers: list[nn.Module] = []
         for width in options.channels:
-            layers += [nn.Conv2d(before, width, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
+            layers += [nn.Conv2d(in_channels, width, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
             layers += [Residual(width), Residual(width)]
-            side, before = (side + 1) // 2, width
-        dense = nn.Linear(side * side * before, options.hidden_size)
+            side, in_channels = (side + 1) // 2, width
+        dense = nn.Linear(side * side * in_channels, options.hidden_size)
         super().__init__(*layers, nn.ReLU(), nn.Flatten(), dense, nn.ReLU())
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -1,1 +1,1 @@
-"""The maths of learning, and how a network is run. Nothing here knows of Ray."""
+"""The maths of learning, and the code that runs a network. This package never imports Ray."""

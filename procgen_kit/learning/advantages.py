@@ -1,4 +1,4 @@
-"""How much better than expected each action turned out."""
+"""Advantage estimation: how much better each action turned out than the value function expected."""
 
 import torch
 from torch import Tensor
@@ -18,11 +18,11 @@ def advantages(rewards: Tensor, values: Tensor, discounts: Tensor, lam: float) -
 
 
 def standardized(values: Tensor) -> Tensor:
-    """Shifted and scaled to a mean of 0 and a deviation of 1."""
+    """Return `values` shifted and scaled to a mean of 0 and a standard deviation of 1."""
     return (values - values.mean()) / (values.std(correction=0) + 1e-8)
 
 
 def explained_variance(predictions: Tensor, targets: Tensor) -> Tensor:
-    """1 for perfect predictions, and 0 for a constant one. Targets that never vary give 0."""
+    """Return 1 - Var(targets - predictions) / Var(targets), or 0 if the targets are constant."""
     variance = targets.var(correction=0)
     return torch.where(variance > 0, 1 - (targets - predictions).var(correction=0) / variance, 0)

@@ -1,29 +1,29 @@
-"""The terms of a policy-gradient loss. Each gives one value a step, shaped [B]."""
+"""The terms of a policy-gradient loss. Each function returns one value per step, shaped [B]."""
 
 import torch
 from torch import Tensor
 
 
 def log_probability(logits: Tensor, actions: Tensor) -> Tensor:
-    """log pi(action), from `logits` [B, A] and `actions` [B]."""
+    """Return log pi(action), given `logits` [B, A] and `actions` [B]."""
     return logits.log_softmax(-1).gather(-1, actions[:, None])[:, 0]
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """-sum pi log pi, in nats."""
+    """Return the policy's entropy, -sum pi log pi, in nats."""
     return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
 
 
 def kl_divergence(old_logits: Tensor, logits: Tensor) -> Tensor:
-    """KL(old || new) = sum old (log old - log new), over all actions."""
+    """Return KL(old || new) = sum old (log old - log new), summed over all actions."""
     old = old_logits.log_softmax(-1)
     return (old.exp() * (old - logits.log_softmax(-1))).sum(-1)
 
 
 def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """-min(r A, clip(r, 1 - c, 1 + c) A), PPO's objective (Schulman et al., 2017), negated.
+    """Return PPO's clipped loss, -min(r A, clip(r, 1 - c, 1 + c) A) (Schulman et al., 2017).
 
-    `ratios` is the new probability of each action over the old one.
+    `ratios` is each action's probability under the new policy divided by that under the old.
     """
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
 
@@ -31,12 +31,12 @@ def clipped_policy_loss(ratios: Tensor, advantages: Tensor, clip: float) -> Tens
 def clipped_squared_error(
     values: Tensor, old_values: Tensor, targets: Tensor, clip: float | None
 ) -> Tensor:
-    """The larger of the plain squared error and that of a value held within `clip` of the old.
+    """Return PPO's value loss: the larger of the unclipped and the clipped squared error.
 
-    So a value that has moved `clip` towards its target gains nothing by moving further.
+    Values are clipped to within `clip` of `old_values`, so moving further cannot lower the loss.
     """
-    plain = (values - targets).square()
+    unclipped = (values - targets).square()
     if clip is None:
-        return plain
-    held = old_values + (values - old_values).clamp(-clip, clip)
-    return torch.maximum(plain, (held - targets).square())
+        return unclipped
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum(unclipped, (clipped - targets).square())

@@ -1,6 +1,6 @@
-"""How a network is run: transfers, memory layout, precision and micro-batches.
+"""Run a policy's network: device transfers, memory layout, precision and micro-batches.
 
-A policy says what its loss is; this piece says nothing of the maths, and changes none of it.
+The policy defines the loss. This module only decides how the loss is computed efficiently.
 """
 
 from collections import defaultdict
@@ -14,10 +14,10 @@ import tree
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from procgen_kit.learning.execution.config import TYPES, ExecutionConfig
-from procgen_kit.learning.execution.gpu import Graph, LossScale, to_device
-from procgen_kit.learning.execution.kernels.compiling import NoKernels, compiled
-from procgen_kit.learning.execution.kernels.deferring import Deferring
+from procgen_kit.learning.execution.config import DTYPES, ExecutionConfig
+from procgen_kit.learning.execution.gpu import CudaGraph, LossScaler, to_device
+from procgen_kit.learning.execution.kernels.library import KernelError, load_library
+from procgen_kit.learning.execution.kernels.recorder import OperationRecorder
 from procgen_kit.learning.execution.self_check import relative_error
 
 
@@ -28,30 +28,31 @@ class Recurrence:
     longest_sequence: int
 
     def sequence_length(self, steps: int) -> int:
-        """The longest that divides `steps`, so that no sequence needs padding."""
+        """Return the longest allowed length that divides `steps`, so that no padding is needed."""
         return max(n for n in range(1, min(steps, self.longest_sequence) + 1) if steps % n == 0)
 
     def sequences(self, column: Tensor) -> Tensor:
-        """A batch's flat [T × N] column as [sequences, length].
+        """Reshape a batch's flat [T × N] column to [sequences, length].
 
-        A sequence is one env's steps, and runs on through episodes' ends: the model resets there.
+        A sequence is consecutive steps of one env. It may span episodes: the model resets itself.
         """
         by_env = column.reshape(-1, self.envs).T
         return by_env.reshape(-1, self.sequence_length(by_env.shape[1]))
 
 
 Columns = dict[str, Any]
-"""Tensors by name, all with one row a step. `Dict` observations are nested."""
+"""A batch as named tensors, each with one row per step. `Dict` observations are nested dicts."""
 Forward = Callable[[Columns], tuple[Tensor, ...]]
-"""Logits, values and, from a recurrent model, the state that each sequence ends in."""
+"""Maps a batch to logits, values and, for a recurrent model, each sequence's final state."""
 Loss = Callable[[Columns], Mapping[str, Tensor]]
 
-# How far a tuning may be from plain fp32, on a few frames. Rounding alone stays well within these.
-_TOLERANCES, _FRAMES_CHECKED = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3}, 16
+# The self-check's maximum relative error against plain fp32. Rounding error stays well below it.
+_TOLERANCES = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3}
+_FRAMES_CHECKED = 16
 
 
 def select_rows(columns: Any, index: Any) -> Any:
-    """The same rows of every array in a nested structure. A plain number holds for all rows."""
+    """Index every array in a nested structure by `index`. Plain integers are passed through."""
     return tree.map_structure(lambda c: c if isinstance(c, int) else c[index], columns)
 
 
@@ -59,8 +60,8 @@ def count_rows(columns: Any) -> int:
     return len(next(each for each in tree.flatten(columns) if not isinstance(each, int)))
 
 
-def _whole_sequences(count: int, columns: Columns) -> int:
-    """The most rows up to `count` that split no sequence, but at least one sequence's."""
+def _round_to_sequences(count: int, columns: Columns) -> int:
+    """Round a row count down to a whole number of sequences, with a minimum of one sequence."""
     length: int = columns.get("sequence_length", 1)
     return max(1, count // length) * length
 
@@ -74,88 +75,85 @@ class Network:
         execution: ExecutionConfig,
         recurrence: Recurrence | None = None,
     ) -> None:
-        self.model, self.device, self.execution, self.recurrence = (
-            model,
-            device,
-            execution,
-            recurrence,
-        )
+        self.model, self.device = model, device
+        self.execution, self.recurrence = execution, recurrence
         self.on_progress: Callable[[float], None] = lambda fraction: None
-        """Told, after each micro-batch, how much of the update is done. It may raise to stop it."""
+        """Called after each micro-batch with the fraction of the update done. May raise to stop."""
         self._forward = forward
-        self._rows_done, self._rows_due, self._expecting = 0.0, 1.0, False
-        self._checked: set[tuple[bool, bool]] = set()
-        self._scale = LossScale(model, device, enabled=execution.precision == "fp16")
-        self._graph: Graph | None = None
+        self._rows_done, self._rows_total = 0.0, 1.0
+        self._expecting = False
+        self._checked_modes: set[tuple[bool, bool]] = set()
+        self._scaler = LossScaler(model, device, enabled=execution.precision == "fp16")
+        self._graph: CudaGraph | None = None
         if execution.channels_last:
             for weight in model.parameters():
                 if weight.dim() == 4:
                     weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
     def __call__(self, columns: Columns) -> tuple[Tensor, Tensor]:
-        """Logits [B, A] and values [B], in fp32 whatever the precision inside."""
+        """Return logits [B, A] and values [B], as fp32 whatever precision the model ran in."""
         logits, values, *_ = self._outputs(columns)
         return logits, values
 
     def load(self, arrays: Mapping[str, Any]) -> Columns:
-        """NumPy arrays as tensors on the device, of the same types."""
+        """Convert NumPy arrays to tensors on the network's device, keeping their dtypes."""
         return tree.map_structure(lambda array: to_device(array, self.device), dict(arrays.items()))
 
     @torch.no_grad()
     def act(self, arrays: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        """Logits, values and any next state, on the CPU, with the model in evaluation mode."""
+        """Run the model in eval mode. Return logits, values and any recurrent state, on the CPU."""
         if self.model.training:
             self.model.eval()
-        columns, state_size = (
-            self.load(arrays),
-            self.recurrence.state_size if self.recurrence else 0,
-        )
+        columns = self.load(arrays)
+        state_size = self.recurrence.state_size if self.recurrence else 0
         if state_size and "state" not in columns:
             columns["state"] = torch.zeros(count_rows(columns), state_size, device=self.device)
         if self.execution.cuda_graphs and not self._graph and not is_in_torch_dispatch_mode():
-            self._record_graph(columns)
-        graph = self._graph
-        fetched = graph.replay(columns) if graph and graph.fits(columns) else self._joined(columns)
-        actions = fetched.shape[1] - 1 - state_size
-        logits, values, state = fetched.cpu().split((actions, 1, state_size), dim=1)
+            self._capture_graph(columns)
+        if self._graph and self._graph.accepts(columns):
+            stacked = self._graph.replay(columns)
+        else:
+            stacked = self._stacked_outputs(columns)
+        actions = stacked.shape[1] - 1 - state_size
+        logits, values, state = stacked.cpu().split((actions, 1, state_size), dim=1)
         return (logits, values[:, 0], state) if state_size else (logits, values[:, 0])
 
     @torch.no_grad()
     def evaluate(self, minibatch: Columns) -> tuple[Tensor, Tensor]:
-        """Logits and values as in acting, but for a minibatch, and left on the device."""
+        """Return a minibatch's logits and values, in eval mode, leaving them on the device."""
         self.model.eval()
         outputs = []
-        for piece in self._micro_batches(minibatch):
-            outputs.append(self(piece))
-            self._advance(count_rows(piece) / 3)  # A pass with gradients costs three without.
+        for micro_batch in self._micro_batches(minibatch):
+            outputs.append(self(micro_batch))
+            self._report_progress(count_rows(micro_batch) / 3)  # A forward pass is 1/3 of the cost.
         logits, values = map(torch.cat, zip(*outputs, strict=True))
         return logits, values
 
     def minibatches(
         self, batch: Columns, size: int, epochs: int, shuffle: bool = True
     ) -> Iterator[Columns]:
-        """Every row once an epoch, in minibatches of `size`, or evenly just under it.
+        """Yield near-equal minibatches of at most `size` rows, covering each row once per epoch.
 
-        For a recurrent model they hold whole sequences, one after another, and `sequence_length`.
+        For a recurrent model, a minibatch is whole sequences end to end, plus `sequence_length`.
         """
         count = count_rows(batch)
         if not self._expecting:
-            self._rows_done, self._rows_due = 0, count * epochs
-        units = torch.arange(count, device=self.device)[:, None]
+            self._rows_done, self._rows_total = 0, count * epochs
+        sequences = torch.arange(count, device=self.device)[:, None]
         if self.recurrence:
-            units = self.recurrence.sequences(units)
-            batch = batch | {"sequence_length": units.shape[1]}
-        pieces = -(-count // _whole_sequences(size, batch))
+            sequences = self.recurrence.sequences(sequences)
+            batch = batch | {"sequence_length": sequences.shape[1]}
+        per_epoch = -(-count // _round_to_sequences(size, batch))
         for epoch in range(epochs):
             if shuffle or epoch == 0:
-                order = torch.randperm(len(units), device=self.device)
-            for index in order.tensor_split(pieces):
-                yield select_rows(batch, units[index].flatten())
+                order = torch.randperm(len(sequences), device=self.device)
+            for index in order.tensor_split(per_epoch):
+                yield select_rows(batch, sequences[index].flatten())
 
     @contextmanager
     def expecting(self, count: float) -> Iterator[None]:
-        """Within this, progress runs once from 0 to 1, over `count` rows of `backward`."""
-        self._rows_done, self._rows_due, self._expecting = 0, count, True
+        """Inside this block, report progress as the fraction of `count` rows processed so far."""
+        self._rows_done, self._rows_total, self._expecting = 0, count, True
         try:
             yield
         finally:
@@ -164,12 +162,12 @@ class Network:
     def backward(self, loss: Loss, minibatch: Columns) -> dict[str, Tensor]:
         """Set the gradients to those of the mean of `loss(minibatch)["total_loss"]`.
 
-        `loss` gives named tensors of one value a row; their means over the minibatch come back.
-        It is called on pieces of the minibatch, so no row's value may depend on another row.
+        `loss` returns named tensors with one value per row; this method returns their means.
+        `loss` is called on micro-batches, so no row's value may depend on another row.
         """
         try:
             return self._backward(loss, minibatch)
-        except NoKernels as why:
+        except KernelError as why:
             self._fall_back(str(why))
             return self._backward(loss, minibatch)
 
@@ -178,27 +176,28 @@ class Network:
         self.model.zero_grad()
         count = count_rows(minibatch)
         means: dict[str, Any] = defaultdict(float)
-        for piece in self._micro_batches(minibatch):
-            share = count_rows(piece) / count
-            terms = loss(piece)
-            self._scale.scaled(terms["total_loss"].mean() * share).backward()
+        for micro_batch in self._micro_batches(minibatch):
+            share = count_rows(micro_batch) / count
+            terms = loss(micro_batch)
+            self._scaler.scale(terms["total_loss"].mean() * share).backward()
             for name, term in terms.items():
                 means[name] += term.detach().float().mean() * share
-            self._advance(count_rows(piece))
-        self._scale.unscale_gradients()
+            self._report_progress(count_rows(micro_batch))
+        self._scaler.unscale_gradients()
         return dict(means)
 
-    def _advance(self, count: float) -> None:
+    def _report_progress(self, count: float) -> None:
         self._rows_done += count
-        self.on_progress(min(1.0, self._rows_done / self._rows_due))
+        self.on_progress(min(1.0, self._rows_done / self._rows_total))
 
     def _outputs(self, columns: Columns) -> tuple[Tensor, ...]:
-        if is_in_torch_dispatch_mode():  # As when FLOPs are counted. It would miss the kernels'.
+        if is_in_torch_dispatch_mode():  # A dispatch mode, like a FLOP counter, can't see into C.
             return self._run(columns, replace(self.execution, cpu_kernels=False))
-        use = self.model.training, torch.is_grad_enabled()
-        if self.execution.fallback and use not in self._checked:
-            self._checked.add(use)
-            self._check(select_rows(columns, slice(_whole_sequences(_FRAMES_CHECKED, columns))))
+        mode = self.model.training, torch.is_grad_enabled()
+        if self.execution.fallback and mode not in self._checked_modes:
+            self._checked_modes.add(mode)
+            rows = _round_to_sequences(_FRAMES_CHECKED, columns)
+            self._self_check(select_rows(columns, slice(rows)))
         return self._run(columns, self.execution)
 
     def _run(
@@ -206,47 +205,48 @@ class Network:
     ) -> tuple[Tensor, ...]:
         with ExitStack() as stack:
             if execution.cpu_kernels:
-                stack.enter_context(Deferring(compiled(), poison))
+                stack.enter_context(OperationRecorder(load_library(), poison))
             elif execution.precision != "fp32":
-                kind = TYPES[execution.precision]  # A graph must not keep a cast of old weights.
-                stack.enter_context(torch.autocast(self.device.type, kind, cache_enabled=False))
+                # Autocast's cache is off, because a CUDA graph would keep casts of old weights.
+                dtype = DTYPES[execution.precision]
+                stack.enter_context(torch.autocast(self.device.type, dtype, cache_enabled=False))
             outputs = self._forward(columns)
         return tuple(each.float() for each in outputs)
 
-    def _joined(self, columns: Columns) -> Tensor:
-        """Each row's outputs side by side, to be fetched in one transfer."""
-        pieces = self._micro_batches(columns)
-        return torch.cat([torch.column_stack(self._outputs(each)) for each in pieces])
+    def _stacked_outputs(self, columns: Columns) -> Tensor:
+        """Return all outputs as the columns of one tensor, so that one transfer fetches them."""
+        micro_batches = self._micro_batches(columns)
+        return torch.cat([torch.column_stack(self._outputs(each)) for each in micro_batches])
 
-    def _check(self, columns: Columns) -> None:
+    def _self_check(self, columns: Columns) -> None:
         try:
             error = relative_error(
                 self.model,
                 lambda: self._run(columns, self.execution, poison=True),
                 lambda: self._run(columns, ExecutionConfig()),
             )
-        except Exception as failure:  # If it is the model's own, the next pass raises it again.
-            self._fall_back(f"that way fails: {_first_line(failure)}")
+        except Exception as failure:  # A bug in the model itself is raised again by the next pass.
+            self._fall_back(f"the self-check raised an error: {_first_line(failure)}")
         else:
             if error > _TOLERANCES[self.execution.precision]:
                 self._fall_back(f"the model's results differ from plain fp32's by {error:.0%}")
 
-    def _record_graph(self, columns: Columns) -> None:
-        """For inputs of this first size. Others, as at the end of a rollout, run without it."""
+    def _capture_graph(self, columns: Columns) -> None:
+        """Capture a CUDA graph for this input shape. Other shapes run without the graph."""
         try:
-            self._graph = Graph(self._joined, columns)
+            self._graph = CudaGraph(self._stacked_outputs, columns)
         except RuntimeError as error:
             self.execution = replace(self.execution, cuda_graphs=False)
             print(f"Note: acting without a CUDA graph: {_first_line(error)}")
 
     def _fall_back(self, why: str) -> None:
         assert self.execution.fallback
-        print(f"Note: changing from {self.execution} to {self.execution.fallback}, since {why}.")
+        print(f"Note: switching from {self.execution} to {self.execution.fallback}, since {why}.")
         self.execution, self._graph = self.execution.fallback, None
 
     def _micro_batches(self, columns: Columns) -> Iterator[Columns]:
         count = count_rows(columns)
-        size = _whole_sequences(self.execution.micro_batch_size or count, columns)
+        size = _round_to_sequences(self.execution.micro_batch_size or count, columns)
         for start in range(0, count, size):
             yield select_rows(columns, slice(start, start + size))
 
@@ -255,13 +255,13 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def clip_gradients(model: nn.Module, most: float | None) -> Tensor:
-    """Scale the gradients down to a global norm of `most`. Returns their norm before that."""
-    return nn.utils.clip_grad_norm_(model.parameters(), most or torch.inf)
+def clip_gradients(model: nn.Module, max_norm: float | None) -> Tensor:
+    """Clip the gradients to a global norm of `max_norm`, and return the norm before clipping."""
+    return nn.utils.clip_grad_norm_(model.parameters(), max_norm or torch.inf)
 
 
 def averaged(statistics: list[dict[str, Tensor]]) -> dict[str, float]:
-    """The mean of each statistic. This waits for the device, so call it once an update."""
+    """Return each statistic's mean. This synchronises with the GPU, so call it once per update."""
     return {
         name: torch.stack([s[name] for s in statistics]).mean().item() for name in statistics[0]
     }

@@ -1,4 +1,4 @@
-"""Settings that change as a run goes on."""
+"""Schedules: hyperparameters that change during a run."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def scheduled(constant: float, points: Sequence[tuple[float, float]] | None, now: float) -> float:
-    """The line through `points` at `now`, level beyond its ends; `constant` if there are none."""
+    """Interpolate `points` linearly at `now`, flat past the ends. If None, return `constant`."""
     if points is None:
         return constant
     times, values = zip(*points, strict=True)

@@ -1,4 +1,4 @@
-"""One seed, split into independent streams. Adjacent seeds share nothing."""
+"""Split a run's seed into independent random streams. Adjacent seeds give unrelated streams."""
 
 import random
 from enum import IntEnum
@@ -21,7 +21,7 @@ def seed_sequence(seed: int, stream: Stream, step: int = 0) -> np.random.SeedSeq
 
 
 def seed_all(sequence: np.random.SeedSequence) -> None:
-    """Seed the global generators, which plugins use. RLlib's way turns off cuDNN's autotuning."""
+    """Seed the global RNGs. RLlib's seeding is not used because it disables cuDNN's autotuning."""
     for_python, for_numpy, for_torch = sequence.generate_state(3).tolist()
     random.seed(for_python)
     np.random.seed(for_numpy)

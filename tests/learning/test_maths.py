@@ -1,4 +1,4 @@
-"""The maths, against slow and obvious versions."""
+"""Compare the maths with slow, obvious reference implementations and worked numbers."""
 
 import math
 
@@ -18,7 +18,7 @@ unit = st.floats(0, 1)
 
 
 @given(st.integers(0, 999), st.integers(1, 8), unit, unit)
-def test_advantages_are_weighted_sums_of_errors_up_to_the_episodes_end(seed, length, gamma, lam):
+def test_advantages_are_weighted_sums_of_td_errors_within_an_episode(seed, length, gamma, lam):
     rng = np.random.default_rng(seed)
     rewards, values = rng.normal(size=(length, 3)), rng.normal(size=(length + 1, 3))
     ends = rng.random((length, 3)) < 0.3
@@ -34,13 +34,13 @@ def test_advantages_are_weighted_sums_of_errors_up_to_the_episodes_end(seed, len
     np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
-def test_with_lambda_1_an_advantage_is_the_return_less_the_value():
+def test_with_lambda_1_an_advantage_is_the_return_minus_the_value():
     rewards, values = torch.tensor([[1.0], [2.0]]), torch.tensor([[5.0], [7.0], [4.0]])
     found = advantages(rewards, values, torch.full((2, 1), 0.5), lam=1)
     assert found.flatten().tolist() == [1 + 0.5 * 2 + 0.25 * 4 - 5, 2 + 0.5 * 4 - 7]
 
 
-def test_standardising_uses_the_populations_deviation_and_survives_one_sample():
+def test_standardising_uses_the_population_std_and_accepts_one_sample():
     assert standardized(torch.tensor([1.0, 3.0])).tolist() == pytest.approx([-1, 1])
     assert standardized(torch.tensor([5.0])).tolist() == [0]
 
@@ -52,13 +52,13 @@ def test_explained_variance():
     assert explained_variance(targets, torch.ones(2)) == 0
 
 
-def test_the_policy_gains_nothing_past_the_clip_but_still_pays():
-    ratios, gains = torch.tensor([1.5, 1.5, 0.5, 0.5]), torch.tensor([1.0, -1.0, 1.0, -1.0])
-    found = losses.clipped_policy_loss(ratios, gains, 0.2)
+def test_policy_clipping_limits_gains_but_not_losses():
+    ratios, advantage = torch.tensor([1.5, 1.5, 0.5, 0.5]), torch.tensor([1.0, -1.0, 1.0, -1.0])
+    found = losses.clipped_policy_loss(ratios, advantage, 0.2)
     assert found.tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8])
 
 
-def test_the_value_clip_bounds_the_move_and_not_the_error():
+def test_value_clipping_limits_the_change_in_value_not_the_error():
     values = torch.tensor([0.1, 0.5, -0.5], requires_grad=True)
     errors = losses.clipped_squared_error(values, torch.zeros(3), torch.full((3,), 10.0), 0.2)
     errors.sum().backward()
@@ -73,7 +73,7 @@ def test_entropy_and_kl_by_worked_numbers():
 
 
 @given(st.lists(st.lists(st.floats(-100, 100), min_size=1, max_size=5), min_size=1, max_size=5))
-def test_moments_of_pieces_are_those_of_the_whole(pieces):
+def test_running_moments_match_those_of_the_concatenated_data(pieces):
     moments = Moments(count=0)
     for piece in pieces:
         moments = moments.including(np.array(piece))
@@ -81,13 +81,13 @@ def test_moments_of_pieces_are_those_of_the_whole(pieces):
     assert (moments.mean, moments.variance) == pytest.approx((whole.mean(), whole.var()), abs=1e-8)
 
 
-def test_a_schedule_is_straight_between_its_points_and_level_beyond():
+def test_a_schedule_is_linear_between_points_and_constant_outside_them():
     assert [scheduled(9, [(10, 1), (20, 0)], now) for now in (0, 15, 99)] == [1, 0.5, 0]
     assert scheduled(9, None, 15) == 9
 
 
 @pytest.mark.parametrize(("temperature", "share"), [(1, 0.75), (0.5, 0.9), (0, 1)])
-def test_actions_are_drawn_at_the_temperature(temperature, share):
+def test_action_sampling_follows_the_temperature(temperature, share):
     logits = torch.tensor([0.25, 0.75]).log().expand(20_000, 2)
     actions = sample_actions(logits, temperature, torch.Generator().manual_seed(0))
     assert actions.float().mean().item() == pytest.approx(share, abs=0.01)

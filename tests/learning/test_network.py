@@ -22,36 +22,36 @@ def gradient(model):
 
 
 @pytest.mark.parametrize(
-    ("tuning", "tolerance"),
+    ("execution", "tolerance"),
     [
         (ExecutionConfig(micro_batch_size=1), 1e-5),
-        (ExecutionConfig(micro_batch_size=7), 1e-5),  # The last piece is short.
+        (ExecutionConfig(micro_batch_size=7), 1e-5),  # The last micro-batch is smaller.
         (ExecutionConfig(micro_batch_size=99, channels_last=False), 1e-5),
         (ExecutionConfig(micro_batch_size=7, cpu_kernels=True), 1e-4),
         (ExecutionConfig("bf16", micro_batch_size=7), 0.1),
     ],
 )
-def test_the_tuned_gradient_is_the_plain_one(execution, tolerance):
+def test_every_execution_config_gives_the_plain_fp32_gradient(execution, tolerance):
     torch.manual_seed(0)
     plain = Impala(
         Box(0, 255, (16, 16, 3), np.uint8), 15, ImpalaOptions(channels=(16, 8), hidden_size=16)
     )
-    tuned = copy.deepcopy(plain)
+    optimised = copy.deepcopy(plain)
     frames, targets = torch.randint(256, (24, 16, 16, 3), dtype=torch.uint8), torch.rand(24) + 1
     logits, values = plain(frames)
     expected = ((values - targets) ** 2 + logits.logsumexp(-1)).mean()
     expected.backward()
 
-    network = network_for(tuned, execution)
+    network = network_for(optimised, execution)
 
     def loss(columns):
         logits, values = network(columns)
         return {"total_loss": (values - columns["targets"]) ** 2 + logits.logsumexp(-1)}
 
-    for _ in range(2):  # Gradients must not pile up across minibatches.
+    for _ in range(2):  # Gradients must not accumulate across minibatches.
         means = network.backward(loss, network.load({"obs": frames, "targets": targets}))
     assert means["total_loss"].item() == pytest.approx(expected.item(), rel=tolerance)
-    assert (gradient(tuned) - gradient(plain)).norm() < tolerance * gradient(plain).norm()
+    assert (gradient(optimised) - gradient(plain)).norm() < tolerance * gradient(plain).norm()
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
@@ -77,17 +77,15 @@ class Noisy(nn.Module):
 
 
 def test_acting_is_in_evaluation_mode_and_learning_is_not():
-    network, rows = (
-        network_for(Noisy(), ExecutionConfig()),
-        np.random.default_rng(0).random((8, 4), "f"),
-    )
+    network = network_for(Noisy(), ExecutionConfig())
+    rows = np.random.default_rng(0).random((8, 4), "f")
     network.backward(lambda c: {"total_loss": network(c)[1]}, network.load({"obs": rows}))
     assert network.model.layers[1].num_batches_tracked == 1
     among_others, alone = network.act({"obs": rows})[0][:1], network.act({"obs": rows[:1]})[0]
     torch.testing.assert_close(among_others, alone)
 
 
-def test_the_baselines_network_has_its_size_and_initial_weights():
+def test_baseline_parameter_count_and_initialisation():
     torch.manual_seed(0)
     model = Impala(Box(0, 255, (64, 64, 3), np.uint8), 15, ImpalaOptions())
     assert sum(weight.numel() for weight in model.parameters()) == 626_256

@@ -1,1 +1,1 @@
-"""How a network is run: precision, micro-batches, the GPU path, CPU kernels and the self-check."""
+"""Running a network fast: precision, micro-batches, GPU support, CPU kernels and a self-check."""

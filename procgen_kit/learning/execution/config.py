@@ -6,24 +6,24 @@ import torch
 from torch import nn
 
 from procgen_kit.experiment.settings import AlgorithmSettings
-from procgen_kit.learning.execution.kernels.compiling import NoKernels, compiled
-from procgen_kit.learning.execution.kernels.deferring import covers
+from procgen_kit.learning.execution.kernels.library import KernelError, load_library
+from procgen_kit.learning.execution.kernels.recorder import supports_weight
 
-TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_FRAMES_PER_THREAD = {False: 64, True: 128}  # In a micro-batch, without and with the kernels.
-_FIRST_WITH_BF16 = 8, 0  # Ampere. torch will emulate it on a T4, off the tensor cores.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FRAMES_PER_THREAD = {False: 64, True: 128}  # Per micro-batch, without and with the CPU kernels.
+_MIN_BF16_CAPABILITY = 8, 0  # Ampere. On a T4, torch emulates bf16 without tensor cores.
 
 
 @dataclass(frozen=True)
 class ExecutionConfig:
     precision: str = "fp32"
     micro_batch_size: int | None = None
-    """None runs each minibatch whole."""
+    """If None, minibatches are not split."""
     channels_last: bool = True
     cpu_kernels: bool = False
     cuda_graphs: bool = False
     fallback: "ExecutionConfig | None" = None
-    """If there is one, this tuning is checked against plain fp32, and gives way if it fails."""
+    """If set, this config is checked against plain fp32, and replaced by `fallback` on failure."""
 
     def __str__(self) -> str:
         size = self.micro_batch_size
@@ -40,44 +40,44 @@ class ExecutionConfig:
 def choose_execution(
     settings: AlgorithmSettings, model: nn.Module, device: torch.device
 ) -> ExecutionConfig:
-    def size(kernels: bool) -> int | None:
+    def micro_size(kernels: bool) -> int | None:
         if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
-            return None  # Its statistics are the whole minibatch's: a split would change them.
+            return None  # Splitting a minibatch would change batch norm's statistics.
         if settings.micro_batch_size != "auto":
             return settings.micro_batch_size
         return _FRAMES_PER_THREAD[kernels] * torch.get_num_threads() if on_cpu else None
 
     on_cpu, auto = device.type == "cpu", settings.precision == "auto"
     precision = fastest_precision(device) if auto else settings.precision
-    usual = ExecutionConfig(precision, size(False), settings.channels_last)
+    plain = ExecutionConfig(precision, micro_size(False), settings.channels_last)
     if not on_cpu:
-        usual = replace(usual, cuda_graphs=settings.cuda_graphs)
-        return replace(usual, fallback=replace(usual, precision="fp32") if auto else None)
-    if settings.precision in ("auto", "fp32") and _suits_kernels(settings, model):
-        return ExecutionConfig("fp32", size(True), cpu_kernels=True, fallback=usual)
-    return usual
+        plain = replace(plain, cuda_graphs=settings.cuda_graphs)
+        return replace(plain, fallback=replace(plain, precision="fp32") if auto else None)
+    if settings.precision in ("auto", "fp32") and _can_use_kernels(settings, model):
+        return ExecutionConfig("fp32", micro_size(True), cpu_kernels=True, fallback=plain)
+    return plain
 
 
 def fastest_precision(device: torch.device) -> str:
-    """Of those that the hardware has. torch will emulate the others, more slowly than fp32."""
+    """Return the fastest precision with hardware support. Emulated ones are slower than fp32."""
     if device.type == "cuda":
         return gpu_precision(torch.cuda.get_device_capability(device))
-    has = torch.cpu.get_capabilities()
-    return "bf16" if has.get("avx512_bf16") or has.get("amx_bf16") else "fp32"
+    features = torch.cpu.get_capabilities()
+    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
 
 def gpu_precision(capability: tuple[int, int]) -> str:
     has_tensor_cores = capability >= (7, 0)
-    return "bf16" if capability >= _FIRST_WITH_BF16 else "fp16" if has_tensor_cores else "fp32"
+    return "bf16" if capability >= _MIN_BF16_CAPABILITY else "fp16" if has_tensor_cores else "fp32"
 
 
-def _suits_kernels(settings: AlgorithmSettings, model: nn.Module) -> bool:
+def _can_use_kernels(settings: AlgorithmSettings, model: nn.Module) -> bool:
     wanted = settings.cpu_kernels and settings.channels_last
-    if not (wanted and any(w.dim() == 4 and covers(w) for w in model.parameters())):
+    if not (wanted and any(w.dim() == 4 and supports_weight(w) for w in model.parameters())):
         return False
     try:
-        compiled()
-    except NoKernels as why:
-        print(f"Note: going on without the kit's CPU kernels, at a cost in speed: {why}.")
+        load_library()
+    except KernelError as why:
+        print(f"Note: running more slowly, without the kit's CPU kernels: {why}.")
         return False
     return True

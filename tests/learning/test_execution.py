@@ -1,4 +1,4 @@
-"""What is chosen for a machine and a model, and what happens when the choice turns out wrong."""
+"""Choosing an execution config for a machine and a model, and falling back when it fails."""
 
 import copy
 from pathlib import Path
@@ -15,7 +15,7 @@ from models.impala_cnn_torch import Impala, ImpalaOptions
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.execution.config import choose_execution, gpu_precision
 from procgen_kit.learning.execution.hardware import choose_resources
-from procgen_kit.learning.execution.kernels.compiling import compiled
+from procgen_kit.learning.execution.kernels.library import load_library
 from procgen_kit.learning.network import Network, clip_gradients
 
 CPU = torch.device("cpu")
@@ -26,14 +26,14 @@ def settings(**keys):
     return AlgorithmSettings(env_config={"env_name": "maze"}, **keys)
 
 
-def small():
+def small_model():
     torch.manual_seed(0)
     return Impala(
         Box(0, 255, (8, 8, 3), np.uint8), 15, ImpalaOptions(channels=(16,), hidden_size=8)
     )
 
 
-def tuned(model, **keys):
+def make_network(model, **keys):
     execution = choose_execution(settings(**{"precision": "fp32"} | keys), model, CPU)
     return Network(model, lambda columns: model(columns["obs"]), CPU, execution)
 
@@ -43,10 +43,10 @@ def learn(network, weight=1.0):
     return torch.cat([w.grad.flatten() for w in network.model.parameters() if w.grad is not None])
 
 
-def test_the_kernels_are_chosen_for_a_model_that_they_cover_unless_refused():
-    assert "fp32, the kit's CPU kernels" in str(choose_execution(settings(), small(), CPU))
+def test_kernels_are_chosen_for_a_supported_model_unless_disabled():
+    assert "fp32, the kit's CPU kernels" in str(choose_execution(settings(), small_model(), CPU))
     for keys in ({"cpu_kernels": False}, {"channels_last": False}, {"precision": "bf16"}):
-        assert not choose_execution(settings(**keys), small(), CPU).cpu_kernels
+        assert not choose_execution(settings(**keys), small_model(), CPU).cpu_kernels
     assert not choose_execution(settings(), nn.Conv2d(3, 32, 8), CPU).cpu_kernels
 
 
@@ -56,38 +56,36 @@ def test_bf16_is_chosen_only_where_the_cpu_has_it():
     assert choose_execution(settings(precision="fp32"), nn.Linear(1, 1), CPU).precision == "fp32"
 
 
-def test_a_gpus_precision_follows_its_tensor_cores():
+def test_gpu_precision_depends_on_compute_capability():
     p100, t4, a100, h100 = (6, 0), (7, 5), (8, 0), (9, 0)
     assert list(map(gpu_precision, (p100, t4, a100, h100))) == ["fp32", "fp16", "bf16", "bf16"]
 
 
-def test_a_model_with_batch_norm_is_never_split():
-    assert tuned(nn.BatchNorm1d(4), micro_batch_size=8).execution.micro_batch_size is None
-    assert tuned(nn.Linear(1, 1), micro_batch_size=8).execution.micro_batch_size == 8
+def test_a_model_with_batch_norm_never_uses_micro_batches():
+    assert make_network(nn.BatchNorm1d(4), micro_batch_size=8).execution.micro_batch_size is None
+    assert make_network(nn.Linear(1, 1), micro_batch_size=8).execution.micro_batch_size == 8
 
 
 def test_an_experiment_never_asks_for_more_than_the_machine_has():
-    assert choose_resources(settings(num_cpus_for_main_process=8, num_gpus=1), cpus=2, gpus=0) == (
-        2,
-        0,
-    )
+    too_much = settings(num_cpus_for_main_process=8, num_gpus=1)
+    assert choose_resources(too_much, cpus=2, gpus=0) == (2, 0)
     assert choose_resources(settings(num_cpus_for_main_process=3), cpus=4, gpus=2) == (3, 1)
-    assert choose_resources(settings(num_cpus_for_main_process=1, num_gpus=0), cpus=4, gpus=1) == (
-        1,
-        0,
-    )
+    no_gpu = settings(num_cpus_for_main_process=1, num_gpus=0)
+    assert choose_resources(no_gpu, cpus=4, gpus=1) == (1, 0)
 
 
 @pytest.mark.parametrize("gcc", [None, "echo 'no omp.h' >&2; exit 1"])
-def test_with_no_working_compiler_it_learns_all_the_same(gcc, tmp_path, monkeypatch, capsys):
-    expected = learn(tuned(small()))
+def test_learning_falls_back_to_torch_without_a_working_compiler(
+    gcc, tmp_path, monkeypatch, capsys
+):
+    expected = learn(make_network(small_model()))
     if gcc:
         (tmp_path / "gcc").write_text(f"#!/bin/sh\n{gcc}")
         (tmp_path / "gcc").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("PROCGEN_KIT_CACHE", str(tmp_path))
-    compiled.cache_clear()
-    torch.testing.assert_close(learn(tuned(small())), expected, rtol=1e-3, atol=1e-4)
+    load_library.cache_clear()
+    torch.testing.assert_close(learn(make_network(small_model())), expected, rtol=1e-3, atol=1e-4)
     assert ("no omp.h" if gcc else "gcc is not installed") in capsys.readouterr().out
 
 
@@ -95,25 +93,25 @@ def test_with_no_working_compiler_it_learns_all_the_same(gcc, tmp_path, monkeypa
 def test_once_built_the_kernels_need_no_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("PROCGEN_KIT_CACHE", str(tmp_path))
     for _ in range(2):
-        compiled.cache_clear()
-        assert tuned(small()).execution.cpu_kernels
+        load_library.cache_clear()
+        assert make_network(small_model()).execution.cpu_kernels
         monkeypatch.setenv("PATH", "")
 
 
-def test_the_check_leaves_no_trace_on_generators_buffers_or_gradients():
-    model = small()
+def test_self_check_does_not_change_rngs_buffers_or_gradients():
+    model = small_model()
     model.stages.extend([nn.BatchNorm2d(16), nn.Dropout(0.5)])
     outcomes = []
     for kernels in (True, False):
-        network = tuned(copy.deepcopy(model), cpu_kernels=kernels)
+        network = make_network(copy.deepcopy(model), cpu_kernels=kernels)
         torch.manual_seed(1)
         outcomes.append([learn(network), *network.model.buffers(), torch.rand(1)])
         assert network.execution.cpu_kernels == kernels
     torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-4)
 
 
-class Peeks(nn.Module):
-    """Reads its input behind torch's back, as an extension in C would."""
+class BypassesRecorder(nn.Module):
+    """Reads its input without the recorder seeing the call, as a C extension would."""
 
     def forward(self, x):
         with torch._C.DisableTorchFunction():
@@ -121,10 +119,10 @@ class Peeks(nn.Module):
 
 
 def test_a_model_that_the_kernels_get_wrong_is_run_without_them(capsys):
-    model = small()
-    model.stages.append(Peeks())
-    expected = learn(tuned(copy.deepcopy(model), cpu_kernels=False))
-    torch.testing.assert_close(learn(tuned(model)), expected)
+    model = small_model()
+    model.stages.append(BypassesRecorder())
+    expected = learn(make_network(copy.deepcopy(model), cpu_kernels=False))
+    torch.testing.assert_close(learn(make_network(model)), expected)
     assert "differ from plain fp32" in capsys.readouterr().out
 
 
@@ -140,16 +138,14 @@ def changed_after_use(layer, x):
 
 
 class WithAnotherHead(nn.Module):
-    """The check does not see that head."""
+    """Has an extra head whose output the self-check does not compare."""
 
     def __init__(self, head):
         super().__init__()
         torch.manual_seed(0)
-        self.head, self.first, self.second = (
-            head,
-            nn.Conv2d(3, 16, 3, 1, 1),
-            nn.Conv2d(16, 16, 3, 1, 1),
-        )
+        self.head = head
+        self.first = nn.Conv2d(3, 16, 3, 1, 1)
+        self.second = nn.Conv2d(16, 16, 3, 1, 1)
         self.register_buffer("scale", torch.tensor(255.0))
 
     def forward(self, frames):
@@ -180,7 +176,7 @@ def test_a_loss_may_use_other_heads_hooks_and_a_second_pass(head, note, capsys):
         return [weight.grad for weight in network.model.parameters()]
 
     found, expected = (
-        gradients(tuned(WithAnotherHead(head), cpu_kernels=k)) for k in (True, False)
+        gradients(make_network(WithAnotherHead(head), cpu_kernels=k)) for k in (True, False)
     )
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
     printed = capsys.readouterr().out
@@ -194,18 +190,18 @@ def test_the_baseline_keeps_the_kernels_on_black_frames(train):
     assert algorithm.get_policy().network.execution.cpu_kernels
 
 
-def test_a_loss_with_a_second_derivative_is_run_without_them(capsys):
+def test_a_loss_with_a_second_derivative_falls_back_to_torch(capsys):
     def penalised(network):
         def loss(columns):
             values, weight = network(columns)[1], network.model.stages[0].conv.weight
-            (slope,) = torch.autograd.grad(values.sum(), weight, create_graph=True)
-            return {"total_loss": values + slope.square().sum()}
+            (gradient,) = torch.autograd.grad(values.sum(), weight, create_graph=True)
+            return {"total_loss": values + gradient.square().sum()}
 
         network.backward(loss, FRAMES)
         return network.model.stages[0].blocks[0].first.weight.grad
 
-    expected = penalised(tuned(small(), cpu_kernels=False))
-    torch.testing.assert_close(penalised(tuned(small())), expected)
+    expected = penalised(make_network(small_model(), cpu_kernels=False))
+    torch.testing.assert_close(penalised(make_network(small_model())), expected)
     assert "second derivative" in capsys.readouterr().out
 
 
@@ -215,23 +211,32 @@ def test_flops_are_counted_as_if_there_were_no_kernels():
             learn(network)
         return counter.get_total_flops()
 
-    assert flops(tuned(small())) == flops(tuned(small(), cpu_kernels=False)) > 0
+    assert (
+        flops(make_network(small_model()))
+        == flops(make_network(small_model(), cpu_kernels=False))
+        > 0
+    )
 
 
-def test_fp16_keeps_a_gradient_too_small_for_it():
-    expected, found = (learn(tuned(small(), precision=p), 1e-8) for p in ("fp32", "fp16"))
+def test_loss_scaling_preserves_gradients_that_would_underflow_fp16():
+    expected, found = (
+        learn(make_network(small_model(), precision=p), 1e-8) for p in ("fp32", "fp16")
+    )
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 def test_a_gradient_that_overflows_fp16_is_dropped_until_the_scale_has_fallen():
-    network, expected = tuned(small(), precision="fp16"), learn(tuned(small()), 100)
+    network, expected = (
+        make_network(small_model(), precision="fp16"),
+        learn(make_network(small_model()), 100),
+    )
     first, *_, last = (learn(network, 100) for _ in range(12))
     assert not first.any()
     assert (last - expected).norm() < 0.02 * expected.norm()
 
 
-def test_ppos_passes_never_read_a_number_back_from_the_device(build):
-    """On a GPU, each of these operations would make the host wait."""
+def test_ppo_minibatch_loop_never_synchronises_with_the_device(build):
+    """On a GPU, each of these autograd_nodes would make the host wait."""
     waits, seen = {"_local_scalar_dense", "nonzero", "is_nonzero", "equal", "masked_select"}, set()
 
     class Watch(TorchDispatchMode):
