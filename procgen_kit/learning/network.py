@@ -255,9 +255,9 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-def clip_gradients(model: nn.Module, max_norm: float | None) -> Tensor:
-    """Clip the gradients to a global norm of `max_norm`, and return the norm before clipping."""
-    return nn.utils.clip_grad_norm_(model.parameters(), max_norm or torch.inf)
+def clip_gradients(model: nn.Module, most: float | None) -> Tensor:
+    """Clip the gradients to a maximum global norm of `most`. Returns the norm before clipping."""
+    return nn.utils.clip_grad_norm_(model.parameters(), most or torch.inf)
 
 
 def averaged(statistics: list[dict[str, Tensor]]) -> dict[str, float]:
