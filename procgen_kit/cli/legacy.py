@@ -1,4 +1,4 @@
-"""The flags of 2020's `train.py` and `rollout.py`."""
+"""Command-line flags kept for compatibility with the 2020 kit's `train.py` and `rollout.py`."""
 
 import argparse
 import hashlib
@@ -12,39 +12,35 @@ from evaluator.documents.parser import parse_json
 from procgen_kit.cli import arguments
 
 _NO_EFFECT = ("--ray-memory", "--ray-object-store-memory", "--upload-dir")
-_IDLE_SWITCHES = ("-v", "-vv", "--eager")
-_DEFINING = ("run", "env", "stop", "config", "checkpoint_freq")
+_NO_EFFECT_SWITCHES = ("-v", "-vv", "--eager")
+_EXPERIMENT_KEYS = ("run", "env", "stop", "config", "checkpoint_freq")
 
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     group = _add_shared(parser)
-    group.add_argument("--stop", metavar="JSON", help="the experiment's stop")
+    group.add_argument("--stop", metavar="JSON", help="the experiment's stopping conditions")
     group.add_argument("--checkpoint-freq", type=arguments.whole, metavar="N", help="in batches")
     group.add_argument("--torch", action="store_true", help="sets config.framework to torch")
-    group.add_argument("--ray-num-cpus", type=arguments.positive, metavar="N", help="use at most N")
-    group.add_argument("--ray-num-gpus", type=arguments.whole, metavar="N", help="0 uses no GPU")
+    group.add_argument("--ray-num-cpus", type=arguments.positive, metavar="N", help="limit on CPUs")
+    group.add_argument("--ray-num-gpus", type=arguments.whole, metavar="N", help="0 disables the GPU")
     for flag in _NO_EFFECT:
         group.add_argument(flag, metavar="X", help="no effect")
-    for flag in _IDLE_SWITCHES:
+    for flag in _NO_EFFECT_SWITCHES:
         group.add_argument(flag, action="store_true", help="no effect")
 
 
 def add_rollout_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_shared(parser).add_argument(
-        "--no-render", action="store_true", help="no window opens anyway"
-    )
+    group = _add_shared(parser)
+    group.add_argument("--no-render", action="store_true", help="no effect: no window ever opens")
 
 
 def apply_train_arguments(options: argparse.Namespace) -> None:
-    """Turn them into a file and overrides."""
-    idle = [
-        f
-        for f in (*_NO_EFFECT, *_IDLE_SWITCHES)
-        if getattr(options, f.lstrip("-").replace("-", "_"))
-    ]
-    given = _defined(options)
-    if options.file:  # As in 2020, where a file was the whole experiment.
-        idle += [f"--{key.replace('_', '-')} beside -f" for key in given]
+    """Convert the 2020 training flags in `options` to an experiment file and `--set` overrides."""
+    flags = (*_NO_EFFECT, *_NO_EFFECT_SWITCHES)
+    ignored = [flag for flag in flags if getattr(options, flag.lstrip("-").replace("-", "_"))]
+    given = _experiment_from_flags(options)
+    if options.file:  # As in 2020, a file defines the whole experiment, so these flags are ignored.
+        ignored += [f"--{key.replace('_', '-')} (with -f)" for key in given]
     elif "run" in given:
         text = json.dumps({"default": given}, indent=2)
         name = f"flags-{hashlib.sha256(text.encode()).hexdigest()[:8]}.yaml"
@@ -53,31 +49,33 @@ def apply_train_arguments(options: argparse.Namespace) -> None:
         options.file.write_text(text)
     else:
         options.overrides = [*_as_overrides(given), *options.overrides]
-    options.overrides += ["config.framework=torch"] * options.torch
-    options.overrides += ["config.num_gpus=0"] * (options.ray_num_gpus == 0)
+    if options.torch:
+        options.overrides += ["config.framework=torch"]
+    if options.ray_num_gpus == 0:
+        options.overrides += ["config.num_gpus=0"]
     if options.ray_num_cpus:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.ray_num_cpus])
-    if idle:
-        kept = " Nothing is uploaded." * bool(options.upload_dir)
-        print(f"Note: these flags have no effect: {', '.join(idle)}.{kept}")
+    if ignored:
+        upload_note = " Nothing is uploaded." if options.upload_dir else ""
+        print(f"Note: these flags have no effect: {', '.join(ignored)}.{upload_note}")
 
 
 def apply_rollout_arguments(options: argparse.Namespace) -> None:
-    given = _defined(options)
-    given.pop("run", None)  # The checkpoint knows its own.
+    given = _experiment_from_flags(options)
+    given.pop("run", None)  # The checkpoint records which algorithm trained it.
     options.overrides = [*_as_overrides(given), *options.overrides]
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
-    group = parser.add_argument_group("from 2020 (see docs/from-2020.md)")
-    group.add_argument("--run", metavar="NAME", help="the algorithm")
-    group.add_argument("--env", metavar="NAME", help="the env")
-    group.add_argument("--config", metavar="JSON", help="keys for the experiment's config")
+    group = parser.add_argument_group("flags from the 2020 kit (see docs/from-2020.md)")
+    group.add_argument("--run", metavar="NAME", help="the algorithm's registered name")
+    group.add_argument("--env", metavar="NAME", help="the env's registered name")
+    group.add_argument("--config", metavar="JSON", help="keys to set in the experiment's config")
     return group
 
 
-def _defined(options: argparse.Namespace) -> dict[str, Any]:
-    given = {key: v for key in _DEFINING if (v := getattr(options, key, None)) is not None}
+def _experiment_from_flags(options: argparse.Namespace) -> dict[str, Any]:
+    given = {key: v for key in _EXPERIMENT_KEYS if (v := getattr(options, key, None)) is not None}
     for key in given.keys() & {"stop", "config"}:
         given[key] = parse_json(given[key].encode(), f"--{key}").data
         if not isinstance(given[key], dict):
@@ -85,9 +83,9 @@ def _defined(options: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def _as_overrides(data: dict[str, Any], above: str = "") -> Iterator[str]:
+def _as_overrides(data: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key, value in data.items():
         if isinstance(value, dict):
-            yield from _as_overrides(value, f"{above}{key}.")
+            yield from _as_overrides(value, f"{prefix}{key}.")
         else:
-            yield f"{above}{key}={json.dumps(value)}"
+            yield f"{prefix}{key}={json.dumps(value)}"

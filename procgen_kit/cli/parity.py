@@ -1,4 +1,4 @@
-"""Check that a model's torch and TensorFlow versions start, compute and learn alike.
+"""Check that a model's torch and TensorFlow versions initialise, compute and learn the same.
 
 examples:
   procgen-kit parity
@@ -19,7 +19,7 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.libraries import use_tensorflow
 from procgen_kit.plugins.scan import PluginKind, locate_error
 
-_SIDES = {"torch": "torch", "tf": "tf2"}  # A model's suffix, and its framework.
+_SIDES = {"torch": "torch", "tf": "tf2"}  # Maps a model name's suffix to its framework.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action="append",
             default=[],
             metavar="KEY=VALUE",
-            help="change one of config's keys on this side only; may be repeated",
+            help="override a `config` key for this framework only; may be repeated",
         )
 
 
@@ -38,12 +38,12 @@ def run(options: argparse.Namespace) -> int:
     file = arguments.experiment_file(options)
     if file.name == "quick.yaml" and not options.file:
         file = file.with_name("impala-baseline.yaml")
-        print(f"Note: quick's network has no twin in TensorFlow, so this checks {file}.")
+        print(f"Note: quick.yaml's model has no TensorFlow version, so checking {file} instead.")
     _, name, document = read_experiment(file, options.experiment_name)
     registry = PluginRegistry(arguments.submission_folder(options))
     use_tensorflow(registry.submission)
     given = check_experiment(name, with_overrides(document, options.overrides), registry)
-    in_torch, in_tf = (_side(given, side, getattr(options, side), registry) for side in _SIDES)
+    in_torch, in_tf = (_variant(given, side, getattr(options, side), registry) for side in _SIDES)
     from procgen_kit.parity.comparison import Comparison
 
     print(f"{in_torch.config.model.custom_model} against {in_tf.config.model.custom_model}")
@@ -58,23 +58,21 @@ def run(options: argparse.Namespace) -> int:
     return int(differ)
 
 
-def _side(given: Experiment, side: str, changes: list[str], registry: PluginRegistry) -> Experiment:
-    """The experiment's model and update, under RLlib's PPO, which both frameworks have."""
+def _variant(given: Experiment, side: str, changes: list[str], registry: PluginRegistry) -> Experiment:
+    """Convert `given` to one framework. It uses RLlib's PPO, which both frameworks support."""
     shared = registry.load(PluginKind.ALGORITHM, "PPO").Settings.key_names()
     config = {key: value for key, value in given.resolved()["config"].items() if key in shared}
     config |= {"framework": _SIDES[side], "precision": "fp32", "micro_batch_size": None}
-    model, declared = config["model"], given.config.model.custom_model
-    model["custom_model"] = re.sub(r"_(torch|tf)$", f"_{side}", declared)
-    if kind := declared_options(
-        registry.load(PluginKind.MODEL, declared)
-    ):  # Only what was changed.
-        chosen = kind.model_validate(model["custom_model_config"])
+    model, model_name = config["model"], given.config.model.custom_model
+    model["custom_model"] = re.sub(r"_(torch|tf)$", f"_{side}", model_name)
+    if schema := declared_options(registry.load(PluginKind.MODEL, model_name)):
+        # Pass on only the options that differ from their defaults.
+        chosen = schema.model_validate(model["custom_model_config"])
         model["custom_model_config"] = chosen.model_dump(mode="json", exclude_defaults=True)
     document = Document({"run": "PPO", "env": given.env, "config": config}, f"the {side} side")
-    document = with_overrides(
-        document, [f"config.{each.removeprefix('config.')}" for each in changes]
-    )
+    overrides = [f"config.{change.removeprefix('config.')}" for change in changes]
+    document = with_overrides(document, overrides)
     named = document.section("config", "model", "custom_model").data
-    if side == "tf" and named == declared and given.config.framework == "torch":
-        raise InputError(f"{declared} has no twin by name. Add --tf model.custom_model=NAME.")
+    if side == "tf" and named == model_name and given.config.framework == "torch":
+        raise InputError(f"name {model_name}'s TensorFlow version with --tf model.custom_model=NAME.")
     return check_experiment(given.name, document, registry)

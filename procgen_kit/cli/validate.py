@@ -1,4 +1,4 @@
-"""Check an experiment file, and load the plugins that it names.
+"""Validate an experiment file, and load the plugins that it names.
 
 examples:
   procgen-kit validate experiments/smoke.yaml
@@ -21,7 +21,7 @@ from procgen_kit.sweeps.plan import make_plan
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_experiment_to_check(parser)
-    parser.add_argument("--show", action="store_true", help="print every setting, defaults too")
+    parser.add_argument("--show", action="store_true", help="print all settings, with defaults")
 
 
 def run(options: argparse.Namespace) -> int:

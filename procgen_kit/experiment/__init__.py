@@ -1,1 +1,1 @@
-"""An experiment file, read once into a typed object."""
+"""Read an experiment's YAML file and validate it into a typed `Experiment`."""

@@ -1,4 +1,4 @@
-"""Which settings may change when a run goes on from a checkpoint."""
+"""Check which settings may change when training continues from a checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,13 +9,13 @@ from evaluator.documents.errors import InputError
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
 
-_SHAPE_OF_STATE: list[Keys] = [
+_FIXED_BY_CHECKPOINT: list[Keys] = [
     ("run",),
     ("env",),
     ("config", "framework"),
     *(("config", "model", key) for key in ("custom_model", "custom_model_config")),
 ]
-_IDENTITY_OF_RUN: list[Keys] = [("config", key) for key in ("env_config", "wrappers", "seed")]
+_FIXED_WITHIN_RUN: list[Keys] = [("config", key) for key in ("env_config", "wrappers", "seed")]
 
 
 def allowed_changes(
@@ -25,13 +25,12 @@ def allowed_changes(
     registry: PluginRegistry,
     same_run: bool,
 ) -> list[str]:
-    """Describe each setting that differs from `before`. Refuse those that cannot be applied."""
-    with suppress(InputError):  # So that a key added since then counts as having had its default.
-        before = check_experiment(
-            now.name, Document(before, "the earlier run"), registry
-        ).resolved()
-    fixed = _SHAPE_OF_STATE + [("config", key) for key in now.config.FIXED_ON_RESUME]
-    fixed += _IDENTITY_OF_RUN if same_run else []
+    """Describe each setting that differs from `before`. Raise if one of them must not change."""
+    with suppress(InputError):  # Fill in the defaults of keys added since the checkpoint was saved.
+        earlier = Document(before, "the earlier run")
+        before = check_experiment(now.name, earlier, registry).resolved()
+    fixed = _FIXED_BY_CHECKPOINT + [("config", key) for key in now.config.FIXED_ON_RESUME]
+    fixed += _FIXED_WITHIN_RUN if same_run else []
     allowed, refused = [], []
     for keys, old, new in _differences(before, now.resolved(), ()):
         key = ".".join(keys)
@@ -39,7 +38,7 @@ def allowed_changes(
             flag = "--resume" if same_run else "--restore"
             refused.append(
                 f"{document.where(*keys)}: {key} was {old!r} and is now {new!r}, which {flag} "
-                f"cannot apply. Put it back, or start a new run without {flag}."
+                f"cannot apply. Restore the old value, or start a new run without {flag}."
             )
         else:
             allowed.append(f"{key}: {old!r} -> {new!r}")

@@ -1,18 +1,12 @@
-"""The typed experiment, and the check that makes one from a document."""
+"""The typed `Experiment`, and `check_experiment`, which builds one from a parsed YAML document."""
 
 import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    create_model,
-    field_validator,
-)
+import pydantic
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError, suggestion
@@ -29,7 +23,7 @@ from procgen_kit.plugins.scan import PluginKind
 
 
 class Stop(Settings):
-    """Training ends at whichever of these comes first."""
+    """Stopping conditions. Training ends as soon as any one of them is met."""
 
     timesteps_total: PositiveInt | None = 8_000_000
     time_total_s: PositiveFloat | None = None
@@ -38,7 +32,7 @@ class Stop(Settings):
 
 
 class RolloutSettings(Settings):
-    """How the run is played, by the judge too."""
+    """How a rollout chooses checkpoints and samples actions, with or without the judge."""
 
     checkpoint: Annotated[Literal["last", "best"], AnyCase] = "last"
     ensemble: PositiveInt = 1
@@ -46,7 +40,7 @@ class RolloutSettings(Settings):
 
 
 class WandbSettings(Settings):
-    """Weights & Biases. Its key is never here, but in WANDB_API_KEY or from `wandb login`."""
+    """Weights & Biases logging. The API key comes only from WANDB_API_KEY or `wandb login`."""
 
     project: str
     entity: str | None = None
@@ -54,7 +48,7 @@ class WandbSettings(Settings):
 
 
 class TopLevelSettings(Settings):
-    """What can be checked without importing a plugin."""
+    """The experiment's top-level keys, which can be validated without importing any plugin."""
 
     run: str
     env: str = "procgen_env_wrapper"
@@ -66,14 +60,12 @@ class TopLevelSettings(Settings):
     wandb: WandbSettings | None = None
     config: dict[str, Any]
 
-    @field_validator("checkpoint_at_end")
+    @pydantic.field_validator("checkpoint_at_end")
     @classmethod
-    def _always_saves(cls, wanted: bool) -> bool:
-        if not wanted:
-            raise ValueError(
-                "checkpoint_at_end cannot be false: every run ends with one. Remove it."
-            )
-        return wanted
+    def _require_final_checkpoint(cls, enabled: bool) -> bool:
+        if not enabled:
+            raise ValueError("checkpoint_at_end cannot be false: every run saves one. Remove it.")
+        return enabled
 
 
 @dataclass(frozen=True)
@@ -88,7 +80,7 @@ class Experiment:
     wandb: WandbSettings | None
     config: AlgorithmSettings
     notes: tuple[str, ...] = field(default=(), compare=False)
-    """What is allowed, but may not be what was meant."""
+    """Warnings about settings that are valid, but may not be what the user intended."""
 
     def __str__(self) -> str:
         game, model = self.config.env_config, self.config.model.custom_model
@@ -98,7 +90,7 @@ class Experiment:
         )
 
     def resolved(self) -> dict[str, Any]:
-        """Every setting, defaults included, as plain data in the file's own shape."""
+        """Return every setting, including defaults, as plain data structured like the YAML file."""
         return {
             "run": self.run,
             "env": self.env,
@@ -112,92 +104,87 @@ class Experiment:
 
 
 def check_experiment(name: str, document: Document, registry: PluginRegistry) -> Experiment:
-    """The experiment in `document`, with its plugins loaded, or an `InputError`."""
+    """Validate `document` and import the plugins that it names. Raises `InputError` if invalid."""
     if is_sweep(document):
         raise InputError(
-            f"{document.origin}: this is a sweep, and one experiment is needed here. "
+            f"{document.origin}: this is a sweep, but this command needs a single experiment. "
             "Run it with ./run.sh sweep, and then use the best.yaml that it writes."
         )
     translation = Translation(document)
     document = translation.document
-    outline = document.read_as(TopLevelSettings)
-    document.section("config", "env_config").read_as(EnvConfig)  # Quick, so before the imports.
-    document = _with_plugins_resolved(with_framework(document, registry), outline, registry)
-    outline = document.read_as(TopLevelSettings)
+    top_level = document.read_as(TopLevelSettings)
+    document.section("config", "env_config").read_as(EnvConfig)  # Fail before the slow imports.
+    document = _with_plugins_resolved(with_framework(document, registry), top_level, registry)
+    top_level = document.read_as(TopLevelSettings)
 
-    algorithm = registry.load(PluginKind.ALGORITHM, outline.run)
+    algorithm = registry.load(PluginKind.ALGORITHM, top_level.run)
     if not hasattr(algorithm, "Settings"):
         raise InputError(
-            f"{document.where('run')}: {outline.run!r} cannot keep to the kit's limits. "
+            f"{document.where('run')}: {top_level.run!r} cannot enforce the kit's limits. "
             "Make it a subclass of procgen_kit.rllib.batched.BatchedAlgorithm."
         )
-    model = registry.load(
-        PluginKind.MODEL, document.section("config", "model", "custom_model").data
-    )
-    options, translation.document = declared_options(model), document
-    translation.translate_config(
-        algorithm.Settings.key_names(), options.key_names() if options else None
-    )
+    model_name = document.section("config", "model", "custom_model").data
+    model = registry.load(PluginKind.MODEL, model_name)
+    options = declared_options(model)
+    option_keys = options.key_names() if options else None
+    translation.document = document
+    translation.translate_config(algorithm.Settings.key_names(), option_keys)
     document = translation.document
     check_framework(document, model, algorithm)
     section = document.section("config")
-    section = _with_declared_options(
-        section, section.read_as(algorithm.Settings), outline.env, registry
-    )
+    settings = section.read_as(algorithm.Settings)
+    section = _with_declared_options(section, settings, top_level.env, registry)
     config: AlgorithmSettings = section.read_as(algorithm.Settings)
-    limit, envs = outline.stop.timesteps_total, config.num_envs
+    limit, envs = top_level.stop.timesteps_total, config.num_envs
     if limit and limit < envs:
         raise InputError(
             f"{document.where('stop', 'timesteps_total')}: timesteps_total is {limit}, "
-            f"but {envs} games step together. Raise it to {envs} or more."
+            f"but a single step of all the envs counts as {envs}. Raise it to {envs} or more."
         )
     experiment = Experiment(
         name,
-        outline.run,
-        outline.env,
-        outline.stop,
-        outline.checkpoint_freq,
-        outline.keep_checkpoints_num,
-        outline.rollout,
-        outline.wandb,
+        top_level.run,
+        top_level.env,
+        top_level.stop,
+        top_level.checkpoint_freq,
+        top_level.keep_checkpoints_num,
+        top_level.rollout,
+        top_level.wandb,
         config,
     )
     notes = [*translation.notice(), *_likely_typos(section, config.env_config)]
-    notes += _overruled_by_schedules(section, config)
+    notes += _overridden_by_schedules(section, config)
     return replace(experiment, notes=(*notes, *algorithm.notes(experiment, registry)))
 
 
 def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
-    """A user's env may take any key, but `num_level: 200` would silently train on all levels."""
+    """Warn of near misses: a custom env accepts any key, so `num_level: 200` would be ignored."""
     for key in env_config.own_options:
-        for meant in difflib.get_close_matches(key, GameSettings.model_fields, n=1, cutoff=0.9):
+        for intended in difflib.get_close_matches(key, GameSettings.model_fields, n=1, cutoff=0.9):
             place = config.where("env_config", key)
-            yield f"{place}: {key!r} goes to your env, not to the game. Did you mean {meant!r}?"
+            yield f"{place}: {key!r} goes to your env, not the game. Did you mean {intended!r}?"
 
 
-def _overruled_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
+def _overridden_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
     for key in settings.key_names():
         if config.section(key).data is not None and config.section(f"{key}_schedule").data:
-            yield f"{config.where(key)}: {key} has no effect beside {key}_schedule. Remove one."
+            yield f"{config.where(key)}: {key} has no effect when {key}_schedule is set. Remove one."
 
 
 def _with_plugins_resolved(
-    document: Document, outline: TopLevelSettings, registry: PluginRegistry
+    document: Document, top_level: TopLevelSettings, registry: PluginRegistry
 ) -> Document:
-    """`document` with each plugin's name as the plugin spells it. Names every missing one."""
+    """Return `document` with plugin names spelt as registered. Report all missing plugins."""
     model = document.section("config", "model").read_as(ModelConfig).custom_model
-    wanted = [
-        (PluginKind.ALGORITHM, ("run",), outline.run),
-        (PluginKind.ENV, ("env",), outline.env),
+    callbacks = document.section("config", "callbacks").data
+    references = [
+        (PluginKind.ALGORITHM, ("run",), top_level.run),
+        (PluginKind.ENV, ("env",), top_level.env),
         (PluginKind.MODEL, ("config", "model", "custom_model"), model),
-        (
-            PluginKind.CALLBACKS,
-            ("config", "callbacks"),
-            document.section("config", "callbacks").data,
-        ),
+        (PluginKind.CALLBACKS, ("config", "callbacks"), callbacks),
     ]
     problems = []
-    for kind, keys, name in wanted:
+    for kind, keys, name in references:
         if name is None:
             continue
         try:
@@ -212,7 +199,7 @@ def _with_plugins_resolved(
 def _with_declared_options(
     config: Document, settings: AlgorithmSettings, env: str, registry: PluginRegistry
 ) -> Document:
-    """`config` with the options of each plugin that declares them checked and filled in."""
+    """Validate the options that plugins declare, and return `config` with their defaults added."""
     model = registry.load(PluginKind.MODEL, settings.model.custom_model)
     keys = ("model", "custom_model_config")
     if options := declared_options(model):
@@ -225,13 +212,12 @@ def _with_declared_options(
     if options := declared_options(registry.load(PluginKind.ENV, env)):
         section, env_config = config.section("env_config"), settings.env_config
         given = replace(section, data=env_config.game.model_dump() | env_config.own_options)
-        # With the game's keys among the valid ones, `num_level` is offered `num_levels`.
-        checked = given.read_as(create_model("EnvOptions", __base__=(options, GameSettings)))
+        # Include the game's keys, so that the error for `num_level` can suggest `num_levels`.
+        schema = pydantic.create_model("EnvOptions", __base__=(options, GameSettings))
+        checked = given.read_as(schema)
         config = config.replacing(["env_config"], checked.model_dump(mode="json"))
-    for key, about in type(settings).model_fields.items():
-        for kind in (each for each in about.metadata if isinstance(each, PluginKind)):
-            entries = listed.check_listed(
-                getattr(settings, key), kind, config.section(key), registry
-            )
-            config = config.replacing([key], entries)
+    for key, field_info in type(settings).model_fields.items():
+        for kind in (each for each in field_info.metadata if isinstance(each, PluginKind)):
+            data = listed.check_listed(getattr(settings, key), kind, config.section(key), registry)
+            config = config.replacing([key], data)
     return config

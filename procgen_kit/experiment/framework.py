@@ -1,4 +1,4 @@
-"""Torch or TensorFlow? It must be settled before the first plugin is imported."""
+"""Choose between torch and TensorFlow, which must happen before any plugin is imported."""
 
 from typing import Any, get_args
 
@@ -16,7 +16,7 @@ _SPELLINGS = {
 
 
 def framework_of(document: Document, registry: PluginRegistry) -> str:
-    """As the experiment says, or else as its model's code shows. This imports nothing."""
+    """Return `config.framework`, or infer it from the model's source without importing it."""
     given = document.section("config", "framework")
     if given.data is None:
         model = document.section("config", "model").read_as(ModelConfig).custom_model
@@ -28,8 +28,9 @@ def framework_of(document: Document, registry: PluginRegistry) -> str:
 
 
 def with_framework(document: Document, registry: PluginRegistry) -> Document:
-    """`document` with its framework written out, and that framework ready."""
-    framework, keys = framework_of(document, registry), ("config", "model", "custom_model")
+    """Return `document` with `config.framework` filled in, and enable TensorFlow if needed."""
+    framework = framework_of(document, registry)
+    keys = ("config", "model", "custom_model")
     model = document.section(*keys)
     if framework == "tf2":
         use_tensorflow(registry.submission)
@@ -54,6 +55,6 @@ def check_framework(document: Document, model: Any, algorithm: Any) -> None:
 def _mismatch(document: Document, framework: str) -> InputError:
     model = document.section("config", "model", "custom_model")
     return InputError(
-        f"{model.origin}: the model {model.data!r} is not for the framework {framework}. "
-        "Change one of them, or leave the framework out, and it follows the model."
+        f"{model.origin}: the model {model.data!r} is not written for the framework {framework}. "
+        "Change the model or the framework, or omit `framework` to have it inferred from the model."
     )

@@ -1,4 +1,4 @@
-"""What becomes of an experiment under the judge, whose rules fix the game and its levels."""
+"""Override an experiment's settings with the judge's rules, which fix the game and its levels."""
 
 from contextlib import closing
 
@@ -8,27 +8,24 @@ from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
 from procgen_kit.experiment.experiment import Stop
 
-_PLACE = "the judge's rules"
+_ORIGIN = "the judge's rules"
 
 
 def overruled_settings(document: Document, game: GameSettings) -> list[str]:
-    """A line for each of the experiment's settings that works only outside the judge."""
+    """Return a warning for each of the experiment's settings that the judge would override."""
     lines = []
     for key, value in game:
-        own = document.section("config", "env_config", key)
-        if (
-            key != "env_name"
-            and own.data is not None
-            and str(own.data).lower() != str(value).lower()
-        ):
-            lines.append(f"{own.origin}: under the judge, {key} is {value}, not {own.data}.")
+        given = document.section("config", "env_config", key)
+        differs = given.data is not None and str(given.data).lower() != str(value).lower()
+        if differs and key != "env_name":
+            lines.append(f"{given.origin}: under the judge, {key} is {value}, not {given.data}.")
     if (interval := document.section("config", "evaluation_interval")).data:
         lines.append(f"{interval.origin}: under the judge, there is no test on unseen levels.")
     return lines
 
 
 def apply_judge_rules(document: Document) -> tuple[Document, list[str]]:
-    """`document` with the judge's terms in it, if there is a judge, and what they overruled."""
+    """Under the judge, apply its settings to `document`. Also return a warning per override."""
     if not under_judge():
         return document, []
     with closing(RemoteSource()) as source:
@@ -38,10 +35,10 @@ def apply_judge_rules(document: Document) -> tuple[Document, list[str]]:
         ("config", "env_config", key): value for key, value in terms.game.model_dump().items()
     }
     changes |= {("config", "evaluation_interval"): None, ("config", "seed"): terms.seed}
-    changes["wandb",] = None  # There is no network.
-    if terms.steps:  # An experiment may stop sooner.
-        own = document.section("stop").read_as(Stop).timesteps_total
-        changes["stop", "timesteps_total"] = min(own or terms.steps, terms.steps)
+    changes["wandb",] = None  # There is no network access under the judge.
+    if terms.steps:  # The experiment may set a lower step limit than the judge's.
+        given = document.section("stop").read_as(Stop).timesteps_total
+        changes["stop", "timesteps_total"] = min(given or terms.steps, terms.steps)
     for keys, value in changes.items():
-        document = document.replacing(keys, value, _PLACE)
+        document = document.replacing(keys, value, _ORIGIN)
     return document, notes

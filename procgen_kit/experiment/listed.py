@@ -1,6 +1,6 @@
-"""Plugins that an experiment lists, each with its options: `[grey, frame_stack: {frames: 4}]`.
+"""Lists of plugins with options, such as `wrappers: [grey, frame_stack: {frames: 4}]`.
 
-A listed plugin's options are its parameters after the first. Their annotations check them.
+A listed plugin's options are its parameters after the first, validated by their type annotations.
 """
 
 import functools
@@ -17,7 +17,7 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import PluginKind
 
 GIVEN_BY_KIT = "env_config"
-"""A wrapper's parameter of this name is no option: it gets what the env's creator got."""
+"""A wrapper parameter with this name is not an option: it receives the env creator's config."""
 
 
 class Entry(NamedTuple):
@@ -25,15 +25,15 @@ class Entry(NamedTuple):
     options: dict[str, Any]
 
 
-def _entry(given: Any) -> Entry:
+def _parse_entry(given: Any) -> Entry:
     match list(given.items()) if isinstance(given, dict) else given:
         case str(name):
             return Entry(name, {})
         case [(str(name), dict() | None as options)]:
             return Entry(name, options or {})
     raise ValueError(
-        f"{given!r:.60} is no entry for this list. Write `- name`, or `- name: {{option: value}}`. "
-        "Options on lines of their own are indented further than the name."
+        f"{given!r:.60} is not a valid list entry. Write `- name` or `- name: {{option: value}}`. "
+        "Options on separate lines must be indented further than the name."
     )
 
 
@@ -42,7 +42,7 @@ def _as_list(given: Any) -> Any:
 
 
 _Entry = Annotated[
-    Entry, PlainValidator(_entry), PlainSerializer(lambda entry: {entry.name: entry.options})
+    Entry, PlainValidator(_parse_entry), PlainSerializer(lambda entry: {entry.name: entry.options})
 ]
 Wrappers = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.WRAPPER]
 Augmentations = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.AUGMENTATION]
@@ -54,39 +54,38 @@ RewardTransforms = Annotated[
 def check_listed(
     entries: Iterable[Entry], kind: PluginKind, place: Document, registry: PluginRegistry
 ) -> Any:
-    """As plain data, with each name as its plugin spells it, and the defaults filled in."""
+    """Validate `entries`. Return them as plain data, with registered names and default options."""
     data = []
     for i, (given, options) in enumerate(entries):
-        own = place.section(str(i), given)
+        section = place.section(str(i), given)
         try:
             name = registry.resolve(kind, given)
         except InputError as problem:
-            raise InputError(f"{own.origin}: {problem}") from None
-        found = Document(options, own.origin, own.places).read_as(
-            _options_of(registry.load(kind, name))
-        )
-        odd = {k for k, v in found if k not in found.model_fields_set and not _is_plain(v)}
-        data.append({name: found.model_dump(mode="json", exclude=odd)})
+            raise InputError(f"{section.origin}: {problem}") from None
+        schema = _options_schema(registry.load(kind, name))
+        checked = Document(options, section.origin, section.places).read_as(schema)
+        omit = {k for k, v in checked if k not in checked.model_fields_set and not _is_scalar(v)}
+        data.append({name: checked.model_dump(mode="json", exclude=omit)})
     return data
 
 
 def load_listed(
     entries: Iterable[Entry], kind: PluginKind, registry: PluginRegistry
 ) -> list[functools.partial[Any]]:
-    """Each plugin, with its options bound."""
+    """Load each listed plugin, and bind its options with `functools.partial`."""
     plugins = [(registry.load(kind, name), options) for name, options in entries]
     return [
-        functools.partial(plugin, **dict(_options_of(plugin).model_validate(options)))
+        functools.partial(plugin, **dict(_options_schema(plugin).model_validate(options)))
         for plugin, options in plugins
     ]
 
 
 @functools.cache
-def _options_of(plugin: Any) -> type[Options]:
+def _options_schema(plugin: Any) -> type[Options]:
     function = plugin.__init__ if inspect.isclass(plugin) else plugin
     try:
         hints = get_type_hints(function, include_extras=True)
-    except (NameError, TypeError):  # An annotation that only a type checker can follow.
+    except (NameError, TypeError):  # An annotation cannot be resolved at run time.
         hints = {}
     parameters = list(inspect.signature(plugin).parameters.values())[1:]
     fields: dict[str, Any] = {
@@ -99,5 +98,5 @@ def _options_of(plugin: Any) -> type[Options]:
     return create_model("ListedOptions", __base__=Options, __cls_kwargs__=dict(config), **fields)
 
 
-def _is_plain(default: Any) -> bool:
+def _is_scalar(default: Any) -> bool:
     return isinstance(default, bool | int | float | str | None)

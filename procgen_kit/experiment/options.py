@@ -1,4 +1,4 @@
-"""How a plugin declares the keys that it takes, so that a typo in them is refused."""
+"""Let a plugin declare its options, so that they are validated and typos are rejected."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,13 +9,13 @@ P = TypeVar("P")
 
 
 class Options(Settings):
-    """Subclass with annotated fields and defaults, as for any pydantic model."""
+    """Base class for a plugin's options. Add annotated fields, as in any pydantic model."""
 
 
 def takes(options: type[Options]) -> Callable[[P], P]:
-    """Declare a model's `custom_model_config`, or the `env_config` that an env creator adds.
+    """Decorator that declares a model's `custom_model_config` or an env's extra `env_config` keys.
 
-    Without it, a plugin gets its options unchecked and untouched. Subclasses do not inherit it.
+    An undecorated plugin receives its options unvalidated. Subclasses must be decorated again.
     """
 
     def declare(plugin: P) -> P:

@@ -1,4 +1,4 @@
-"""The keys of `config` that every algorithm has, under RLlib's names where it has them."""
+"""The `config` keys that all algorithms share. Keys that RLlib also has use RLlib's names."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -20,30 +20,29 @@ from evaluator.games.settings import GameSettings
 from procgen_kit.experiment.listed import RewardTransforms, Wrappers
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-"""In `Annotated[Literal[...], AnyCase]`, it lets a choice be written in any letter case."""
-_may_be_blank = BeforeValidator(lambda value: {} if value is None else value)
+"""Use as `Annotated[Literal[...], AnyCase]` to make a choice case-insensitive."""
+_none_as_empty = BeforeValidator(lambda value: {} if value is None else value)
 Auto = Annotated[Literal["auto"], AnyCase]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Points = tuple[tuple[NonNegativeFloat, NonNegativeFloat], ...]
 
 
-def _in_order(points: Points) -> Points:
+def _check_order(points: Points) -> Points:
     times = [time for time, _ in points]
     if not times or times != sorted(set(times)):
-        raise ValueError("a schedule lists [when, value] pairs in order: [[0, 5e-4], [8e6, 0]].")
+        raise ValueError("a schedule lists [time, value] pairs in order: [[0, 5e-4], [8e6, 0]].")
     return points
 
 
-Schedule = Annotated[Points, AfterValidator(_in_order)]
-"""Straight lines between `[when, value]` points, and level before the first and after the last."""
-
+Schedule = Annotated[Points, AfterValidator(_check_order)]
+"""Piecewise-linear `[time, value]` points. The value is constant outside their range."""
 
 EpsilonStyle = Annotated[Literal["tensorflow", "torch"], AnyCase]
-"""Where Adam adds its epsilon. docs/tensorflow.md explains."""
+"""Whether Adam adds epsilon before (TensorFlow) or after (torch) its bias correction."""
 
 
 class EnvConfig(GameSettings):
-    """The game's settings, and whatever else the env's creator takes."""
+    """The game's settings, plus any extra keys for a custom env creator."""
 
     model_config = ConfigDict(extra="allow")
     FILLED_IN: ClassVar = ("rollout", "return_min", "return_blind", "return_max")
@@ -60,18 +59,18 @@ class EnvConfig(GameSettings):
 
 class ModelConfig(Settings):
     custom_model: str = "impala_cnn_torch"
-    custom_model_config: Annotated[dict[str, Any], _may_be_blank] = Field(default_factory=dict)
-    max_seq_len: PositiveInt = 32  # How far back a recurrent model's gradients reach, at most.
-    rllib_options: Annotated[dict[str, Any], _may_be_blank] = Field(default_factory=dict)
+    custom_model_config: Annotated[dict[str, Any], _none_as_empty] = Field(default_factory=dict)
+    max_seq_len: PositiveInt = 32  # The maximum length of backpropagation through time.
+    rllib_options: Annotated[dict[str, Any], _none_as_empty] = Field(default_factory=dict)
 
 
 class AlgorithmSettings(Settings):
-    """Subclass this to give an algorithm keys of its own. docs/experiments.md describes these."""
+    """The keys documented in docs/experiments.md. Subclass this to add an algorithm's own keys."""
 
     FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = ()
-    """Keys of a subclass that shape its saved state, and so cannot change within a run."""
+    """Keys that determine the structure of the saved state, and so cannot change on resuming."""
     PERIODS: ClassVar[tuple[str, ...]] = ()
-    """Keys of a subclass that put off work for so many batches. `fit` sets them to 1, to see it."""
+    """Keys that schedule extra work every N batches. `fit` sets them to 1 to measure that work."""
 
     env_config: EnvConfig
     wrappers: Wrappers = ()
@@ -113,7 +112,7 @@ class AlgorithmSettings(Settings):
 
     @property
     def fragments(self) -> int:
-        """Of each env, in a batch."""
+        """The number of rollout fragments that each env contributes to one batch."""
         return 1
 
     @property
@@ -123,7 +122,7 @@ class AlgorithmSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _fragment_from_batch(cls, given: Any) -> Any:
-        """As in RLlib, `train_batch_size` sets the fragment's length if that is absent or auto."""
+        """Derive an absent or `auto` `rollout_fragment_length` from `train_batch_size`."""
         if not isinstance(given, dict):
             return given
         values = {fold_case(key): value for key, value in given.items()}
@@ -131,14 +130,14 @@ class AlgorithmSettings(Settings):
             return given
         given = {key: given[key] for key in given if fold_case(key) != "rollout_fragment_length"}
         default = cls.model_fields["num_envs_per_env_runner"].default
-        each = values.get("num_envs_per_env_runner", default)
-        match values.get("train_batch_size"), each, values.get("num_env_runners", 0):
+        per_runner = values.get("num_envs_per_env_runner", default)
+        match values.get("train_batch_size"), per_runner, values.get("num_env_runners", 0):
             case (int(size) | float(size), int(envs) | float(envs), int(runners)) if envs >= 1:
                 given["rollout_fragment_length"] = max(1, size // (envs * max(1, runners)))
         return given
 
     @model_validator(mode="after")
-    def _batch_adds_up(self) -> Self:
+    def _check_batch_size(self) -> Self:
         if self.train_batch_size not in (None, self.batch_size):
             raise ValueError(
                 f"train_batch_size is {self.train_batch_size}, but the number of envs × "

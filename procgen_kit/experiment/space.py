@@ -1,4 +1,4 @@
-"""The values that an experiment leaves open, for a sweep to fill in: `lr: {loguniform: [a, b]}`."""
+"""Find an experiment's hyperparameter search spaces, such as `lr: {loguniform: [a, b]}`."""
 
 import math
 from collections.abc import Iterator
@@ -8,50 +8,46 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import fold_case
 
-LISTS, RANGES = ("grid_search", "choice"), ("uniform", "loguniform", "randint")
+LISTS = ("grid_search", "choice")
+RANGES = ("uniform", "loguniform", "randint")
 
 
 class SearchSpace(NamedTuple):
     kind: str
     values: list[Any]
-    """Those to choose among, or a range's two ends."""
+    """The values to choose from, or the lower and upper bounds of a range."""
 
 
 def is_sweep(document: Document) -> bool:
-    return document.section("sweep").data is not None or any(_found(document.data, ()))
+    return document.section("sweep").data is not None or any(_find_spaces(document.data, ()))
 
 
 def search_spaces(document: Document) -> dict[str, SearchSpace]:
-    """By dotted key."""
+    """Return the validated search spaces in `document`, keyed by dotted path (`config.lr`)."""
     space = {}
-    for keys, kind, values in _found(document.data, ()):
-        if fix := _fault(kind, values):
-            raise InputError(f"{document.where(*keys)}: {kind} takes {fix}, not {values!r:.60}.")
+    for keys, kind, values in _find_spaces(document.data, ()):
+        if hint := _expected_if_invalid(kind, values):
+            raise InputError(f"{document.where(*keys)}: {kind} takes {hint}, not {values!r:.60}.")
         space[".".join(keys)] = SearchSpace(kind, values)
     return space
 
 
-def _found(data: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str, Any]]:
-    entries = (
-        data.items()
-        if isinstance(data, dict)
-        else enumerate(data)
-        if isinstance(data, list)
-        else ()
-    )
-    for key, value in entries:
+def _find_spaces(data: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str, Any]]:
+    if not isinstance(data, dict | list):
+        return
+    for key, value in data.items() if isinstance(data, dict) else enumerate(data):
         if keys and len(data) == 1 and fold_case(key) in LISTS + RANGES:
             yield keys, fold_case(key), value
         else:
-            yield from _found(value, (*keys, str(key)))
+            yield from _find_spaces(value, (*keys, str(key)))
 
 
-def _fault(kind: str, values: Any) -> str | None:
+def _expected_if_invalid(kind: str, values: Any) -> str | None:
     if kind in LISTS:
         return None if isinstance(values, list) and values else "a list of values, such as [1, 2]"
-    kinds = (int,) if kind == "randint" else (int, float)
-    if not (isinstance(values, list) and [type(each) in kinds for each in values] == [True] * 2):
-        return f"two {'whole ' * (kind == 'randint')}numbers: [least, most]"
+    types = (int,) if kind == "randint" else (int, float)
+    if not (isinstance(values, list) and [type(each) in types for each in values] == [True] * 2):
+        return "two whole numbers: [min, max]" if kind == "randint" else "two numbers: [min, max]"
     if not (0 if kind == "loguniform" else -math.inf) < values[0] < values[1] < math.inf:
-        return "[least, most] in that order" + ", both above 0" * (kind == "loguniform")
+        return "[min, max] in that order" + (", both above 0" if kind == "loguniform" else "")
     return None

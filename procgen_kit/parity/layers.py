@@ -18,39 +18,38 @@ Array = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Pair:
-    name: str
-    """As torch has it."""
+    name: str  # The layer's name in the torch model.
     torch: Any
     tf: Any
 
     @property
     def weights(self) -> list[tuple[Any, Any]]:
-        """The kernels, and then any biases."""
+        """The (torch, TensorFlow) pair of kernels, followed by the pair of biases, if any."""
         return list(zip(self.torch.parameters(), self.tf.trainable_weights, strict=True))
 
 
-def as_in_torch(kernel: Any) -> Array:
-    """From [height, width, in, out], [in, out] or [out]."""
+def to_torch_layout(kernel: Any) -> Array:
+    """Transpose a [height, width, in, out], [in, out] or [out] array to torch's layout."""
     array = np.array(kernel)
     return array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
 
 
-def as_in_tensorflow(weight: Any) -> Array:
+def to_tf_layout(weight: Any) -> Array:
     array: Array = weight.detach().numpy()
     return array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
 
 
 def torch_inputs(model: nn.Module, run: Callable[[], Any]) -> dict[Any, Array]:
-    """What each layer is given during `run`, in the order of their calls."""
+    """Return the input of each convolution and dense layer during `run`, in call order."""
     seen: dict[Any, Array] = {}
 
-    def note(layer: nn.Module, given: Any) -> None:
-        seen[layer] = given[0].detach().numpy().copy()
+    def record(layer: nn.Module, inputs: Any) -> None:
+        seen[layer] = inputs[0].detach().numpy().copy()
 
     with ExitStack() as stack:
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
-                stack.enter_context(layer.register_forward_pre_hook(note))
+                stack.enter_context(layer.register_forward_pre_hook(record))
         run()
     return seen
 
@@ -58,32 +57,33 @@ def torch_inputs(model: nn.Module, run: Callable[[], Any]) -> dict[Any, Array]:
 def tensorflow_inputs(run: Callable[[], Any]) -> dict[Any, Array]:
     seen: dict[Any, Array] = {}
 
-    def noting(call: Any) -> Any:
-        def noted(layer: Any, given: Any, *more: Any, **how: Any) -> Any:
-            array = given.numpy()
+    def recording(call: Any) -> Any:
+        def wrapper(layer: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            array = inputs.numpy()
             seen[layer] = array.transpose(0, 3, 1, 2) if array.ndim == 4 else array
-            return call(layer, given, *more, **how)
+            return call(layer, inputs, *args, **kwargs)
 
-        return noted
+        return wrapper
 
     with ExitStack() as stack:
-        for kind in (tf.keras.layers.Conv2D, tf.keras.layers.Dense):
-            stack.enter_context(mock.patch.object(kind, "__call__", noting(kind.__call__)))
+        for layer_class in (tf.keras.layers.Conv2D, tf.keras.layers.Dense):
+            stack.enter_context(mock.patch.object(layer_class, "__call__", recording(layer_class.__call__)))
         run()
     return seen
 
 
-def paired(model: nn.Module, in_torch: list[Any], in_tensorflow: list[Any]) -> list[Pair]:
-    """Each of torch's layers, with the first of TensorFlow's that is left and has its shapes."""
+def pair_layers(model: nn.Module, in_torch: list[Any], in_tensorflow: list[Any]) -> list[Pair]:
+    """Pair each torch layer with the first unpaired TensorFlow layer of the same weight shapes."""
     names = {layer: name.removeprefix("network.") for name, layer in model.named_modules()}
-    pairs, left = [], list(in_tensorflow)
+    pairs = []
+    left = list(in_tensorflow)
     for layer in in_torch:
         shapes = [tuple(weight.shape) for weight in layer.parameters()]
-        alike = [o for o in left if [as_in_torch(w).shape for w in o.trainable_weights] == shapes]
+        alike = [o for o in left if [to_torch_layout(w).shape for w in o.trainable_weights] == shapes]
         if not alike:
-            raise Failure(f"The TensorFlow model has no layer shaped as {names[layer]}: {shapes}.")
+            raise Failure(f"The TensorFlow model has no layer to match {names[layer]}: {shapes}.")
         left.remove(alike[0])
         pairs.append(Pair(names[layer], layer, alike[0]))
     if left:
-        raise Failure(f"The torch model has no layer shaped as TensorFlow's {left[0].name}.")
+        raise Failure(f"The torch model has no layer to match TensorFlow's {left[0].name}.")
     return pairs

@@ -1,1 +1,1 @@
-"""Find a submission's models, envs, algorithms and smaller plugins, and load them by name."""
+"""Discover a submission's models, envs, algorithms and other plugins, and load them by name."""

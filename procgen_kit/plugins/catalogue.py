@@ -1,4 +1,4 @@
-"""Load a submission's plugins by name."""
+"""The plugin registry: register a submission's plugins, and load them by name."""
 
 import importlib
 import os
@@ -10,60 +10,50 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError, suggestion
-from procgen_kit.plugins import legacy
+from procgen_kit.plugins import legacy, scan
 from procgen_kit.plugins.libraries import tensorflow_in_use, without_garbage_collection
-from procgen_kit.plugins.scan import (
-    PLUGIN_FOLDERS,
-    PluginKind,
-    imports_tensorflow,
-    locate_error,
-    plugin_files,
-    registrations,
-)
+from procgen_kit.plugins.scan import PLUGIN_FOLDERS, PluginKind, imports_tensorflow, locate_error
 
-# The kinds that Tune's registry has no place for.
-_OWN: dict[PluginKind, dict[str, Any]] = {
-    kind: {}
-    for kind in (
-        PluginKind.CALLBACKS,
-        PluginKind.WRAPPER,
-        PluginKind.AUGMENTATION,
-        PluginKind.REWARD_TRANSFORM,
-    )
+# The plugin kinds that Ray Tune's registry cannot hold, so the kit stores them here.
+_KIT_REGISTRY: dict[PluginKind, dict[str, Any]] = {
+    PluginKind.CALLBACKS: {},
+    PluginKind.WRAPPER: {},
+    PluginKind.AUGMENTATION: {},
+    PluginKind.REWARD_TRANSFORM: {},
 }
 _WRAPPER_LIBRARIES = ("gym.wrappers", "gymnasium.wrappers")
 
 
 def register_callbacks(name: str, callbacks: type) -> None:
-    """Make a `Callbacks` subclass usable as `config.callbacks: name`."""
-    _OWN[PluginKind.CALLBACKS][name] = callbacks
+    """Register a `Callbacks` subclass, for use as `config.callbacks: name`."""
+    _KIT_REGISTRY[PluginKind.CALLBACKS][name] = callbacks
 
 
 def register_wrapper(name: str, wrapper: type) -> None:
-    """Make a batched, `gym` or Gymnasium wrapper's class usable in `config.wrappers`."""
-    _OWN[PluginKind.WRAPPER][name] = wrapper
+    """Register a batched, `gym` or Gymnasium wrapper class, for use in `config.wrappers`."""
+    _KIT_REGISTRY[PluginKind.WRAPPER][name] = wrapper
 
 
 def register_augmentation(name: str, augmentation: Callable[..., Any]) -> None:
-    """Make a function from pictures to pictures usable in `config.augmentations`."""
-    _OWN[PluginKind.AUGMENTATION][name] = augmentation
+    """Register a function from images to augmented images, for use in `config.augmentations`."""
+    _KIT_REGISTRY[PluginKind.AUGMENTATION][name] = augmentation
 
 
 def register_reward_transform(name: str, transform: Callable[..., Any]) -> None:
-    """Make a function from trajectories to rewards usable in `config.reward_transforms`."""
-    _OWN[PluginKind.REWARD_TRANSFORM][name] = transform
+    """Register a function from trajectories to rewards, for use in `config.reward_transforms`."""
+    _KIT_REGISTRY[PluginKind.REWARD_TRANSFORM][name] = transform
 
 
 class PluginRegistry:
     def __init__(self, submission: Path) -> None:
         self.submission = submission
-        self._files = plugin_files(submission)
-        self._found: dict[PluginKind, dict[str, dict[Path, int]]] = {
+        self._files = scan.plugin_files(submission)
+        self._scanned: dict[PluginKind, dict[str, dict[Path, int]]] = {
             k: defaultdict(dict) for k in PluginKind
         }
         for path in self._files:
-            for kind, name, line in registrations(path):
-                self._found[kind][name][path] = line
+            for kind, name, line in scan.registrations(path):
+                self._scanned[kind][name][path] = line
         if str(submission) not in sys.path[:1]:
             sys.path.insert(0, str(submission))
 
@@ -71,42 +61,36 @@ class PluginRegistry:
         return _registered(kind, self.resolve(kind, name))
 
     def needs_tensorflow(self, model: str) -> bool:
-        """By the imports of the file that registers it."""
-        spelt = _match(model, list(self._found[PluginKind.MODEL]))
-        return bool(spelt and any(map(imports_tensorflow, self._found[PluginKind.MODEL][spelt])))
+        """Return whether the file that registers `model` imports TensorFlow."""
+        matched = _match(model, list(self._scanned[PluginKind.MODEL]))
+        return bool(matched and any(map(imports_tensorflow, self._scanned[PluginKind.MODEL][matched])))
 
     def resolve(self, kind: PluginKind, name: str) -> str:
-        """Import the plugin called `name`, in any letter case, and return its own spelling."""
+        """Import the plugin called `name` (case-insensitive), and return its registered name."""
         if kind is PluginKind.WRAPPER and name.rpartition(".")[0].lower() in _WRAPPER_LIBRARIES:
-            return _library_wrapper(name)
-        if spelt := _match(name, list(self._found[kind])):
-            self._import_registrar(kind, spelt)
-            if spelt in _registered_names(kind):
-                return spelt
-        # The name may be computed, or sit in a file too broken to scan.
-        files = [
-            path for path in self._files if tensorflow_in_use() or not imports_tensorflow(path)
-        ]
+            return _register_library_wrapper(name)
+        if matched := _match(name, list(self._scanned[kind])):
+            self._import_registering_file(kind, matched)
+            if matched in _registered_names(kind):
+                return matched
+        # The scan misses computed names and files with syntax errors, so import every file.
+        files = [f for f in self._files if tensorflow_in_use() or not imports_tensorflow(f)]
         broken = [problem for path in files if (problem := self._import(path))]
         legacy.register_custom_algorithms()
         names = _registered_names(kind)
         if registered := _match(name, names):
             return registered
-        lines = [
-            f"no {kind} named {name!r}. {suggestion(name, sorted({*names, *self._found[kind]}))}"
-        ]
-        lines += [
-            f"  It is the name of one of the {k}s."
-            for k in PluginKind
-            if name in self._found[k] and k is not kind
-        ]
-        lines += [
-            f"  It may be in a file that fails to load: {each}" for each in dict.fromkeys(broken)
-        ]
+        hint = suggestion(name, sorted({*names, *self._scanned[kind]}))
+        lines = [f"no {kind} named {name!r}. {hint}"]
+        for other in PluginKind:
+            if other is not kind and name in self._scanned[other]:
+                lines.append(f"  It is the name of one of the {other}s.")
+        for problem in dict.fromkeys(broken):
+            lines.append(f"  It may be in a file that fails to load: {problem}")
         raise InputError("\n".join(lines))
 
-    def _import_registrar(self, kind: PluginKind, name: str) -> None:
-        files = self._found[kind][name]
+    def _import_registering_file(self, kind: PluginKind, name: str) -> None:
+        files = self._scanned[kind][name]
         if len(files) > 1:
             places = " and ".join(
                 f"{os.path.relpath(path, self.submission)}:{line}" for path, line in files.items()
@@ -116,27 +100,28 @@ class PluginRegistry:
             raise InputError(f"the {kind} {name!r} fails to load: {problem}")
 
     def _import(self, path: Path) -> str | None:
-        """Import `path`, and return what is wrong with it, if anything."""
-        legacy.restore_gym()
-        if problem := self._outdated([path], legacy.old_try_import_tf):
+        """Import `path`. Return an error message if that fails or the code is outdated."""
+        legacy.patch_gym()
+        if problem := self._porting_advice([path], legacy.old_try_import_tf):
             return problem
-        parts, before = path.relative_to(self.submission).with_suffix("").parts, set(sys.modules)
+        parts = path.relative_to(self.submission).with_suffix("").parts
+        before = set(sys.modules)
         try:
             with without_garbage_collection():
                 importlib.import_module(".".join(parts).removesuffix(".__init__"))
         except (Exception, SystemExit) as error:
             files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
-            finders = [legacy.gone_imports] * isinstance(error, ImportError)
-            advice = self._outdated(files[::-1], *finders, legacy.old_try_import_tf)
+            finders = [legacy.removed_imports] if isinstance(error, ImportError) else []
+            advice = self._porting_advice(files[::-1], *finders, legacy.old_try_import_tf)
             return advice or locate_error(error, self.submission)
         new = [
             vars(sys.modules[name]).get("__file__")
             for name in sys.modules.keys() - before
             if name.partition(".")[0] in PLUGIN_FOLDERS
         ]
-        return self._outdated(map(Path, filter(None, new)), legacy.old_try_import_tf)
+        return self._porting_advice(map(Path, filter(None, new)), legacy.old_try_import_tf)
 
-    def _outdated(
+    def _porting_advice(
         self, paths: Iterable[Path], *finders: Callable[[Path], Iterable[tuple[int, str]]]
     ) -> str | None:
         for path in (each for each in paths if each in self._files):
@@ -145,15 +130,15 @@ class PluginRegistry:
         return None
 
 
-def _library_wrapper(name: str) -> str:
-    """Register one of `gym`'s or Gymnasium's own wrappers, under its full name."""
-    legacy.restore_gym()
+def _register_library_wrapper(name: str) -> str:
+    """Register a wrapper from `gym` or Gymnasium under its full name, and return that name."""
+    legacy.patch_gym()
     module = importlib.import_module(name.rpartition(".")[0].lower())
     classes = {f"{module.__name__}.{n}": c for n, c in vars(module).items() if isinstance(c, type)}
-    if not (spelt := _match(name, list(classes))):
+    if not (matched := _match(name, list(classes))):
         raise InputError(f"no wrapper named {name!r}. {suggestion(name, classes)}")
-    register_wrapper(spelt, classes[spelt])
-    return spelt
+    register_wrapper(matched, classes[matched])
+    return matched
 
 
 def _match(name: str, names: list[str]) -> str | None:
@@ -172,19 +157,16 @@ def _tune_category(kind: PluginKind) -> tuple[Any, str]:
 
 
 def _registered_names(kind: PluginKind) -> list[str]:
-    if kind in _OWN:
-        return list(_OWN[kind])
+    if kind in _KIT_REGISTRY:
+        return list(_KIT_REGISTRY[kind])
     tune_registry, category = _tune_category(kind)
-    # Tune cannot list its registry. Entries wait in the first of these until Ray starts.
-    return [
-        name
-        for of, name in [*tune_registry._to_flush, *tune_registry._registered]
-        if of == category
-    ]
+    # Tune has no API to list its registry. `_to_flush` holds the entries until Ray starts.
+    entries = [*tune_registry._to_flush, *tune_registry._registered]
+    return [name for entry_category, name in entries if entry_category == category]
 
 
 def _registered(kind: PluginKind, name: str) -> Any:
-    if kind in _OWN:
-        return _OWN[kind][name]
+    if kind in _KIT_REGISTRY:
+        return _KIT_REGISTRY[kind][name]
     tune_registry, category = _tune_category(kind)
     return tune_registry.get(category, name)

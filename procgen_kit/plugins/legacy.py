@@ -1,4 +1,4 @@
-"""Plugins from 2020: what is made to work as it did, and what to write in place of the rest."""
+"""Support for plugins from 2020: compatibility patches, and porting advice for removed APIs."""
 
 import ast
 import functools
@@ -10,80 +10,81 @@ from typing import Any
 from evaluator.games.library import import_quietly
 from procgen_kit.plugins.scan import imported_names, syntax_nodes
 
-_OWN_POLICY = "Subclass BatchedAlgorithm, as algorithms/batched_ppo.py does (docs/from-2020.md)."
+_PORTING_ADVICE = "Subclass BatchedAlgorithm, as algorithms/batched_ppo.py does (docs/from-2020.md)."
 _REPLACEMENTS = {
-    "build_trainer": f"build_trainer has left RLlib. {_OWN_POLICY}",
-    "ray.rllib.agents.callbacks": "ray.rllib.agents.callbacks has left RLlib. Subclass "
+    "build_trainer": f"build_trainer was removed from RLlib. {_PORTING_ADVICE}",
+    "ray.rllib.agents.callbacks": "ray.rllib.agents.callbacks was removed. Subclass "
     "procgen_kit.runs.callbacks.Callbacks, as algorithms/example_callbacks.py does.",
-    "ray.rllib.agents": f"ray.rllib.agents is now ray.rllib.algorithms. {_OWN_POLICY}",
+    "ray.rllib.agents": f"ray.rllib.agents is now ray.rllib.algorithms. {_PORTING_ADVICE}",
 }
 
 
-def gone_imports(path: Path) -> Iterator[tuple[int, str]]:
-    """The line of each import of something that RLlib no longer has, and what to do."""
+def removed_imports(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield the line number and porting advice for each import of a removed RLlib API."""
     for node in syntax_nodes(path):
         names = [f".{name}." for name in imported_names(node)]
-        for gone, advice in _REPLACEMENTS.items():
-            if any(f".{gone}." in name for name in names):
+        for removed, advice in _REPLACEMENTS.items():
+            if any(f".{removed}." in name for name in names):
                 yield getattr(node, "lineno", 1), advice
                 break
 
 
 def old_try_import_tf(path: Path) -> Iterator[tuple[int, str]]:
-    """It still imports, and fails only when a network is built. So it is looked for beforehand."""
-    found = syntax_nodes(path)
-    used = {getattr(node.value, "id", "") for node in found if isinstance(node, ast.Attribute)}
-    for node in found:
+    """Find uses of `tf = try_import_tf()`, which would fail only later, when a model is built."""
+    nodes = syntax_nodes(path)
+    used = {getattr(node.value, "id", "") for node in nodes if isinstance(node, ast.Attribute)}
+    for node in nodes:
         match node:
             case ast.Assign([ast.Name(name)], ast.Call(function)) if name in used:
                 if ast.unparse(function).endswith("try_import_tf"):
-                    advice = f"Write `import tensorflow as {name}` in its place."
+                    advice = f"Write `import tensorflow as {name}` instead."
                     yield node.lineno, f"try_import_tf() now returns three values. {advice}"
 
 
 def register_custom_algorithms() -> None:
-    """Those of `algorithms/registry.py`, if it is imported: names, and what gives each class."""
+    """Register the 2020-style `CUSTOM_ALGORITHMS` of `algorithms/registry.py`, if imported."""
     from ray.tune.registry import register_trainable
 
-    table = getattr(sys.modules.get("algorithms.registry"), "CUSTOM_ALGORITHMS", {})
-    for name, entry in table.items():
+    algorithms = getattr(sys.modules.get("algorithms.registry"), "CUSTOM_ALGORITHMS", {})
+    for name, entry in algorithms.items():
         try:
             register_trainable(name, entry if isinstance(entry, type) else entry())
-        except ImportError:  # The file that it imports is reported by itself.
+        except ImportError:  # The file that fails to import is reported separately.
             continue
 
 
 @functools.cache
-def restore_gym() -> None:
-    """gym 0.26's base wrappers insist on five values a step. Let them pass on four too."""
+def patch_gym() -> None:
+    """Patch gym 0.26's base wrappers to also accept the old API, where `step` returns 4 values."""
     gym = import_quietly("gym")
 
-    def reset(self: Any, shown: Any, **how: Any) -> Any:
-        match self.env.reset(**how):
+    def reset(self: Any, transform: Any, **kwargs: Any) -> Any:
+        match self.env.reset(**kwargs):
             case tuple((observation, dict() as info)):
-                return shown(observation), info
+                return transform(observation), info
             case observation:
-                return shown(observation)
+                return transform(observation)
 
-    def observe(self: Any, action: Any) -> tuple[Any, ...]:
+    def step_observation(self: Any, action: Any) -> tuple[Any, ...]:
         observation, *rest = self.env.step(action)
         return self.observation(observation), *rest
 
-    def reward(self: Any, action: Any) -> tuple[Any, ...]:
-        observation, given, *rest = self.env.step(action)
-        return observation, self.reward(given), *rest
+    def step_reward(self: Any, action: Any) -> tuple[Any, ...]:
+        observation, raw, *rest = self.env.step(action)
+        return observation, self.reward(raw), *rest
 
-    def stacked(self: Any, frame: Any, times: int) -> Any:
+    def push_frame(self: Any, frame: Any, times: int) -> Any:
         self.frames.extend([frame] * times)
         return self.observation(None)
 
-    def stack(self: Any, action: Any) -> tuple[Any, ...]:
+    def step_stack(self: Any, action: Any) -> tuple[Any, ...]:
         frame, *rest = self.env.step(action)
-        return stacked(self, frame, 1), *rest
+        return push_frame(self, frame, 1), *rest
 
-    gym.ObservationWrapper.step, gym.RewardWrapper.step = observe, reward
-    gym.ObservationWrapper.reset = lambda self, **how: reset(self, self.observation, **how)
-    gym.wrappers.FrameStack.step = stack
-    gym.wrappers.FrameStack.reset = lambda self, **how: reset(
-        self, lambda frame: stacked(self, frame, self.num_stack), **how
+    gym.ObservationWrapper.step = step_observation
+    gym.RewardWrapper.step = step_reward
+    gym.ObservationWrapper.reset = lambda self, **kwargs: reset(self, self.observation, **kwargs)
+    gym.wrappers.FrameStack.step = step_stack
+    gym.wrappers.FrameStack.reset = lambda self, **kwargs: reset(
+        self, lambda frame: push_frame(self, frame, self.num_stack), **kwargs
     )

@@ -1,4 +1,4 @@
-"""Find plugins' names by reading their syntax, so that only the files in use get imported."""
+"""Find plugins by parsing their source, so that only the files in use need to be imported."""
 
 import ast
 import os
@@ -14,7 +14,7 @@ PLUGIN_FOLDERS = ("models", "envs", "algorithms")
 
 
 class PluginKind(Enum):
-    """A kind of plugin, valued by the function that registers one."""
+    """A kind of plugin. Each member's value is the name of the function that registers it."""
 
     MODEL = "register_custom_model"
     ENV = "register_env"
@@ -29,7 +29,7 @@ class PluginKind(Enum):
 
 
 def plugin_files(submission: Path) -> list[Path]:
-    """Every Python file in the plugin folders, but for hidden ones such as editors' backups."""
+    """Return every Python file in the plugin folders, except hidden files (editors' backups)."""
     return [
         path
         for folder in PLUGIN_FOLDERS
@@ -39,14 +39,14 @@ def plugin_files(submission: Path) -> list[Path]:
 
 
 def syntax_nodes(path: Path) -> list[ast.AST]:
-    """None of a broken file. Importing it says what is wrong, if an experiment needs it."""
+    """Return all AST nodes of a file, or none if it cannot be parsed: importing it reports why."""
     with suppress(SyntaxError, ValueError, OSError):
         return list(ast.walk(ast.parse(path.read_bytes())))
     return []
 
 
 def imported_names(node: ast.AST) -> list[str]:
-    """The full names that an import statement brings in."""
+    """Return the dotted names that `node` imports, or an empty list if it is not an import."""
     if isinstance(node, ast.Import):
         return [alias.name for alias in node.names]
     if isinstance(node, ast.ImportFrom):
@@ -55,15 +55,15 @@ def imported_names(node: ast.AST) -> list[str]:
 
 
 def imports_tensorflow(path: Path) -> bool:
-    marks = {"tensorflow", "tf_keras", "TFModelV2", "try_import_tf"}
+    markers = {"tensorflow", "tf_keras", "TFModelV2", "try_import_tf"}
     names = (name for node in syntax_nodes(path) for name in imported_names(node))
     found = {part for name in names for part in name.split(".")}
-    # In 2020, a torch model often had an unused try_import_tf, left over from a copy.
-    return bool(found & marks) and "TorchModelV2" not in found
+    # Torch models from 2020 often import try_import_tf without using it.
+    return bool(found & markers) and "TorchModelV2" not in found
 
 
 def registrations(path: Path) -> Iterator[tuple[PluginKind, str, int]]:
-    """The kind, name and line of each registration in `path` whose name is written out."""
+    """Yield the kind, name and line of each plugin that `path` registers with a literal name."""
     kinds = {kind.value: kind for kind in PluginKind}
     for node in syntax_nodes(path):
         if not isinstance(node, ast.Call):
@@ -76,20 +76,20 @@ def registrations(path: Path) -> Iterator[tuple[PluginKind, str, int]]:
 
 
 def locate_error(error: BaseException, submission: Path) -> str:
-    """`file:line: Error: message`, at the innermost line that lies in a plugin, if any does."""
-    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    """Format `error`, prefixed with the `file:line` of its innermost plugin frame, if any."""
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     message = str(error)
     if isinstance(error, SyntaxError) and error.filename:
-        places.append((error.filename, error.lineno))
+        frames.append((error.filename, error.lineno))
         message = error.msg
     if not isinstance(error, Failure):
         message = f"{type(error).__name__}: {message}"
-    place = plugin_location(reversed(places), submission)
-    return f"{place}: {message}" if place else message
+    location = plugin_location(reversed(frames), submission)
+    return f"{location}: {message}" if location else message
 
 
 def plugin_location(frames: Iterable[tuple[str, object]], submission: Path) -> str | None:
-    """`file:line` of the first of these stack frames that lies in a plugin."""
+    """Return the `file:line` of the first of `frames` that is in a plugin file, or None."""
     for file, line in frames:
         if any(Path(file).is_relative_to(submission / folder) for folder in PLUGIN_FOLDERS):
             return f"{os.path.relpath(file, submission)}:{line}"

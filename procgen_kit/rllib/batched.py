@@ -1,4 +1,4 @@
-"""The base of hand-written algorithms: sample a whole batch, then hand it to the policy."""
+"""The base class for custom algorithms, which sample a whole batch and pass it to a policy."""
 
 import functools
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ from procgen_kit.rllib.policy import BatchedPolicy
 
 
 class BatchedAlgorithm(KitAlgorithm):
-    """A subclass names its `Policy` and its `Settings`, and needs nothing else."""
+    """An on-policy training loop. A subclass only needs to set `Policy` and `Settings`."""
 
     Policy: ClassVar[type[BatchedPolicy]]
 
@@ -25,9 +25,7 @@ class BatchedAlgorithm(KitAlgorithm):
         network.on_progress = functools.partial(self.heartbeat, "learning")
         if recurrence := network.recurrence:
             length = recurrence.sequence_length(self.fragment_length)
-            print(
-                f"Memory: a state of {recurrence.state_size}, learnt in sequences of {length} steps"
-            )
+            print(f"Recurrent model: state size {recurrence.state_size}, sequence length {length}")
 
     def training_step(self) -> dict[str, Any]:
         batch = self.sample()
@@ -35,6 +33,6 @@ class BatchedAlgorithm(KitAlgorithm):
         return {"default_policy": self.get_policy().learn_on_batch(batch)}
 
     def sample(self) -> SampleBatch:
-        """[T, N] flattened to T × N rows, since a `SampleBatch` counts along its first axis."""
+        """Sample a batch, flattened from [T, N] to the T × N rows that `SampleBatch` expects."""
         columns = self.sample_fragment()
         return SampleBatch(tree.map_structure(lambda a: a.reshape(-1, *a.shape[2:]), columns))

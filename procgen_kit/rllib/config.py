@@ -1,4 +1,4 @@
-"""From an experiment to RLlib's `AlgorithmConfig`."""
+"""Build RLlib's `AlgorithmConfig`, or a standalone policy, from an experiment."""
 
 import copy
 from typing import Any
@@ -12,13 +12,13 @@ from procgen_kit.sampling.batched import BatchedEnv
 def rllib_config(
     algorithm: Any, experiment: Experiment, registry: PluginRegistry, env: BatchedEnv, gpus: float
 ) -> Any:
-    """RLlib gets the env's spaces but not the env, and no seed: the kit does the seeding."""
+    """Build the config. It has no env and no seed, because the kit samples and seeds by itself."""
     settings = experiment.config
     options = settings.model.custom_model_config
     model = copy.deepcopy(settings.model.rllib_options) | {
         "custom_model": registry.load(PluginKind.MODEL, settings.model.custom_model),
         "custom_model_config": copy.deepcopy(options),
-        "custom_options": copy.deepcopy(options),  # Where a model from 2020 looks for them.
+        "custom_options": copy.deepcopy(options),  # The key that models from 2020 read.
         "max_seq_len": settings.model.max_seq_len,
     }
     config = algorithm.get_default_config()
@@ -32,7 +32,7 @@ def rllib_config(
         .env_runners(num_env_runners=0)
         .resources(num_gpus=gpus)
         .training(model=model, lr=settings.lr)
-        .experimental(_disable_preprocessor_api=True)  # It would flatten frames to float32.
+        .experimental(_disable_preprocessor_api=True)  # Keeps frames as uint8 images.
         .debugging(log_sys_usage=False)
     )
     config.settings, config.registry = settings, registry
@@ -42,7 +42,7 @@ def rllib_config(
 def build_policy(
     experiment: Experiment, registry: PluginRegistry, env: BatchedEnv, gpus: float
 ) -> Any:
-    """A policy with no algorithm around it, to load weights into."""
+    """Build the experiment's policy without an algorithm, ready to have weights loaded into it."""
     algorithm = registry.load(PluginKind.ALGORITHM, experiment.run)
     config = rllib_config(algorithm, experiment, registry, env, gpus)
     policy_class = algorithm.get_default_policy_class(config)

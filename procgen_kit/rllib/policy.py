@@ -1,4 +1,4 @@
-"""The base of hand-written policies."""
+"""Base classes for custom models and policies, and their adapters to RLlib's `ModelV2`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from procgen_kit.experiment.listed import Augmentations, load_listed
 from procgen_kit.learning.augment import augment_observations
 from procgen_kit.learning.network import Columns, Network
 from procgen_kit.plugins.scan import PluginKind
-from procgen_kit.rllib.models import ActorCritic, network_of
+from procgen_kit.rllib.models import ActorCritic, make_network
 
 __all__ = ["ActorCritic", "BatchedPolicy", "set_learning_rate"]
 
@@ -22,19 +22,19 @@ __all__ = ["ActorCritic", "BatchedPolicy", "set_learning_rate"]
 def checkpoint_mismatch(detail: object) -> InputError:
     return InputError(
         f"the checkpoint does not fit the model as it is now. {' '.join(str(detail).split()[:60])} "
-        "Put back the model's and the env's code as they were in training."
+        "Restore the model and env code that was used for training."
     )
 
 
 class TorchPolicyMixin:
-    """What the kit asks of every torch policy."""
+    """The methods that the kit needs on every torch policy: acting, saving and loading."""
 
     model: Any
     network: Network
     _optimizers: list[torch.optim.Optimizer]
 
     def act(self, inputs: Columns) -> tuple[Tensor, ...]:
-        """Logits [N, A], values [N] and a recurrent model's next state, in sampling and rollout."""
+        """Return logits [N, A], values [N] and any recurrent state, for sampling and rollouts."""
         return self.network.act(inputs)
 
     def describe(self) -> str:
@@ -44,7 +44,7 @@ class TorchPolicyMixin:
         return all(torch.isfinite(weight).all() for weight in self.model.parameters())
 
     def state_dict(self) -> dict[str, Any]:
-        """Weights and optimisers. Extend it, and `load_state_dict`, to save more."""
+        """Return weights and optimiser state. To save more, extend this and `load_state_dict`."""
         return {
             "model": self.model.state_dict(),
             "optimizers": [optimizer.state_dict()["state"] for optimizer in self._optimizers],
@@ -56,12 +56,12 @@ class TorchPolicyMixin:
         except RuntimeError as error:
             raise checkpoint_mismatch(error) from None
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=False):
-            # Only the moments are loaded: the rates are the experiment's, which may have changed.
+            # Load only the moments. Learning rates come from the experiment, which may have changed.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
 
 
 class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
-    """A `TorchPolicy` whose `learn_on_batch` is given a whole batch, and is the whole update."""
+    """A `TorchPolicy` whose `learn_on_batch` receives a whole batch and runs the entire update."""
 
     def __init__(
         self,
@@ -71,17 +71,17 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
     ) -> None:
         self.settings: Any = config["settings"]
         self.now = 0.0
-        """Where the run's schedules stand: in steps or seconds, as `schedule_by` says."""
+        """The current position in the schedules: steps or seconds, depending on `schedule_by`."""
         super().__init__(observation_space, action_space, config)
-        self.network = network_of(self)
+        self.network = make_network(self)
 
     def augmenter(self, listed: Augmentations) -> Callable[[Any], Any]:
-        """A function from observations on the device to augmented ones."""
+        """Return a function that applies the `listed` augmentations to observation tensors."""
         functions = load_listed(listed, PluginKind.AUGMENTATION, self.config["registry"])
         return partial(augment_observations, space=self.observation_space, augmentations=functions)
 
     def by_time(self, column: Tensor) -> Tensor:
-        """A batch's flat column as [T, N, ...], without a copy."""
+        """View a batch column of T × N rows as [T, N, ...], without copying it."""
         return column.unflatten(0, (-1, self.settings.num_envs))
 
 

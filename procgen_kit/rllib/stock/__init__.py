@@ -1,5 +1,5 @@
-"""RLlib's own algorithms, on the kit's games and within its limits.
+"""Adapters that run RLlib's built-in ("stock") algorithms on the kit's envs, within its limits.
 
-The policies, their losses, the replay and the order of an update are RLlib's. The sampling, the
-schedules' clock and the checkpoints are the kit's.
+RLlib provides the policies, losses, replay buffers and update logic. The kit provides sampling,
+schedules and checkpoints.
 """

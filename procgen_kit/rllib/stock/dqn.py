@@ -1,4 +1,4 @@
-"""RLlib's DQN, with the options of Rainbow (Hessel et al., 2018)."""
+"""RLlib's DQN with the Rainbow options (Hessel et al., 2018), and its replay buffer's contents."""
 
 import math
 from typing import Any
@@ -19,8 +19,8 @@ from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.learning.network import Columns, select_rows
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.rllib.stock.algorithm import StockAlgorithm, by_env, passed_on, policy_class
-from procgen_kit.rllib.stock.policy import TorchSide
+from procgen_kit.rllib.stock.algorithm import StockAlgorithm, by_env, copy_settings, policy_class
+from procgen_kit.rllib.stock.policy import TorchAdapter
 from procgen_kit.rllib.stock.replay import replay_note, transitions
 
 
@@ -29,8 +29,8 @@ class QValues:
     update_target: Any
 
     def __init__(self, *arguments: Any) -> None:
-        """RLlib starts all of a noisy layer's weights at one large value, from which it learns
-        nothing. They are drawn anew here, as by Fortunato et al. (2018)."""
+        """Reinitialise the noisy layers as in Fortunato et al. (2018). RLlib sets all their weights
+        to the same large value, from which they do not learn."""
         super().__init__(*arguments)
         for layer in (each for each in self.model.modules() if isinstance(each, NoisyLayer)):
             layer.w.data.uniform_(-1, 1).div_(math.sqrt(layer.in_size))
@@ -43,7 +43,7 @@ class QValues:
 
 
 class EpsilonGreedy:
-    """Gives the kit logits that stand for the best action, or with chance epsilon, for any."""
+    """Converts Q-values to logits whose softmax is the epsilon-greedy action distribution."""
 
     settings: Any
     now: float
@@ -58,22 +58,22 @@ class EpsilonGreedy:
 
     def epsilons(self, count: int) -> Tensor:
         s = self.settings
-        if s.epsilon_per_env and self.now < math.inf:  # Ape-X's spread (Horgan et al., 2018).
-            places = (self.runner + (torch.arange(count) + 0.5) / count) / max(1, s.num_env_runners)
-            return 0.4 ** (1 + 7 * places)
-        line = ((0, s.initial_epsilon), (s.epsilon_timesteps, s.final_epsilon))
-        return torch.full((count,), scheduled(s.final_epsilon, line, self.now))
+        if s.epsilon_per_env and self.now < math.inf:  # As in Ape-X (Horgan et al., 2018).
+            positions = (self.runner + (torch.arange(count) + 0.5) / count) / max(1, s.num_env_runners)
+            return 0.4 ** (1 + 7 * positions)
+        schedule = ((0, s.initial_epsilon), (s.epsilon_timesteps, s.final_epsilon))
+        return torch.full((count,), scheduled(s.final_epsilon, schedule, self.now))
 
 
 class StockDQN(StockAlgorithm, dqn.DQN):
     @classmethod
     def get_default_policy_class(cls, config: Any) -> type:
-        rllibs = dqn.DQN.get_default_policy_class(config)
+        base = dqn.DQN.get_default_policy_class(config)
         if config["framework"] == "torch":
-            return policy_class(EpsilonGreedy, QValues, TorchSide, rllibs)
+            return policy_class(EpsilonGreedy, QValues, TorchAdapter, base)
         from procgen_kit.rllib.stock import tensorflow as tf
 
-        return policy_class(EpsilonGreedy, tf.QValues, tf.TensorFlowSide, rllibs.as_eager())
+        return policy_class(EpsilonGreedy, tf.QValues, tf.TensorFlowAdapter, base.as_eager())
 
     @classmethod
     def notes(cls, experiment: Experiment, registry: PluginRegistry) -> list[str]:
@@ -82,23 +82,24 @@ class StockDQN(StockAlgorithm, dqn.DQN):
     @classmethod
     def configure(cls, config: Any) -> Any:
         s, config = config.settings, super().configure(config)
-        config.replay_buffer_config = {"type": replay_buffers.MultiAgentReplayBuffer}  # See below.
+        # A placeholder: `_create_local_replay_buffer_if_necessary` builds the real buffer.
+        config.replay_buffer_config = {"type": replay_buffers.MultiAgentReplayBuffer}
         config.env_runners(num_envs_per_env_runner=1, rollout_fragment_length=s.n_step)
-        own = ("num_atoms", "v_min", "v_max", "noisy", "sigma0", "dueling", "double_q", "n_step")
-        return passed_on(config, *own, "target_network_update_freq").training(
+        keys = ("num_atoms", "v_min", "v_max", "noisy", "sigma0", "dueling", "double_q", "n_step")
+        return copy_settings(config, *keys, "target_network_update_freq").training(
             hiddens=list(s.hiddens),
             train_batch_size=s.minibatch_size,
             num_steps_sampled_before_learning_starts=s.learning_starts,
-            # RLlib divides this by minibatch_size / n_step, to find the updates for each sample.
-            training_intensity=_updates(s) * s.minibatch_size / s.n_step,
+            # RLlib divides this by minibatch_size / n_step to get the updates per `sample` call.
+            training_intensity=_updates_per_fragment(s) * s.minibatch_size / s.n_step,
         )
 
     def setup(self, config: Any) -> None:
         super().setup(config)
-        self._waiting: Columns | None = None  # The last steps, whose next n are still to come.
+        self._pending: Columns | None = None  # The last n steps, awaiting their n-step returns.
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
-        """RLlib's own fails on its old API stack, whatever type it is given."""
+        """Build the replay buffer. RLlib's version fails on the old API stack for every type."""
         s = self.settings
         if not s.prioritized_replay:
             return replay_buffers.MultiAgentReplayBuffer(s.replay_capacity)
@@ -109,10 +110,11 @@ class StockDQN(StockAlgorithm, dqn.DQN):
         )
 
     def training_step(self) -> Any:
-        s, policy, results = self.settings, self.get_policy(), LearnerInfoBuilder()
+        s, policy = self.settings, self.get_policy()
+        results = LearnerInfoBuilder()
         self._fragments_taken = 0
         while self._fragments_taken < s.fragments:
-            policy.now = self.counters.steps  # A batch here is only a row of metrics.
+            policy.now = self.counters.steps  # DQN's schedules advance per fragment, not per batch.
             if s.prioritized_replay:
                 first, schedule = s.prioritized_replay_beta, s.prioritized_replay_beta_schedule
                 beta = scheduled(first, schedule, policy.now)
@@ -123,29 +125,26 @@ class StockDQN(StockAlgorithm, dqn.DQN):
         if not s.epsilon_per_env:
             stats["epsilon"] = policy.epsilons(1)
         stats["replay_size"] = len(self.local_replay_buffer)
-        return {
-            "default_policy": {
-                "learner_stats": {k: np.mean(np.asarray(v)) for k, v in stats.items()}
-            }
-        }
+        means = {name: np.mean(np.asarray(value)) for name, value in stats.items()}
+        return {"default_policy": {"learner_stats": means}}
 
     def sample(self) -> SampleBatch:
-        s, steps = self.settings, self._waiting
+        s, steps = self.settings, self._pending
         while not steps or len(steps["actions"]) <= s.n_step:
             fragment = self.sample_fragment()
             new = {name: fragment[name] for name in ("obs", "actions", "rewards", "terminateds")}
             steps = tree.map_structure(lambda *a: np.concatenate(a), *filter(None, [steps, new]))
             self._fragments_taken += 1
-        self._waiting = select_rows(steps, slice(-s.n_step, None))
+        self._pending = select_rows(steps, slice(-s.n_step, None))
         batch = SampleBatch(by_env(transitions(steps, s.n_step, s.gamma)))
         if not s.prioritized_replay:
             batch["weights"] = np.ones_like(batch["rewards"])
         self.before_learning(batch)
-        self._rows_learnt, self._rows_due = 0, _updates(s) * s.minibatch_size
+        self._rows_learnt, self._rows_due = 0, _updates_per_fragment(s) * s.minibatch_size
         return batch.compress() if s.compress_observations else batch
 
 
-def _updates(s: Any) -> int:
-    """After each fragment."""
+def _updates_per_fragment(s: Any) -> int:
+    """Return the number of gradient updates to make after each sampled fragment."""
     fragment = s.num_envs * s.rollout_fragment_length
     return max(1, round(s.training_intensity * fragment / s.minibatch_size))

@@ -18,35 +18,31 @@ from procgen_kit.plugins.scan import locate_error
 from procgen_kit.sampling.games import BlankSource
 from procgen_kit.sampling.make_env import EnvFactory, make_env
 
-_OVERHEAD = 2500  # Bytes of Python's objects for each step: RLlib keeps a SampleBatch for each.
+_REPLAY_OVERHEAD = 2500  # Bytes of Python objects per stored step: RLlib keeps a SampleBatch for each.
 
 
 def transitions(steps: Columns, n: int, gamma: float) -> Columns:
-    """From [T + n, N] steps, [T, N] with each one's next n rewards, and the observation after."""
+    """Convert [T + n, N] steps to [T, N] n-step transitions, which stop at an episode's end."""
     length = len(steps["actions"]) - n
-    rewards, ended = np.zeros_like(steps["rewards"][:length]), steps["terminateds"][:length] & False
+    rewards = np.zeros_like(steps["rewards"][:length])
+    ended = np.zeros_like(steps["terminateds"][:length])
     for ahead in range(n):
         rewards += gamma**ahead * steps["rewards"][ahead : ahead + length] * ~ended
         ended |= steps["terminateds"][ahead : ahead + length]
-    later = {
-        "rewards": rewards,
-        "terminateds": ended,
-        "new_obs": select_rows(steps["obs"], slice(n, None)),
-    }
-    return select_rows(steps, slice(length)) | later
+    new_obs = select_rows(steps["obs"], slice(n, None))
+    n_step = {"rewards": rewards, "terminateds": ended, "new_obs": new_obs}
+    return select_rows(steps, slice(length)) | n_step
 
 
 def replay_note(experiment: Experiment, registry: PluginRegistry) -> str:
     s: Any = experiment.config
     steps = min(s.replay_capacity, experiment.stop.timesteps_total or math.inf)
-    gib = steps * (2 * _observation_bytes(experiment, registry) + _OVERHEAD) / GIB
-    note = f"when full, the replay holds {steps:,} steps of two observations each: {gib:,.1f} GiB"
-    note += (
-        " before compression, whose gain depends on the game." if s.compress_observations else "."
-    )
+    gib = steps * (2 * _observation_bytes(experiment, registry) + _REPLAY_OVERHEAD) / GIB
+    note = f"a full replay buffer holds {steps:,} steps of two observations each: {gib:,.1f} GiB"
+    note += " before compression, whose effect varies by game." if s.compress_observations else "."
     memories = {"this machine": psutil.virtual_memory().total / GIB}
     memories["the rules' instance"] = load_rules("full").instance.memory_gib
-    # The program itself takes about 2 GiB.
+    # Allow about 2 GiB for the training process itself.
     if short := [f"{name} has {size:.0f}" for name, size in memories.items() if gib + 2 > size]:
         fix = "" if s.compress_observations else ", or set compress_observations: true"
         note += f"\n  That may not fit: {', and '.join(short)}. Lower replay_capacity{fix}."
@@ -56,8 +52,8 @@ def replay_note(experiment: Experiment, registry: PluginRegistry) -> str:
 def _observation_bytes(experiment: Experiment, registry: PluginRegistry) -> int:
     try:
         with closing(BlankSource()) as source:
-            plan = EnvFactory.of(experiment, registry)
-            env = make_env(plan, experiment.config.env_config, source, 1, rollout=False)
+            factory = EnvFactory.of(experiment, registry)
+            env = make_env(factory, experiment.config.env_config, source, 1, rollout=False)
             return sum(array.nbytes for array in tree.flatten(env.reset()))
     except Exception as error:
         raise InputError(

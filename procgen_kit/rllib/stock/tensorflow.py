@@ -1,4 +1,4 @@
-"""The kit's side of RLlib's TensorFlow policies. Import it only for such an experiment."""
+"""Adapters for RLlib's TensorFlow policies. Import this only for a TensorFlow experiment."""
 
 import contextlib
 import logging
@@ -15,18 +15,18 @@ from procgen_kit.learning.network import Columns
 from procgen_kit.rllib.policy import checkpoint_mismatch
 from procgen_kit.rllib.stock.policy import Space, StockPolicy
 
-# Tracing runs both arms of its check for an infinite KL, so it warns whatever the KL is.
+# Tracing runs both branches of RLlib's infinite-KL check, which then warns even for a finite KL.
 logging.getLogger("ray.rllib.utils.tf_utils").setLevel(logging.ERROR)
-tf.compat.v1.enable_v2_behavior()  # In a worker, RLlib has imported it first, and undone that.
+tf.compat.v1.enable_v2_behavior()  # In a Ray worker, importing RLlib has already disabled it.
 
 
 def _register_variables(model: Any, variables: Any) -> None:
-    """Models from 2020 all call this, and RLlib's now fails. It finds any attribute's by itself."""
+    """Store `variables` where RLlib finds them. 2020 models call this; RLlib's version fails."""
     vars(model).setdefault("registered", []).extend(variables)
 
 
 def _variables(model: Any, as_dict: bool = False) -> Any:
-    """Each once. RLlib lists one for each attribute that leads to it, and would update it twice."""
+    """Return the variables without duplicates, which RLlib would list and so update twice."""
     found = TFModelV2._find_sub_modules("", vars(model))
     unique = dict({each.ref(): (name, each) for name, each in found.items()}.values())
     return unique if as_dict else list(unique.values())
@@ -36,25 +36,25 @@ TFModelV2.register_variables, TFModelV2.variables = _register_variables, _variab
 
 
 class Adam(tf.keras.optimizers.Adam):
-    """See `procgen_kit.learning.adam`, of which this is the mirror."""
+    """The Keras counterpart of `procgen_kit.learning.adam.Adam`, with the same epsilon styles."""
 
     def __init__(self, epsilon: float, style: str) -> None:
         super().__init__(epsilon=epsilon, jit_compile=False)
-        self._given, self._style = epsilon, style
+        self._base_epsilon, self._style = epsilon, style
 
     def update_step(self, gradient: Any, variable: Any) -> None:
         if self._style == "torch":
             step = tf.cast(self.iterations + 1, variable.dtype)
-            self.epsilon = self._given * tf.sqrt(1 - self.beta_2**step)
+            self.epsilon = self._base_epsilon * tf.sqrt(1 - self.beta_2**step)
         super().update_step(gradient, variable)
 
 
-class TensorFlowSide(StockPolicy):
+class TensorFlowAdapter(StockPolicy):
     entropy_coeff: Any
     cur_lr: Any
 
     def __init__(self, observation_space: Space, action_space: Space, config: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # They are fixed once a first policy is built.
+        with contextlib.suppress(RuntimeError):  # Raised if a policy has already been built.
             tf.config.threading.set_intra_op_parallelism_threads(torch.get_num_threads())
             if not config["num_gpus"]:
                 tf.config.set_visible_devices([], "GPU")
@@ -66,12 +66,11 @@ class TensorFlowSide(StockPolicy):
         self._optimizer = Adam(self.settings.adam_epsilon, self.settings.adam_epsilon_style)
         self._optimizer.build(self.model.trainable_variables())
         self._optimizers = [self._optimizer]
-        self._act = tf.function(
-            self.outputs or self._outputs, autograph=False, reduce_retracing=True
-        )
+        outputs = self.outputs or self._outputs
+        self._act = tf.function(outputs, autograph=False, reduce_retracing=True)
 
     def learn_on_batch(self, minibatch: Any) -> Any:
-        self.model.training = True  # As a torch module's. Each graph keeps what it was traced with.
+        self.model.training = True  # As in torch. A traced graph keeps the value it first saw.
         try:
             return super().learn_on_batch(minibatch)
         finally:
@@ -98,18 +97,18 @@ class TensorFlowSide(StockPolicy):
             self.entropy_coeff.assign(entropy_coeff)
 
     def state_dict(self) -> dict[str, Any]:
-        """Lists of arrays: Keras numbers its names by how many layers the process has made."""
-        return {name: [each.numpy() for each in own] for name, own in self._saved().items()}
+        """Return arrays in lists, not by name: Keras names depend on how many layers exist."""
+        return {name: [each.numpy() for each in group] for name, group in self._variables_to_save().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, own in self._saved().items():
-            shapes = [tuple(each.shape) for each in own]
+        for name, group in self._variables_to_save().items():
+            shapes = [tuple(each.shape) for each in group]
             if shapes != [np.shape(each) for each in state[name]]:
-                raise checkpoint_mismatch(f"The variables of its {name} are now shaped {shapes}.")
-            for variable, saved in zip(own, state[name], strict=True):
+                raise checkpoint_mismatch(f"The {name!r} variables now have the shapes {shapes}.")
+            for variable, saved in zip(group, state[name], strict=True):
                 variable.assign(saved)
 
-    def _saved(self) -> dict[str, list[Any]]:
+    def _variables_to_save(self) -> dict[str, list[Any]]:
         target = getattr(self, "target_model", None)
         return {
             "model": self.model.variables(),
@@ -119,23 +118,20 @@ class TensorFlowSide(StockPolicy):
 
 
 class PPOLoss:
-    """As `ppo.PPOLoss`. RLlib's TensorFlow PPO also ignores `grad_clip` and `custom_loss`."""
+    """`ppo.PPOLoss` for TensorFlow. Also applies `grad_clip` and `custom_loss`; RLlib does not."""
 
     settings: Any
     model: Any
     _mean_vf_loss: Any
 
     def loss(self, model: Any, dist_class: Any, train_batch: Any) -> Any:
-        total, s = super().loss(model, dist_class, train_batch), self.settings  # type: ignore[misc]
-        values, old, targets = (
-            model.value_function(),
-            train_batch["vf_preds"],
-            train_batch["value_targets"],
-        )
+        total = super().loss(model, dist_class, train_batch)  # type: ignore[misc]
+        s, values = self.settings, model.value_function()
+        old, targets = train_batch["vf_preds"], train_batch["value_targets"]
         errors = tf.square(values - targets)
         if s.vf_clip_param:
-            held = old + tf.clip_by_value(values - old, -s.vf_clip_param, s.vf_clip_param)
-            errors = tf.maximum(errors, tf.square(held - targets))
+            bounded = old + tf.clip_by_value(values - old, -s.vf_clip_param, s.vf_clip_param)
+            errors = tf.maximum(errors, tf.square(bounded - targets))
         vf_loss = tf.reduce_mean(errors)
         total += s.vf_loss_coeff * (vf_loss - self._mean_vf_loss)
         logp = dist_class(model.last_output(), model).logp(train_batch["actions"])
@@ -153,8 +149,8 @@ class PPOLoss:
         return list(zip(gradients, variables, strict=True))
 
     def stats_fn(self, train_batch: Any) -> dict[str, Any]:
-        own = {"clip_fraction": self._clip_fraction, "grad_gnorm": getattr(self, "_norm", 0.0)}
-        return super().stats_fn(train_batch) | own  # type: ignore[misc]
+        extra = {"clip_fraction": self._clip_fraction, "grad_gnorm": getattr(self, "_norm", 0.0)}
+        return super().stats_fn(train_batch) | extra  # type: ignore[misc]
 
 
 class QValues:

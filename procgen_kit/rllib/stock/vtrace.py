@@ -1,7 +1,7 @@
-"""RLlib's IMPALA and APPO. They learn between batches, and not in a thread of their own.
+"""RLlib's IMPALA and APPO, changed to learn between batches instead of in a learner thread.
 
-A thread could be neither stopped in time for a checkpoint, nor made to repeat a run. V-trace still
-has work to do: each minibatch after a batch's first comes from an older policy.
+A thread could not be stopped in time for a checkpoint, and would make runs irreproducible. V-trace
+is still needed: every minibatch after the first in a batch was sampled by an older policy.
 """
 
 from typing import Any
@@ -14,32 +14,32 @@ from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
 
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.network import Columns
-from procgen_kit.rllib.stock.algorithm import StockAlgorithm, passed_on, policy_class
-from procgen_kit.rllib.stock.policy import AdaptiveKL, TorchSide
+from procgen_kit.rllib.stock.algorithm import StockAlgorithm, copy_settings, policy_class
+from procgen_kit.rllib.stock.policy import AdaptiveKL, TorchAdapter
 
 
 class _VTrace(StockAlgorithm):
     @classmethod
     def configure(cls, config: Any) -> Any:
         caps = "vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold"
-        config = passed_on(super().configure(config), "num_epochs", "vf_loss_coeff", *caps)
+        config = copy_settings(super().configure(config), "num_epochs", "vf_loss_coeff", *caps)
         return config.training(learner_queue_timeout=0.1)
 
     def setup(self, config: Any) -> None:
         super().setup(config)
         self._learner_thread.stopped = True
-        self._learner_thread.learner_queue_size.push(0)  # RLlib reports on it, and warns of none.
+        self._learner_thread.learner_queue_size.push(0)  # RLlib warns if this statistic is empty.
 
     def sample_fragment(self) -> Columns:
-        """The loss takes only whole fragments, so one that the last steps cut short is dropped."""
+        """Sample a fragment. The loss needs full ones, so drop one cut short by the step limit."""
         fragment = super().sample_fragment()
         if len(fragment["actions"]) < self.fragment_length:
             raise BudgetSpent
         return fragment
 
-    def for_rllib(self, fragment: Columns) -> SampleBatch:
-        """RLlib pads no batch that it can see is one agent's."""
-        return super().for_rllib(fragment | {"agent_index": np.zeros_like(fragment["actions"])})
+    def to_sample_batch(self, fragment: Columns) -> SampleBatch:
+        """Add a constant `agent_index`, so that RLlib sees a single agent and does not pad."""
+        return super().to_sample_batch(fragment | {"agent_index": np.zeros_like(fragment["actions"])})
 
     def _training_step_old_api_stack(self) -> Any:
         batch, results = self.sample(), LearnerInfoBuilder()
@@ -57,25 +57,24 @@ class _VTrace(StockAlgorithm):
 class StockIMPALA(_VTrace, impala.IMPALA):
     @classmethod
     def get_default_policy_class(cls, config: Any) -> type:
-        return policy_class(side_for(config), impala.IMPALA.get_default_policy_class(config))
+        return policy_class(_adapter_for(config), impala.IMPALA.get_default_policy_class(config))
 
 
 class StockAPPO(_VTrace, appo.APPO):
     @classmethod
     def get_default_policy_class(cls, config: Any) -> type:
-        return policy_class(
-            AdaptiveKL, side_for(config), appo.APPO.get_default_policy_class(config)
-        )
+        base = appo.APPO.get_default_policy_class(config)
+        return policy_class(AdaptiveKL, _adapter_for(config), base)
 
     @classmethod
     def configure(cls, config: Any) -> Any:
-        own = "clip_param", "use_kl_loss", "kl_coeff", "kl_target"
-        return passed_on(super().configure(config), *own)
+        keys = "clip_param", "use_kl_loss", "kl_coeff", "kl_target"
+        return copy_settings(super().configure(config), *keys)
 
 
-def side_for(config: Any) -> type:
+def _adapter_for(config: Any) -> type:
     if config["framework"] == "torch":
-        return TorchSide
-    from procgen_kit.rllib.stock.tensorflow import TensorFlowSide
+        return TorchAdapter
+    from procgen_kit.rllib.stock.tensorflow import TensorFlowAdapter
 
-    return TensorFlowSide
+    return TensorFlowAdapter
