@@ -58,7 +58,9 @@ def run(options: argparse.Namespace) -> int:
     return int(differ)
 
 
-def _variant(given: Experiment, side: str, changes: list[str], registry: PluginRegistry) -> Experiment:
+def _variant(
+    given: Experiment, side: str, changes: list[str], registry: PluginRegistry
+) -> Experiment:
     """Convert `given` to one framework. It uses RLlib's PPO, which both frameworks support."""
     shared = registry.load(PluginKind.ALGORITHM, "PPO").Settings.key_names()
     config = {key: value for key, value in given.resolved()["config"].items() if key in shared}
@@ -74,5 +76,7 @@ def _variant(given: Experiment, side: str, changes: list[str], registry: PluginR
     document = with_overrides(document, overrides)
     named = document.section("config", "model", "custom_model").data
     if side == "tf" and named == model_name and given.config.framework == "torch":
-        raise InputError(f"name {model_name}'s TensorFlow version with --tf model.custom_model=NAME.")
+        raise InputError(
+            f"name {model_name}'s TensorFlow version with --tf model.custom_model=NAME."
+        )
     return check_experiment(given.name, document, registry)

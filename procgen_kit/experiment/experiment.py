@@ -168,7 +168,8 @@ def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
 def _overridden_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
     for key in settings.key_names():
         if config.section(key).data is not None and config.section(f"{key}_schedule").data:
-            yield f"{config.where(key)}: {key} has no effect when {key}_schedule is set. Remove one."
+            place = config.where(key)
+            yield f"{place}: {key} has no effect when {key}_schedule is set. Remove one."
 
 
 def _with_plugins_resolved(

@@ -30,7 +30,9 @@ def read_experiment(path: Path, name: str | None = None) -> ExperimentFile:
     entries = {str(key): file.section(key) for key in file.data if not str(key).startswith(".")}
     for key, entry in entries.items():
         if fold_case(key) in TopLevelSettings.key_names():
-            raise InputError(f"{entry.origin}: {key!r} needs a name above it. Write {_EXPECTED_LAYOUT}.")
+            raise InputError(
+                f"{entry.origin}: {key!r} needs a name above it. Write {_EXPECTED_LAYOUT}."
+            )
     # If any entry has a `run` key, the entries without one only hold YAML anchors.
     entries = {key: entry for key, entry in entries.items() if entry.section("run").data} or entries
     if len(entries) != 1 and name not in entries:

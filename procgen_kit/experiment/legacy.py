@@ -22,7 +22,12 @@ _RENAMED = {
     "metrics_smoothing_episodes": "metrics_num_episodes_for_smoothing",
     "buffer_size": "replay_capacity",
 }
-_WORKER_KEYS = ("num_workers", "num_envs_per_worker", "num_gpus_per_worker", "timesteps_per_iteration")
+_WORKER_KEYS = (
+    "num_workers",
+    "num_envs_per_worker",
+    "num_gpus_per_worker",
+    "timesteps_per_iteration",
+)
 _ONLY_IN_2020 = {*_RENAMED, *_WORKER_KEYS, "use_pytorch"}
 _NO_EFFECT_AT_TOP = (
     *("disable_evaluation_worker", "local_dir", "verbose", "queue_trials", "max_failures"),
@@ -116,7 +121,11 @@ class Translation:
             self._translate_layout(_DEFAULTS.get(run, {}))
         if isinstance(self._value("config", "optimizer"), dict):
             self._ignore("config", "optimizer")
-        for key in old & {*_NO_EFFECT, *_WORKER_KEYS, *(_NO_EFFECT_IN_2020 if self._is_2020 else ())}:
+        for key in old & {
+            *_NO_EFFECT,
+            *_WORKER_KEYS,
+            *(_NO_EFFECT_IN_2020 if self._is_2020 else ()),
+        }:
             self._ignore("config", key)
         self._translate_model(options)
 
@@ -208,7 +217,9 @@ class Translation:
         per_worker = self._number("num_envs_per_worker", defaults["num_envs_per_worker"])
         fragment = self._number("rollout_fragment_length", defaults["rollout_fragment_length"])
         batch = self._number("train_batch_size", defaults.get("train_batch_size", 0))
-        min_steps = self._number("timesteps_per_iteration", defaults.get("timesteps_per_iteration", 0))
+        min_steps = self._number(
+            "timesteps_per_iteration", defaults.get("timesteps_per_iteration", 0)
+        )
         if not (per_worker and fragment):
             key = "rollout_fragment_length" if per_worker else "num_envs_per_worker"
             raise InputError(f"{self.document.where('config', key)}: {key} should be 1 or more.")
@@ -228,7 +239,9 @@ class Translation:
             if fold_case(self._value("run")) == "dqn":  # DQN made one update per round.
                 new["training_intensity"] = batch / (envs * fragment)
         elif "vtrace_clip_rho_threshold" in self._known:  # IMPALA batched whole workers' samples.
-            new["minibatch_size"] = math.ceil(batch / (per_worker * fragment)) * per_worker * fragment
+            new["minibatch_size"] = (
+                math.ceil(batch / (per_worker * fragment)) * per_worker * fragment
+            )
         place = self.document.where("config", "num_workers")
         self._set(("config", "rollout_fragment_length"), new["rollout_fragment_length"], place)
         for key, value in new.items():
@@ -268,7 +281,9 @@ class Translation:
             return
         if _as_literal(self._pop(*builtin, "use_lstm")):
             self._set_default(("config", "model", "max_seq_len"), 20, place)
-            self._set_default((*custom, "lstm_size"), self._pop(*builtin, "lstm_cell_size") or 256, place)
+            self._set_default(
+                (*custom, "lstm_size"), self._pop(*builtin, "lstm_cell_size") or 256, place
+            )
             self._translated.append("use_lstm → the model's lstm_size")
             if _as_literal(self._pop(*builtin, "lstm_use_prev_action_reward")):
                 self._set_default((*custom, "previous_action"), True, place)

@@ -1,15 +1,20 @@
 """Compare the torch and TensorFlow policies that RLlib's PPO would train, layer by layer."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
+import tensorflow as tf
 import torch
+from numpy.typing import NDArray
 from ray.rllib.policy.sample_batch import SampleBatch
 from scipy import stats
+from torch import nn
 
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import Failure, InputError
 from evaluator.games.engine import LocalSource
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.learning.losses import log_probability
@@ -18,12 +23,91 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.rllib.config import build_policy
 from procgen_kit.sampling.make_env import EnvFactory, make_env
 
+Array = NDArray[np.float32]
+
 TOLERANCE = 1e-4
 _STEPS_TOLERANCE = 1e-3  # An update is far smaller than its weight, so rounding matters more.
 _SIGNIFICANCE = 1e-6  # The probability of wrongly reporting that two initialisations differ.
 _PARTS = ("weights", "initializer"), ("biases", "bias")  # Each tensor, and its model option.
 _FRAMES = 16
 _ADAM_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Pair:
+    name: str  # The layer's name in the torch model.
+    torch: Any
+    tf: Any
+
+    @property
+    def weights(self) -> list[tuple[Any, Any]]:
+        """The (torch, TensorFlow) pair of kernels, followed by the pair of biases, if any."""
+        return list(zip(self.torch.parameters(), self.tf.trainable_weights, strict=True))
+
+
+def to_torch_layout(kernel: Any) -> Array:
+    """Transpose a [height, width, in, out], [in, out] or [out] array to torch's layout."""
+    array = np.array(kernel)
+    return array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
+
+
+def to_tf_layout(weight: Any) -> Array:
+    array: Array = weight.detach().numpy()
+    return array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
+
+
+def torch_inputs(model: nn.Module, run: Callable[[], Any]) -> dict[Any, Array]:
+    """Return the input of each convolution and dense layer during `run`, in call order."""
+    seen: dict[Any, Array] = {}
+
+    def record(layer: nn.Module, inputs: Any) -> None:
+        seen[layer] = inputs[0].detach().numpy().copy()
+
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                stack.enter_context(layer.register_forward_pre_hook(record))
+        run()
+    return seen
+
+
+def tensorflow_inputs(run: Callable[[], Any]) -> dict[Any, Array]:
+    seen: dict[Any, Array] = {}
+
+    def recording(call: Any) -> Any:
+        def wrapper(layer: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            array = inputs.numpy()
+            seen[layer] = array.transpose(0, 3, 1, 2) if array.ndim == 4 else array
+            return call(layer, inputs, *args, **kwargs)
+
+        return wrapper
+
+    with ExitStack() as stack:
+        for layer_class in (tf.keras.layers.Conv2D, tf.keras.layers.Dense):
+            stack.enter_context(
+                mock.patch.object(layer_class, "__call__", recording(layer_class.__call__))
+            )
+        run()
+    return seen
+
+
+def pair_layers(model: nn.Module, in_torch: list[Any], in_tensorflow: list[Any]) -> list[Pair]:
+    """Pair each torch layer with the first unpaired TensorFlow layer of the same weight shapes."""
+    names = {layer: name.removeprefix("network.") for name, layer in model.named_modules()}
+    pairs = []
+    left = list(in_tensorflow)
+    for layer in in_torch:
+        shapes = [tuple(weight.shape) for weight in layer.parameters()]
+        alike = [
+            o for o in left if [to_torch_layout(w).shape for w in o.trainable_weights] == shapes
+        ]
+        if not alike:
+            raise Failure(f"The TensorFlow model has no layer to match {names[layer]}: {shapes}.")
+        left.remove(alike[0])
+        pairs.append(Pair(names[layer], layer, alike[0]))
+    if left:
+        raise Failure(f"The torch model has no layer to match TensorFlow's {left[0].name}.")
+    return pairs
 
 
 class Finding(NamedTuple):
@@ -44,7 +128,9 @@ class Comparison:
                 self._obs = env.step(np.random.randint(int(env.action_space.n), size=_FRAMES))[0]
         self._torch = build_policy(in_torch, registry, env, gpus=0)
         if self._torch.is_recurrent():
-            raise InputError("parity only supports feed-forward models. Remove the recurrent layer.")
+            raise InputError(
+                "parity only supports feed-forward models. Remove the recurrent layer."
+            )
         self._tf = build_policy(in_tf, registry, env, gpus=0)
         self._pairs = pair_layers(self._torch.model, *map(list, self._layer_inputs()))
 
@@ -124,7 +210,9 @@ class Comparison:
 
     def _gradients(self, gradients: list[Any]) -> Finding:
         variables = self._tf.model.trainable_variables()
-        tf_grads = {variable.ref(): each for variable, each in zip(variables, gradients, strict=True)}
+        tf_grads = {
+            variable.ref(): each for variable, each in zip(variables, gradients, strict=True)
+        }
         arrays = [
             (pair.name, weight.grad.numpy(), to_torch_layout(tf_grads[variable.ref()]))
             for pair in self._pairs

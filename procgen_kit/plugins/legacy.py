@@ -10,7 +10,9 @@ from typing import Any
 from evaluator.games.library import import_quietly
 from procgen_kit.plugins.scan import imported_names, syntax_nodes
 
-_PORTING_ADVICE = "Subclass BatchedAlgorithm, as algorithms/batched_ppo.py does (docs/from-2020.md)."
+_PORTING_ADVICE = (
+    "Subclass BatchedAlgorithm, as algorithms/batched_ppo.py does (docs/from-2020.md)."
+)
 _REPLACEMENTS = {
     "build_trainer": f"build_trainer was removed from RLlib. {_PORTING_ADVICE}",
     "ray.rllib.agents.callbacks": "ray.rllib.agents.callbacks was removed. Subclass "

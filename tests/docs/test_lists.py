@@ -1,12 +1,18 @@
-"""The manual's lists are whole, and its links lead somewhere."""
+"""The manual documents every key and public name correctly, and has no broken links."""
 
 import importlib
+import inspect
 import re
+from pathlib import Path
+from typing import Any
+
+import pytest
 
 from algorithms.batched_ppg import PPGSettings
 from algorithms.rllib_dqn import APEXSettings
 from algorithms.rllib_impala import APPOSettings
 from algorithms.rllib_ppo import StockPPOSettings
+from evaluator.documents.settings import Settings
 from evaluator.games.settings import GameSettings, PrivateGame
 from evaluator.grader.settings import GraderSettings, read_settings
 from evaluator.rules.rules import Rules, load_rules
@@ -16,12 +22,44 @@ from procgen_kit.experiment.experiment import RolloutSettings, Stop, TopLevelSet
 from procgen_kit.sweeps.plan import SweepSettings
 
 
+def reference_entries():
+    """Return (module, dotted name, signature or "") for each table row of docs/reference.md."""
+    page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
+    entries = []
+    for module, section in re.findall(r"^## `([\w.]+)`$(.*?)(?=^## |\Z)", page, re.M | re.S):
+        for name, signature in re.findall(r"^\| `([\w.]+)(\(.*?\))?` \| \S", section, re.M):
+            entries.append((module, name, signature))
+    assert len(entries) == len(re.findall(r"^\| `", page, re.M)), "a row is malformed"
+    return entries
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(each.name, each.schema, repr(each.default)) for each in found if each.name != "self"]
+
+
+def has_instance_attribute(cls, name):
+    """Whether `cls` or one of its bases annotates `name` or assigns to `self.name`."""
+    return any(
+        name in inspect.get_annotations(base)
+        or re.search(rf"self\.{name}(: .+)? = ", inspect.getsource(base))
+        for base in cls.__mro__[:-1]
+    )
+
+
+def needs_signature(value):
+    """Exceptions are only caught, and the keys of a settings class are checked separately."""
+    if inspect.isclass(value) and value is not Any:
+        return not issubclass(value, Exception | Settings)
+    return inspect.isroutine(value)
+
+
 def test_every_key_is_described(root, experiment_from):
     page = "".join(
         (root / f"docs/{name}.md").read_text()
         for name in ("experiments", "toolbox", "rllib", "tensorflow", "sweeps", "cloud")
     )
-    kinds = (
+    schemas = (
         TopLevelSettings,
         Stop,
         RolloutSettings,
@@ -35,7 +73,7 @@ def test_every_key_is_described(root, experiment_from):
         APEXSettings,
         ImpalaOptions,
     )
-    keys = {key for kind in kinds for key in kind.key_names()}
+    keys = {key for schema in schemas for key in schema.key_names()}
     for name in ("quick", "impala-deep", "nature", "shaped", "augmented", "drac", "ppg"):
         config = experiment_from(path=root / f"experiments/{name}.yaml").config
         for entry in (
@@ -47,14 +85,14 @@ def test_every_key_is_described(root, experiment_from):
     assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", page)] == []
 
 
-def test_every_rule_is_described_and_the_example_of_rules_loads(root, tmp_path):
+def test_every_rule_is_described_and_the_example_rules_load(root, tmp_path):
     page = (root / "docs/evaluation.md").read_text()
     assert [key for key in Rules.key_names() if f"| `{key}` |" not in page] == []
     (tmp_path / "rules.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     assert load_rules(str(tmp_path / "rules.yaml")).train_time == 45 * 60
 
 
-def test_every_key_of_a_grader_is_described_and_the_examples_load(root, tmp_path):
+def test_every_grader_key_is_described_and_the_examples_load(root, tmp_path):
     page = (root / "docs/grader.md").read_text()
     keys = {*GraderSettings.key_names(), *PrivateGame.key_names()} - {*GameSettings.key_names()}
     assert [key for key in keys if f"`{key}`" not in page] == []
@@ -65,12 +103,23 @@ def test_every_key_of_a_grader_is_described_and_the_examples_load(root, tmp_path
         assert read_settings(tmp_path / "grader.yaml").private_games["night-run"].weight > 1
 
 
-def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):
-    rows = re.findall(
-        r"^\| `(\w+\.[\w.]+)` \| (.*) \|$", (root / "docs/reference.md").read_text(), re.M
-    )
-    public = {(module, name) for module, names in rows for name in re.findall(r"`(\w+)`", names)}
-    assert all(hasattr(importlib.import_module(module), name) for module, name in public)
+@pytest.mark.parametrize(("module", "name", "signature"), reference_entries())
+def test_reference_matches_the_code(module, name, signature):
+    owner = importlib.import_module(module)
+    class_name, _, name = name.rpartition(".")
+    if class_name:
+        owner = getattr(owner, class_name)
+    if signature:
+        documented = eval(f"lambda {signature[1:-1]}: None")
+        assert parameters(documented) == parameters(getattr(owner, name))
+    elif hasattr(owner, name):
+        assert not needs_signature(getattr(owner, name))
+    else:
+        assert class_name and has_instance_attribute(owner, name)
+
+
+def test_shipped_plugins_import_only_public_names(root):
+    public = {(module, name) for module, name, _ in reference_entries()}
 
     sources = [
         path
@@ -82,11 +131,11 @@ def test_the_public_names_exist_and_the_shipped_plugins_use_no_others(root):
     text = "\n".join(path.read_text() for path in [*sources, *pages])
     lines = re.findall(r"^from (procgen_kit\.\w+\.\w+) import (\([^)]+|.+)", text, re.M)
     names = [(module, names.partition("#")[0]) for module, names in lines]
-    used = {(module, name) for module, some in names for name in re.findall(r"\w+", some)}
+    used = {(module, name) for module, imported in names for name in re.findall(r"\w+", imported)}
     assert used and used <= public
 
 
-def test_links_lead_somewhere(root):
+def test_no_link_is_broken(root):
     for page in [root / "README.md", *root.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
             target = page.parent / name if name else page

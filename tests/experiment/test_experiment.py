@@ -11,14 +11,16 @@ from procgen_kit.experiment.options import Options, takes
 from procgen_kit.sampling.batched import BatchedProcgen
 
 
-def test_the_baseline_file_spells_out_the_defaults_which_are_the_recipe(root, experiment_from):
+def test_baseline_file_matches_the_defaults_and_the_published_hyperparameters(
+    root, experiment_from
+):
     config = experiment_from(path=root / "experiments/impala-baseline.yaml").config
     assert config == PPOSettings(env_config=config.env_config, model=config.model)
     assert (config.batch_size, config.minibatch_size, config.num_epochs) == (16384, 2048, 3)
 
 
 def test_every_shipped_experiment_is_valid(root, experiment_from):
-    paths = list(root.glob("experiments/*[!f].yaml"))  # TensorFlow's needs a process of its own.
+    paths = list(root.glob("experiments/*[!f].yaml"))  # impala-tf.yaml needs a separate process.
     assert paths and [experiment_from(path=p).name for p in paths] == [p.stem for p in paths]
 
 
@@ -50,12 +52,12 @@ def test_every_shipped_experiment_is_valid(root, experiment_from):
         ("256", "3", 4, "Raise it to 4 or more"),
     ],
 )
-def test_a_mistake_is_refused_with_its_line_and_fix(tiny, experiment_from, old, new, line, message):
+def test_errors_report_the_line_and_the_fix(tiny, experiment_from, old, new, line, message):
     tiny.write_text(tiny.read_text().replace(old, new))
-    with pytest.raises(InputError) as refusal:
+    with pytest.raises(InputError) as error:
         experiment_from()
-    assert str(refusal.value).startswith(f"{tiny}:{line}: ")
-    assert message in str(refusal.value)
+    assert str(error.value).startswith(f"{tiny}:{line}: ")
+    assert message in str(error.value)
 
 
 def test_every_missing_plugin_is_named_at_once(experiment_from):
@@ -69,7 +71,7 @@ def test_letter_case_does_not_matter(tiny, experiment_from):
     assert experiment_from("config.Lambda_=0.5") == clean
 
 
-def test_overrides_reach_any_depth_and_are_blamed_for_their_own_mistakes(experiment_from):
+def test_overrides_set_nested_keys_and_errors_name_the_override(experiment_from):
     experiment = experiment_from("config.lr=1e-4", "config.model.custom_model_config.channels=[8]")
     assert experiment.config.lr == 1e-4
     options = experiment.config.model.custom_model_config
@@ -82,12 +84,12 @@ def test_overrides_reach_any_depth_and_are_blamed_for_their_own_mistakes(experim
         experiment_from("config.seed.a=1")
 
 
-def test_the_batch_size_can_set_the_fragments_length(experiment_from):
+def test_train_batch_size_sets_the_fragment_length(experiment_from):
     config = experiment_from("config.rollout_fragment_length=auto", "config.train_batch_size=128")
     assert config.config.rollout_fragment_length == 32
 
 
-def test_a_rate_given_by_flag_replaces_the_file_s_schedule(root, experiment_from):
+def test_overriding_lr_drops_the_schedule_in_the_file(root, experiment_from):
     quick = root / "experiments/quick.yaml"
     assert experiment_from("config.gamma=0.9", path=quick).config.lr_schedule
     constant = experiment_from("config.LR=1e-4", path=quick)
@@ -97,10 +99,10 @@ def test_a_rate_given_by_flag_replaces_the_file_s_schedule(root, experiment_from
     for flags in (both, both[::-1]):
         experiment = experiment_from(*flags, path=quick)
         (note,) = experiment.notes
-        assert experiment.config.lr_schedule and "lr has no effect beside lr_schedule" in note
+        assert experiment.config.lr_schedule and "lr has no effect when lr_schedule is set" in note
 
 
-def test_a_resolved_experiment_reads_back_as_itself(tmp_path, experiment_from):
+def test_resolved_experiment_round_trips_through_yaml(tmp_path, experiment_from):
     experiment = experiment_from("config.lr_schedule=[[0, 1e-3], [8e6, 0]]")
     (tmp_path / "again.yaml").write_text(yaml.safe_dump({"tiny": experiment.resolved()}))
     assert experiment_from(path=tmp_path / "again.yaml") == experiment
@@ -114,7 +116,7 @@ class WidePPO(BatchedPPO):
     Settings = WideSettings
 
 
-class OwnModel(ImpalaCNN):
+class CustomModel(ImpalaCNN):
     pass
 
 
@@ -134,8 +136,8 @@ def test_an_algorithm_declares_its_own_keys(experiment_from):
         experiment_from("config.extra_epochs=6")
 
 
-def test_a_users_model_and_env_get_their_options_untouched(experiment_from):
-    ModelCatalog.register_custom_model("own_model", OwnModel)
+def test_undeclared_model_and_env_options_are_passed_unchanged(experiment_from):
+    ModelCatalog.register_custom_model("own_model", CustomModel)
     register_env("own_env", BatchedProcgen)
     config = experiment_from(
         "env=own_env",
@@ -151,14 +153,14 @@ class NamedOptions(ImpalaCNN):
         return super().build(observation_space, num_actions, channels=[width])
 
 
-def test_typos_in_undeclared_options_are_caught_where_they_can_be(experiment_from):
+def test_detectable_typos_in_undeclared_options_are_reported(experiment_from):
     ModelCatalog.register_custom_model("named", NamedOptions)
     register_env("own_env", BatchedProcgen)
     with pytest.raises(InputError, match=r"no option 'widht'\. Did you mean 'width'"):
         experiment_from("config.model={custom_model: named, custom_model_config: {widht: 3}}")
     own = ("env=own_env", "config.env_config.num_level=200", "config.env_config.num_frames=2")
     (note,) = experiment_from(*own).notes
-    assert "'num_level' goes to your env, not to the game. Did you mean 'num_levels'?" in note
+    assert "'num_level' goes to your env, not the game. Did you mean 'num_levels'?" in note
 
 
 def test_an_env_that_declares_options_has_them_checked_and_filled_in(experiment_from):
@@ -168,7 +170,7 @@ def test_an_env_that_declares_options_has_them_checked_and_filled_in(experiment_
         experiment_from("env=declared_env", "config.env_config.frame=2")
 
 
-def test_one_experiment_is_picked_from_beside_anchors_and_others(tmp_path):
+def test_experiment_is_selected_among_anchors_and_other_experiments(tmp_path):
     path = tmp_path / "f.yaml"
     path.write_text("shared: &s {lr: 1}\n.base: &b {run: X}\na: {<<: *b, config: *s}\n")
     _, name, document = read_experiment(path)
@@ -176,15 +178,15 @@ def test_one_experiment_is_picked_from_beside_anchors_and_others(tmp_path):
     assert read_experiment(path, "renamed").name == "renamed"
     path.write_text("a: {run: X}\nb: {run: Y}\n")
     assert read_experiment(path, "b").document.data == {"run": "Y"}
-    with pytest.raises(InputError, match=r"2 experiments here \(a, b\)"):
+    with pytest.raises(InputError, match=r"2 experiments found \(a, b\)"):
         read_experiment(path)
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "no experiment here"), ("run: PPO", "under no name"), ("a/b: {run: X}", "no slash")],
+    [("", "no experiment found"), ("run: PPO", "needs a name"), ("a/b: {run: X}", "no slash")],
 )
-def test_a_file_of_the_wrong_shape_is_refused(tmp_path, text, message):
+def test_file_with_the_wrong_structure_is_rejected(tmp_path, text, message):
     (tmp_path / "f.yaml").write_text(text)
     with pytest.raises(InputError, match=rf"f\.yaml:1: .*{message}"):
         read_experiment(tmp_path / "f.yaml")

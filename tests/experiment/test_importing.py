@@ -4,25 +4,25 @@ import sys
 LOAD_TWICE = """\
 import gc, weakref
 from pathlib import Path
-from procgen_kit.plugins.catalogue import Catalogue
-from procgen_kit.plugins.scan import Kind
+from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import PluginKind
 
 class Cycle: pass
 
-catalogue = Catalogue(Path.cwd())
-catalogue.load(Kind.ALGORITHM, "BatchedPPO")
+registry = PluginRegistry(Path.cwd())
+registry.load(PluginKind.ALGORITHM, "BatchedPPO")
 assert gc.isenabled() and gc.get_freeze_count() > 100_000
 
 cycle = Cycle()
 cycle.itself, watch = cycle, weakref.ref(cycle)
-catalogue.load(Kind.ALGORITHM, "BatchedPPG")
+registry.load(PluginKind.ALGORITHM, "BatchedPPG")
 del cycle
 gc.collect()
 assert watch() is None
 """
 
 
-def test_the_libraries_are_never_collected_and_a_later_cycle_still_is(root):
+def test_gc_freezes_imported_libraries_but_still_collects_later_cycles(root):
     command = [sys.executable, "-c", LOAD_TWICE]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -53,7 +53,7 @@ def tiny(tmp_path, monkeypatch):
     return tmp_path / "old.yaml"
 
 
-def test_it_trains_on_the_batch_that_2020_really_collected_and_says_so_once(train):
+def test_training_uses_the_effective_2020_batch_size_and_prints_one_note(train):
     algorithm = train()
     config, (notice,) = algorithm.settings, algorithm.spec.experiment.notes
     assert [row["timesteps_total"] for row in read_metrics(algorithm.spec.run.path)] == [96, 192]
@@ -73,7 +73,7 @@ def test_workers_are_scaled_to_the_machine_and_the_envs_are_kept(
     assert config.num_gpus == 1
 
 
-def test_dqn_and_impala_keep_their_updates_sizes(experiment_from, tiny):
+def test_dqn_and_impala_keep_their_minibatch_sizes(experiment_from, tiny):
     lines = [line for line in OLD.splitlines() if "sgd" not in line and "vf_clip" not in line]
     tiny.write_text("\n".join(lines))
     impala = experiment_from("run=IMPALA", "config.train_batch_size=20").config
@@ -87,7 +87,7 @@ def test_dqn_and_impala_keep_their_updates_sizes(experiment_from, tiny):
     assert dqn.prioritized_replay_beta_schedule == ((0, 0.4), (20_000, 1))
 
 
-def test_a_key_of_today_s_has_the_last_word(experiment_from):
+def test_current_keys_take_precedence_over_2020_keys(experiment_from):
     config = experiment_from("config.num_epochs=7", "config.num_envs_per_env_runner=4").config
     assert (config.num_epochs, config.batch_size) == (7, 32)
     lstm = ("config.model.use_lstm=true", "config.model.custom_model_config.lstm_size=32")
@@ -95,7 +95,7 @@ def test_a_key_of_today_s_has_the_last_word(experiment_from):
     assert (config.batch_size, config.model.custom_model_config["lstm_size"]) == (144, 32)
 
 
-def test_of_a_repeated_key_the_last_value_counts_as_it_did(experiment_from, tiny):
+def test_last_value_of_a_repeated_key_is_used(experiment_from, tiny):
     tiny.write_text(f"{OLD}    num_sgd_iter: 5\n")
     experiment = experiment_from()
     assert (
@@ -116,26 +116,28 @@ def test_of_a_repeated_key_the_last_value_counts_as_it_did(experiment_from, tiny
         ),
         ("horizon: null", "num_env_runners: 4", "6 envs cannot be shared evenly among 4"),
         ("horizon: null", "num_sgd_itre: 1", "old.yaml:24: unknown key 'num_sgd_itre'"),
-        ("horizon: null", "exploration_config: {type: Curiosity}", "cannot explore by Curiosity"),
+        ("horizon: null", "exploration_config: {type: Curiosity}", "cannot explore with Curiosity"),
     ],
 )
-def test_what_cannot_be_done_is_refused_at_its_line(experiment_from, tiny, old, new, said):
+def test_unsupported_settings_are_rejected_with_their_line(
+    experiment_from, tiny, old, new, message
+):
     tiny.write_text(OLD.replace(old, new))
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         experiment_from()
 
 
-def test_use_lstm_gives_a_memory_and_other_options_that_the_model_lacks_are_named(build):
+def test_use_lstm_is_translated_and_unsupported_model_options_are_listed(build):
     algorithm = build(
         *("config.model.use_lstm=true", "config.model.lstm_cell_size=4", "config.model.dim=42"),
         *("config.model.custom_options.framestack=true", "config.model.custom_preprocessor=Mine"),
     )
     (notice,) = algorithm.spec.experiment.notes
     assert algorithm.get_policy().is_recurrent() and algorithm.settings.model.max_seq_len == 20
-    assert "built without: dim, framestack" in notice and "preprocessors are now wrappers" in notice
+    assert "are ignored: dim, framestack" in notice and "preprocessors are now wrappers" in notice
 
 
-def test_clip_rewards_true_takes_their_sign(build):
+def test_clip_rewards_true_uses_the_sign_of_rewards(build):
     rewards = build("config.clip_rewards=true", "config.wrappers=[time_bonus]").sample()["rewards"]
     assert set(rewards) <= {0, 1} and rewards.any()
 
@@ -150,18 +152,18 @@ class Difference(gym.ObservationWrapper):
         return frame.astype(np.int16) - before
 
 
-class Halved(gym.RewardWrapper):
+class ScaledReward(gym.RewardWrapper):
     def reward(self, reward):
         return reward / self.config["return_max"]
 
 
-class OwnModel(TorchModelV2, nn.Module):
+class CustomModel(TorchModelV2, nn.Module):
     def __init__(self, obs_space, action_space, num_outputs, model_config, name):
         TorchModelV2.__init__(self, obs_space, action_space, num_outputs, model_config, name)
         nn.Module.__init__(self)
         width = model_config["custom_options"]["hidden_size"] + model_config["dim"]
         self.conv, self.heads = nn.Conv2d(12, width, 16, 16), nn.Linear(16 * width, num_outputs + 1)
-        self.modes, self.own_losses = set(), 0
+        self.modes, self.custom_loss_calls = set(), 0
 
     def forward(self, input_dict, state, seq_lens):
         self.modes.add((bool(input_dict["is_training"]), self.training))
@@ -173,20 +175,21 @@ class OwnModel(TorchModelV2, nn.Module):
         return self.out[:, 0]
 
     def custom_loss(self, policy_loss, loss_inputs):
-        self.own_losses += 1
+        self.custom_loss_calls += 1
         return policy_loss
 
 
 @pytest.mark.parametrize("env", ["stacked_procgen_env", "own_stack"])
-def test_envs_and_models_work_as_they_did(train, env):
+def test_2020_envs_and_models_still_work(train, env):
     register_env(
-        "own_stack", lambda c: gym.wrappers.FrameStack(Halved(Difference(ProcgenEnvWrapper(c))), 4)
+        "own_stack",
+        lambda c: gym.wrappers.FrameStack(ScaledReward(Difference(ProcgenEnvWrapper(c))), 4),
     )
-    ModelCatalog.register_custom_model("own_2020", OwnModel)
+    ModelCatalog.register_custom_model("own_2020", CustomModel)
     algorithm = train(f"env={env}", "config.model.custom_model=own_2020", "config.model.dim=1")
     model = algorithm.get_policy().model
     assert algorithm.env.observation_space.shape == (4, 64, 64, 3)
-    assert model.conv.out_channels == 9 and model.own_losses == 12
+    assert model.conv.out_channels == 9 and model.custom_loss_calls == 12
     assert {(False, False), (True, True)} <= model.modes
 
 
@@ -196,7 +199,7 @@ def test_envs_and_models_work_as_they_did(train, env):
         ("import os\nfrom ray.rllib.agents.ppo import ppo", ":2: ray.rllib.agents is now"),
         (
             "from ray.rllib.agents.trainer_template import build_trainer",
-            ":1: build_trainer has left",
+            ":1: build_trainer was removed",
         ),
         (
             "from ray.rllib.utils import try_import_tf\n\ntf = try_import_tf()\nf = lambda: tf.nn",
@@ -204,8 +207,8 @@ def test_envs_and_models_work_as_they_did(train, env):
         ),
     ],
 )
-def test_a_plugin_for_rllib_0_8_is_told_its_line_and_the_replacement(
-    tmp_path, monkeypatch, code, said
+def test_rllib_0_8_plugin_error_gives_the_line_and_the_replacement(
+    tmp_path, monkeypatch, code, message
 ):
     import algorithms
 
@@ -215,9 +218,9 @@ def test_a_plugin_for_rllib_0_8_is_told_its_line_and_the_replacement(
     )
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "algorithms/old.py").write_text(f"{code}\nregister_trainable('Old', None)")
-    with pytest.raises(InputError) as refusal:
+    with pytest.raises(InputError) as error:
         PluginRegistry(tmp_path).load(PluginKind.ALGORITHM, "Old")
-    assert f"algorithms/old.py{said}" in str(refusal.value)
+    assert f"algorithms/old.py{message}" in str(error.value)
 
 
 @pytest.mark.slow

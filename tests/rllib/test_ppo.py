@@ -1,4 +1,4 @@
-"""Both PPOs, as real RLlib algorithms on a real game."""
+"""BatchedPPO and RLlib's PPO, tested as real RLlib algorithms on a real game."""
 
 import copy
 
@@ -14,23 +14,26 @@ from torch.distributions import Categorical
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.sampler import EnvState
 
-both = pytest.mark.parametrize("run", ["run=BatchedPPO", "run=PPO"])
+both_ppos = pytest.mark.parametrize("run", ["run=BatchedPPO", "run=PPO"])
 
 
 def weights(algorithm):
     return torch.cat([w.detach().reshape(-1) for w in algorithm.get_policy().model.parameters()])
 
 
-def plain_update(network, batch, epochs, lr):
-    """The recipe, one step at a time, on the whole batch. Returns each epoch's loss."""
+def reference_update(network, batch, epochs, lr):
+    """A naive reference PPO that loops over the batch's rows. Returns each epoch's loss."""
     envs, rows = 4, len(batch["actions"])
-    gains = np.zeros(rows)
+    advantages = np.zeros(rows)
     for i in reversed(range(rows)):
-        goes_on, last = not batch["terminateds"][i], i + envs >= rows
+        continues, last = not batch["terminateds"][i], i + envs >= rows
         following = batch["values_bootstrapped"][i] if last else batch["vf_preds"][i + envs]
-        error = batch["rewards"][i] + 0.999 * goes_on * following - batch["vf_preds"][i]
-        gains[i] = error + (0 if last else 0.999 * 0.95 * goes_on * gains[i + envs])
-    targets, gains = gains + batch["vf_preds"], (gains - gains.mean()) / (gains.std() + 1e-8)
+        error = batch["rewards"][i] + 0.999 * continues * following - batch["vf_preds"][i]
+        advantages[i] = error + (0 if last else 0.999 * 0.95 * continues * advantages[i + envs])
+    targets, advantages = (
+        advantages + batch["vf_preds"],
+        (advantages - advantages.mean()) / (advantages.std() + 1e-8),
+    )
 
     adam, totals = torch.optim.Adam(network.parameters(), lr=lr, eps=1e-5), []
     for _ in range(epochs):
@@ -39,10 +42,12 @@ def plain_update(network, batch, epochs, lr):
             new = Categorical(logits=logits)
             old = Categorical(logits=torch.tensor(batch["action_dist_inputs"][i]))
             ratio = new.probs[batch["actions"][i]] / old.probs[batch["actions"][i]]
-            gain, target, old_value = map(float, (gains[i], targets[i], batch["vf_preds"][i]))
-            policy_loss = max(-gain * ratio, -gain * min(max(ratio, 0.8), 1.2))
-            held = min(max(value, old_value - 0.2), old_value + 0.2)
-            value_loss = 0.5 * max((value - target) ** 2, (held - target) ** 2)
+            advantage, target, old_value = map(
+                float, (advantages[i], targets[i], batch["vf_preds"][i])
+            )
+            policy_loss = max(-advantage * ratio, -advantage * min(max(ratio, 0.8), 1.2))
+            clipped = min(max(value, old_value - 0.2), old_value + 0.2)
+            value_loss = 0.5 * max((value - target) ** 2, (clipped - target) ** 2)
             total += (policy_loss + 0.5 * value_loss - 0.01 * new.entropy()) / rows
         adam.zero_grad()
         total.backward()
@@ -52,33 +57,31 @@ def plain_update(network, batch, epochs, lr):
     return totals
 
 
-def test_the_whole_update_is_the_recipes(build):
+def test_update_matches_a_reference_implementation(build):
     algorithm = build(
         *("config.rollout_fragment_length=12", "config.minibatch_size=48"),
         *("config.num_epochs=4", "config.micro_batch_size=20", "config.lr=5e-3"),
         "config.adam_epsilon_style=torch",
     )
     assert isinstance(algorithm, Algorithm) and isinstance(algorithm.get_policy(), TorchPolicy)
-    batch, rng = (
-        {key: value.copy() for key, value in algorithm.sample().items()},
-        np.random.default_rng(0),
-    )
-    # So short a batch has no ends and no rewards, and the policy would not reach its clip.
+    batch = {key: value.copy() for key, value in algorithm.sample().items()}
+    rng = np.random.default_rng(0)
+    # Such a short batch has no episode ends, rewards or clipped ratios, so inject some.
     batch["terminateds"], batch["rewards"] = rng.random(48) < 0.2, rng.random(48, "f")
     batch["action_dist_inputs"] += rng.normal(0, 0.2, (48, 15)).astype("f")
     network = algorithm.get_policy().model.network
-    plain, before = copy.deepcopy(network), weights(algorithm)
+    reference, before = copy.deepcopy(network), weights(algorithm)
 
-    totals = plain_update(plain, batch, epochs=4, lr=5e-3)
+    totals = reference_update(reference, batch, epochs=4, lr=5e-3)
     stats = algorithm.get_policy().learn_on_batch(SampleBatch(batch))["learner_stats"]
 
     assert stats["total_loss"] == pytest.approx(np.mean(totals), rel=1e-4)
     assert 0.1 < stats["clip_fraction"] < 0.9 and stats["grad_gnorm"] > 0.5
-    expected = torch.cat([weight.detach().reshape(-1) for weight in plain.parameters()])
+    expected = torch.cat([weight.detach().reshape(-1) for weight in reference.parameters()])
     assert (weights(algorithm) - expected).norm() < 0.01 * (before - expected).norm()
 
 
-def test_rllibs_ppo_clips_the_values_move_and_not_its_error(build):
+def test_rllib_ppo_clips_the_change_in_value_not_the_error(build):
     algorithm = build("run=PPO", "config.vf_clip_param=0.2")
     policy = algorithm.get_policy()
     assert isinstance(policy, PPOTorchPolicy)
@@ -99,7 +102,7 @@ def test_rllibs_ppo_clips_the_values_move_and_not_its_error(build):
     assert learn(values - 1) == pytest.approx((10.8**2, 0), abs=1e-3)
 
 
-@both
+@both_ppos
 def test_a_learning_rate_scheduled_to_0_stops_the_weights(build, run):
     algorithm = build(run, "config.lr_schedule=[[0, 1e-3], [128, 0]]")
     moved = []
@@ -112,8 +115,8 @@ def test_a_learning_rate_scheduled_to_0_stops_the_weights(build, run):
     assert rates == pytest.approx([1e-3, 5e-4, 0, 0])
 
 
-@both
-def test_schedules_can_follow_the_clock(train, run):
+@both_ppos
+def test_schedules_can_use_seconds(train, run):
     algorithm = train(
         run, "config.schedule_by=seconds", "config.entropy_coeff_schedule=[[0, 0], [1e4, 1]]"
     )
@@ -122,14 +125,14 @@ def test_schedules_can_follow_the_clock(train, run):
     assert earlier["time_total_s"] <= now <= last["time_total_s"]
 
 
-@both
+@both_ppos
 def test_the_same_seed_gives_the_same_run(train, run):
     first, again, other = (train(run, f"config.seed={seed}") for seed in (1, 1, 2))
     assert torch.equal(weights(first), weights(again))
     assert not torch.equal(weights(first), weights(other))
 
 
-@both
+@both_ppos
 def test_metrics_have_their_usual_names_in_json_and_tensorboard(train, run):
     run_folder = train(run, "stop.timesteps_total=640", "config.lr=5e-3").spec.run.path
     rows = read_metrics(run_folder)

@@ -1,4 +1,4 @@
-"""RLlib's own IMPALA, APPO and DQN. tests/judging has them under the judge."""
+"""RLlib's built-in IMPALA, APPO and DQN. tests/judging runs them under the judge."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from evaluator.documents.errors import Failure, InputError
 from procgen_kit.learning.adam import Adam
 from procgen_kit.plugins.catalogue import register_wrapper
-from procgen_kit.rllib.stock.replay import transitions
+from procgen_kit.rllib.stock.dqn import transitions
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.batched import BatchedWrapper
 from procgen_kit.sampling.sampler import EnvState
@@ -39,7 +39,7 @@ PLAIN_DQN = (
 
 
 class NameTheColour(BatchedWrapper):
-    """Each step is an episode, and pays for the action that matches its picture."""
+    """One-step episodes that reward the action matching the colour of the image."""
 
     def __init__(self, env):
         super().__init__(env)
@@ -57,17 +57,21 @@ class NameTheColour(BatchedWrapper):
 
 
 @pytest.fixture(autouse=True)
-def _without_ppo_s_keys(tiny):
+def _remove_ppo_keys(tiny):
     register_wrapper("name_the_colour", NameTheColour)
     tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [["run=IMPALA"], ["run=APPO"], RAINBOW, PLAIN_DQN], ids=str)
-def test_it_learns_a_small_task(train, how):
+@pytest.mark.parametrize("overrides", [["run=IMPALA"], ["run=APPO"], RAINBOW, PLAIN_DQN], ids=str)
+def test_algorithm_learns_a_small_task(train, overrides):
     algorithm = train(
         *("config.wrappers=[name_the_colour]", "stop.timesteps_total=3072", "checkpoint_freq=0"),
-        *("config.model.custom_model_config={channels: [16], blocks: 0}", "config.lr=2e-3", *how),
+        *(
+            "config.model.custom_model_config={channels: [16], blocks: 0}",
+            "config.lr=2e-3",
+            *overrides,
+        ),
     )
     task = algorithm.env
     while not isinstance(task, NameTheColour):
@@ -80,37 +84,37 @@ def test_it_learns_a_small_task(train, how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "how", [["run=IMPALA"], ["run=APPO", "config.use_kl_loss=true"], RAINBOW], ids=str
+    "overrides", [["run=IMPALA"], ["run=APPO", "config.use_kl_loss=true"], RAINBOW], ids=str
 )
-def test_it_keeps_to_its_steps_and_resumes_with_all_its_state(train, build, how):
-    first = train(*how, "stop.timesteps_total=300")
+def test_algorithm_respects_the_step_limit_and_resumes_its_full_state(train, build, overrides):
+    first = train(*overrides, "stop.timesteps_total=300")
     rows = read_metrics(first.spec.run.path)
     assert [row["timesteps_total"] for row in rows] == [64, 128, 192, 256]
     assert rows[-1]["learner"]["cur_lr"] == 5e-4
     saved = first.get_policy().state_dict()
-    assert saved["optimizers"][0] and bool(saved["targets"]) == (how[0] != "run=IMPALA")
+    assert saved["optimizers"][0] and bool(saved["targets"]) == (overrides[0] != "run=IMPALA")
     torch.testing.assert_close(
         build("stop.timesteps_total=400", resume=True).get_policy().state_dict(), saved
     )
 
 
-def test_dqn_s_model_gets_its_options_and_its_epsilon_follows_the_steps(train):
+def test_dqn_passes_model_options_and_anneals_epsilon_by_steps(train):
     algorithm = train(*DQN, "config.epsilon_timesteps=128", "config.final_epsilon=0.2")
     assert algorithm.get_policy().model.network.hidden.out_features == 16
     rows = [row["learner"] for row in read_metrics(algorithm.spec.run.path)]
     assert [row["epsilon"] for row in rows] == pytest.approx([1, 0.6, 0.2, 0.2])
     assert [row["replay_size"] for row in rows] == [60, 124, 188, 252]
-    chances = (
+    probabilities = (
         algorithm.get_policy()
         .act({"obs": np.zeros((4, 64, 64, 3), np.uint8)})[0]
         .softmax(-1)
         .sort()
         .values
     )
-    assert torch.allclose(chances, torch.tensor([0.2 / 15] * 14 + [0.8 + 0.2 / 15]))
+    assert torch.allclose(probabilities, torch.tensor([0.2 / 15] * 14 + [0.8 + 0.2 / 15]))
 
 
-def test_dqn_s_schedules_move_within_a_batch_and_its_target_has_no_dropout(train):
+def test_dqn_schedules_advance_within_a_batch_and_the_target_is_in_eval_mode(train):
     longer = (
         "config.fragments_per_batch=4",
         "config.epsilon_timesteps=384",
@@ -118,7 +122,7 @@ def test_dqn_s_schedules_move_within_a_batch_and_its_target_has_no_dropout(train
     )
     algorithm = train(*DQN, *longer)
     (row,) = read_metrics(algorithm.spec.run.path)
-    assert row["learner"]["epsilon"] == 0.5  # As the last fragment began.
+    assert row["learner"]["epsilon"] == 0.5  # The value at the start of the last fragment.
     assert not any(each.training for each in algorithm.get_policy().target_models.values())
 
 
@@ -131,22 +135,22 @@ def test_apex_spreads_its_epsilons_over_all_the_runners(build):
 
 
 @given(st.integers(1, 4), st.integers(0, 99))
-def test_n_step_rewards_stop_at_an_episode_s_end(n, seed):
+def test_n_step_rewards_stop_at_episode_ends(n, seed):
     rng = np.random.default_rng(seed)
     rewards, ends = rng.random((9, 2), np.float32), rng.random((9, 2)) < 0.3
-    places = np.arange(18).reshape(9, 2)
+    indices = np.arange(18).reshape(9, 2)
     found = transitions(
-        {"obs": places, "actions": places, "rewards": rewards, "terminateds": ends}, n, 0.5
+        {"obs": indices, "actions": indices, "rewards": rewards, "terminateds": ends}, n, 0.5
     )
     for t, slot in np.ndindex(9 - n, 2):
         taken = next((k + 1 for k in range(n) if ends[t + k, slot]), n)
         expected = sum(0.5**k * rewards[t + k, slot] for k in range(taken))
         assert found["rewards"][t, slot] == pytest.approx(expected)
         assert found["terminateds"][t, slot] == ends[t : t + n, slot].any()
-        assert found["new_obs"][t, slot] == places[t + n, slot]
+        assert found["new_obs"][t, slot] == indices[t + n, slot]
 
 
-def test_a_replay_s_size_is_worked_out_from_the_wrapped_observation(experiment_from):
+def test_replay_size_is_estimated_from_the_wrapped_observation(experiment_from):
     def note(*more):
         return experiment_from(
             "run=DQN", "stop.timesteps_total=8e6", "config.replay_capacity=4e5", *more
@@ -158,7 +162,7 @@ def test_a_replay_s_size_is_worked_out_from_the_wrapped_observation(experiment_f
     assert "37.6 GiB" in stacked and "the rules' instance has 16. Lower replay_capacity" in stacked
 
 
-def test_apex_says_what_it_is(experiment_from):
+def test_apex_notes_that_it_runs_as_dqn(experiment_from):
     assert (
         "its DQN, with 2 env runners and one prioritised replay"
         in experiment_from("run=APEX").notes[0]
@@ -172,20 +176,20 @@ def test_in_dqn_train_batch_size_is_the_minibatch(experiment_from, tiny):
 
 
 @pytest.mark.parametrize("run", ["IMPALA", "DQN"])
-def test_a_memory_is_refused_where_it_would_be_lost(build, run):
+def test_recurrent_models_are_rejected_by_impala_and_dqn(build, run):
     with pytest.raises(Failure, match="can train a recurrent model"):
         build(f"run={run}", "config.model.custom_model_config.lstm_size=4")
 
 
 def test_a_model_of_the_other_framework_is_refused(experiment_from):
-    with pytest.raises(InputError, match="'impala_cnn_tf' is not for the framework torch"):
+    with pytest.raises(InputError, match="'impala_cnn_tf' is not written for the framework torch"):
         experiment_from("config.framework=torch", "config.model.custom_model=impala_cnn_tf")
 
 
 @pytest.mark.parametrize(
     ("style", "expected"), [("torch", 1 / 2), ("tensorflow", 1 / (1 + 1000**0.5))]
 )
-def test_adam_s_first_step_on_a_gradient_as_small_as_epsilon(style, expected):
+def test_first_adam_step_when_the_gradient_equals_epsilon(style, expected):
     weight = torch.zeros(1)
     weight.grad = torch.full((1,), 1e-5)
     Adam([weight], 1e-5, style).step()

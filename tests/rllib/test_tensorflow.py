@@ -1,4 +1,4 @@
-"""In processes of their own, since RLlib looks for TensorFlow only once."""
+"""TensorFlow tests. They use subprocesses, because RLlib checks for TensorFlow only once."""
 
 import json
 import re
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.slow
 OPTIONS = "model.custom_model_config"
 
 
-def in_one_process(root, commands):
-    """Each command's exit status and output. TensorFlow takes long to import."""
+def run_in_one_process(root, commands):
+    """Return each command's exit status and output. One process saves slow TensorFlow imports."""
     code = (
         "import contextlib, io, json, sys; from procgen_kit.cli.main import main\n"
         "for command in json.loads(sys.argv[1]):\n"
@@ -32,9 +32,9 @@ def in_one_process(root, commands):
     return [json.loads(line) for line in re.findall("RESULT (.*)", done.stdout)]
 
 
-def test_parity_holds_and_each_trap_is_caught(root):
+def test_parity_passes_and_detects_each_mismatch(root):
     small = ["parity", f"--set=config.{OPTIONS}={{channels: [16, 8], blocks: 1, hidden_size: 32}}"]
-    traps = {
+    mismatches = {
         f"{OPTIONS}.initializer=he": "initialisation .* stages.0.conv: .* `initializer`",
         f"{OPTIONS}.initializer=orthogonal": "initialisation .* `initializer`",
         f"{OPTIONS}.initializer=torch": "initialisation .* `initializer`",
@@ -46,22 +46,26 @@ def test_parity_holds_and_each_trap_is_caught(root):
         "grad_clip=0.4": "clipped gradients .* stages.0.conv",
         "vf_clip_param=null": "loss ",
     }
-    options = list(traps)
+    options = list(mismatches)
     agreeing = [
         ["parity"],
         [*small, *(f"--set=config.{each}" for each in (options[1], *options[3:]))],
     ]
     agreeing += [[*small, f"--set=config.{each}"] for each in options[:3:2]]
-    one_sided = [[*small, f"--{('torch', 'tf')[i % 2]}={trap}"] for i, trap in enumerate(traps)]
-    results = in_one_process(root, agreeing + one_sided)
+    one_sided = [
+        [*small, f"--{('torch', 'tf')[i % 2]}={mismatch}"] for i, mismatch in enumerate(mismatches)
+    ]
+    results = run_in_one_process(root, agreeing + one_sided)
     for status, printed in results[: len(agreeing)]:
         assert status == 0 and printed.count(" agree ") == 5, printed
-    for said, (status, printed) in zip(traps.values(), results[len(agreeing) :], strict=True):
+    for pattern, (status, printed) in zip(
+        mismatches.values(), results[len(agreeing) :], strict=True
+    ):
         first = next((line for line in printed.splitlines() if "DIFFER" in line), printed)
-        assert status == 1 and re.match(f"  {said}", first), printed
+        assert status == 1 and re.match(f"  {pattern}", first), printed
 
 
-def test_each_of_rllib_s_algorithms_trains_resumes_and_rolls_out(root, tiny, tmp_path):
+def test_each_rllib_algorithm_trains_resumes_and_rolls_out(root, tiny, tmp_path):
     text = tiny.read_text().replace("    num_epochs: 2\n", "")
     tiny.write_text(text.replace("    model:\n", "    model:\n      custom_model: impala_cnn_tf\n"))
     dqn = [
@@ -97,7 +101,7 @@ def test_each_of_rllib_s_algorithms_trains_resumes_and_rolls_out(root, tiny, tmp
     shipped = ["train", "-fexperiments/impala-tf.yaml", "--debug", f"--local-dir={tmp_path}"]
     shipped += ["--set=stop.timesteps_total=32", "--rollout", "--episodes=1"]
     commands.append([*shipped, *(f"--set=config.{each}" for each in small)])
-    *results, refused = in_one_process(root, [*commands, ["validate", str(tiny)]])
+    *results, refused = run_in_one_process(root, [*commands, ["validate", str(tiny)]])
     assert refused[0] != 0 and "BatchedPPO is for torch models only" in refused[1]
     for status, printed in results:
         assert status == 0 and "TensorFlow" in printed, printed
@@ -107,10 +111,9 @@ def test_each_of_rllib_s_algorithms_trains_resumes_and_rolls_out(root, tiny, tmp
             Checkpoint.open(p).state()["policy"] for p in sorted(folder.glob("checkpoints/*"))
         )
         assert not all(map(np.array_equal, first["model"], second["model"]))
-        assert all(
-            map(np.array_equal, second["model"], third["model"])
-        )  # It was loaded, and lr is 0.
-        assert third["optimizers"][0] > second["optimizers"][0] > 0  # Adam's count of its steps.
+        # The weights were restored, and do not change because lr is 0.
+        assert all(map(np.array_equal, second["model"], third["model"]))
+        assert third["optimizers"][0] > second["optimizers"][0] > 0  # Adam's step count.
         assert read_metrics(folder)[-1]["timesteps_total"] == 192
 
 
@@ -145,7 +148,7 @@ ModelCatalog.register_custom_model("old", Old)
 """
 
 
-def test_a_model_from_2020_has_each_of_its_variables_trained_and_saved_once(submission):
+def test_2020_model_trains_and_saves_each_variable_once(submission):
     submission.write("models/old.py", FROM_2020)
     changes = ("run=PPO", "config.model={custom_model: old}", "stop.timesteps_total=64")
     status, printed = submission.run("--train", "--debug", *(f"--set={each}" for each in changes))

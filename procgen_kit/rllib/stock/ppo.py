@@ -17,8 +17,13 @@ from torch import Tensor
 from procgen_kit.learning.advantages import advantages
 from procgen_kit.learning.losses import clipped_squared_error
 from procgen_kit.learning.network import Columns, clip_gradients
-from procgen_kit.rllib.stock.algorithm import StockAlgorithm, copy_settings, policy_class
-from procgen_kit.rllib.stock.policy import AdaptiveKL, TorchAdapter
+from procgen_kit.rllib.stock.algorithm import (
+    AdaptiveKL,
+    StockAlgorithm,
+    TorchAdapter,
+    copy_settings,
+    policy_class,
+)
 
 
 class PPOLoss:
@@ -85,7 +90,9 @@ class StockPPO(StockAlgorithm, ppo.PPO):
             s.gamma * ~torch.from_numpy(fragment["terminateds"]),
             s.lambda_,
         ).numpy()
-        batch = super().to_sample_batch(fragment | {"advantages": gae, "value_targets": gae + values})
+        batch = super().to_sample_batch(
+            fragment | {"advantages": gae, "value_targets": gae + values}
+        )
         return self._split_into_sequences(batch, len(values)) if "state" in batch else batch
 
     def _split_into_sequences(self, batch: SampleBatch, length: int) -> SampleBatch:

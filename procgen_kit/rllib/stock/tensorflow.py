@@ -13,7 +13,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 from procgen_kit.learning.network import Columns
 from procgen_kit.rllib.policy import checkpoint_mismatch
-from procgen_kit.rllib.stock.policy import Space, StockPolicy
+from procgen_kit.rllib.stock.algorithm import Space, StockPolicy
 
 # Tracing runs both branches of RLlib's infinite-KL check, which then warns even for a finite KL.
 logging.getLogger("ray.rllib.utils.tf_utils").setLevel(logging.ERROR)
@@ -98,7 +98,10 @@ class TensorFlowAdapter(StockPolicy):
 
     def state_dict(self) -> dict[str, Any]:
         """Return arrays in lists, not by name: Keras names depend on how many layers exist."""
-        return {name: [each.numpy() for each in group] for name, group in self._variables_to_save().items()}
+        return {
+            name: [each.numpy() for each in group]
+            for name, group in self._variables_to_save().items()
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, group in self._variables_to_save().items():

@@ -14,8 +14,13 @@ from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
 
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.network import Columns
-from procgen_kit.rllib.stock.algorithm import StockAlgorithm, copy_settings, policy_class
-from procgen_kit.rllib.stock.policy import AdaptiveKL, TorchAdapter
+from procgen_kit.rllib.stock.algorithm import (
+    AdaptiveKL,
+    StockAlgorithm,
+    TorchAdapter,
+    copy_settings,
+    policy_class,
+)
 
 
 class _VTrace(StockAlgorithm):
@@ -39,7 +44,9 @@ class _VTrace(StockAlgorithm):
 
     def to_sample_batch(self, fragment: Columns) -> SampleBatch:
         """Add a constant `agent_index`, so that RLlib sees a single agent and does not pad."""
-        return super().to_sample_batch(fragment | {"agent_index": np.zeros_like(fragment["actions"])})
+        return super().to_sample_batch(
+            fragment | {"agent_index": np.zeros_like(fragment["actions"])}
+        )
 
     def _training_step_old_api_stack(self) -> Any:
         batch, results = self.sample(), LearnerInfoBuilder()
