@@ -22,9 +22,7 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--checkpoint-freq", type=arguments.whole, metavar="N", help="in batches")
     group.add_argument("--torch", action="store_true", help="sets config.framework to torch")
     group.add_argument("--ray-num-cpus", type=arguments.positive, metavar="N", help="limit on CPUs")
-    group.add_argument(
-        "--ray-num-gpus", type=arguments.whole, metavar="N", help="0 disables the GPU"
-    )
+    group.add_argument("--ray-num-gpus", type=arguments.whole, metavar="N", help="0 uses no GPU")
     for flag in _NO_EFFECT:
         group.add_argument(flag, metavar="X", help="no effect")
     for flag in _NO_EFFECT_SWITCHES:

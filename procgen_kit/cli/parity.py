@@ -58,9 +58,7 @@ def run(options: argparse.Namespace) -> int:
     return int(differ)
 
 
-def _variant(
-    given: Experiment, side: str, changes: list[str], registry: PluginRegistry
-) -> Experiment:
+def _variant(given: Experiment, side: str, sets: list[str], registry: PluginRegistry) -> Experiment:
     """Convert `given` to one framework. It uses RLlib's PPO, which both frameworks support."""
     shared = registry.load(PluginKind.ALGORITHM, "PPO").Settings.key_names()
     config = {key: value for key, value in given.resolved()["config"].items() if key in shared}
@@ -72,11 +70,10 @@ def _variant(
         chosen = schema.model_validate(model["custom_model_config"])
         model["custom_model_config"] = chosen.model_dump(mode="json", exclude_defaults=True)
     document = Document({"run": "PPO", "env": given.env, "config": config}, f"the {side} side")
-    overrides = [f"config.{change.removeprefix('config.')}" for change in changes]
+    overrides = [f"config.{each.removeprefix('config.')}" for each in sets]
     document = with_overrides(document, overrides)
     named = document.section("config", "model", "custom_model").data
     if side == "tf" and named == model_name and given.config.framework == "torch":
-        raise InputError(
-            f"name {model_name}'s TensorFlow version with --tf model.custom_model=NAME."
-        )
+        hint = "Name it with --tf model.custom_model=NAME."
+        raise InputError(f"cannot infer the TensorFlow version of {model_name}. {hint}")
     return check_experiment(given.name, document, registry)

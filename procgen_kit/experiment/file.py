@@ -12,7 +12,7 @@ from evaluator.documents.settings import fold_case
 from procgen_kit.experiment.experiment import TopLevelSettings
 from procgen_kit.experiment.legacy import is_from_2020
 
-_EXPECTED_LAYOUT = "`my-experiment:` and, indented beneath it, `run:`, `stop:` and `config:`"
+_LAYOUT = "`my-experiment:` and, indented beneath it, `run:`, `stop:` and `config:`"
 
 
 class ExperimentFile(NamedTuple):
@@ -26,13 +26,11 @@ def read_experiment(path: Path, name: str | None = None) -> ExperimentFile:
     """Read an experiment. `name` selects one of several, or renames the file's only experiment."""
     file = read_yaml(path, allow_repeats=True)
     if not isinstance(file.data, dict) or not file.data:
-        raise InputError(f"{path}:1: no experiment found. Write {_EXPECTED_LAYOUT}.")
+        raise InputError(f"{path}:1: no experiment found. Write {_LAYOUT}.")
     entries = {str(key): file.section(key) for key in file.data if not str(key).startswith(".")}
     for key, entry in entries.items():
         if fold_case(key) in TopLevelSettings.key_names():
-            raise InputError(
-                f"{entry.origin}: {key!r} needs a name above it. Write {_EXPECTED_LAYOUT}."
-            )
+            raise InputError(f"{entry.origin}: {key!r} needs a name above it. Write {_LAYOUT}.")
     # If any entry has a `run` key, the entries without one only hold YAML anchors.
     entries = {key: entry for key, entry in entries.items() if entry.section("run").data} or entries
     if len(entries) != 1 and name not in entries:

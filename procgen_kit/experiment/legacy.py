@@ -22,13 +22,8 @@ _RENAMED = {
     "metrics_smoothing_episodes": "metrics_num_episodes_for_smoothing",
     "buffer_size": "replay_capacity",
 }
-_WORKER_KEYS = (
-    "num_workers",
-    "num_envs_per_worker",
-    "num_gpus_per_worker",
-    "timesteps_per_iteration",
-)
-_ONLY_IN_2020 = {*_RENAMED, *_WORKER_KEYS, "use_pytorch"}
+_LAYOUT = ("num_workers", "num_envs_per_worker", "num_gpus_per_worker", "timesteps_per_iteration")
+_ONLY_IN_2020 = {*_RENAMED, *_LAYOUT, "use_pytorch"}
 _NO_EFFECT_AT_TOP = (
     *("disable_evaluation_worker", "local_dir", "verbose", "queue_trials", "max_failures"),
     *("checkpoint_score_attr", "reuse_actors", "upload_dir"),
@@ -117,13 +112,13 @@ class Translation:
             self._set(("config", "prioritized_replay"), False)
             self._translated.append("prioritized_replay_alpha: 0 → uniform replay")
         run = fold_case(self._value("run"))
-        if old & set(_WORKER_KEYS[:2]) or (self._is_2020 and run in _DEFAULTS):
+        if old & set(_LAYOUT[:2]) or (self._is_2020 and run in _DEFAULTS):
             self._translate_layout(_DEFAULTS.get(run, {}))
         if isinstance(self._value("config", "optimizer"), dict):
             self._ignore("config", "optimizer")
         for key in old & {
             *_NO_EFFECT,
-            *_WORKER_KEYS,
+            *_LAYOUT,
             *(_NO_EFFECT_IN_2020 if self._is_2020 else ()),
         }:
             self._ignore("config", key)
@@ -217,9 +212,8 @@ class Translation:
         per_worker = self._number("num_envs_per_worker", defaults["num_envs_per_worker"])
         fragment = self._number("rollout_fragment_length", defaults["rollout_fragment_length"])
         batch = self._number("train_batch_size", defaults.get("train_batch_size", 0))
-        min_steps = self._number(
-            "timesteps_per_iteration", defaults.get("timesteps_per_iteration", 0)
-        )
+        key = "timesteps_per_iteration"
+        min_steps = self._number(key, defaults.get(key, 0))
         if not (per_worker and fragment):
             key = "rollout_fragment_length" if per_worker else "num_envs_per_worker"
             raise InputError(f"{self.document.where('config', key)}: {key} should be 1 or more.")
@@ -239,14 +233,13 @@ class Translation:
             if fold_case(self._value("run")) == "dqn":  # DQN made one update per round.
                 new["training_intensity"] = batch / (envs * fragment)
         elif "vtrace_clip_rho_threshold" in self._known:  # IMPALA batched whole workers' samples.
-            new["minibatch_size"] = (
-                math.ceil(batch / (per_worker * fragment)) * per_worker * fragment
-            )
+            worker_steps = per_worker * fragment
+            new["minibatch_size"] = math.ceil(batch / worker_steps) * worker_steps
         place = self.document.where("config", "num_workers")
         self._set(("config", "rollout_fragment_length"), new["rollout_fragment_length"], place)
         for key, value in new.items():
             self._set_default(("config", key), value, place)
-        for key in ("train_batch_size", *_WORKER_KEYS[:2], *(_WORKER_KEYS[3:] if replays else ())):
+        for key in ("train_batch_size", *_LAYOUT[:2], *(_LAYOUT[3:] if replays else ())):
             self._pop("config", key)
         self._remarks.append(
             f"{max(1, workers)} × {per_worker} envs are now {envs}, "
@@ -281,9 +274,8 @@ class Translation:
             return
         if _as_literal(self._pop(*builtin, "use_lstm")):
             self._set_default(("config", "model", "max_seq_len"), 20, place)
-            self._set_default(
-                (*custom, "lstm_size"), self._pop(*builtin, "lstm_cell_size") or 256, place
-            )
+            size = self._pop(*builtin, "lstm_cell_size") or 256
+            self._set_default((*custom, "lstm_size"), size, place)
             self._translated.append("use_lstm → the model's lstm_size")
             if _as_literal(self._pop(*builtin, "lstm_use_prev_action_reward")):
                 self._set_default((*custom, "previous_action"), True, place)

@@ -128,9 +128,7 @@ class Comparison:
                 self._obs = env.step(np.random.randint(int(env.action_space.n), size=_FRAMES))[0]
         self._torch = build_policy(in_torch, registry, env, gpus=0)
         if self._torch.is_recurrent():
-            raise InputError(
-                "parity only supports feed-forward models. Remove the recurrent layer."
-            )
+            raise InputError("parity supports only feed-forward models. Remove the recurrence.")
         self._tf = build_policy(in_tf, registry, env, gpus=0)
         self._pairs = pair_layers(self._torch.model, *map(list, self._layer_inputs()))
 

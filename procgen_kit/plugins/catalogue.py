@@ -62,10 +62,9 @@ class PluginRegistry:
 
     def needs_tensorflow(self, model: str) -> bool:
         """Return whether the file that registers `model` imports TensorFlow."""
-        matched = _match(model, list(self._scanned[PluginKind.MODEL]))
-        return bool(
-            matched and any(map(imports_tensorflow, self._scanned[PluginKind.MODEL][matched]))
-        )
+        models = self._scanned[PluginKind.MODEL]
+        matched = _match(model, list(models))
+        return bool(matched and any(map(imports_tensorflow, models[matched])))
 
     def resolve(self, kind: PluginKind, name: str) -> str:
         """Import the plugin called `name` (case-insensitive), and return its registered name."""

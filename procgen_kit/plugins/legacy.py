@@ -10,14 +10,12 @@ from typing import Any
 from evaluator.games.library import import_quietly
 from procgen_kit.plugins.scan import imported_names, syntax_nodes
 
-_PORTING_ADVICE = (
-    "Subclass BatchedAlgorithm, as algorithms/batched_ppo.py does (docs/from-2020.md)."
-)
+_PORT_HINT = "Subclass BatchedAlgorithm, as algorithms/batched_ppo.py does (docs/from-2020.md)."
 _REPLACEMENTS = {
-    "build_trainer": f"build_trainer was removed from RLlib. {_PORTING_ADVICE}",
+    "build_trainer": f"build_trainer was removed from RLlib. {_PORT_HINT}",
     "ray.rllib.agents.callbacks": "ray.rllib.agents.callbacks was removed. Subclass "
     "procgen_kit.runs.callbacks.Callbacks, as algorithms/example_callbacks.py does.",
-    "ray.rllib.agents": f"ray.rllib.agents is now ray.rllib.algorithms. {_PORTING_ADVICE}",
+    "ray.rllib.agents": f"ray.rllib.agents is now ray.rllib.algorithms. {_PORT_HINT}",
 }
 
 

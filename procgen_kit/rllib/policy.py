@@ -50,7 +50,7 @@ class ActorCritic(TorchModelV2, nn.Module):
     def option_names(cls) -> list[str] | None:
         """Return the option names that `build` accepts, or None if it accepts any keyword."""
         parameters = list(inspect.signature(cls.build).parameters.values())
-        if any(each.dtype is each.VAR_KEYWORD for each in parameters):
+        if any(each.kind is each.VAR_KEYWORD for each in parameters):
             return None
         return [each.name for each in parameters[3:]]
 

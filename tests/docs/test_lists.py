@@ -35,7 +35,7 @@ def reference_entries():
 
 def parameters(function):
     found = inspect.signature(function).parameters.values()
-    return [(each.name, each.schema, repr(each.default)) for each in found if each.name != "self"]
+    return [(each.name, each.kind, repr(each.default)) for each in found if each.name != "self"]
 
 
 def has_instance_attribute(cls, name):

@@ -104,7 +104,7 @@ def test_last_value_of_a_repeated_key_is_used(experiment_from, tiny):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"),
+    ("old", "new", "message"),
     [
         ("horizon: null", "horizon: 500", "old.yaml:24: horizon is 500, but Procgen cannot end"),
         ("explore: True,", "explore: False,", "old.yaml:22: explore is 'False,'"),
@@ -194,7 +194,7 @@ def test_2020_envs_and_models_still_work(train, env):
 
 
 @pytest.mark.parametrize(
-    ("code", "said"),
+    ("code", "message"),
     [
         ("import os\nfrom ray.rllib.agents.ppo import ppo", ":2: ray.rllib.agents is now"),
         (

@@ -90,9 +90,8 @@ class StockPPO(StockAlgorithm, ppo.PPO):
             s.gamma * ~torch.from_numpy(fragment["terminateds"]),
             s.lambda_,
         ).numpy()
-        batch = super().to_sample_batch(
-            fragment | {"advantages": gae, "value_targets": gae + values}
-        )
+        fragment = fragment | {"advantages": gae, "value_targets": gae + values}
+        batch = super().to_sample_batch(fragment)
         return self._split_into_sequences(batch, len(values)) if "state" in batch else batch
 
     def _split_into_sequences(self, batch: SampleBatch, length: int) -> SampleBatch:

@@ -44,9 +44,8 @@ class _VTrace(StockAlgorithm):
 
     def to_sample_batch(self, fragment: Columns) -> SampleBatch:
         """Add a constant `agent_index`, so that RLlib sees a single agent and does not pad."""
-        return super().to_sample_batch(
-            fragment | {"agent_index": np.zeros_like(fragment["actions"])}
-        )
+        agent_index = np.zeros_like(fragment["actions"])
+        return super().to_sample_batch(fragment | {"agent_index": agent_index})
 
     def _training_step_old_api_stack(self) -> Any:
         batch, results = self.sample(), LearnerInfoBuilder()
