@@ -198,6 +198,10 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
         super().__init__(observation_space, action_space, config)
         self.network = make_network(self)
 
+    def learn_on_batch(self, samples: Any) -> Any:
+        """Override this to update on T × N rows, and return `{"learner_stats": {...}}`."""
+        return super().learn_on_batch(samples)
+
     def augmenter(self, listed: Augmentations) -> Callable[[Any], Any]:
         """Return a function that applies the `listed` augmentations to observation tensors."""
         functions = load_listed(listed, PluginKind.AUGMENTATION, self.config["registry"])
