@@ -1,8 +1,11 @@
-"""What all of RLlib's own algorithms share here."""
+"""The base settings, algorithm and policy mixins that all of RLlib's built-in algorithms share."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
+import gymnasium
 import numpy as np
 import torch
 import tree
@@ -12,9 +15,14 @@ from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.experiment.settings import AlgorithmSettings, EpsilonStyle, Fraction
+from procgen_kit.learning.adam import Adam
 from procgen_kit.learning.losses import log_probability
 from procgen_kit.learning.network import Columns
+from procgen_kit.learning.schedules import scheduled
 from procgen_kit.rllib.algorithm import KitAlgorithm
+from procgen_kit.rllib.policy import TorchPolicyMixin, make_network, set_learning_rate
+
+Space = gymnasium.Space[Any]
 
 
 class StockSettings(AlgorithmSettings):
@@ -25,7 +33,7 @@ class StockSettings(AlgorithmSettings):
     adam_epsilon: PositiveFloat = 1e-8
     adam_epsilon_style: EpsilonStyle = "tensorflow"
     framework: Literal["torch", "tf2"] = "torch"  # type: ignore[assignment]
-    precision: Literal["fp32"] = "fp32"  # RLlib runs the update, in fp32 and unsplit.
+    precision: Literal["fp32"] = "fp32"  # RLlib runs the update, in fp32, with no micro-batches.
     micro_batch_size: None = None
 
     @property
@@ -34,65 +42,68 @@ class StockSettings(AlgorithmSettings):
 
 
 class StockAlgorithm(KitAlgorithm):
-    """Put it first among a class's bases, before the algorithm of RLlib's."""
+    """Adapts a built-in RLlib algorithm. List this class before that algorithm in the bases."""
 
-    TAKES_MEMORY: ClassVar = False
+    SUPPORTS_RECURRENCE: ClassVar = False
 
     @classmethod
     def configure(cls, config: Any) -> Any:
-        s = config.settings
-        memory = cls.TAKES_MEMORY and s.framework == "torch"
-        config.model["custom_model"] = _adapted(config.model["custom_model"], memory)
-        config.simple_optimizer = True  # The other optimiser gives no word between minibatches.
+        settings = config.settings
+        recurrent = cls.SUPPORTS_RECURRENCE and settings.framework == "torch"
+        config.model["custom_model"] = _adapt_model(config.model["custom_model"], recurrent)
+        config.simple_optimizer = True  # The multi-GPU optimiser has no per-minibatch hook.
         config.reporting(min_time_s_per_iteration=None, min_sample_timesteps_per_iteration=0)
         config.env_runners(
-            num_envs_per_env_runner=s.num_envs, rollout_fragment_length=s.rollout_fragment_length
+            num_envs_per_env_runner=settings.num_envs,
+            rollout_fragment_length=settings.rollout_fragment_length,
         )
-        return config.training(gamma=s.gamma, grad_clip=s.grad_clip, train_batch_size=s.batch_size)
+        return config.training(
+            gamma=settings.gamma, grad_clip=settings.grad_clip, train_batch_size=settings.batch_size
+        )
 
     def setup(self, config: Any) -> None:
         super().setup(config)
-        policy = self.get_policy()
-        self.env_runner.sample, policy.on_learning = self.sample, self._learning_from
+        self.env_runner.sample = self.sample
+        self.get_policy().on_learning = self._before_minibatch
 
     def sample(self) -> SampleBatch:
-        """RLlib's training step calls this in place of its own env runner's."""
-        pieces: list[SampleBatch] = []
+        """Sample a batch. RLlib's training step calls this instead of its own env runner."""
+        batches: list[SampleBatch] = []
         try:
-            while len(pieces) < self.settings.fragments:
-                pieces.append(self.for_rllib(self.sample_fragment()))
+            while len(batches) < self.settings.fragments:
+                batches.append(self.to_sample_batch(self.sample_fragment()))
         except BudgetSpent:
-            if not pieces:
+            if not batches:
                 raise
-        batch = concat_samples(pieces) if len(pieces) > 1 else pieces[0]
+        batch = concat_samples(batches) if len(batches) > 1 else batches[0]
         self.before_learning(batch)
         self._rows_learnt, self._rows_due = 0, len(batch) * self.config.num_epochs
         return batch
 
-    def for_rllib(self, fragment: Columns) -> SampleBatch:
-        """A copy of a [T, N] fragment, as this algorithm's loss wants it."""
+    def to_sample_batch(self, fragment: Columns) -> SampleBatch:
+        """Copy a [T, N] fragment into the layout and columns that this algorithm's loss needs."""
         columns = by_env(fragment)
         logits, actions = map(torch.from_numpy, (columns["action_dist_inputs"], columns["actions"]))
         return SampleBatch(columns | {"action_logp": log_probability(logits, actions).numpy()})
 
-    def _learning_from(self, count: int) -> None:
-        self._check_finite({})  # On the next pass, torch would raise an error of its own.
+    def _before_minibatch(self, count: int) -> None:
+        self._check_finite({})  # Report NaNs before the next forward pass makes torch raise.
         self.heartbeat("learning", min(1, self._rows_learnt / self._rows_due))
         self._rows_learnt += count
 
 
 @functools.cache
-def _adapted(model: Any, takes_memory: bool) -> type:
+def _adapt_model(model: Any, allow_recurrent: bool) -> type:
     def get_initial_state(self: Any) -> Any:
-        if (state := model.get_initial_state(self)) and not takes_memory:
+        if (state := model.get_initial_state(self)) and not allow_recurrent:
             raise InputError(
                 "only PPO, BatchedPPO and BatchedPPG can train a recurrent model, and only in "
-                "torch. Use one of those, or stack frames in place of a memory."
+                "torch. Use one of those, or stack frames instead."
             )
         return state
 
     def forward(self: Any, input_dict: Any, state: Any, seq_lens: Any) -> Any:
-        """RLlib loses `is_training` on the way to the model, and DQN never sets it."""
+        """Restore `is_training`, which RLlib drops before calling the model and DQN never sets."""
         learning = getattr(self, "training", False)
         if isinstance(input_dict, SampleBatch):
             input_dict.set_training(learning)
@@ -100,18 +111,17 @@ def _adapted(model: Any, takes_memory: bool) -> type:
             input_dict["is_training"] = learning
         return model.forward(self, input_dict, state, seq_lens)
 
-    return type(
-        model.__name__, (model,), {"forward": forward, "get_initial_state": get_initial_state}
-    )
+    methods = {"forward": forward, "get_initial_state": get_initial_state}
+    return type(model.__name__, (model,), methods)
 
 
-def passed_on(config: Any, *keys: str) -> Any:
-    """`config` with the experiment's values of `keys`, which RLlib knows by the same names."""
+def copy_settings(config: Any, *keys: str) -> Any:
+    """Copy `keys` from the experiment's settings to RLlib's `config`, and return the config."""
     return config.training(**{key: getattr(config.settings, key) for key in keys})
 
 
 def by_env(fragment: Columns) -> Columns:
-    """A copy with N × T rows: each env's steps, and then the next env's."""
+    """Copy a [T, N] fragment into N × T rows, in which each env's steps are consecutive."""
     return tree.map_structure(
         lambda a: np.array(a.swapaxes(0, 1), order="C").reshape(-1, *a.shape[2:]), fragment
     )
@@ -119,5 +129,84 @@ def by_env(fragment: Columns) -> Columns:
 
 @functools.cache
 def policy_class(*parts: type) -> type:
-    """The kit's additions, then its side for a framework, then RLlib's policy."""
+    """Build a policy class from `parts`: algorithm mixins, a framework adapter, RLlib's policy."""
     return type(parts[-1].__name__, parts, {})
+
+
+class StockPolicy:
+    """Runs schedules on the kit's clock, since RLlib's supports neither seconds nor resuming."""
+
+    model: Any
+    config: dict[str, Any]
+    outputs: Any = None
+    """An optional method that maps network inputs to logits (or Q-values) and state values."""
+
+    def __init__(self, observation_space: Space, action_space: Space, config: Any) -> None:
+        self.settings = config["settings"]
+        self.now = math.inf  # Only training sets this, so a rollout uses the schedules' end values.
+        self.on_learning: Callable[[int], None] = lambda rows: None
+        super().__init__(observation_space, action_space, config)  # type: ignore[call-arg]
+
+    def set_rates(self, lr: float, entropy_coeff: float | None) -> None:
+        raise NotImplementedError
+
+    def apply_schedules(self) -> None:
+        s, entropy_coeff = self.settings, None
+        if hasattr(s, "entropy_coeff"):
+            entropy_coeff = scheduled(s.entropy_coeff, s.entropy_coeff_schedule, self.now)
+        self.set_rates(scheduled(s.lr, s.lr_schedule, self.now), entropy_coeff)
+
+    def learn_on_batch(self, minibatch: Any) -> Any:
+        self.on_learning(len(minibatch))
+        self.apply_schedules()
+        return super().learn_on_batch(minibatch)  # type: ignore[misc]
+
+
+class TorchAdapter(TorchPolicyMixin, StockPolicy):
+    target_models: dict[Any, Any]
+
+    def __init__(self, observation_space: Space, action_space: Space, config: Any) -> None:
+        super().__init__(observation_space, action_space, config)
+        s = self.settings
+        self.network = make_network(self, self.outputs)
+        # RLlib's policies share no hook for the optimiser, but all of them step this list.
+        self._optimizers = [Adam(self.model.parameters(), s.adam_epsilon, s.adam_epsilon_style)]
+        for target in self._targets():
+            target.eval()  # RLlib would leave dropout enabled in the target network.
+
+    def set_rates(self, lr: float, entropy_coeff: float | None) -> None:
+        set_learning_rate(self._optimizers[0], lr)
+        self.cur_lr, self.entropy_coeff = lr, entropy_coeff
+
+    def state_dict(self) -> dict[str, Any]:
+        targets = [target.state_dict() for target in self._targets()]
+        return super().state_dict() | {"targets": targets}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for target, saved in zip(self._targets(), state.get("targets", ()), strict=True):
+            target.load_state_dict(saved)
+
+    def _targets(self) -> list[Any]:
+        return list(getattr(self, "target_models", {}).values())
+
+
+class AdaptiveKL:
+    """Saves and restores the KL penalty coefficient, which RLlib adapts during training."""
+
+    settings: Any
+    kl_coeff: Any
+
+    def state_dict(self) -> dict[str, Any]:
+        adapted = getattr(self, "kl_coeff_val", self.kl_coeff)  # TensorFlow uses `kl_coeff_val`.
+        return super().state_dict() | {"kl_coeff": (self.settings.kl_coeff, adapted)}  # type: ignore[misc]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)  # type: ignore[misc]
+        initial, adapted = state["kl_coeff"]
+        if initial != self.settings.kl_coeff:  # The user changed `kl_coeff`: use the new value.
+            return
+        if hasattr(self, "_set_kl_coeff"):
+            self._set_kl_coeff(adapted)
+        else:
+            self.kl_coeff = adapted
