@@ -1,12 +1,12 @@
-# From the submission's folder:
+# Build from the submission's folder:
 #   docker build -f deploy/Dockerfile -t procgen-kit .                        (CUDA)
 #   docker build -f deploy/Dockerfile -t procgen-kit --build-arg DEVICE=cpu .
-# torch's CUDA wheels bring their own libraries, so both start from plain Python.
+# PyTorch's CUDA wheels include the CUDA libraries, so both builds start from a plain Python image.
 FROM python:3.11-slim-bookworm
 ARG DEVICE=cuda
 ARG EXTRAS="aws wandb"
 
-# The engine needs glib, and the CPU kernels a compiler. Ray's launcher needs rsync and ssh.
+# The Procgen engine needs glib, the CPU kernels need a compiler, and `ray up` needs rsync and ssh.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libglib2.0-0 gcc libc6-dev rsync openssh-client \

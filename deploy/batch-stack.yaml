@@ -4,7 +4,7 @@ Description: A queue of spot instances, a bucket and an image repository, for pr
 Parameters:
   Subnets:
     Type: List<AWS::EC2::Subnet::Id>
-    Description: They must reach S3 and ECR.
+    Description: The subnets for the instances, which must be able to reach S3 and ECR.
   Vpc:
     Type: AWS::EC2::VPC::Id
   InstanceType:
@@ -101,7 +101,7 @@ Resources:
       LaunchTemplateData:
         BlockDeviceMappings:
           - {DeviceName: /dev/xvda, Ebs: {VolumeSize: 100, VolumeType: gp3}}
-        # So that a spot instance's notice reaches the job as SIGTERM, with time to save.
+        # Deliver a spot interruption notice to the job as SIGTERM, with time to save a checkpoint.
         UserData: !Base64 |
           MIME-Version: 1.0
           Content-Type: multipart/mixed; boundary="==END=="

@@ -1,4 +1,5 @@
-# `ray up deploy/ray-cluster.yaml`, and then see docs/cloud.md. Fill in the three lines marked "yours".
+# A Ray cluster on EC2. Edit the three lines marked "Fill in", then start the cluster with
+# `ray up deploy/ray-cluster.yaml`. See docs/cloud.md.
 cluster_name: procgen-kit
 max_workers: 8
 idle_timeout_minutes: 5
@@ -12,31 +13,31 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: your-registry/procgen-kit:latest   # Yours: from deploy/Dockerfile, where nodes can pull it.
+  image: your-registry/procgen-kit:latest   # Fill in: deploy/Dockerfile's image, pullable by nodes.
   container_name: procgen-kit
   pull_before_run: true
 
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0}                     # It steers, and does not train.
+    resources: {CPU: 0}                     # The head node schedules runs but does not train.
     node_config:
       InstanceType: m5.xlarge
-      ImageId: ami-00000000000000000        # Yours: Ubuntu with Docker.
+      ImageId: ami-00000000000000000        # Fill in: an Ubuntu AMI with Docker.
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 100}}
   worker:
-    min_workers: 8                          # A sweep sizes itself to the nodes that it finds.
+    min_workers: 8                          # A sweep sizes itself to the nodes that are up at its start.
     max_workers: 8
     resources: {}
     node_config:
       InstanceType: g4dn.xlarge
-      ImageId: ami-00000000000000000        # Yours: the same, with NVIDIA's driver and toolkit.
+      ImageId: ami-00000000000000000        # Fill in: Ubuntu, Docker, NVIDIA's driver and toolkit.
       InstanceMarketOptions: {MarketType: spot}
-      IamInstanceProfile: {Name: ray-autoscaler-v1}   # The head's, which can reach S3.
+      IamInstanceProfile: {Name: ray-autoscaler-v1}   # The head node's profile, which can access S3.
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 100}}
 
-setup_commands: []                          # The image has it all.
+setup_commands: []                          # The image already has everything installed.
 file_mounts: {}
 cluster_synced_files: []

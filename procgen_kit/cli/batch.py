@@ -15,7 +15,7 @@ from evaluator.documents.parser import read_yaml
 from evaluator.documents.storage import lock_folder
 from procgen_kit.cli import arguments
 from procgen_kit.cli.arguments import display_path
-from procgen_kit.cli.sweep import add_plan_arguments, chosen_plan, conclude, sweep_folder
+from procgen_kit.cli.sweep import add_plan_arguments, chosen_plan, report_results, sweep_folder
 from procgen_kit.cloud import batch
 from procgen_kit.cloud.settings import AwsSettings, describe_cost
 from procgen_kit.install.environment import require_extra
@@ -25,23 +25,25 @@ from procgen_kit.sweeps.plan import projected_hours
 from procgen_kit.sweeps.record import Sweep, trial_name
 from procgen_kit.sweeps.storage import S3
 
-_RULES_SPEED = 1111  # 8M steps in two hours.
+_RULES_SPEED = 1111  # Steps per second needed for the rules' 8M steps in two hours.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    submit = actions.add_parser("submit", help="estimate the cost, and send what is unfinished")
+    submit = actions.add_parser("submit", help="estimate the cost and submit the unfinished runs")
     add_plan_arguments(submit)
-    submit.add_argument("--aws", type=Path, metavar="FILE", help="default: deploy/aws.yaml")
-    submit.add_argument("--yes", action="store_true", help="send it without asking")
+    submit.add_argument(
+        "--aws", type=Path, metavar="FILE", help="AWS settings (default: deploy/aws.yaml)"
+    )
+    submit.add_argument("--yes", action="store_true", help="do not ask for confirmation")
     for name, summary in (
         ("status", "count the runs in each state"),
-        ("cancel", "end its jobs; what they have saved stays in S3"),
-        ("collect", "fetch the runs so far, and write out the best"),
+        ("cancel", "terminate the sweep's jobs; their saved work stays in S3"),
+        ("collect", "download the runs so far, and save the best trial as best.yaml"),
     ):
         action = actions.add_parser(name, help=summary)
         action.add_argument("sweep", type=Path, metavar="DIR", help="the sweep's folder")
-    action.add_argument("--checkpoints", action="store_true", help="fetch those too")
+    action.add_argument("--checkpoints", action="store_true", help="download the checkpoints too")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -50,55 +52,52 @@ def run(options: argparse.Namespace) -> int:
         return _submit(options, registry)
     require_extra("aws", registry.submission)
     if options.action == "cancel":
-        print(f"Jobs cancelled: {batch.cancel(options.sweep)}. Submitting again goes on with them.")
+        print(f"Jobs cancelled: {batch.cancel(options.sweep)}. Submit again to resume them.")
         return 0
-    counts, reasons = batch.states(options.sweep)
+    counts, reasons = batch.job_states(options.sweep)
     summary = ", ".join(f"{count} {state.lower()}" for state, count in counts.items())
-    print("\n".join([summary or "Batch no longer knows these jobs.", *reasons]))
+    print("\n".join([summary or "Batch no longer has a record of these jobs.", *reasons]))
     if options.action == "status":
         return 0
-    with lock_folder(options.sweep, "still being swept"):
+    with lock_folder(options.sweep, "a sweep is still running here"):
         batch.collect(sweep := Sweep.read(options.sweep.resolve()), options.checkpoints)
-    return conclude(sweep, registry)
+    return report_results(sweep, registry)
 
 
 def _submit(options: argparse.Namespace, registry: PluginRegistry) -> int:
-    aws = read_yaml(options.aws or display_path(registry.submission / "deploy/aws.yaml")).read_as(
-        AwsSettings
-    )
+    aws_file = options.aws or display_path(registry.submission / "deploy/aws.yaml")
+    aws = read_yaml(aws_file).read_as(AwsSettings)
     plan, trials = chosen_plan(options, registry)
     if plan.is_adaptive:
         raise InputError(
-            f"{plan.sweep.method} steers its trials as they run, which Batch cannot. "
+            f"{plan.sweep.method} stops or changes trials as they run, which Batch cannot do. "
             "Use --method random, or ./run.sh sweep on a Ray cluster."
         )
-    speed, folder = options.speed or _RULES_SPEED, sweep_folder(options, plan)
-    each = {trial_name(i): projected_hours(trial, speed) for i, trial in enumerate(trials)}
+    speed = options.speed or _RULES_SPEED
+    folder = sweep_folder(options, plan)
+    hours = {trial_name(i): projected_hours(trial, speed) for i, trial in enumerate(trials)}
     print(describe_plan(plan))
     if options.dry_run:
-        print(describe_cost(aws, list(each.values()) * len(plan.pairs), speed))
+        print(describe_cost(aws, list(hours.values()) * len(plan.pairs), speed))
         return 0
 
     require_extra("aws", registry.submission)
     S3(aws.storage).check()
     Sweep.claim(folder)
-    with lock_folder(folder, "still being swept"):
-        if batch.under_way(folder):
-            raise InputError(
-                f"{display_path(folder)}: its jobs are under way. Wait, or cancel them."
-            )
+    with lock_folder(folder, "a sweep is still running here"):
+        if batch.active_jobs(folder):
+            raise InputError(f"{display_path(folder)}: has active jobs. Wait, or cancel them.")
         sweep = Sweep.begin(folder, plan, registry.submission, aws.storage)
         for note in sweep.notes:
             print(f"Note: {note}")
         batch.collect(sweep, checkpoints=False)
-        if not (tasks := batch.unfinished(sweep)):
-            return conclude(sweep, registry)
-        print(f"To send: {len(tasks):,} of them, with the code in {display_path(sweep.snapshot)}")
-        print(describe_cost(aws, [each[task.trial] for task in tasks], speed))
-        if not (
-            options.yes or (sys.stdin.isatty() and input("Send? [y/N] ").lower() in ("y", "yes"))
-        ):
-            raise InputError("Nothing was sent. To send it without being asked, add --yes.")
+        if not (tasks := batch.unfinished_tasks(sweep)):
+            return report_results(sweep, registry)
+        print(f"Runs to submit: {len(tasks):,}, with the code in {display_path(sweep.snapshot)}")
+        print(describe_cost(aws, [hours[task.trial] for task in tasks], speed))
+        answer = input("Submit? [y/N] ") if not options.yes and sys.stdin.isatty() else ""
+        if not (options.yes or answer.lower() in ("y", "yes")):
+            raise InputError("Nothing was submitted. To submit without confirmation, add --yes.")
         ids = batch.submit(sweep, tasks, aws)
-    print(f"Sent as {', '.join(ids)}. Next: ./run.sh batch status {display_path(folder)}")
+    print(f"Submitted as {', '.join(ids)}. Next: ./run.sh batch status {display_path(folder)}")
     return 0

@@ -1,4 +1,4 @@
-"""Say, in a minute or two, whether an experiment will fit the rules' time and memory.
+"""Estimate, in a minute or two, whether an experiment fits the rules' time and memory limits.
 
 examples:
   procgen-kit fit
@@ -28,14 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=arguments.positive,
         default=25,
         metavar="N",
-        help="how long to time learning for (default: 25)",
+        help="how many seconds of training to measure (default: 25)",
     )
     add_rules(parser, "instance", "steps", "train_time", "episodes", "rollout_time")
 
 
 def run(options: argparse.Namespace) -> int:
     submission = arguments.submission_folder(options)
-    # `debug` asks the judge for a quick run, and says nothing of the limits to fit.
+    # Ignore the manifest's `debug` flag: check against the full limits, not those of a quick run.
     rules = chosen_rules(options, read_manifest(submission).model_copy(update={"debug": False}))
     file = arguments.chosen_experiment(options)
     document = with_overrides(file.document, [*options.overrides, _SLOWEST_GAME])
@@ -43,17 +43,18 @@ def run(options: argparse.Namespace) -> int:
 
     with ProgressDisplay() as display, allocate_resources(rules.instance, jobs=1) as allocation:
         display.show(None, f"Checking {file.path} and loading its plugins", topic="checking")
-        os.environ |= allocation.variables()  # Before torch reads them.
+        os.environ |= allocation.variables()  # Set these before torch is imported.
         os.sched_setaffinity(0, allocation.cpus)
         experiment = check_experiment(file.name, document, registry)
         from procgen_kit.reports.fit import fit_report
         from procgen_kit.training.profile import count_costs, measure_training
 
         show = partial(display.show, None)
-        trial = measure_training(experiment, submission, allocation, options.seconds, show)
+        measured = measure_training(experiment, submission, allocation, options.seconds, show)
         display.show(None, "Counting FLOPs, and timing the envs", topic="counting")
-        counted = count_costs(experiment, registry, options.seconds / 6)
+        costs = count_costs(experiment, registry, options.seconds / 6)
     host = "{cpus} vCPUs of {cpu}".format(**allocation.hardware())
     host += f", {allocation.card.name}" if allocation.card else ", no GPU"
-    print_report(fit_report(rules, trial, counted, experiment.config.num_envs_per_env_runner, host))
+    envs = experiment.config.num_envs_per_env_runner
+    print_report(fit_report(rules, measured, costs, envs, host))
     return 0

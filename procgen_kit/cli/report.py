@@ -1,4 +1,4 @@
-"""Make figures, tables and a page from runs, sweeps and evaluations, finished or not.
+"""Make figures, tables and an HTML page from runs, sweeps and evaluations, finished or not.
 
 examples:
   procgen-kit report outputs/quick outputs/ppg
@@ -26,17 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="a new folder (default: in outputs/reports/)"
     )
-    parser.add_argument("--title", default="Procgen results", help="of the page")
-    parser.add_argument("--videos", action="store_true", help="film the best method on each game")
+    parser.add_argument("--title", default="Procgen results", help="the page's title")
+    parser.add_argument("--videos", action="store_true", help="record videos of the best method")
     parser.set_defaults(local_dir=None)
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = options.out or next(
-        path
-        for path in dated_names(arguments.outputs_folder(options) / "reports", "report")
-        if not path.exists()
-    )
+    if not (folder := options.out):
+        candidates = dated_names(arguments.outputs_folder(options) / "reports", "report")
+        folder = next(path for path in candidates if not path.exists())
     found = RunLoader(options.paths)
     if not found.methods:
         raise InputError("\n".join([*found.notes, "No run has a result yet. Try again later."]))
@@ -45,37 +43,30 @@ def run(options: argparse.Namespace) -> int:
 
     methods = ranked([Method(name, runs) for name, runs in found.methods.items()])
     if options.videos:
-        found.notes += _film(methods[0], folder / "videos", arguments.submission_folder(options))
+        submission = arguments.submission_folder(options)
+        found.notes += _record_videos(methods[0], folder / "videos", submission)
     write_report(folder, methods, found.notes, options.title)
     for note in found.notes:
         print(f"Note: {note}")
-    runs, page = (
-        sum(len(each.runs) for each in methods),
-        display_path(folder.resolve() / "index.html"),
-    )
+    runs = sum(len(each.runs) for each in methods)
+    page = display_path(folder.resolve() / "index.html")
     print(f"{pluralise(runs, 'run')} of {pluralise(len(methods), 'method')}: {page}")
     return 0
 
 
-def _film(method: Method, folder: Path, submission: Path) -> list[str]:
-    """One episode of each game's first run, in a process of its own. Returns what went wrong."""
+def _record_videos(method: Method, folder: Path, submission: Path) -> list[str]:
+    """Record one episode of each game's first run, in a subprocess. Return a note per failure."""
     notes = []
     for game, (first, *_) in method.games.items():
         if not RunFolder(first.path).checkpoints():
-            notes.append(f"{game} is not filmed: its run has no checkpoint here.")
+            notes.append(f"{game} has no video: its run's folder has no checkpoint.")
             continue
-        print(f"Filming {game}", flush=True)
-        with (
-            tempfile.TemporaryDirectory() as scratch
-        ):  # So that it counts as no rollout of the run.
-            command = [
-                sys.executable,
-                str(submission / "rollout.py"),
-                str(first.path),
-                "--episodes=1",
-            ]
+        print(f"Recording a video of {game}", flush=True)
+        command = [sys.executable, str(submission / "rollout.py"), str(first.path), "--episodes=1"]
+        # Discard the result, so that this one episode is not counted among the run's rollouts.
+        with tempfile.TemporaryDirectory() as scratch:
             command += [f"--video-dir={folder}", f"--out={scratch}/rollout.json"]
             done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
-            notes.append(f"{game} is not filmed: {done.stderr.strip()[-300:]}")
+            notes.append(f"{game} has no video: {done.stderr.strip()[-300:]}")
     return notes

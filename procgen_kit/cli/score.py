@@ -1,4 +1,4 @@
-"""Print the scores of several games' rollouts, and their mean.
+"""Print each game's rollout score, and the mean over the games.
 
 examples:
   procgen-kit score outputs/quick
@@ -14,7 +14,11 @@ from procgen_kit.reports.scores import find_rollouts, score_tables
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", type=Path, nargs="+", metavar="PATH", help="rollouts' files, or folders of them"
+        "paths",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="rollout files, or folders to search for them",
     )
 
 

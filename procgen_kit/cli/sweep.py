@@ -1,4 +1,4 @@
-"""Train an experiment on many games, seeds and settings, and write out the best.
+"""Train an experiment on many games, seeds and hyperparameters, and save the best as best.yaml.
 
 examples:
   procgen-kit sweep experiments/impala-baseline.yaml --games all --seeds 3 --dry-run
@@ -28,9 +28,8 @@ from procgen_kit.plugins.scan import locate_error
 from procgen_kit.reports.sweeps import describe_plan, runs_table, sweep_report
 from procgen_kit.streams import redirected
 from procgen_kit.sweeps.plan import SweepPlan, make_plan, pack, projected_hours
-from procgen_kit.sweeps.record import Sweep
+from procgen_kit.sweeps.record import Sweep, write_best_experiment
 from procgen_kit.sweeps.storage import S3
-from procgen_kit.sweeps.winner import write_winner
 
 _FLAGS = ("games", "seeds", "method", "samples", "episodes")
 _MAX_TRIALS_TIMED = 6
@@ -39,23 +38,20 @@ _MAX_TRIALS_TIMED = 6
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plan_arguments(parser)
     parser.add_argument("--ray-address", metavar="ADDRESS", help="spread the runs over a cluster")
-    parser.add_argument("--storage", metavar="S3_URL", help="keep the runs there, not in --out")
+    parser.add_argument("--storage", metavar="S3_URL", help="store the runs in S3, not in --out")
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_experiment_to_check(parser)
-    parser.add_argument("--games", metavar="A,B", help="or all (default: the experiment's)")
-    parser.add_argument("--seeds", type=arguments.positive, metavar="N", help="of each game")
-    parser.add_argument("--method", help="random (the default), asha, bohb or pbt")
-    parser.add_argument("--samples", type=arguments.positive, metavar="N", help="of the ranges")
-    parser.add_argument(
-        "--episodes", type=arguments.whole, metavar="N", help="score each run by a last rollout"
-    )
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: in outputs/<experiment>/")
-    parser.add_argument("--dry-run", action="store_true", help="only list the runs and their hours")
-    parser.add_argument(
-        "--speed", type=arguments.positive, metavar="N", help="steps/s, to estimate the hours by"
-    )
+    add, positive = parser.add_argument, arguments.positive
+    add("--games", metavar="A,B", help="game names, or all (default: the experiment's game)")
+    add("--seeds", type=positive, metavar="N", help="number of seeds for each game")
+    add("--method", help="search method: random (the default), asha, bohb or pbt")
+    add("--samples", type=positive, metavar="N", help="number of samples from the search space")
+    add("--episodes", type=arguments.whole, metavar="N", help="score by a final N-episode rollout")
+    add("--out", type=Path, metavar="DIR", help="sweep folder (default: in outputs/<experiment>/)")
+    add("--dry-run", action="store_true", help="only list the runs and estimate their duration")
+    add("--speed", type=positive, metavar="N", help="steps per second to assume in the estimate")
     parser.set_defaults(local_dir=None)
 
 
@@ -71,7 +67,7 @@ def chosen_plan(
 
 
 def sweep_folder(options: argparse.Namespace, plan: SweepPlan) -> Path:
-    default = arguments.outputs_folder(options) / plan.name / f"sweep-{plan.short_name}"
+    default = arguments.outputs_folder(options) / plan.name / f"sweep-{plan.digest}"
     return Path(options.out or default).resolve()
 
 
@@ -84,56 +80,55 @@ def run(options: argparse.Namespace) -> int:
     for note in trials[0].notes:
         print(f"Note: {note}")
     if options.dry_run:
-        _estimate(plan, trials, options.speed, registry)
+        _print_estimate(plan, trials, options.speed, registry)
         return 0
     needs = {"bohb": plan.sweep.method == "bohb", "aws": options.storage, "wandb": trials[0].wandb}
     for extra in (name for name, needed in needs.items() if needed):
         require_extra(extra, registry.submission)
 
     folder = sweep_folder(options, plan)
-    if place := options.storage and options.storage.rstrip("/"):
-        S3(place).check()
+    if s3_url := options.storage and options.storage.rstrip("/"):
+        S3(s3_url).check()
     Sweep.claim(folder)
-    with lock_folder(folder, "still being swept"):
-        sweep = Sweep.begin(folder, plan, registry.submission, place)
-        print(f"Folder: {display_path(folder)}. If interrupted, the same command goes on.")
+    with lock_folder(folder, "a sweep is still running here"):
+        sweep = Sweep.begin(folder, plan, registry.submission, s3_url)
+        print(f"Folder: {display_path(folder)}. If interrupted, repeat the command to resume.")
         for note in sweep.notes:
             print(f"Note: {note}")
         if not sweep.is_finished:
-            _run(sweep, options.ray_address)
+            _run_with_tune(sweep, options.ray_address)
         if sweep.storage:
-            S3(sweep.storage).fetch(
-                "runs", folder / "runs", lambda name: "/checkpoints/" not in name
-            )
+            sweep.download_runs(checkpoints=False)
             print(f"The checkpoints are in {sweep.storage}/runs")
-    return conclude(sweep, registry)
+    return report_results(sweep, registry)
 
 
-def conclude(sweep: Sweep, registry: PluginRegistry) -> int:
+def report_results(sweep: Sweep, registry: PluginRegistry) -> int:
+    """Print the results, write `best.yaml`, and return the command's exit status."""
     print_report(sweep_report(sweep))
-    if winner := write_winner(sweep, registry):
-        print(
-            f"The best: {display_path(winner)}\nFigures: ./run.sh report {display_path(sweep.path)}"
-        )
+    if best := write_best_experiment(sweep, registry):
+        print(f"Best trial: {display_path(best)}")
+        print(f"For figures: ./run.sh report {display_path(sweep.path)}")
     failed = any(each.results and each.results[-1].failure for each in sweep.trials.values())
     return int(failed or not sweep.is_finished)
 
 
-def _run(sweep: Sweep, address: str | None) -> None:
+def _run_with_tune(sweep: Sweep, address: str | None) -> None:
     from procgen_kit.sweeps.tuner import run_sweep
 
-    log, usual = sweep.path / "tune.log", signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log = sweep.path / "tune.log"
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with ProgressDisplay() as display, redirected(log, log):
-            display.show(None, "Sweeping. Each run's progress is in its folder.")
+            display.show(None, "Running the sweep. Each run logs its progress in its own folder.")
             run_sweep(sweep, address, display.say)
     finally:
-        signal.signal(signal.SIGTERM, usual)
+        signal.signal(signal.SIGTERM, previous_handler)
     if not sweep.is_finished:
-        print(f"Tune left trials unfinished: see {display_path(log)}. The same command goes on.")
+        print(f"Tune left trials unfinished: see {display_path(log)}. Run again to resume.")
 
 
-def _estimate(
+def _print_estimate(
     plan: SweepPlan, trials: list[Experiment], speed: int | None, registry: PluginRegistry
 ) -> None:
     from procgen_kit.learning.execution.hardware import local_hardware
@@ -143,20 +138,20 @@ def _estimate(
     hours = list(map(projected_hours, trials, speeds))
     total = sum(hours) * len(plan.pairs)
     basis = f"at {speed:,} steps/s" if speed else "from two short batches on this machine"
-    fewer = " Trials that are stopped early take less." * (plan.sweep.method in ("asha", "bohb"))
     print_report([runs_table(plan, hours), f"{packing}, on this machine."])
-    print(
-        f"Projected {basis}: {total:,.1f} hours of runs, in {total / packing.at_once:,.1f}.{fewer}"
-    )
+    wall_hours = total / packing.at_once
+    print(f"Projected {basis}: {total:,.1f} hours of runs, in {wall_hours:,.1f} wall-clock hours.")
+    if plan.sweep.method in ("asha", "bohb"):
+        print("Trials that are stopped early take less time.")
 
 
 def _measure_speeds(trials: list[Experiment], registry: PluginRegistry, cpus: int) -> list[float]:
-    """Each trial's steps per second. Only the first few are timed, and the rest get their mean."""
+    """Return each trial's steps per second. The first few are timed; the rest get their mean."""
     from procgen_kit.training.profile import estimate_speed
 
     try:
         timed = [estimate_speed(trial, registry, cpus) for trial in trials[:_MAX_TRIALS_TIMED]]
     except Exception as error:
         why = locate_error(error, registry.submission)
-        raise Failure(f"The short run for timing failed: {why}") from None
+        raise Failure(f"The short run that measures the speed failed: {why}") from None
     return timed + [statistics.fmean(timed)] * (len(trials) - len(timed))

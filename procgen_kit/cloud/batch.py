@@ -1,4 +1,4 @@
-"""Send a sweep to AWS Batch, see how it stands, cancel it, and collect it."""
+"""Submit a sweep to AWS Batch, check its status, cancel it, and collect its results."""
 
 import re
 import secrets
@@ -17,30 +17,24 @@ from procgen_kit.sweeps.stage_task import StageTask, stored_outcome
 from procgen_kit.sweeps.storage import S3, aws_errors
 
 JOBS, ORDERS = Format("procgen-kit batch", 1), Format("procgen-kit batch orders", 1)
-STOPPED = 143  # The status of a job that saved its work on SIGTERM.
-LONGEST_ARRAY, MOST_DESCRIBED = 10_000, 100
+STOPPED = 143  # The exit status of a job that received SIGTERM and saved a checkpoint.
+MAX_ARRAY_SIZE, MAX_JOBS_PER_QUERY = 10_000, 100  # Limits of the AWS Batch API.
 _ENDED = ("SUCCEEDED", "FAILED")
 
 
-def legs_of(sweep: Sweep) -> list[StageTask]:
+def unfinished_tasks(sweep: Sweep) -> list[StageTask]:
+    """Return a task for each run that has not finished or has failed."""
     return [
         task
-        for n, t in sweep.trials.items()
-        for task in StageTask.all_of(sweep.plan, n, t.point, 1, n)
+        for name, trial in sweep.trials.items()
+        for task in StageTask.all_of(sweep.plan, name, trial.point, 1, name)
+        if not (outcome := stored_outcome(task, sweep.path / task.key)) or outcome.failure
     ]
 
 
-def unfinished(sweep: Sweep) -> list[StageTask]:
-    outcomes = [(task, stored_outcome(task, sweep.path / task.key)) for task in legs_of(sweep)]
-    return [task for task, outcome in outcomes if not outcome or outcome.failure]
-
-
 def collect(sweep: Sweep, checkpoints: bool) -> None:
-    """Fetch the runs, and record each trial whose runs have all ended."""
-    storage = S3(str(sweep.storage))
-    storage.fetch(
-        "runs", sweep.path / "runs", lambda name: checkpoints or "/checkpoints/" not in name
-    )
+    """Download the runs from S3, and record the result of each trial whose runs have all ended."""
+    sweep.download_runs(checkpoints)
     for name, trial in sweep.trials.items():
         tasks = StageTask.all_of(sweep.plan, name, trial.point, 1, name)
         runs = {task.run: o for task in tasks if (o := stored_outcome(task, sweep.path / task.key))}
@@ -51,7 +45,7 @@ def collect(sweep: Sweep, checkpoints: bool) -> None:
 
 
 def submit(sweep: Sweep, tasks: list[StageTask], aws: AwsSettings) -> list[str]:
-    """The code travels through S3, so the image needs building only when its libraries change."""
+    """Submit `tasks` and return the job IDs. Jobs get the code from S3, not from their image."""
     key = f"orders/{secrets.token_hex(4)}"
     with tempfile.TemporaryDirectory() as scratch:
         shutil.make_archive(f"{scratch}/code", "zip", sweep.snapshot)
@@ -60,55 +54,59 @@ def submit(sweep: Sweep, tasks: list[StageTask], aws: AwsSettings) -> list[str]:
         S3(str(sweep.storage)).store(Path(scratch), key)
 
     name = re.sub(r"[^A-Za-z0-9_-]", "_", f"procgen-kit-{sweep.plan.name}")[:119]
-    name, client, ids = f"{name}-{sweep.plan.short_name}", _client(aws.region), []
+    name = f"{name}-{sweep.plan.digest}"
+    client = _client(aws.region)
+    ids = []
     command = ["python", "-m", "procgen_kit.cloud.job", str(sweep.storage), key]
     with aws_errors("submitting to Batch"):
-        definition = client.register_job_definition(**_definition(name, aws))["jobDefinitionArn"]
-        for first in range(0, len(tasks), LONGEST_ARRAY):
-            size = min(LONGEST_ARRAY, len(tasks) - first)
+        definition = client.register_job_definition(**_job_definition(name, aws))[
+            "jobDefinitionArn"
+        ]
+        for first in range(0, len(tasks), MAX_ARRAY_SIZE):
+            size = min(MAX_ARRAY_SIZE, len(tasks) - first)
             job = client.submit_job(
                 jobName=name,
                 jobQueue=aws.queue,
                 jobDefinition=definition,
                 containerOverrides={"command": [*command, str(first)]},
-                **({"arrayProperties": {"size": size}} if size > 1 else {}),  # An array has two.
+                **({"arrayProperties": {"size": size}} if size > 1 else {}),  # Arrays need 2+ jobs.
             )
             ids.append(job["jobId"])
-            # At once, so that what was sent can be cancelled even if the next request fails.
+            # Record each job now, so that it can be cancelled even if the next request fails.
             JOBS.write(sweep.path / "batch.json", {"region": aws.region, "jobs": ids})
     return ids
 
 
-def states(folder: Path) -> tuple[Counter[str], list[str]]:
-    """How many of the last submission's runs are in each state, and what Batch says of failures."""
+def job_states(folder: Path) -> tuple[Counter[str], list[str]]:
+    """Return how many of the last submitted runs are in each state, and Batch's status reasons."""
     counts: Counter[str] = Counter()
     reasons = []
-    for job in _described(folder):
-        summary = Counter(job.get("arrayProperties", {}).get("statusSummary", {}))
-        counts += +summary or Counter(
-            {job["status"]: job.get("arrayProperties", {}).get("size", 1)}
-        )
+    for job in _describe_jobs(folder):
+        array = job.get("arrayProperties", {})
+        summary = +Counter(array.get("statusSummary", {}))  # Unary plus drops the zero counts.
+        counts += summary or Counter({job["status"]: array.get("size", 1)})
         if job["status"] != "SUCCEEDED" and job.get("statusReason"):
             reasons.append(f"{job['jobId']}: {job['statusReason']}")
     return counts, reasons
 
 
-def under_way(folder: Path) -> list[str]:
+def active_jobs(folder: Path) -> list[str]:
     if not (folder / "batch.json").exists():
         return []
-    return [job["jobId"] for job in _described(folder) if job["status"] not in _ENDED]
+    return [job["jobId"] for job in _describe_jobs(folder) if job["status"] not in _ENDED]
 
 
 def cancel(folder: Path) -> int:
-    """Terminating covers waiting jobs too, and an array's children."""
-    client, ids = _client(_stored(folder)["region"]), under_way(folder)
+    """Terminate all running and queued jobs, with their array children. Return how many."""
+    client = _client(_read_job_record(folder)["region"])
+    ids = active_jobs(folder)
     with aws_errors("cancelling"):
         for each in ids:
             client.terminate_job(jobId=each, reason="Cancelled by procgen-kit batch cancel")
     return len(ids)
 
 
-def _definition(name: str, aws: AwsSettings) -> dict[str, Any]:
+def _job_definition(name: str, aws: AwsSettings) -> dict[str, Any]:
     needs = {"VCPU": aws.vcpus, "MEMORY": round(aws.memory_gib * 1024), "GPU": aws.gpus}
     return {
         "jobDefinitionName": name,
@@ -125,27 +123,26 @@ def _definition(name: str, aws: AwsSettings) -> dict[str, Any]:
         "retryStrategy": {
             "attempts": aws.attempts,
             "evaluateOnExit": [
-                {"onStatusReason": "Host EC2*", "action": "RETRY"},  # A spot instance, taken back.
+                {"onStatusReason": "Host EC2*", "action": "RETRY"},  # A reclaimed spot instance.
                 {"onExitCode": str(STOPPED), "action": "RETRY"},
-                {"onReason": "*", "action": "EXIT"},  # Batch retries whatever matches no line.
+                {"onReason": "*", "action": "EXIT"},  # Batch retries if no rule matches.
             ],
         },
     }
 
 
-def _described(folder: Path) -> Iterator[dict[str, Any]]:
-    stored = _stored(folder)
-    client, ids = _client(stored["region"]), stored["jobs"]
-    with aws_errors("asking Batch"):
-        for first in range(0, len(ids), MOST_DESCRIBED):
-            yield from client.describe_jobs(jobs=ids[first : first + MOST_DESCRIBED])["jobs"]
+def _describe_jobs(folder: Path) -> Iterator[dict[str, Any]]:
+    stored = _read_job_record(folder)
+    client = _client(stored["region"])
+    ids = stored["jobs"]
+    with aws_errors("querying Batch"):
+        for first in range(0, len(ids), MAX_JOBS_PER_QUERY):
+            yield from client.describe_jobs(jobs=ids[first : first + MAX_JOBS_PER_QUERY])["jobs"]
 
 
-def _stored(folder: Path) -> dict[str, Any]:
+def _read_job_record(folder: Path) -> dict[str, Any]:
     if not (folder / "batch.json").exists():
-        raise InputError(
-            f"{folder}: not sent to Batch. Name the folder that `batch submit` printed."
-        )
+        raise InputError(f"{folder}: not submitted. Name the folder that `batch submit` printed.")
     return JOBS.read(folder / "batch.json")
 
 

@@ -1,4 +1,4 @@
-"""`aws.yaml`: where a sweep's jobs run, what each gets, and what that may cost."""
+"""The settings in `aws.yaml` (a Batch queue and each job's resources), and a cost estimate."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from evaluator.documents.parser import read_yaml
 from evaluator.documents.settings import Settings
 from procgen_kit.sweeps.storage import S3_URL
 
-_SECRET = re.compile(
+_SECRET_ARN = re.compile(
     r"arn:aws[\w-]*:(secretsmanager:[\w-]+:\d{12}:secret:|ssm:[\w-]+:\d{12}:parameter/)\S+"
 )
 Role = Annotated[str, Field(pattern=r"^arn:aws[\w-]*:iam::\d{12}:role/\S+$")]
@@ -36,21 +36,21 @@ class AwsSettings(Settings):
 
     @field_validator("storage")
     @classmethod
-    def _in_s3(cls, url: str) -> str:
+    def _check_s3_url(cls, url: str) -> str:
         if not S3_URL.fullmatch(url):
             raise ValueError(f"storage should be s3://bucket/prefix, not {url!r}.")
         return url.rstrip("/")
 
     @field_validator("secrets", mode="before")
     @classmethod
-    def _by_reference(cls, given: Any) -> Any:
-        """No message here may show a value: it could be the secret itself."""
+    def _check_secret_arns(cls, given: Any) -> Any:
+        """Accept only ARNs. Errors must not show the value, which could be the secret itself."""
         if not isinstance(given := given or {}, dict):
             raise ValueError("secrets should hold `VARIABLE: arn` lines.")
         for name, reference in given.items():
             if not re.fullmatch(r"(?!AWS_BATCH)[A-Za-z_]\w*", str(name)):
-                raise ValueError("a secret's name should be a variable's, such as WANDB_API_KEY.")
-            if not _SECRET.fullmatch(str(reference)):
+                raise ValueError("secrets should have variable names as keys, like WANDB_API_KEY.")
+            if not _SECRET_ARN.fullmatch(str(reference)):
                 raise ValueError(
                     f"secrets.{name} should be the ARN of a secret in Secrets Manager or Parameter "
                     "Store, and never the secret itself. Move it there, out of this file."
@@ -59,30 +59,25 @@ class AwsSettings(Settings):
 
 
 def describe_cost(aws: AwsSettings, hours: list[float], speed: float) -> str:
-    """`hours` has each job's projection. A job is taken to have an instance to itself."""
+    """Describe the cost of jobs that take `hours` each, assuming one instance for each job."""
     prices = read_yaml(Path(__file__).with_name("prices.yaml")).data
-    price, limit = aws.price_per_hour or prices.get(aws.instance), aws.time_limit_s / 3600
+    limit = aws.time_limit_s / 3600
     hours = [limit if math.isinf(each) else each for each in hours]
-    likely, most = sum(hours), sum(math.ceil(each / limit) for each in hours) * limit
+    expected = sum(hours)
+    maximum = sum(math.ceil(each / limit) for each in hours) * limit
     lines = [
-        f"Projected at {speed:,.0f} steps/s: {likely:,.1f} instance-hours; "
-        f"{most:,.1f} if every job meets its time limit."
+        f"Projected at {speed:,.0f} steps/s: {expected:,.1f} instance-hours, "
+        f"or {maximum:,.1f} if every job runs until its time limit."
     ]
-    if price:
-        source = (
-            "aws.yaml"
-            if aws.price_per_hour
-            else f"the on-demand price table of {prices['entered']}"
-        )
+    if price := aws.price_per_hour or prices.get(aws.instance):
+        table = f"the on-demand price table of {prices['entered']}"
         lines.append(
-            f"That is ${likely * price:,.2f}, or ${most * price:,.2f}, at ${price:g} an hour for a "
-            f"{aws.instance} (from {source}). Spot is cheaper; "
-            "retries, start-up and storage are extra."
+            f"That costs ${expected * price:,.2f}, or ${maximum * price:,.2f}, at ${price:g} an "
+            f"hour for a {aws.instance} (from {'aws.yaml' if aws.price_per_hour else table}). "
+            "Spot instances are cheaper. Retries, start-up and storage cost extra."
         )
     else:
-        lines.append(f"There is no price for a {aws.instance}: set price_per_hour for an estimate.")
+        lines.append(f"No price is known for a {aws.instance}. Set price_per_hour for an estimate.")
     if (rounds := math.ceil(max(hours) / limit)) > 1:
-        lines.append(
-            f"Note: that is {rounds} submissions, since time_limit_s ends a job each time."
-        )
+        lines.append(f"Note: a run takes longer than time_limit_s, so submit {rounds} times.")
     return "\n".join(lines)

@@ -1,1 +1,1 @@
-"""Tables made from stored results alone."""
+"""Tables, figures and text that present stored results."""

@@ -1,4 +1,4 @@
-"""Will an experiment fit the rules? As measured on this host, and projected to the instance."""
+"""Report whether an experiment fits the rules' limits, on this host and on the rules' instance."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,81 +10,81 @@ from procgen_kit.reports.tables import format_duration
 from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS
 from procgen_kit.training.profile import MeasuredTraining, StepCosts
 
-# The share of a GPU's fp32 peak that small convolutions reach, and the wait for one acting pass.
-# For scale: the 2020 kit's 2,000 steps/s on a T4 was 15% of its peak, with all overheads.
+# Each pair is (slow estimate, fast estimate). Small convolutions reach this share of a GPU's peak
+# fp32 FLOPS. For scale, the 2020 kit's 2,000 steps/s on a T4 was 15%, including all overheads.
 _SHARE_OF_PEAK = (0.10, 0.35)
-_TURN_SECONDS = (0.003, 0.001)
+_INFERENCE_LATENCY_S = (0.003, 0.001)
 _LONG_GAMES = ("bigfish", "bossfight", "plunder")
 
 
 @dataclass(frozen=True)
 class Speeds:
-    """Steps a second."""
+    """Steps per second in training and in a rollout."""
 
     training: float
     rollout: float
 
 
-def projected(counted: StepCosts, envs: int, gpu: Gpu) -> list[Speeds]:
-    """The slow end of the range, and the fast."""
+def projected_speeds(costs: StepCosts, envs: int, gpu: Gpu) -> list[Speeds]:
+    """Return a slow and a fast estimate of the speeds on `gpu`."""
 
-    def speed(flops: float, envs: int, share: float, turn: float) -> float:
-        arithmetic, waiting = flops / (share * gpu.tflops * 1e12), turn * counted.decisions / envs
-        return 1 / (arithmetic + waiting + counted.env_seconds)
+    def speed(flops: float, envs: int, share: float, latency: float) -> float:
+        compute_seconds = flops / (share * gpu.tflops * 1e12)
+        return 1 / (compute_seconds + latency * costs.decisions / envs + costs.env_seconds)
 
     return [
         Speeds(
-            speed(counted.training_flops, envs, *end),
-            speed(counted.acting_flops, MAX_ROLLOUT_ENVS, *end),
+            speed(costs.training_flops, envs, share, latency),
+            speed(costs.acting_flops, MAX_ROLLOUT_ENVS, share, latency),
         )
-        for end in zip(_SHARE_OF_PEAK, _TURN_SECONDS, strict=True)
+        for share, latency in zip(_SHARE_OF_PEAK, _INFERENCE_LATENCY_S, strict=True)
     ]
 
 
 def fit_report(
-    rules: Rules, trial: MeasuredTraining, counted: StepCosts, envs: int, host: str
+    rules: Rules, measured: MeasuredTraining, costs: StepCosts, envs: int, host: str
 ) -> Iterator[str]:
     instance = rules.instance
-    rollout = 1 / (counted.acting_seconds + counted.env_seconds)
-    yield f"Measured on this host ({host}), playing bossfight, the slowest game to draw:"
-    yield from _answers(rules, trial, [Speeds(trial.steps_per_second, rollout)])
-    yield _memory("memory", trial.peak_memory, instance.memory_gib)
-    if instance.gpu and trial.peak_gpu_memory is not None:
-        yield _memory("GPU memory", trial.peak_gpu_memory, instance.gpu.memory_gib)
-    if instance.gpu and not counted.acting_flops:
-        yield f"\nNot projected to the {instance.gpu.name}: only torch's arithmetic can be counted."
+    rollout = 1 / (costs.acting_seconds + costs.env_seconds)
+    yield f"Measured on this host ({host}), playing bossfight, the slowest game to render:"
+    yield from _time_lines(rules, measured, [Speeds(measured.steps_per_second, rollout)])
+    yield _memory_line("memory", measured.peak_memory, instance.memory_gib)
+    if instance.gpu and measured.peak_gpu_memory is not None:
+        yield _memory_line("GPU memory", measured.peak_gpu_memory, instance.gpu.memory_gib)
+    if instance.gpu and not costs.acting_flops:
+        yield f"\nNot projected to the {instance.gpu.name}: FLOPs can be counted only in PyTorch."
     elif gpu := instance.gpu:
         yield f"\nProjected to the {instance.name}'s {gpu.name}, and not measured:"
-        yield from _answers(rules, trial, projected(counted, envs, gpu))
+        yield from _time_lines(rules, measured, projected_speeds(costs, envs, gpu))
         yield (
-            f"  It assumes {counted.training_flops / 1e9:.3g} GFLOP a step in training and "
-            f"{counted.acting_flops / 1e9:.3g} in rollout, as counted; {_SHARE_OF_PEAK[0]:.0%} to "
+            f"  This assumes {costs.training_flops / 1e9:.3g} GFLOP per step in training and "
+            f"{costs.acting_flops / 1e9:.3g} in rollout, as counted; {_SHARE_OF_PEAK[0]:.0%} to "
             f"{_SHARE_OF_PEAK[1]:.0%} of the {gpu.name}'s {gpu.tflops:g} fp32 TFLOPS;\n  "
-            f"{_TURN_SECONDS[1] * 1e3:g} to {_TURN_SECONDS[0] * 1e3:g} ms of waiting for each "
-            f"acting pass; and this host's start-up and {counted.env_seconds * 1e6:.0f} µs a step "
-            "in the env, with no overlap."
+            f"{_INFERENCE_LATENCY_S[1] * 1e3:g} to {_INFERENCE_LATENCY_S[0] * 1e3:g} ms of latency "
+            "per inference pass; and this host's start-up time and "
+            f"{costs.env_seconds * 1e6:.0f} µs per env step, with no overlap of env and GPU."
         )
-    yield "\nMemory that grows later, such as a replay's, is not seen in so short a run."
+    yield "\nThis short run does not show memory that grows later, such as a replay buffer."
 
 
-def _answers(rules: Rules, trial: MeasuredTraining, ends: list[Speeds]) -> Iterator[str]:
-    """`ends` is one measurement, or a range from slow to fast."""
-    allowed = max(0, rules.train_time - trial.start_up_seconds)
-    reached = [min(rules.steps, end.training * allowed) for end in ends]
+def _time_lines(rules: Rules, measured: MeasuredTraining, speeds: list[Speeds]) -> Iterator[str]:
+    """Check the time limits. `speeds` holds one measurement, or a slow and a fast estimate."""
+    allowed = max(0, rules.train_time - measured.start_up_seconds)
+    reached = [min(rules.steps, speed.training * allowed) for speed in speeds]
     yield (
-        f"  training: {_range([f'{end.training:,.0f}' for end in ends])} steps/s, so "
+        f"  training: {_range([f'{speed.training:,.0f}' for speed in speeds])} steps/s, so "
         f"{_range([f'{steps:,.0f}' for steps in reached])} of {rules.steps:,} steps in "
         f"{format_duration(rules.train_time)}: {_fits([steps == rules.steps for steps in reached])}"
     )
-    allowed = max(0, rules.rollout_time - trial.start_up_seconds)
-    lengths = [f"{end.rollout * allowed / rules.episodes:,.0f}" for end in ends]
+    allowed = max(0, rules.rollout_time - measured.start_up_seconds)
+    lengths = [f"{speed.rollout * allowed / rules.episodes:,.0f}" for speed in speeds]
     yield (
-        f"  rollout: {_range([f'{end.rollout:,.0f}' for end in ends])} steps/s, so "
+        f"  rollout: {_range([f'{speed.rollout:,.0f}' for speed in speeds])} steps/s, so "
         f"{rules.episodes:,} episodes fit in {format_duration(rules.rollout_time)} "
         f"if they average under {_range(lengths)} steps"
     )
     for game in _LONG_GAMES:
-        seconds = [rules.episodes * longest_episode(game) / end.rollout for end in reversed(ends)]
+        seconds = [rules.episodes * longest_episode(game) / s.rollout for s in reversed(speeds)]
         verdict = _fits([each <= allowed for each in seconds])
         yield (
             f"    {game}, if every episode lasts its full {longest_episode(game):,} steps: "
@@ -92,14 +92,14 @@ def _answers(rules: Rules, trial: MeasuredTraining, ends: list[Speeds]) -> Itera
         )
 
 
-def _memory(name: str, peak: int, allowed_gib: float) -> str:
+def _memory_line(name: str, peak: int, allowed_gib: float) -> str:
     verdict = _fits([peak <= allowed_gib * GIB])
     return f"  peak {name}: {peak / GIB:.1f} of {allowed_gib:g} GiB: {verdict}"
 
 
-def _range(ends: list[str]) -> str:
-    return " to ".join(dict.fromkeys(ends))
+def _range(bounds: list[str]) -> str:
+    return " to ".join(dict.fromkeys(bounds))
 
 
-def _fits(at_each_end: list[bool]) -> str:
-    return "fits" if all(at_each_end) else "may fit" if any(at_each_end) else "does not fit"
+def _fits(by_estimate: list[bool]) -> str:
+    return "fits" if all(by_estimate) else "may fit" if any(by_estimate) else "does not fit"

@@ -1,4 +1,4 @@
-"""The table of several games' rollouts."""
+"""The tables that `score` prints: each game's rollout score, and the mean over games."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -10,13 +10,11 @@ from evaluator.documents.errors import InputError
 from evaluator.rules.ranges import GAMES
 from evaluator.scoring.estimates import Estimate
 from procgen_kit.reports.tables import games_table
-from procgen_kit.runs.rollouts import ROLLOUT, Rollout
-
-_ENOUGH = 100  # Episodes. A quick look, for a video say, must not displace a real measurement.
+from procgen_kit.runs.rollouts import ROLLOUT, Rollout, choose_rollouts
 
 
 def find_rollouts(paths: Iterable[Path]) -> list[Rollout]:
-    """The files among `paths`, and every rollout at any depth in the folders among them."""
+    """Read the rollout files in `paths`. Folders are searched recursively."""
     files: dict[Path, Path] = {}
     for path in paths:
         found = list(filter(ROLLOUT.claims, path.rglob("*.json"))) if path.is_dir() else [path]
@@ -26,27 +24,20 @@ def find_rollouts(paths: Iterable[Path]) -> list[Rollout]:
     return [Rollout.read(file) for file in files.values()]
 
 
-def standing(rollout: Rollout) -> tuple[bool, int, float]:
-    """Of a game's rollouts, the latest counts and not the best, or replaying would pay."""
-    return not rollout.caveats, min(len(rollout.returns), _ENOUGH), rollout.finished
-
-
 def score_tables(rollouts: Iterable[Rollout]) -> Iterator[Table | str]:
-    """For each experiment, a table with one rollout a game, and its footnotes."""
+    """Yield a title, a table with one rollout per game, and footnotes for each experiment."""
     by_experiment: dict[str, list[Rollout]] = defaultdict(list)
     for rollout in rollouts:
-        by_experiment[f"{rollout.experiment}, trained on {rollout.trained_on.levels}"].append(
-            rollout
-        )
+        name = f"{rollout.experiment}, trained on {rollout.trained_on.levels}"
+        by_experiment[name].append(rollout)
     for name, group in sorted(by_experiment.items()):
-        group.sort(key=standing)
-        chosen = dict(sorted({rollout.game.env_name: rollout for rollout in group}.items()))
+        chosen = dict(sorted(choose_rollouts(group).items()))
         yield name
         yield _table(chosen)
         for game, rollout in chosen.items():
             yield from (f"{game} is not the rules' score: {each}." for each in rollout.caveats)
         if left_out := len(group) - len(chosen):
-            yield f"One rollout of each game is shown, and {left_out} more left out."
+            yield f"One rollout per game is shown, with {left_out} more left out."
 
 
 def _table(rollouts: dict[str, Rollout]) -> Table:

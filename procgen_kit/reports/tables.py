@@ -1,11 +1,11 @@
-"""The look that all the tables share."""
+"""The table style and the text formatting that all terminal reports share."""
 
 from datetime import timedelta
 
 from rich import box
 from rich.table import Table
 
-_WORDS = ("phase", "stopped by", "verdict")
+_TEXT_COLUMNS = ("phase", "stopped by", "verdict")
 
 
 def words_table(*headings: str) -> Table:
@@ -15,15 +15,15 @@ def words_table(*headings: str) -> Table:
 
 
 def games_table(*headings: str) -> Table:
-    """A column for the game, and one for each heading."""
+    """Return a table with a `game` column, then `headings`. Numeric columns are right-aligned."""
     table = words_table("game")
     for heading in headings:
-        table.add_column(heading, justify="left" if heading in _WORDS else "right")
+        table.add_column(heading, justify="left" if heading in _TEXT_COLUMNS else "right")
     return table
 
 
 def pluralise(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def format_duration(seconds: float) -> str:

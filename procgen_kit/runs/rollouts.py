@@ -1,5 +1,6 @@
-"""The stored result of playing a checkpoint."""
+"""The stored result of a rollout, and the rule for choosing among a game's several rollouts."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import Field
@@ -11,13 +12,16 @@ from evaluator.games.settings import GameSettings
 from evaluator.scoring.estimates import Estimate
 
 ROLLOUT = Format("procgen-kit rollout", 1)
+# Up to this many episodes, a longer rollout is preferred to a later one. This keeps a quick
+# rollout, such as one made for a video, from displacing a real measurement.
+_ENOUGH_EPISODES = 100
 
 
 class Rollout(Settings):
     experiment: str
     checkpoint: str
     ensemble: tuple[str, ...] = ()
-    """The checkpoints that played beside that one."""
+    """The other checkpoints that played in an ensemble with `checkpoint`."""
     trained_steps: int
     trained_on: GameSettings
     game: GameSettings
@@ -40,11 +44,12 @@ class Rollout(Settings):
 
     @property
     def caveats(self) -> list[str]:
-        """Each way in which this score is not the one that the rules define."""
-        game, caveats = self.game, []
+        """List the ways in which this rollout differs from the rollout that the rules define."""
+        game = self.game
+        caveats = []
         if len(self.returns) < self.episodes_wanted:
             played = f"{len(self.returns)} of {self.episodes_wanted} episodes"
-            caveats.append(f"cut short at {played}, which favours short ones")
+            caveats.append(f"cut short at {played}, which favours short episodes")
         if game.num_levels:
             caveats.append(f"{game.levels} only")
         standard = GameSettings(env_name=game.env_name, private_range=game.private_range)
@@ -61,3 +66,15 @@ class Rollout(Settings):
     @classmethod
     def read(cls, path: Path) -> "Rollout":
         return Document(ROLLOUT.read(path), str(path)).read_as(cls)
+
+
+def choose_rollouts(rollouts: Iterable[Rollout]) -> dict[str, Rollout]:
+    """Choose one rollout for each game: prefer no caveats, then enough episodes, then the latest.
+
+    The score plays no part, so that repeating a rollout until it is lucky gains nothing.
+    """
+
+    def preference(rollout: Rollout) -> tuple[bool, int, float]:
+        return not rollout.caveats, min(len(rollout.returns), _ENOUGH_EPISODES), rollout.finished
+
+    return {rollout.game.env_name: rollout for rollout in sorted(rollouts, key=preference)}

@@ -1,1 +1,1 @@
-"""Many runs at once. A trial is one setting of a sweep's open values, run on each game and seed."""
+"""Hyperparameter sweeps. A trial is one choice of hyperparameters, run on every game and seed."""

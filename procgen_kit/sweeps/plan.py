@@ -1,4 +1,4 @@
-"""What a sweep will run."""
+"""Plan a sweep: validate its settings, list its trials, and divide the hardware among its runs."""
 
 import hashlib
 import itertools
@@ -22,9 +22,10 @@ from procgen_kit.experiment.space import LISTS, SearchSpace, search_spaces
 from procgen_kit.plugins.catalogue import PluginRegistry
 
 SearchSample = dict[str, Any]
-"""For each open key, a number from its range or a place in its list. Tune searches over these."""
+"""A point in the search space: for each key, a number in its range or an index in its list."""
 
-MOST_RUNS = 100_000
+MAX_RUNS = 100_000
+_MAX_CPUS_PER_RUN, _MAX_RUNS_PER_GPU = 16, 4
 _GAME, _SEED = "config.env_config.env_name", "config.seed"
 
 
@@ -42,30 +43,29 @@ class SweepSettings(Settings):
 
     @field_validator("games", mode="before")
     @classmethod
-    def _known_games(cls, given: Any) -> Any:
+    def _parse_games(cls, given: Any) -> Any:
         names = given.split(",") if isinstance(given, str) else given
         if not isinstance(names, list | tuple):
             return names
-        everything = [fold_case(name).strip() for name in names] == ["all"]
-        return (
-            GAMES if everything else tuple(dict.fromkeys(one_of("game", n, GAMES) for n in names))
-        )
+        if [fold_case(name).strip() for name in names] == ["all"]:
+            return GAMES
+        return tuple(dict.fromkeys(one_of("game", name, GAMES) for name in names))
 
     @field_validator("seeds", mode="before")
     @classmethod
-    def _count_or_list(cls, given: Any) -> Any:
-        if given in (0, []) or (type(given) is int and not 0 < given <= MOST_RUNS):
-            raise ValueError("seeds is how many, such as 3, or which, such as [0, 1, 2].")
+    def _parse_seeds(cls, given: Any) -> Any:
+        if given in (0, []) or (type(given) is int and not 0 < given <= MAX_RUNS):
+            raise ValueError("seeds should be a count, such as 3, or a list, such as [0, 1, 2].")
         return range(given) if type(given) is int else given
 
     @field_validator("seeds")
     @classmethod
-    def _each_once(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+    def _deduplicate_seeds(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(seeds))
 
 
 class SweepPlan(Settings):
-    """Two commands with the same plan are the same sweep, whatever resources they give a run."""
+    """What a sweep runs: an experiment, its search space, and the settings under `sweep`."""
 
     name: str
     experiment: dict[str, Any]
@@ -73,13 +73,14 @@ class SweepPlan(Settings):
     sweep: SweepSettings
 
     @property
-    def short_name(self) -> str:
-        sizes = {"sweep": {"cpus_per_run", "gpus_per_run", "memory_gib_per_run"}}
-        return hashlib.sha256(self.model_dump_json(exclude=sizes).encode()).hexdigest()[:8]
+    def digest(self) -> str:
+        """A hash that identifies the sweep. It ignores the resources given to each run."""
+        resources = {"sweep": {"cpus_per_run", "gpus_per_run", "memory_gib_per_run"}}
+        return hashlib.sha256(self.model_dump_json(exclude=resources).encode()).hexdigest()[:8]
 
     @property
     def is_adaptive(self) -> bool:
-        """Whether its trials' fates depend on each other."""
+        """Whether the search method stops or changes trials based on the other trials' scores."""
         return self.sweep.method in ("asha", "bohb", "pbt")
 
     @property
@@ -92,44 +93,43 @@ class SweepPlan(Settings):
 
     @property
     def count(self) -> int:
-        """Of trials."""
-        return (
-            self.most_trials if self.sweep.method in ("bohb", "pbt") else len(list(self.points()))
-        )
+        """The number of trials."""
+        return self.max_trials if self.sweep.method in ("bohb", "pbt") else len(list(self.points()))
 
     def points(self) -> Iterator[SearchSample]:
-        """Each sample is crossed with the grid, as in Tune. BOHB chooses its own instead."""
+        """Yield each random sample at every grid point, as Tune does. BOHB draws its own points."""
         rng, seen = random.Random(self.sweep.search_seed), set()
         for _ in range(self._samples):
             drawn = {key: _draw(each, rng) for key, each in self.space.items()}
-            for places in itertools.product(*self._grid.values()):
-                point = drawn | dict(zip(self._grid, places, strict=True))
-                # A second of the same would be the very same runs. A population's members diverge.
+            for indices in itertools.product(*self._grid.values()):
+                point = drawn | dict(zip(self._grid, indices, strict=True))
+                # Skip duplicate points, which repeat the same runs. PBT's duplicates diverge later.
                 if self.sweep.method in ("bohb", "pbt") or tuple(point.values()) not in seen:
                     seen.add(tuple(point.values()))
                     yield point
 
-    def setting(self, point: SearchSample) -> dict[str, Any]:
-        """The value of each open key."""
+    def hyperparameters(self, point: SearchSample) -> dict[str, Any]:
+        """Return the value of each searched key at `point`, with list indices looked up."""
         return {
             key: values[int(point[key])] if kind in LISTS else point[key]
             for key, (kind, values) in self.space.items()
         }
 
-    def filled(self, setting: dict[str, Any], places: Document | None = None) -> Document:
-        """The experiment with those values. `places` is where its keys came from."""
-        document = replace(places or Document(None, self.name), data=self.experiment)
-        for key, value in setting.items():
+    def experiment_with(self, values: dict[str, Any], source: Document | None = None) -> Document:
+        """Return the experiment with `values` set. `source` supplies line numbers for errors."""
+        document = replace(source or Document(None, self.name), data=self.experiment)
+        for key, value in values.items():
             document = document.replacing(key.split("."), value)
         return document
 
     def one_run(
-        self, point: SearchSample, game: str, seed: int, places: Document | None = None
+        self, point: SearchSample, game: str, seed: int, source: Document | None = None
     ) -> Document:
-        return self.filled(self.setting(point) | {_GAME: game, _SEED: seed}, places)
+        values = self.hyperparameters(point) | {_GAME: game, _SEED: seed}
+        return self.experiment_with(values, source)
 
     @property
-    def most_trials(self) -> int:
+    def max_trials(self) -> int:
         return self._samples * math.prod(map(len, self._grid.values()))
 
     @property
@@ -145,64 +145,63 @@ class SweepPlan(Settings):
 def make_plan(
     name: str, document: Document, registry: PluginRegistry
 ) -> tuple[SweepPlan, list[Experiment]]:
-    """The plan, and each of its trials as checked on the first game. None of them is at fault."""
+    """Validate a sweep. Return its plan, and each trial's experiment for the first game."""
     settings, document = document.section("sweep"), document.without("sweep")
     space = search_spaces(document)
-    for key, own in ((_GAME, "games"), (_SEED, "seeds")):  # As Tune's users are used to write them.
-        spelt, given = (
-            next((k for k in space if fold_case(k) == key), None),
-            document.section(*key.split(".")),
-        )
-        if spelt and space[spelt].kind != "grid_search":
-            raise InputError(f"{given.origin}: every trial has the same {own}. Use grid_search.")
-        values = space.pop(spelt).values if spelt else [given.data]
-        by_flag = given.origin.startswith("--") and not settings.where(own).startswith("--")
-        if (
-            values != [None]
-            and (settings.section(own).data is None or spelt or by_flag)
-            and not settings.where(own).startswith(f"--{own}")
-        ):
-            settings = settings.replacing([own], values, given.origin)
+    # Tune's users write games and seeds as a grid_search under `config`. Move them to `sweep`.
+    for key, sweep_key in ((_GAME, "games"), (_SEED, "seeds")):
+        searched_key = next((k for k in space if fold_case(k) == key), None)
+        given = document.section(*key.split("."))
+        if searched_key and space[searched_key].kind != "grid_search":
+            raise InputError(f"{given.origin}: all trials share the {sweep_key}. Use grid_search.")
+        values = space.pop(searched_key).values if searched_key else [given.data]
+        sweep_origin = settings.where(sweep_key)
+        by_flag = given.origin.startswith("--") and not sweep_origin.startswith("--")
+        config_wins = settings.section(sweep_key).data is None or searched_key or by_flag
+        if values != [None] and config_wins and not sweep_origin.startswith(f"--{sweep_key}"):
+            settings = settings.replacing([sweep_key], values, given.origin)
     sweep = settings.read_as(SweepSettings)
     if not sweep.games:
         raise InputError(f"{document.origin}: no game is named. Add --games, or sweep.games.")
     document = document.replacing(_GAME.split("."), sweep.games[0]).without(*_SEED.split("."))
     plan = SweepPlan(name=name, experiment=document.data, space=space, sweep=sweep)
-    if (runs := plan.most_trials * len(plan.pairs)) > MOST_RUNS:
-        raise InputError(f"{settings.origin}: {runs:,} runs are over {MOST_RUNS:,}. Ask for fewer.")
+    if (runs := plan.max_trials * len(plan.pairs)) > MAX_RUNS:
+        raise InputError(f"{settings.origin}: {runs:,} runs exceed {MAX_RUNS:,}. Ask for fewer.")
 
     points = list(plan.points())
     trials = [
         check_experiment(name, plan.one_run(p, *plan.pairs[0], document), registry) for p in points
     ]
-    for game in sweep.games[1:]:  # One may lack the mode.
+    for game in sweep.games[1:]:  # Not every game supports every distribution_mode.
         check_experiment(name, plan.one_run(points[0], game, 0, document), registry)
     if plan.is_adaptive:
         _check_stages(plan, trials, settings)
     if sweep.method == "pbt":
-        _check_population(plan, trials[0], document, registry)
+        _check_pbt_keys(plan, trials[0], document, registry)
     return plan, trials
 
 
-def _draw(each: SearchSpace, rng: random.Random) -> float:
-    if each.kind in LISTS:
-        return rng.randrange(len(each.values))
-    if each.kind == "randint":
-        return rng.randint(*each.values)
-    if each.kind == "uniform":
-        return rng.uniform(*each.values)
-    return math.exp(rng.uniform(*map(math.log, each.values)))
+def _draw(space: SearchSpace, rng: random.Random) -> float:
+    if space.kind in LISTS:
+        return rng.randrange(len(space.values))
+    if space.kind == "randint":
+        return rng.randint(*space.values)
+    if space.kind == "uniform":
+        return rng.uniform(*space.values)
+    return math.exp(rng.uniform(*map(math.log, space.values)))
 
 
 def _check_stages(plan: SweepPlan, trials: list[Experiment], settings: Document) -> None:
-    method, limits = plan.sweep.method, {each.stop.timesteps_total for each in trials}
+    method = plan.sweep.method
+    where = settings.where("method")
+    limits = {each.stop.timesteps_total for each in trials}
     if not plan.space or plan.count < 2:
         raise InputError(
-            f"{settings.where('method')}: {method} needs two or more trials that differ. "
-            "Leave a value open, as in lr: {loguniform: [1e-4, 1e-3]}, and raise samples."
+            f"{where}: {method} needs two or more trials that differ. "
+            "Give a key a search space, as in lr: {loguniform: [1e-4, 1e-3]}, and raise samples."
         )
     if len(limits) > 1 or not (steps := limits.pop()):
-        raise InputError(f"{settings.where('method')}: {method} needs one stop.timesteps_total.")
+        raise InputError(f"{where}: {method} needs the same stop.timesteps_total in every trial.")
     if steps // plan.stages < (batch := max(each.config.batch_size for each in trials)):
         raise InputError(
             f"{settings.where('stages')}: each stage has {steps // plan.stages:,} "
@@ -210,19 +209,17 @@ def _check_stages(plan: SweepPlan, trials: list[Experiment], settings: Document)
         )
 
 
-def _check_population(
+def _check_pbt_keys(
     plan: SweepPlan, first: Experiment, document: Document, registry: PluginRegistry
 ) -> None:
-    """Any member may take over any other's checkpoint, and go on with other values."""
+    """Check that every searched key can change when a PBT trial resumes from another's run."""
     point = next(plan.points())
     for key, (kind, values) in plan.space.items():
         keys = key.split(".")
-        if (
-            document.section(*keys[:-1], f"{keys[-1]}_schedule").data
-            or first.config.schedule_by != "steps"
-        ):
+        schedule = document.section(*keys[:-1], f"{keys[-1]}_schedule").data
+        if schedule or first.config.schedule_by != "steps":
             raise InputError(
-                f"{document.where(*keys)}: PBT makes its own schedule of {keys[-1]}, by steps. "
+                f"{document.where(*keys)}: PBT makes its own schedule of {keys[-1]} over steps. "
                 f"Remove {keys[-1]}_schedule and schedule_by."
             )
         for value in range(len(values)) if kind in LISTS else values:
@@ -237,50 +234,46 @@ def _check_population(
                 ) from None
 
 
-_MOST_CPUS, _MOST_ON_A_GPU = 16, 4
-
-
 class Packing(NamedTuple):
+    """The CPUs and the fraction of a GPU that each run gets, and the number of concurrent runs."""
+
     cpus: int
     gpus: float
     at_once: int
 
     def __str__(self) -> str:
-        gpus = f" and {self.gpus:g} of a GPU" * bool(self.gpus)
+        gpus = f" and {self.gpus:g} of a GPU" if self.gpus else ""
         return f"Up to {self.at_once} runs at a time, each with {self.cpus} of the CPUs{gpus}"
 
 
 def pack(plan: SweepPlan, nodes: list[Node]) -> Packing:
-    """Runs side by side waste less than one run on many cores, so cores are shared out last."""
-    s, runs, total_gpus = plan.sweep, plan.count * len(plan.pairs), sum(n.gpus for n in nodes)
-    gpus = min(s.gpus_per_run or 0, total_gpus)
-    if s.gpus_per_run is None and total_gpus:
-        gpus = 1 / min(_MOST_ON_A_GPU, -(-runs // total_gpus))
+    """Maximise concurrent runs, which scale better than threads, then share out the spare CPUs."""
+    sweep = plan.sweep
+    runs = plan.count * len(plan.pairs)
+    total_gpus = sum(node.gpus for node in nodes)
+    gpus = min(sweep.gpus_per_run or 0, total_gpus)
+    if sweep.gpus_per_run is None and total_gpus:
+        gpus = 1 / min(_MAX_RUNS_PER_GPU, -(-runs // total_gpus))
 
-    def room(cpus: int) -> int:
-        return sum(
-            int(
-                min(
-                    n.cpus // cpus,
-                    n.memory_gib // s.memory_gib_per_run,
-                    n.gpus * int(1 / gpus) if gpus else runs,
-                )
-            )
-            for n in nodes
-        )
+    def node_capacity(node: Node, cpus: int) -> int:
+        by_gpus = node.gpus * int(1 / gpus) if gpus else runs
+        return int(min(node.cpus // cpus, node.memory_gib // sweep.memory_gib_per_run, by_gpus))
 
-    least = min(s.cpus_per_run or 1, max(1, *(node.cpus for node in nodes)))
-    if not (at_once := min(runs, room(least))):
+    def capacity(cpus: int) -> int:
+        return sum(node_capacity(node, cpus) for node in nodes)
+
+    min_cpus = min(sweep.cpus_per_run or 1, max(1, *(node.cpus for node in nodes)))
+    if not (at_once := min(runs, capacity(min_cpus))):
         raise InputError(
-            f"no node has room for a run of {least} CPUs and {s.memory_gib_per_run:g} GiB. "
+            f"no node has room for a run of {min_cpus} CPUs and {sweep.memory_gib_per_run:g} GiB. "
             "Lower sweep.memory_gib_per_run, or start a worker node."
         )
-    roomy = (n for n in range(least, _MOST_CPUS + 1) if room(n) >= at_once)
-    return Packing(least if s.cpus_per_run else max(roomy), gpus, at_once)
+    cpu_counts = (n for n in range(min_cpus, _MAX_CPUS_PER_RUN + 1) if capacity(n) >= at_once)
+    return Packing(min_cpus if sweep.cpus_per_run else max(cpu_counts), gpus, at_once)
 
 
 def projected_hours(experiment: Experiment, steps_per_second: float) -> float:
-    """How long one run takes to reach the first of its limits."""
+    """Estimate the hours that one run takes to reach its first `stop` limit."""
     stop = experiment.stop
     by_batches = stop.training_iteration and stop.training_iteration * experiment.config.batch_size
     seconds = [steps / steps_per_second for steps in (stop.timesteps_total, by_batches) if steps]

@@ -1,6 +1,6 @@
-"""A sweep's folder, and its record of settings and results. docs/formats.md describes them.
+"""A sweep's folder: its record (`sweep.json`) and its best trial (`best.yaml`).
 
-Tune saves no scheduler's state, so a sweep goes on from this record alone.
+Tune does not save scheduler state, so a sweep resumes from the record alone. See docs/formats.md.
 """
 
 import json
@@ -10,19 +10,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings
-from evaluator.documents.storage import Format, claim_folder
+from evaluator.documents.storage import Format, atomic_file, claim_folder
 from evaluator.judging.folder import remove_folder
 from evaluator.judging.snapshot import select_files
+from procgen_kit.experiment.experiment import check_experiment
+from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.sweeps.plan import SearchSample, SweepPlan
+from procgen_kit.sweeps.storage import S3
 
 SWEEP = Format("procgen-kit sweep", 1)
 
 
 class RunOutcome(Settings):
-    """Where one run stood at the end of a stage."""
+    """One run's step count and score at the end of a stage, or the error that ended the run."""
 
     steps: int = 0
     score: float | None = None
@@ -30,11 +35,11 @@ class RunOutcome(Settings):
 
 
 class StageResult(Settings):
-    """One trial's, at the end of one stage."""
+    """The outcomes of all of one trial's runs at the end of one stage."""
 
     point: SearchSample
     came_from: str
-    """The trial whose checkpoints it went on from: under PBT, not always its own."""
+    """The trial whose checkpoints the stage started from. Under PBT, it can be another trial."""
     runs: dict[str, RunOutcome]
 
     @property
@@ -43,7 +48,7 @@ class StageResult(Settings):
 
     @property
     def score(self) -> float | None:
-        """The mean over all games and seeds, so that no one game can be tuned for."""
+        """The mean score over all games and seeds, so that a sweep cannot tune for one game."""
         scores = [each.score for each in self.runs.values() if each.score is not None]
         return statistics.fmean(scores) if len(scores) == len(self.runs) else None
 
@@ -51,7 +56,7 @@ class StageResult(Settings):
 class TrialRecord(Settings):
     point: SearchSample
     results: tuple[StageResult, ...] = ()
-    """One for each stage so far."""
+    """One result for each completed stage."""
     ended: bool = False
 
 
@@ -61,52 +66,45 @@ class Sweep:
     plan: SweepPlan
     trials: dict[str, TrialRecord]
     storage: str | None = None
-    """The place in S3 where its runs are, if they are not in its folder."""
+    """The S3 URL under which the runs are stored, or None if they are in the sweep's folder."""
     code: list[str] = field(default_factory=list)
-    """The digest of each version of the code that it has run with."""
+    """The digest of each version of the submission's code that the sweep has run with."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, path: Path) -> "Sweep":
         stored = Document(SWEEP.read(path / "sweep.json"), str(path / "sweep.json"))
-        trials = {
-            name: stored.section("trials", name).read_as(TrialRecord)
-            for name in stored.data["trials"]
-        }
-        return cls(
-            path,
-            stored.section("plan").read_as(SweepPlan),
-            trials,
-            stored.data["storage"],
-            stored.data["code"],
-        )
+        data = stored.data
+        trials = {key: stored.section("trials", key).read_as(TrialRecord) for key in data["trials"]}
+        plan = stored.section("plan").read_as(SweepPlan)
+        return cls(path, plan, trials, data["storage"], data["code"])
 
     @classmethod
     def claim(cls, path: Path) -> None:
-        """Make the folder, or check that it is a sweep's."""
+        """Create the folder, or check that the existing folder belongs to a sweep."""
         claim_folder(path, "Name a new folder with --out.", ".sweep")
 
     @classmethod
     def begin(cls, path: Path, plan: SweepPlan, submission: Path, storage: str | None) -> "Sweep":
-        """Go on with what is there, on a fresh copy of the code: a fault may have been mended."""
+        """Start or resume the sweep in `path`. Changed code is copied again, to pick up fixes."""
         files = select_files(submission, most_mb=100)
         files = replace(files, names=[n for n in files.names if not n.name.startswith(".env")])
         code = files.digest()[:12]
         if (path / "sweep.json").exists():
             sweep = cls.read(path)
-            sweep._check_same(plan, storage)
+            sweep._check_same_sweep(plan, storage)
             sweep.plan = plan
-            sweep._forget_unsettled()
+            sweep._drop_results_to_retry()
         else:
             points = () if plan.sweep.method == "bohb" else plan.points()
             trials = {trial_name(i): TrialRecord(point=each) for i, each in enumerate(points)}
-            # The folder's own name there, so that two folders never share their runs.
+            # A random S3 prefix ensures that two sweep folders never share runs.
             sweep = cls(path, plan, trials, storage and f"{storage}/sweep-{secrets.token_hex(4)}")
         sweep.notes = list(files.left_out)
         if sweep.code and sweep.code[-1] != code:
             sweep.notes.append(
-                "the code has changed since this sweep last ran. What has ended is kept, not "
-                "run again: for that, name a new folder with --out."
+                "the code has changed since this sweep last ran. Finished runs are kept. "
+                "To repeat them with the new code, name a new folder with --out."
             )
         if not sweep.is_finished and sweep.code[-1:] != [code]:
             sweep.code.append(code)
@@ -125,18 +123,17 @@ class Sweep:
 
     def write(self) -> None:
         trials = {name: each.model_dump(mode="json") for name, each in self.trials.items()}
-        SWEEP.write(
-            self.path / "sweep.json",
-            {
-                "plan": self.plan.model_dump(mode="json"),
-                "storage": self.storage,
-                "code": self.code,
-                "trials": trials,
-            },
-        )
+        plan = self.plan.model_dump(mode="json")
+        record = {"plan": plan, "storage": self.storage, "code": self.code, "trials": trials}
+        SWEEP.write(self.path / "sweep.json", record)
+
+    def download_runs(self, checkpoints: bool) -> None:
+        """Copy the runs from S3 to the sweep's folder, with or without their checkpoints."""
+        storage = S3(str(self.storage))
+        storage.fetch("runs", self.path / "runs", lambda n: checkpoints or "/checkpoints/" not in n)
 
     def note(self, name: str, stage: int, result: StageResult) -> bool:
-        """Whether it is news, and not one that was replayed to a scheduler."""
+        """Record a stage's result. Return False for an old result replayed to the scheduler."""
         if stage != len((trial := self.trials[name]).results) + 1:
             return False
         self.change(name, results=(*trial.results, result))
@@ -147,56 +144,99 @@ class Sweep:
         self.write()
 
     def label(self, name: str) -> str:
-        """Its latest values, under the shortest keys that tell them apart."""
+        """Format a trial's latest values, as in `lr=0.001`. Full keys are used if names clash."""
         trial = self.trials[name]
-        setting = self.plan.setting(trial.results[-1].point if trial.results else trial.point)
-        short = [key.rpartition(".")[2] for key in setting]
-        keys = short if len(set(short)) == len(short) else list(setting)
+        point = trial.results[-1].point if trial.results else trial.point
+        chosen = self.plan.hyperparameters(point)
+        short = [key.rpartition(".")[2] for key in chosen]
+        keys = short if len(set(short)) == len(short) else list(chosen)
         values = (
-            f"{v:.3g}" if type(v) is float else json.dumps(v).strip('"') for v in setting.values()
+            f"{v:.3g}" if type(v) is float else json.dumps(v).strip('"') for v in chosen.values()
         )
         return ", ".join(f"{key}={value}" for key, value in zip(keys, values, strict=True))
 
     def ranked(self) -> list[str]:
-        """Best first: those that went furthest, by their last scores."""
+        """Return the trials' names, best first: by stages completed, then by the latest score."""
 
-        def merit(name: str) -> tuple[float, ...]:
+        def rank(name: str) -> tuple[float, ...]:
             results = self.trials[name].results
             return (len(results), s) if results and (s := results[-1].score) is not None else (0,)
 
-        return sorted(self.trials, key=merit, reverse=True)
+        return sorted(self.trials, key=rank, reverse=True)
 
-    def _check_same(self, plan: SweepPlan, storage: str | None) -> None:
-        if self.plan.short_name != plan.short_name:
+    def _check_same_sweep(self, plan: SweepPlan, storage: str | None) -> None:
+        if self.plan.digest != plan.digest:
             raise InputError(f"{self.path}: holds another sweep. Name a new folder with --out.")
         if (self.storage and self.storage.rpartition("/")[0]) != storage:
             raise InputError(
                 f"{self.path}: this sweep's runs are in {self.storage or 'its folder'}. "
-                "Go on with them there, or name a new folder with --out."
+                "Resume with the same storage, or name a new folder with --out."
             )
 
-    def _forget_unsettled(self) -> None:
-        """A failure is tried again. PBT goes back to the last stage that all its members ended."""
-        lengths = {name: len(each.results) for name, each in self.trials.items()}
+    def _drop_results_to_retry(self) -> None:
+        """Drop failed results. For PBT, rewind to the last stage that every trial completed."""
+        trials = self.trials.values()
         if self.plan.sweep.method == "pbt":
-            stage = min(lengths.values())
-            while stage and all(each.results[stage - 1].failure for each in self.trials.values()):
+            stage = min(len(each.results) for each in trials)
+            while stage and all(each.results[stage - 1].failure for each in trials):
                 stage -= 1
-            if stage == self.plan.stages and any(
-                t.results[-1].failure for t in self.trials.values()
-            ):
-                stage -= 1  # There is no later stage in which to replace that member.
-            lengths = dict.fromkeys(lengths, stage)
+            if stage == self.plan.stages and any(each.results[-1].failure for each in trials):
+                stage -= 1  # No later stage remains in which PBT could replace the failed trial.
+            keep = dict.fromkeys(self.trials, stage)
         else:
-            lengths = {
-                n: sum(not r.failure for r in each.results) for n, each in self.trials.items()
-            }
+            keep = {name: sum(not r.failure for r in t.results) for name, t in self.trials.items()}
         for name, trial in self.trials.items():
-            if lengths[name] < len(trial.results):
-                self.trials[name] = TrialRecord(
-                    point=trial.point, results=trial.results[: lengths[name]]
-                )
+            if (count := keep[name]) < len(trial.results):
+                self.trials[name] = TrialRecord(point=trial.point, results=trial.results[:count])
 
 
 def trial_name(number: int) -> str:
     return f"trial-{number:03}"
+
+
+def write_best_experiment(sweep: Sweep, registry: PluginRegistry) -> Path | None:
+    """Write the best trial to `best.yaml` and return its path, or None if no trial has a score."""
+    plan = sweep.plan
+    best = next(iter(sweep.ranked()), None)
+    if not (best and (results := sweep.trials[best].results)) or results[-1].score is None:
+        return None
+    lineage = _lineage(sweep, best)
+    document = plan.experiment_with(plan.hyperparameters(lineage[-1].point))
+    keys = check_experiment(plan.name, document, registry).config.key_names()
+    games = ", ".join(plan.sweep.games)
+    lines = [f"A sweep's best trial, {best}: mean score {results[-1].score:.3f} on {games}."]
+    for key in plan.space:
+        values = [plan.hyperparameters(each.point)[key] for each in lineage]
+        if all(value == values[0] for value in values):
+            continue
+        if (schedule := f"{key.lower().removeprefix('config.')}_schedule") in keys:
+            document = document.without(*key.split("."))
+            document = document.replacing(["config", schedule], _schedule(lineage, values))
+        else:
+            lines.append(
+                f"{key} cannot be scheduled, so its last value is used. By stage: {values}."
+            )
+    text = "".join(f"# {line}\n" for line in lines)
+    text += yaml.safe_dump({plan.name: document.data}, sort_keys=False, default_flow_style=None)
+    with atomic_file(path := sweep.path / "best.yaml") as file:
+        file.write(text.encode())
+    return path
+
+
+def _lineage(sweep: Sweep, name: str) -> list[StageResult]:
+    """Return the result of each stage that the trial descends from, following PBT's donors."""
+    found: list[StageResult] = []
+    for stage in reversed(range(len(sweep.trials[name].results))):
+        found.insert(0, sweep.trials[name].results[stage])
+        name = found[0].came_from
+    return found
+
+
+def _schedule(lineage: list[StageResult], values: list[float]) -> list[list[float]]:
+    """Build a piecewise-constant schedule. Schedules interpolate, so each jump needs two points."""
+    points = [[0, values[0]]]
+    for result, before, after in zip(lineage, values, values[1:], strict=False):
+        steps = min(each.steps for each in result.runs.values())
+        if after != before and steps - 1 > points[-1][0]:
+            points += [[steps - 1, before], [steps, after]]
+    return points

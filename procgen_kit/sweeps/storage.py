@@ -1,4 +1,4 @@
-"""Where a sweep's runs are kept: a folder that every node sees, or a prefix in S3."""
+"""Storage for a sweep's runs: a folder that all nodes share, or a prefix in S3."""
 
 import re
 import shutil
@@ -17,10 +17,10 @@ S3_URL = re.compile(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*))?")
 
 
 class Storage(Protocol):
-    """A key is a relative path, to a folder."""
+    """Stores folders. Each `key` is a folder's path relative to the root of the storage."""
 
     def working_in(self, key: str) -> AbstractContextManager[Path]:
-        """A folder on this machine, whose files are those at `key` before and after."""
+        """Provide a local folder with the files at `key`, and store any changes made to it."""
 
     def fetch(self, key: str, folder: Path) -> None: ...
 
@@ -29,11 +29,11 @@ class Storage(Protocol):
     def remove(self, key: str) -> None: ...
 
 
-def storage_at(place: str) -> Storage:
-    return S3(place) if place.startswith("s3:") else Shared(Path(place))
+def storage_at(location: str) -> Storage:
+    return S3(location) if location.startswith("s3:") else SharedFolder(Path(location))
 
 
-class Shared:
+class SharedFolder:
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -65,19 +65,19 @@ def aws_errors(doing: str) -> Iterator[None]:
 
 
 class S3:
-    SYNC_SECONDS = 60  # What a machine that is lost without warning loses, at most.
+    SYNC_SECONDS = 60  # The upload interval, which bounds the work lost if a machine dies.
 
     def __init__(self, url: str) -> None:
         import boto3
 
         if not (found := S3_URL.fullmatch(url)):
-            raise InputError(f"{url}: not a place in S3. Write s3://bucket/prefix.")
+            raise InputError(f"{url}: not an S3 URL. Write s3://bucket/prefix.")
         self._url, self._bucket, self._prefix = url, found[1], (found[2] or "").strip("/")
         self._client: Any = boto3.client("s3")
-        self._same: dict[str, tuple[int, int]] = {}  # The size and time of each file as last sent.
+        self._synced: dict[str, tuple[int, int]] = {}  # Each file's size and mtime at last sync.
 
     def check(self) -> None:
-        """So that a wrong bucket is found at once, and not by every run."""
+        """Check that the bucket is reachable, so that a wrong name fails before any run starts."""
         with aws_errors(f"looking for {self._url}"):
             self._client.head_bucket(Bucket=self._bucket)
 
@@ -88,14 +88,14 @@ class S3:
             self.fetch(key, folder)
             finished = threading.Event()
 
-            def keep_storing() -> None:
+            def upload_periodically() -> None:
                 while not finished.wait(self.SYNC_SECONDS):
                     try:
                         self.store(folder, key)
-                    except Failure:  # Training is worth more than one copy. The last must succeed.
+                    except Failure:  # Keep training. Only the final upload has to succeed.
                         traceback.print_exc()
 
-            (thread := threading.Thread(target=keep_storing, daemon=True)).start()
+            (thread := threading.Thread(target=upload_periodically, daemon=True)).start()
             try:
                 yield folder
             finally:
@@ -105,56 +105,54 @@ class S3:
 
     def fetch(self, key: str, folder: Path, wanted: Callable[[str], bool] = bool) -> None:
         with aws_errors(f"reading {self._url}"):
-            for name in filter(wanted, self._names(key)):
+            for name in filter(wanted, self._list_files(key)):
                 if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
                     continue
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with suppress(self._client.exceptions.NoSuchKey):  # A checkpoint since dropped.
+                with suppress(self._client.exceptions.NoSuchKey):  # A checkpoint just deleted.
                     body = self._client.get_object(Bucket=self._bucket, Key=self._key(key, name))
                     with atomic_file(path, durable=False) as file:
                         shutil.copyfileobj(body["Body"], file)
-                    self._same[self._key(key, name)] = _stamp(path)
+                    self._synced[self._key(key, name)] = _size_and_mtime(path)
 
     def store(self, folder: Path, key: str) -> None:
-        """Checkpoints go last, so that the metrics there always reach as far as they do."""
+        """Mirror `folder` to `key`. Checkpoints upload last, so the metrics never lag them."""
         files = [p for p in folder.rglob("*") if p.is_file() and not p.name.startswith(".")]
         names = {str(path.relative_to(folder)): path for path in files}
-        whole = True
+        complete = True
         with aws_errors(f"writing to {self._url}"):
             for name in sorted(names, key=lambda each: each.startswith("checkpoints/")):
                 try:
-                    self._send(names[name], self._key(key, name))
-                except FileNotFoundError:  # A newer checkpoint has replaced it. Keep the old ones.
-                    whole = False
-            for name in set(self._names(key)) - set(names) if whole else ():
+                    self._upload_if_changed(names[name], self._key(key, name))
+                except FileNotFoundError:  # A newer checkpoint replaced it. Delete nothing in S3.
+                    complete = False
+            for name in set(self._list_files(key)) - set(names) if complete else ():
                 self._delete(self._key(key, name))
 
     def remove(self, key: str) -> None:
         with aws_errors(f"writing to {self._url}"):
-            for name in self._names(key):
+            for name in self._list_files(key):
                 self._delete(self._key(key, name))
 
-    def _send(self, path: Path, key: str) -> None:
-        if self._same.get(key) != (stamp := _stamp(path)):
+    def _upload_if_changed(self, path: Path, key: str) -> None:
+        if self._synced.get(key) != (stamp := _size_and_mtime(path)):
             self._client.put_object(Bucket=self._bucket, Key=key, Body=path.read_bytes())
-            self._same[key] = stamp
+            self._synced[key] = stamp
 
     def _delete(self, key: str) -> None:
         self._client.delete_object(Bucket=self._bucket, Key=key)
-        self._same.pop(key, None)
+        self._synced.pop(key, None)
 
     def _key(self, *parts: str) -> str:
         return "/".join(filter(None, (self._prefix, *parts)))
 
-    def _names(self, key: str) -> list[str]:
+    def _list_files(self, key: str) -> list[str]:
         prefix = f"{self._key(key)}/"
-        pages = self._client.get_paginator("list_objects_v2").paginate(
-            Bucket=self._bucket, Prefix=prefix
-        )
-        return [
-            each["Key"].removeprefix(prefix) for page in pages for each in page.get("Contents", ())
-        ]
+        paginator = self._client.get_paginator("list_objects_v2")
+        pages = paginator.paginate(Bucket=self._bucket, Prefix=prefix)
+        objects = (each for page in pages for each in page.get("Contents", ()))
+        return [each["Key"].removeprefix(prefix) for each in objects]
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _size_and_mtime(path: Path) -> tuple[int, int]:
     return (stat := path.stat()).st_size, stat.st_mtime_ns

@@ -1,4 +1,4 @@
-"""AWS Batch and S3, against moto on this machine."""
+"""AWS Batch and S3, tested against a local moto server."""
 
 import json
 import os
@@ -48,7 +48,7 @@ class Aws:
             "secrets": {"WANDB_API_KEY": SECRET},
         }
         self.write()
-        self.client.meta.events.register("provide-client-params.batch.*", self._note)
+        self.client.meta.events.register("provide-client-params.batch.*", self._record_request)
 
     def write(self, **changes):
         self.file.write_text(yaml.safe_dump(self.settings | changes))
@@ -59,13 +59,13 @@ class Aws:
     def stored(self):
         return [each["Key"] for each in self.s3.list_objects_v2(Bucket="mine").get("Contents", ())]
 
-    def _note(self, params, model, **_):
-        within_limits(model.name, params)
+    def _record_request(self, params, model, **_):
+        check_aws_limits(model.name, params)
         self.requests.append((model.name, params))
 
 
-def within_limits(operation, request):
-    """As AWS documents them. moto checks few."""
+def check_aws_limits(operation, request):
+    """Check a request against AWS's documented limits, few of which moto enforces."""
     assert len(json.dumps(request)) <= 30 * 1024
     for key in {"jobName", "jobDefinitionName"} & request.keys():
         assert re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}", request[key])
@@ -114,18 +114,18 @@ def submit(cli, aws, tiny, tmp_path):
     )
 
 
-def test_the_cost_is_stated_and_nothing_is_sent_without_a_yes(submit, aws):
+def test_the_cost_is_printed_and_nothing_is_submitted_without_confirmation(submit, aws):
     status, printed = submit("--games=all", "--set=stop.timesteps_total=8e6")
     assert status == 2 and "32.0 instance-hours" in printed and "$16.83" in printed
-    assert "price table of 2026-12-26" in printed and "Nothing was sent" in printed
+    assert "price table of 2026-12-26" in printed and "Nothing was submitted" in printed
     assert aws.requests == [] and aws.stored() == []
 
 
 @pytest.mark.parametrize(("seeds", "sizes"), [(1, [None]), (3, [3]), (7, [3, 3, None])])
-def test_runs_go_as_arrays_within_the_service_s_limits(
+def test_runs_are_submitted_as_array_jobs_within_aws_limits(
     submit, aws, cli, tmp_path, monkeypatch, seeds, sizes
 ):
-    monkeypatch.setattr(batch, "LONGEST_ARRAY", 3)
+    monkeypatch.setattr(batch, "MAX_ARRAY_SIZE", 3)
     status, printed = submit("--yes", f"--seeds={seeds}", f"--experiment-name=é {'long ' * 15}x")
     assert status == 0, printed
     jobs, (definition,) = aws.sent("SubmitJob"), aws.sent("RegisterJobDefinition")
@@ -137,27 +137,25 @@ def test_runs_go_as_arrays_within_the_service_s_limits(
         {"name": "WANDB_API_KEY", "valueFrom": SECRET}
     ]
     assert definition["retryStrategy"]["evaluateOnExit"][-1]["action"] == "EXIT"
-    assert cli("batch", "status", tmp_path / "sweep") == (
-        0,
-        f"{seeds} succeeded\n",
-    )  # As moto has it.
+    # moto reports every job as succeeded.
+    assert cli("batch", "status", tmp_path / "sweep") == (0, f"{seeds} succeeded\n")
 
 
-def test_jobs_under_way_are_not_sent_twice_and_can_be_cancelled(submit, aws, cli, tmp_path):
-    def still_waiting(parsed, **_):  # moto ends each job at once.
+def test_active_jobs_are_not_submitted_twice_and_can_be_cancelled(submit, aws, cli, tmp_path):
+    def still_waiting(parsed, **_):  # moto finishes jobs instantly, so make them look queued.
         for job in parsed["jobs"]:
             job["status"] = "RUNNABLE"
 
     aws.client.meta.events.register("after-call.batch.DescribeJobs", still_waiting)
     assert submit("--yes")[0] == 0
     status, printed = submit("--yes")
-    assert status == 2 and "under way" in printed and len(aws.sent("SubmitJob")) == 1
+    assert status == 2 and "has active jobs" in printed and len(aws.sent("SubmitJob")) == 1
     assert "Jobs cancelled: 1" in cli("batch", "cancel", tmp_path / "sweep")[1]
     assert len(aws.sent("TerminateJob")) == 1
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [
         ({"secrets": {"WANDB_API_KEY": "hunter2"}}, "never the secret itself"),
         ({"attempts": 11}, "attempts should be less than or equal to 10"),
@@ -165,21 +163,25 @@ def test_jobs_under_way_are_not_sent_twice_and_can_be_cancelled(submit, aws, cli
         ({"storage": "s3://absent"}, "AWS failed while looking for s3://absent"),
     ],
 )
-def test_bad_settings_are_refused_and_a_secret_is_never_shown(submit, aws, change, said):
+def test_bad_settings_are_refused_and_a_secret_is_never_shown(submit, aws, change, message):
     aws.write(**change)
     status, printed = submit("--yes")
-    assert status != 0 and said in printed and "hunter2" not in printed and not aws.requests
+    assert status != 0 and message in printed and "hunter2" not in printed and not aws.requests
 
 
-def test_the_job_s_own_command_is_interrupted_and_resumes_from_s3(submit, aws, cli, root, tmp_path):
+def test_a_job_saves_on_sigterm_and_resumes_from_s3(submit, aws, cli, root, tmp_path):
     flags = ("--yes", "--seeds=2", "--set=stop.timesteps_total=3072", "--episodes=1")
     assert submit(*flags)[0] == 0
     _, *words = aws.sent("SubmitJob")[0]["containerOverrides"]["command"]
 
     def start():
         (scratch := tmp_path / "machine").mkdir(exist_ok=True)
-        own = {"AWS_BATCH_JOB_ARRAY_INDEX": "1", "TMPDIR": str(scratch), "PYTHONPATH": str(root)}
-        return subprocess.Popen([sys.executable, *words], cwd=scratch, env=os.environ | own)
+        variables = {
+            "AWS_BATCH_JOB_ARRAY_INDEX": "1",
+            "TMPDIR": str(scratch),
+            "PYTHONPATH": str(root),
+        }
+        return subprocess.Popen([sys.executable, *words], cwd=scratch, env=os.environ | variables)
 
     job = start()
     while not list(tmp_path.glob("machine/*/runs/*/*/checkpoints")):
@@ -197,7 +199,7 @@ def test_the_job_s_own_command_is_interrupted_and_resumes_from_s3(submit, aws, c
     assert json.loads((run / "run.json").read_text())["started_from"] and list(
         run.glob("rollouts/*")
     )
-    assert "To send: 1 of them," in submit(*flags)[1]
+    assert "Runs to submit: 1," in submit(*flags)[1]
 
 
 def test_a_sweep_keeps_its_runs_in_s3(aws, submission):
@@ -208,7 +210,7 @@ def test_a_sweep_keeps_its_runs_in_s3(aws, submission):
     assert len(read_metrics(submission.path / "sweep/runs/trial-000/starpilot-1")) == 4
 
 
-def test_the_infrastructure_s_files_pass_their_linters(root):
+def test_the_deployment_files_pass_their_linters(root):
     from cfnlint.api import lint_all
     from ray.autoscaler._private.util import validate_config
 

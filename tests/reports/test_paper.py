@@ -1,4 +1,4 @@
-"""`procgen-kit report`, on copies of a real run with returns that are known."""
+"""`procgen-kit report`, on copies of a real run with known returns."""
 
 import csv
 import json
@@ -13,7 +13,7 @@ from procgen_kit.reports.paper.run_loader import RunLoader
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import read_metrics
 
-HOSTILE = "=1+$a_b$ <script>document.title='ran'</script> | 50% & \\end{x} é 字"
+NAME_TO_ESCAPE = "=1+$a_b$ <script>document.title='ran'</script> | 50% & \\end{x} é 字"
 
 
 @pytest.fixture
@@ -27,33 +27,26 @@ def runs(train, tmp_path):
         run.write_record(record | {"name": name, "seed": len(returns)})
         with (run.path / "metrics.jsonl").open("w") as file:
             for i, value in enumerate(returns, 1):
-                own = {
-                    "timesteps_total": 250_000 * i,
-                    "time_total_s": 60 * i,
-                    "episode_reward_mean": value,
-                }
-                print(
-                    json.dumps(
-                        row | own | {"evaluation": {"episode_reward_mean": value and value - 1}}
-                    ),
-                    file=file,
-                )
+                progress = {"timesteps_total": 250_000 * i, "time_total_s": 60 * i}
+                train_mean = {"episode_reward_mean": value}
+                test_mean = {"evaluation": {"episode_reward_mean": value and value - 1}}
+                print(json.dumps(row | progress | train_mean | test_mean), file=file)
             file.write('{"version": 1, "timesteps_to')
 
     make("plain", "maze", [None, 6, 7, 9])
-    make("plain", "maze", [5, 8])  # Still going.
+    make("plain", "maze", [5, 8])  # A run that is still training.
     make("plain", "coinrun", [5, 6, 7])
-    make(HOSTILE, "maze", [5, 6])
-    make(HOSTILE, "coinrun", [5, 7])
+    make(NAME_TO_ESCAPE, "maze", [5, 6])
+    make(NAME_TO_ESCAPE, "coinrun", [5, 7])
     make("late", "maze", [None])
     shutil.copytree(real.path, tmp_path / "real")
     return make
 
 
-def test_runs_of_unequal_lengths_are_averaged_as_far_as_each_goes(runs, tmp_path):
+def test_runs_of_unequal_lengths_are_averaged_over_the_steps_that_each_reached(runs, tmp_path):
     found = RunLoader([tmp_path / "all", tmp_path / "all"])
     plain = Method("plain", found.methods["plain"])
-    assert len(plain.runs) == 3 and "has ended no episode yet" in found.notes[0]
+    assert len(plain.runs) == 3 and "has not finished an episode yet" in found.notes[0]
     band = plain.curve("maze")
     assert np.interp([250e3, 1e6], band.x, band.mean).tolist() == [5, 9]
     band = plain.aggregate(["coinrun", "maze"], STEPS)
@@ -62,19 +55,19 @@ def test_runs_of_unequal_lengths_are_averaged_as_far_as_each_goes(runs, tmp_path
     assert plain.gap(["coinrun", "maze"]) == pytest.approx((0.55, 0.35))
 
 
-def test_runs_of_one_name_and_other_settings_are_kept_apart(runs, tmp_path):
-    runs("plain", "maze", [5, 8])  # The same seed again.
+def test_runs_with_the_same_name_and_different_settings_are_separate_methods(runs, tmp_path):
+    runs("plain", "maze", [5, 8])  # A duplicate of an existing game and seed.
     assert len(RunLoader([tmp_path / "all"]).methods["plain"]) == 3
     runs("plain", "maze", [1], lr=1)
     assert {"plain #1", "plain #2"} <= RunLoader([tmp_path / "all"]).methods.keys()
 
 
-def test_nothing_is_overwritten_and_an_empty_path_is_refused(cli, tmp_path):
-    assert "no run, sweep or evaluation here" in cli("report", tmp_path)[1]
-    (tmp_path / "mine.txt").touch()
-    assert cli("report", tmp_path, "--out", tmp_path) == (
+def test_nothing_is_overwritten_and_an_empty_path_is_refused(runs, cli, tmp_path):
+    (tmp_path / "empty").mkdir()
+    assert "no run, sweep or evaluation here" in cli("report", tmp_path / "empty")[1]
+    assert cli("report", tmp_path / "all", "--out", tmp_path) == (
         2,
-        f"--out {tmp_path}: already holds files. Name a new folder.\n",
+        f"{tmp_path}: holds other files. Name a new folder with --out.\n",
     )
 
 
@@ -83,18 +76,20 @@ def test_nothing_is_overwritten_and_an_empty_path_is_refused(cli, tmp_path):
     not (shutil.which("chromium") and shutil.which("pdflatex")),
     reason="needs chromium and pdflatex",
 )
-def test_the_tables_the_figures_and_the_page(runs, cli, tmp_path):
+def test_the_report_has_valid_tables_figures_and_a_self_contained_page(runs, cli, tmp_path):
     from playwright.sync_api import sync_playwright
 
     out = tmp_path / "report"
     (maze,) = sorted(tmp_path.glob("all/maze-*"))[:1]
     shutil.copytree(tmp_path / "real/checkpoints", maze / "checkpoints")
-    status, printed = cli("report", tmp_path / "all", "--out", out, "--videos", "--title", HOSTILE)
-    assert status == 0 and "coinrun is not filmed" in printed, printed
+    status, printed = cli(
+        "report", tmp_path / "all", "--out", out, "--videos", "--title", NAME_TO_ESCAPE
+    )
+    assert status == 0 and "coinrun has no video" in printed, printed
 
     assert "| maze | 7.50 ± 0.71 | 5.00 |" in (out / "returns.md").read_text()
     table = list(csv.DictReader((out / "returns.csv").open()))
-    assert (table[1]["score_mean"], table[2]["method"]) == ("0.5", f"'{HOSTILE}")
+    assert (table[1]["score_mean"], table[2]["method"]) == ("0.5", f"'{NAME_TO_ESCAPE}")
     assert [path.read_bytes()[:4] for path in out.glob("*.pdf")] == [b"%PDF"] * 5
 
     paper = r"\documentclass{article}\usepackage{array,booktabs}"
@@ -114,7 +109,7 @@ def test_the_tables_the_figures_and_the_page(runs, cli, tmp_path):
         page, requests = browser.new_page(viewport={"width": 400, "height": 800}), []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(alone.as_uri())
-        assert page.title() == HOSTILE == page.locator("thead th").last.inner_text()
+        assert page.title() == NAME_TO_ESCAPE == page.locator("thead th").last.inner_text()
         assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 5
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         assert page.locator("video").evaluate("v => v.play().then(() => v.videoWidth)") == 512

@@ -1,4 +1,4 @@
-"""What a sweep will run, and what it refuses before anything runs."""
+"""Planning a sweep: its trials, its resources, and the errors raised before any run starts."""
 
 import pytest
 import yaml
@@ -7,8 +7,13 @@ from evaluator.documents.errors import InputError
 from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.file import read_experiment, with_overrides
 from procgen_kit.sweeps.plan import make_plan, pack
-from procgen_kit.sweeps.record import RunOutcome, StageResult, Sweep, TrialRecord
-from procgen_kit.sweeps.winner import write_winner
+from procgen_kit.sweeps.record import (
+    RunOutcome,
+    StageResult,
+    Sweep,
+    TrialRecord,
+    write_best_experiment,
+)
 
 LR = "config.lr={loguniform: [1e-4, 1e-2]}"
 PBT = (LR, "sweep={method: pbt, samples: 2, stages: 3}")
@@ -26,7 +31,7 @@ def plan_from(tiny, registry):
 def test_samples_are_crossed_with_the_grid_and_are_the_same_each_time(plan_from):
     keys = (LR, "config.gamma={Grid_Search: [0.9, 0.99]}", "config.num_epochs={randint: [1, 2]}")
     plan = plan_from(*keys, "sweep={samples: 10, games: 'BigFish, maze', seeds: 3}")
-    settings = [plan.setting(point) for point in plan.points()]
+    settings = [plan.hyperparameters(point) for point in plan.points()]
     assert [each["config.gamma"] for each in settings] == [0.9, 0.99] * 10
     assert len({each["config.lr"] for each in settings if 1e-4 <= each["config.lr"] <= 1e-2}) == 10
     assert {each["config.num_epochs"] for each in settings} == {1, 2}
@@ -43,14 +48,14 @@ def test_a_grid_of_games_or_seeds_makes_no_further_trials(plan_from):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "said"),
+    ("overrides", "message"),
     [
         (["config.lr={loguniform: [0, 1]}"], "both above 0"),
         (["config.lr={uniform: [1]}"], "two numbers"),
         (["config.lr={grid_search: 3}"], "a list of values"),
         (["config.gamma={grid_search: [0.9, 2]}"], "gamma should be less than or equal to 1"),
         (["sweep.games=[maze, mazee]"], "Did you mean 'maze'"),
-        (["sweep.seeds=0"], "seeds is how many"),
+        (["sweep.seeds=0"], "seeds should be a count"),
         (["sweep.method=asha"], "two or more trials that differ"),
         ([LR, "sweep.method=asha"], "each stage has 28 steps, and a batch is 64"),
         ([LR, "sweep.samples=1e9"], "Ask for fewer"),
@@ -58,8 +63,8 @@ def test_a_grid_of_games_or_seeds_makes_no_further_trials(plan_from):
         ([*PBT, "config.optimizer={choice: [adam, muon]}"], "cannot change within a run"),
     ],
 )
-def test_a_mistake_is_refused(plan_from, overrides, said):
-    with pytest.raises(InputError, match=said):
+def test_an_invalid_sweep_is_refused(plan_from, overrides, message):
+    with pytest.raises(InputError, match=message):
         plan_from(*overrides)
 
 
@@ -74,12 +79,12 @@ def test_the_shipped_sweeps_are_valid(cli, root):
     [
         ([Node(2, 0, 16)], 8, (1, 0, 2)),
         ([Node(16, 0, 64)], 2, (8, 0, 2)),
-        ([Node(16, 0, 8)], 8, (5, 0, 3)),  # Memory is what it lacks.
+        ([Node(16, 0, 8)], 8, (5, 0, 3)),  # Memory limits the number of runs.
         ([Node(16, 1, 64)], 8, (4, 0.25, 4)),
         ([Node(0, 0, 16), Node(4, 1, 16), Node(4, 1, 16)], 2, (4, 1, 2)),
     ],
 )
-def test_runs_are_packed_onto_what_there_is(plan_from, nodes, seeds, expected):
+def test_runs_are_packed_onto_the_available_nodes(plan_from, nodes, seeds, expected):
     assert pack(plan_from(f"sweep.seeds={seeds}"), nodes) == expected
 
 
@@ -94,8 +99,8 @@ def test_a_dry_run_lists_the_runs_with_their_hours_and_writes_nothing(cli, tiny,
     assert not (tmp_path / "outputs").exists()
 
 
-def population(plan, path, table):
-    """`table` has, for each trial and stage, its lr, where it came from, and its score."""
+def pbt_sweep(plan, path, table):
+    """Build a PBT sweep. `table` maps each trial to its (lr, donor trial, score) at each stage."""
 
     def result(stage, lr, came_from, score):
         outcome = RunOutcome(steps=64 * stage, score=score, failure="no" if score is None else None)
@@ -107,26 +112,28 @@ def population(plan, path, table):
         name: [result(i, *row) for i, row in enumerate(rows, 1)] for name, rows in table.items()
     }
     return Sweep(
-        path, plan, {name: TrialRecord(point={}, results=own) for name, own in results.items()}
+        path,
+        plan,
+        {name: TrialRecord(point={}, results=stages) for name, stages in results.items()},
     )
 
 
-def test_the_winner_of_a_population_has_its_ancestors_values_as_a_schedule(
+def test_the_best_pbt_trial_is_saved_with_its_ancestors_values_as_a_schedule(
     plan_from, registry, tmp_path
 ):
     table = {
         "a": [(1e-3, "a", 0.1), (4e-3, "b", 0.3), (4e-3, "a", 0.5)],
         "b": [(5e-3, "b", 0.2), (5e-3, "b", 0.2), (3.2e-3, "a", 0.6)],
     }
-    path = write_winner(population(plan_from(*PBT), tmp_path, table), registry)
+    path = write_best_experiment(pbt_sweep(plan_from(*PBT), tmp_path, table), registry)
     config = yaml.safe_load(path.read_text())["tiny"]["config"]
     assert config["lr_schedule"] == [[0, 5e-3], [63, 5e-3], [64, 4e-3], [127, 4e-3], [128, 3.2e-3]]
     assert "lr" not in config
 
 
-def test_a_population_goes_on_from_the_last_stage_that_all_ended(plan_from, root, tmp_path):
+def test_pbt_resumes_from_the_last_stage_that_every_trial_completed(plan_from, root, tmp_path):
     table = {"a": [(1e-3, "a", 0.1), (1e-3, "a", 0.2)], "b": [(1e-3, "b", None)]}
-    population(plan := plan_from(*PBT), tmp_path, table).write()
+    pbt_sweep(plan := plan_from(*PBT), tmp_path, table).write()
     assert [
         len(each.results) for each in Sweep.begin(tmp_path, plan, root, None).trials.values()
     ] == [1, 1]

@@ -1,1 +1,1 @@
-"""Figures, tables and a page, from the folders of runs, sweeps and evaluations alone."""
+"""The `report` command's figures, tables and HTML page, made from stored results."""
