@@ -21,9 +21,9 @@ from progress_log import parse_recipe
 from torch import Tensor
 
 from evaluator.games.settings import GameSettings
+from evaluator.proxy.protocol import Terms
 from evaluator.proxy.remote import RemoteSource
 from evaluator.proxy.server_process import ServerProcess
-from evaluator.proxy.terms import Terms
 from evaluator.rules.ranges import GAMES
 from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.learning.execution.hardware import prepare_process

@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Games
 from evaluator.games.settings import GameSettings
+from evaluator.proxy.protocol import Terms
 from evaluator.proxy.remote import RemoteSource
 from evaluator.proxy.server_process import ServerProcess
-from evaluator.proxy.terms import Terms
 from evaluator.rules.ranges import GAMES
 
 TARGETS = {64: 0.9, 1: 0.5}

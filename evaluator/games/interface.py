@@ -86,7 +86,7 @@ class GameSource(ABC):
         episodes, self._episodes = self._episodes, []
         return episodes
 
-    def count_in(self, steps: int, episodes: list[Episode]) -> None:
+    def add_counts(self, steps: int, episodes: list[Episode]) -> None:
         """Add steps and episodes played elsewhere, as by an env runner, to this source's totals."""
         self.steps += steps
         self._episodes += episodes

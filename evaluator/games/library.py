@@ -130,7 +130,7 @@ def library_hash() -> str:
     return hashlib.sha256(library.read_bytes()).hexdigest()
 
 
-def trial_command(python: str | Path) -> list[str]:
+def engine_check_command(python: str | Path) -> list[str]:
     """Return a command that fetches and tests the engine. An unsuitable build may crash it."""
     return [str(python), "-P", "-m", "evaluator.games.library"]
 

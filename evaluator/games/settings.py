@@ -10,7 +10,7 @@ from evaluator.documents.settings import Settings, one_of
 from evaluator.rules.ranges import GAMES, ScoreRange, score_range
 from evaluator.rules.rules import Rules
 
-LEVELS = 2**31 - 1
+MAX_LEVELS = 2**31 - 1
 _EXPLORATION = ("caveflyer", "climber", "coinrun", "heist", "jumper", "leaper", "maze", "ninja")
 
 # The games that support each mode. The engine aborts the process on an unsupported mode.
@@ -30,8 +30,8 @@ class GameSettings(Settings):
     """The score range of a grader's private game, which has no published range."""
     env_name: str
     distribution_mode: str = "easy"
-    num_levels: int = Field(default=0, ge=0, le=LEVELS)
-    start_level: int = Field(default=0, ge=0, lt=LEVELS)
+    num_levels: int = Field(default=0, ge=0, le=MAX_LEVELS)
+    start_level: int = Field(default=0, ge=0, lt=MAX_LEVELS)
     use_sequential_levels: bool = False
     center_agent: bool = True
     paint_vel_info: bool = False
@@ -65,8 +65,10 @@ class GameSettings(Settings):
 
     @model_validator(mode="after")
     def _check_level_range(self) -> Self:
-        if self.start_level + self.num_levels > LEVELS:
-            raise ValueError(f"start_level + num_levels exceeds the number of levels, {LEVELS:,}.")
+        if self.start_level + self.num_levels > MAX_LEVELS:
+            raise ValueError(
+                f"start_level + num_levels exceeds the number of levels, {MAX_LEVELS:,}."
+            )
         return self
 
     @classmethod
@@ -116,7 +118,7 @@ class PrivateGame(GameSettings):
         options = self.model_dump(exclude={"weight", "engine"})
         return GameSettings.model_validate(options | {"num_levels": levels})
 
-    def told(self, rules: Rules, training: bool) -> GameSettings:
+    def agent_settings(self, rules: Rules, training: bool) -> GameSettings:
         """Return the settings shown to the agent, which hide the game's name and options."""
         levels = rules.training_levels if training else 0
         return GameSettings(env_name="private", private_range=self.private_range, num_levels=levels)

@@ -15,7 +15,7 @@ from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Queue, State, Submission
 from evaluator.grader.settings import Contest, GraderSettings
 from evaluator.grader.status import format_time
-from evaluator.judging.summary import ONE_SEED_LEAVES_OUT
+from evaluator.judging.summary import ONE_SEED_CAVEAT
 from evaluator.rules.published import comparable, published_return
 from evaluator.rules.ranges import score_range
 from evaluator.rules.rules import Rules, load_rules
@@ -62,7 +62,7 @@ def _leaderboard_data(records: Queue, contest: Contest, round_id: int) -> dict[s
         "weights": dict.fromkeys(contest.rules.games, 1.0) | private,
         "private_games": list(private),
         "tracks": tracks,
-        "notes": [ONE_SEED_LEAVES_OUT] if contest.rules.seeds == 1 else [],
+        "notes": [ONE_SEED_CAVEAT] if contest.rules.seeds == 1 else [],
     }
 
 

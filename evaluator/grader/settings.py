@@ -12,7 +12,7 @@ from evaluator.documents.parser import read_yaml
 from evaluator.documents.settings import Settings, fold_case, one_of
 from evaluator.games.settings import PrivateGame
 from evaluator.rules.ranges import GAMES
-from evaluator.rules.rules import TRACKS, Rules, Seconds, extending, load_rules
+from evaluator.rules.rules import TRACKS, Rules, Seconds, apply_extends, load_rules
 
 
 class Contest(Settings):
@@ -77,5 +77,5 @@ def read_settings(path: Path) -> GraderSettings:
     section = document.section("rules")
     if section.section("track").data:
         raise InputError(f"{section.where('track')}: use the top-level `tracks` key instead.")
-    rules = extending(replace(section, data=section.data or {}), path.parent).read_as(Rules)
+    rules = apply_extends(replace(section, data=section.data or {}), path.parent).read_as(Rules)
     return document.replacing(["rules"], rules).read_as(GraderSettings)

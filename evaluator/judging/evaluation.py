@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evaluator.judging.folder import EvaluationFolder, remove_folder
-from evaluator.judging.game import evaluator_fault, judge_game
-from evaluator.judging.phase import CANCELLED
+from evaluator.judging.game import CANCELLED, evaluator_fault, judge_game
 from evaluator.judging.results import GameResult
 from evaluator.judging.task import GameTask
 from evaluator.limits.allocation import host_memory

@@ -158,7 +158,7 @@ class EvaluationFolder:
 
 
 def _evaluator_files() -> SubmissionFiles:
-    return select_files(PACKAGE_ROOT / "evaluator", most_mb=30)
+    return select_files(PACKAGE_ROOT / "evaluator", max_mb=30)
 
 
 def remove_folder(folder: Path) -> None:

@@ -43,7 +43,7 @@ class SubmissionFiles:
         return SubmissionFiles(folder, self.names, self.left_out)
 
 
-def select_files(root: Path, most_mb: float) -> SubmissionFiles:
+def select_files(root: Path, max_mb: float) -> SubmissionFiles:
     """Select the files that git does not ignore, except for environments, caches and results."""
     listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
     names = set(map(Path, filter(None, listed.split("\0"))))
@@ -52,8 +52,8 @@ def select_files(root: Path, most_mb: float) -> SubmissionFiles:
         path = root / name
         if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root):
             left_out.append(f"{name} was left out: it is a link to outside the submission.")
-        elif not path.is_symlink() and path.stat().st_size > most_mb * 1e6:
-            left_out.append(f"{name} was left out: it is over {most_mb:g} MB.")
+        elif not path.is_symlink() and path.stat().st_size > max_mb * 1e6:
+            left_out.append(f"{name} was left out: it is over {max_mb:g} MB.")
         else:
             kept.append(name)
     return SubmissionFiles(root, kept, left_out)

@@ -14,11 +14,11 @@ from evaluator.scoring import aggregates
 from evaluator.scoring.aggregates import Interval, ScoreSample
 from evaluator.scoring.estimates import Estimate
 
-ONE_SEED_LEAVES_OUT = (
+ONE_SEED_CAVEAT = (
     "With one seed per game, the intervals cover only the variation between episodes. They omit "
     "the variation between training runs, which is usually larger."
 )
-ONE_SEED = f"{ONE_SEED_LEAVES_OUT} Use --seeds 3 or more."
+ONE_SEED = f"{ONE_SEED_CAVEAT} Use --seeds 3 or more."
 
 
 class EvaluationSummary:

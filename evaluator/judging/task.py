@@ -11,8 +11,8 @@ from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings, PrivateGame
 from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, EvaluationRecord
 from evaluator.limits.sandbox import sandbox_command
+from evaluator.proxy.protocol import Terms
 from evaluator.proxy.server_process import ServerProcess
-from evaluator.proxy.terms import Terms
 from evaluator.rules.rules import Rules
 
 # Agents inherit only these variables. Others may hold credentials or the judge's Ray address.
@@ -60,7 +60,7 @@ class GameTask:
     def terms(self, training: bool) -> Terms:
         rules = self.rules
         if self.private:
-            game = self.private.told(rules, training)
+            game = self.private.agent_settings(rules, training)
         else:
             game = GameSettings.by_rules(rules, self.game, training)
         return Terms(

@@ -13,9 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, Budget, BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.protocol import MessageKind
+from evaluator.proxy.protocol import MessageKind, Terms
 from evaluator.proxy.remote import RemoteGames, RemoteSource
-from evaluator.proxy.terms import Terms
 
 __all__ = ["BudgetSpent", "RuleBroken", "budget", "make", "make_vec", "terms"]
 

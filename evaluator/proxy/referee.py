@@ -15,8 +15,7 @@ from evaluator.games import library
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Budget, BudgetSpent, Games, RuleBroken, episodes_per_slot
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.protocol import SharedBuffer
-from evaluator.proxy.terms import Account, Terms
+from evaluator.proxy.protocol import PhaseReport, SharedBuffer, Terms
 
 
 class Refused(Failure):
@@ -69,9 +68,9 @@ class Referee:
         grace_used = time.monotonic() - self._clock_start - self._ended_at
         return Budget(0, max(0.0, self.terms.grace_seconds / 2 - grace_used))
 
-    def account(self) -> Account:
+    def report(self) -> PhaseReport:
         self._check_clock()
-        return Account(
+        return PhaseReport(
             steps=self._source.steps,
             seconds=self.seconds,
             episodes=self._episodes,

@@ -18,8 +18,7 @@ from evaluator.games.interface import Budget, BudgetSpent, Games, GameSource, Ru
 from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings
 from evaluator.proxy import protocol
-from evaluator.proxy.protocol import MAX_MESSAGE, MessageKind, SharedBuffer, SpinWait, header
-from evaluator.proxy.terms import Terms
+from evaluator.proxy.protocol import MAX_MESSAGE, MessageKind, SharedBuffer, SpinWait, Terms, header
 
 _STEP, _OK = header(MessageKind.STEP), header(MessageKind.OK)
 _STRONG_MEMORY_ORDER = platform.machine() == "x86_64"  # Needed to poll shared memory safely.

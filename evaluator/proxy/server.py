@@ -23,9 +23,16 @@ from evaluator.documents.settings import Settings
 from evaluator.games.interface import BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
 from evaluator.proxy import protocol
-from evaluator.proxy.protocol import MAX_MESSAGE, VERSION, MessageKind, SpinWait, header, message
+from evaluator.proxy.protocol import (
+    MAX_MESSAGE,
+    VERSION,
+    MessageKind,
+    SpinWait,
+    Terms,
+    header,
+    message,
+)
 from evaluator.proxy.referee import Referee, Refused, Session
-from evaluator.proxy.terms import Terms
 
 _REPORT_EVERY_S = 0.2
 _STEP, _OK = header(MessageKind.STEP), header(MessageKind.OK)
@@ -66,7 +73,7 @@ class Server:
                     return
 
     def report(self) -> None:
-        print(self._referee.account().model_dump_json(), flush=True)
+        print(self._referee.report().model_dump_json(), flush=True)
 
     def _accept(self) -> None:
         client, _ = self._listener.accept()
@@ -124,7 +131,7 @@ class Server:
     def _handle_query(self, kind: int, session: Session | None) -> bytes:
         if kind == MessageKind.HELLO:
             terms = self._referee.terms.model_dump()
-            engine_sha256 = self._referee.account().engine_sha256
+            engine_sha256 = self._referee.report().engine_sha256
             return message(MessageKind.OK, terms=terms, engine_sha256=engine_sha256)
         if kind == MessageKind.BUDGET:
             steps, seconds = self._referee.budget()

@@ -14,8 +14,7 @@ from typing import Self
 from evaluator.documents.errors import Failure
 from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.protocol import short_path
-from evaluator.proxy.terms import Account, Terms
+from evaluator.proxy.protocol import PhaseReport, Terms, short_path
 
 PACKAGE_ROOT = Path(__file__).parents[2]
 """The folder that holds this copy of the `evaluator` package."""
@@ -40,7 +39,7 @@ class ServerProcess:
     ) -> None:
         """For a private game, `played` replaces `terms.game`, and `engine` is a custom build."""
         self.address = address
-        self.account = Account()
+        self.report = PhaseReport()
         python_path = os.pathsep.join(filter(None, (str(home), engine)))
         variables = {"PYTHONPATH": python_path, "OPENBLAS_NUM_THREADS": "1", SERVER_VARIABLE: ""}
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
@@ -68,7 +67,7 @@ class ServerProcess:
         self._reader = threading.Thread(target=self._read_reports, daemon=True)
         self._reader.start()
         self._ready.wait()
-        if not self.account.engine_sha256:  # The server exited before its first report.
+        if not self.report.engine_sha256:  # The server exited before its first report.
             self.finish()
 
     def __enter__(self) -> Self:
@@ -82,11 +81,11 @@ class ServerProcess:
             self._reader.join()
             raise ServerError(f"the env server ended with status {status}. {self._last_output}")
 
-    def finish(self) -> Account:
+    def finish(self) -> PhaseReport:
         """Stop the server, and return its final report."""
         self._stop()
         self.check()
-        return self.account
+        return self.report
 
     def _stop(self) -> None:
         assert self.process.stdin
@@ -105,7 +104,7 @@ class ServerProcess:
         with self.process.stdout as lines:
             for line in lines:
                 try:
-                    self.account = Account.model_validate_json(line)
+                    self.report = PhaseReport.model_validate_json(line)
                     self._ready.set()
                 except ValueError:
                     self._last_output = line.decode(errors="replace").strip()

@@ -157,10 +157,10 @@ def _read_preset(name: str, folder: Path, place: str, seen: tuple[Path, ...]) ->
     else:
         document = read_yaml(path)
         seen = (*seen, path.resolve())
-    return extending(document, path.parent, seen)
+    return apply_extends(document, path.parent, seen)
 
 
-def extending(overrides: Document, folder: Path, seen: tuple[Path, ...] = ()) -> Document:
+def apply_extends(overrides: Document, folder: Path, seen: tuple[Path, ...] = ()) -> Document:
     """Apply `overrides` to the preset, or the file in `folder`, that its `extends` key names."""
     if not isinstance(overrides.data, dict):
         raise InputError(f"{overrides.origin}: rules are `key: value` lines, such as `steps: 1e6`.")

@@ -25,7 +25,7 @@ class Estimate:
         error = math.hypot(*errors) / len(errors) if len(errors) == len(estimates) else None
         return cls(statistics.fmean(each.mean for each in estimates), error)
 
-    def less(self, other: "Estimate") -> "Estimate":
+    def minus(self, other: "Estimate") -> "Estimate":
         """Return this estimate minus an independent estimate."""
         if self.error is None or other.error is None:
             return Estimate(self.mean - other.mean, None)

@@ -68,7 +68,7 @@ def _python() -> Finding:
 
 
 def _engine() -> Finding:
-    command = library.trial_command(sys.executable)
+    command = library.engine_check_command(sys.executable)
     trial = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if not trial.returncode:
         return Finding("ok", "it loads, and opens a game")

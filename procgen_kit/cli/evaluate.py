@@ -33,7 +33,7 @@ from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.cli.rules import add_rules, chosen_rules
 from procgen_kit.experiment.file import read_experiment
-from procgen_kit.experiment.judged import overruled_settings
+from procgen_kit.experiment.judged import overridden_settings
 from procgen_kit.reports.evaluations import LiveTable, describe_rules, evaluation_report
 from procgen_kit.reports.tables import format_duration
 
@@ -64,7 +64,7 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
     rules = chosen_rules(options, manifest)
     files = select_files(submission, rules.max_file_mb)
     experiment = _experiment_path(options.experiment, manifest.experiment, files)
-    notes = files.left_out + overruled_by(rules, submission, experiment)
+    notes = files.left_out + overridden_setting_notes(rules, submission, experiment)
     plan = EvaluationPlan.of(files, rules, str(experiment))
 
     default = (evaluations or submission / "evaluations") / plan.short_name
@@ -105,11 +105,13 @@ def _experiment_path(given: Path | None, named: str, files: SubmissionFiles) -> 
     return name
 
 
-def overruled_by(rules: Rules, submission: Path, experiment: Path) -> list[str]:
+def overridden_setting_notes(rules: Rules, submission: Path, experiment: Path) -> list[str]:
     if not _uses_the_kit(submission):
         return []
     document = read_experiment(display_path(submission / experiment)).document
-    return overruled_settings(document, GameSettings.by_rules(rules, rules.games[0], training=True))
+    return overridden_settings(
+        document, GameSettings.by_rules(rules, rules.games[0], training=True)
+    )
 
 
 def _unfinished_notes(evaluations: Path, plan: EvaluationPlan) -> Iterator[str]:

@@ -102,7 +102,10 @@ def _check_kit_submission(
     commit.check(rules.max_file_mb)
     experiment = check_experiment(name, document, PluginRegistry(root))
     _raise_if_any(checks.resource_problems(experiment.config, document.section("config"), rules))
-    notes = [*experiment.notes, *evaluate.overruled_by(rules, root, Path(manifest.experiment))]
+    notes = [
+        *experiment.notes,
+        *evaluate.overridden_setting_notes(rules, root, Path(manifest.experiment)),
+    ]
     notes += checks.game_specific_code(root, checks.plugin_code(root, document))
     model = experiment.config.model.custom_model
     return f"{manifest.experiment} ({experiment.run} with {model})", notes

@@ -27,7 +27,7 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.reports.sweeps import describe_plan, runs_table, sweep_report
 from procgen_kit.streams import redirected
-from procgen_kit.sweeps.plan import SweepPlan, make_plan, pack, projected_hours
+from procgen_kit.sweeps.plan import SweepPlan, make_plan, pack_runs, projected_hours
 from procgen_kit.sweeps.record import Sweep, write_best_experiment
 from procgen_kit.sweeps.storage import S3
 
@@ -133,13 +133,13 @@ def _print_estimate(
 ) -> None:
     from procgen_kit.learning.execution.hardware import local_hardware
 
-    packing = pack(plan, [Node(*local_hardware(), psutil.virtual_memory().available / 2**30)])
+    packing = pack_runs(plan, [Node(*local_hardware(), psutil.virtual_memory().available / 2**30)])
     speeds = [speed] * len(trials) if speed else _measure_speeds(trials, registry, packing.cpus)
     hours = list(map(projected_hours, trials, speeds))
     total = sum(hours) * len(plan.pairs)
     basis = f"at {speed:,} steps/s" if speed else "from two short batches on this machine"
     print_report([runs_table(plan, hours), f"{packing}, on this machine."])
-    wall_hours = total / packing.at_once
+    wall_hours = total / packing.concurrent_runs
     print(f"Projected {basis}: {total:,.1f} hours of runs, in {wall_hours:,.1f} wall-clock hours.")
     if plan.sweep.method in ("asha", "bohb"):
         print("Trials that are stopped early take less time.")

@@ -17,7 +17,7 @@ from procgen_kit.sweeps.stage_task import StageTask, stored_outcome
 from procgen_kit.sweeps.storage import S3, aws_errors
 
 JOBS, ORDERS = Format("procgen-kit batch", 1), Format("procgen-kit batch orders", 1)
-STOPPED = 143  # The exit status of a job that received SIGTERM and saved a checkpoint.
+SIGTERM_EXIT_STATUS = 143  # The exit status of a job that received SIGTERM and saved a checkpoint.
 MAX_ARRAY_SIZE, MAX_JOBS_PER_QUERY = 10_000, 100  # Limits of the AWS Batch API.
 _ENDED = ("SUCCEEDED", "FAILED")
 
@@ -124,7 +124,7 @@ def _job_definition(name: str, aws: AwsSettings) -> dict[str, Any]:
             "attempts": aws.attempts,
             "evaluateOnExit": [
                 {"onStatusReason": "Host EC2*", "action": "RETRY"},  # A reclaimed spot instance.
-                {"onExitCode": str(STOPPED), "action": "RETRY"},
+                {"onExitCode": str(SIGTERM_EXIT_STATUS), "action": "RETRY"},
                 {"onReason": "*", "action": "EXIT"},  # Batch retries if no rule matches.
             ],
         },

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from evaluator.documents.errors import Failure
-from procgen_kit.cloud.batch import ORDERS, STOPPED
+from procgen_kit.cloud.batch import ORDERS, SIGTERM_EXIT_STATUS
 from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.sweeps.stage_task import StageTask, run_stage_task
@@ -36,7 +36,7 @@ def run_task(storage: str, first: int, folder: Path) -> int:
     print(f"{task.name}: {storage}/{task.key}", flush=True)
     outcome = run_stage_task(task, storage, folder / "code", orders["cpus"], _saving_on_sigterm)
     print(outcome or "Saved, and stopped early. The next attempt continues from here.")
-    return STOPPED if not outcome else int(bool(outcome.failure))
+    return SIGTERM_EXIT_STATUS if not outcome else int(bool(outcome.failure))
 
 
 @contextmanager

@@ -7,8 +7,7 @@ import ray
 
 from evaluator.judging.evaluation import Executor
 from evaluator.judging.folder import EvaluationFolder
-from evaluator.judging.game import judge_game
-from evaluator.judging.phase import CANCELLED, Cancelled
+from evaluator.judging.game import CANCELLED, Cancelled, judge_game
 from evaluator.judging.results import GameResult
 from evaluator.judging.task import GameTask
 from evaluator.rules.rules import Rules

@@ -11,7 +11,7 @@ from procgen_kit.experiment.experiment import Stop
 _ORIGIN = "the judge's rules"
 
 
-def overruled_settings(document: Document, game: GameSettings) -> list[str]:
+def overridden_settings(document: Document, game: GameSettings) -> list[str]:
     """Return a warning for each of the experiment's settings that the judge would override."""
     lines = []
     for key, value in game:
@@ -30,7 +30,7 @@ def apply_judge_rules(document: Document) -> tuple[Document, list[str]]:
         return document, []
     with closing(RemoteSource()) as source:
         terms = source.terms
-    notes = overruled_settings(document, terms.game) if terms.phase == "train" else []
+    notes = overridden_settings(document, terms.game) if terms.phase == "train" else []
     changes: dict[Keys, object] = {
         ("config", "env_config", key): value for key, value in terms.game.model_dump().items()
     }

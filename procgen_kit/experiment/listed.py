@@ -16,7 +16,7 @@ from procgen_kit.experiment.options import Options
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import PluginKind
 
-GIVEN_BY_KIT = "env_config"
+ENV_CONFIG_PARAMETER = "env_config"
 """A wrapper parameter with this name is not an option: it receives the env creator's config."""
 
 
@@ -91,7 +91,8 @@ def _options_schema(plugin: Any) -> type[Options]:
     fields: dict[str, Any] = {
         each.name: (hints.get(each.name, Any), ... if each.default is each.empty else each.default)
         for each in parameters
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name != GIVEN_BY_KIT
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        and each.name != ENV_CONFIG_PARAMETER
     }
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     config = ConfigDict(arbitrary_types_allowed=True, extra="allow" if takes_any else "forbid")

@@ -8,7 +8,7 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import fold_case
 
-LISTS = ("grid_search", "choice")
+DISCRETE_KINDS = ("grid_search", "choice")
 RANGES = ("uniform", "loguniform", "randint")
 
 
@@ -36,14 +36,14 @@ def _find_spaces(data: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, 
     if not isinstance(data, dict | list):
         return
     for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-        if keys and len(data) == 1 and fold_case(key) in LISTS + RANGES:
+        if keys and len(data) == 1 and fold_case(key) in DISCRETE_KINDS + RANGES:
             yield keys, fold_case(key), value
         else:
             yield from _find_spaces(value, (*keys, str(key)))
 
 
 def _expected_if_invalid(kind: str, values: Any) -> str | None:
-    if kind in LISTS:
+    if kind in DISCRETE_KINDS:
         return None if isinstance(values, list) and values else "a list of values, such as [1, 2]"
     types = (int,) if kind == "randint" else (int, float)
     if not (isinstance(values, list) and [type(each) in types for each in values] == [True] * 2):

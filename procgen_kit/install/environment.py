@@ -88,7 +88,7 @@ def _install(submission: Path, folder: Path, extras: set[str]) -> None:
             tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
             raise Failure(f"{tail}\npip failed. Fix the error above, and run this again.")
 
-    if subprocess.run(library.trial_command(python)).returncode:
+    if subprocess.run(library.engine_check_command(python)).returncode:
         raise Failure("The engine is not set up. Fix the error above, and run this again.")
 
 

@@ -98,7 +98,7 @@ def _overall(summary: EvaluationSummary) -> Iterator[str]:
 def comparison_report(comparison: EvaluationComparison) -> Iterator[Table | str]:
     table = games_table("A", "B", "B - A")
     for game, (a, b) in comparison.games.items():
-        table.add_row(game, f"{a:.3f}", f"{b:.3f}", f"{b.less(a):.3f}")
+        table.add_row(game, f"{a:.3f}", f"{b:.3f}", f"{b.minus(a):.3f}")
     yield table
     yield from (f"Note: {note}" for note in comparison.notes)
     yield f"\nMean score, B - A: {comparison.difference:.3f}"

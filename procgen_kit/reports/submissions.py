@@ -10,7 +10,7 @@ from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Submission, Team, failed_games
 from evaluator.grader.status import Quota, format_time, status_entry
 from evaluator.scoring.aggregates import Interval
-from procgen_kit.reports.tables import games_table, words_table
+from procgen_kit.reports.tables import games_table, text_table
 
 _LOGS_SHOWN = 3
 
@@ -31,7 +31,7 @@ def status_report(status: dict[str, Any], tag: str | None) -> Iterator[Table | s
 def queue_report(
     folder: GraderFolder, teams: Sequence[Team], submissions: Sequence[Submission]
 ) -> Iterator[Table | str]:
-    table = words_table("team", "remote")
+    table = text_table("team", "remote")
     names = {team.id: team.name for team in teams}
     for team in teams:
         table.add_row(team.name, str(folder.repository(team).path))
@@ -42,7 +42,7 @@ def queue_report(
 
 def _overview(submissions: list[dict[str, Any]], *first_columns: str) -> Table:
     tracks = list(dict.fromkeys(track for entry in submissions for track in entry["tracks"]))
-    table = words_table(*first_columns, "tag", "commit", "pushed", "state", *tracks)
+    table = text_table(*first_columns, "tag", "commit", "pushed", "state", *tracks)
     for entry in submissions:
         results = entry["tracks"]
         failures = f", {count} failed" if (count := len(failed_games(results))) else ""

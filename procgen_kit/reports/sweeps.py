@@ -5,23 +5,27 @@ from pathlib import Path
 
 from rich.table import Table
 
-from procgen_kit.reports.tables import pluralise, words_table
+from procgen_kit.reports.tables import pluralise, text_table
 from procgen_kit.sweeps.plan import SweepPlan
 from procgen_kit.sweeps.record import Sweep, TrialRecord, trial_name
 
 
 def describe_plan(plan: SweepPlan) -> str:
     stages = f", by {plan.sweep.method} in {plan.stages} stages" if plan.is_adaptive else ""
-    sizes = {"setting": plan.count, "game": len(plan.sweep.games), "seed": len(plan.sweep.seeds)}
+    sizes = {
+        "setting": plan.num_trials,
+        "game": len(plan.sweep.games),
+        "seed": len(plan.sweep.seeds),
+    }
     product = " × ".join(pluralise(size, noun) for noun, size in sizes.items())
-    return f"{plan.name}: {product} = {pluralise(plan.count * len(plan.pairs), 'run')}{stages}"
+    return f"{plan.name}: {product} = {pluralise(plan.num_trials * len(plan.pairs), 'run')}{stages}"
 
 
 def runs_table(plan: SweepPlan, hours: list[float]) -> Table:
     """List every planned run. `hours` holds the estimated duration of one run of each trial."""
     trials = {trial_name(i): TrialRecord(point=point) for i, point in enumerate(plan.points())}
     sweep = Sweep(Path(), plan, trials)
-    table = words_table("trial", "game", "seed", "hours", "setting")
+    table = text_table("trial", "game", "seed", "hours", "setting")
     for name, each in zip(trials, hours, strict=True):
         label = "chosen during the sweep" if plan.sweep.method == "bohb" else sweep.label(name)
         for game, seed in plan.pairs:
@@ -30,7 +34,7 @@ def runs_table(plan: SweepPlan, hours: list[float]) -> Table:
 
 
 def sweep_report(sweep: Sweep) -> Iterator[Table | str]:
-    table = words_table("trial", "score", "steps", "state", "setting")
+    table = text_table("trial", "score", "steps", "state", "setting")
     failures = []
     for name in sweep.ranked():
         trial = sweep.trials[name]

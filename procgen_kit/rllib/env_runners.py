@@ -99,7 +99,7 @@ class EnvRunner:
 
     def finish(self) -> tuple[NDArray[np.float32], WrapperStates]:
         """The batch's bootstrap values, and the wrapper states for a checkpoint."""
-        return self._sampler.values_now(), wrapper_states(self._env)
+        return self._sampler.bootstrap_values(), wrapper_states(self._env)
 
     def close(self) -> None:
         self._source.close()
@@ -133,7 +133,7 @@ class EnvRunnerGroup:
             self._call_all("start", self._steps_done, share, self.wrapper_states, gpus)
             self._started = True
         self._call_all("load", self._policy.get_weights(), self._policy.now)
-        self._buffers.make_room(length)
+        self._buffers.reserve(length)
         taken = 0
         while taken < length:
             wanted = min(self._chunk_length, length - taken)
@@ -186,7 +186,7 @@ class EnvRunnerGroup:
     def _store(self, chunks: list[SampledChunk], at: int) -> int:
         """Copy the chunks into the batch from time step `at`. Returns the shortest one's length."""
         for chunk in chunks:
-            self._source.count_in(chunk.steps, chunk.episodes)
+            self._source.add_counts(chunk.steps, chunk.episodes)
         length = min(count_rows(chunk.columns) if chunk.columns else 0 for chunk in chunks)
         if length:
             parts = [select_rows(chunk.columns, slice(length)) for chunk in chunks]

@@ -122,7 +122,7 @@ class WandbLogger:
             self._sent.add(path)
         self._wandb.log(sent)
         recorder = self._source.on_step
-        if isinstance(recorder, VideoRecorder) and not recorder.filming:
+        if isinstance(recorder, VideoRecorder) and not recorder.recording:
             self._source.on_step = None  # While set, it costs a copy of each step's frames.
         if self._interval and row["training_iteration"] % self._interval == 0:
             self._record_video()

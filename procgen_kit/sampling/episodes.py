@@ -19,7 +19,7 @@ from evaluator.games.interface import (
     StepResult,
     episodes_per_slot,
 )
-from evaluator.games.settings import LEVELS
+from evaluator.games.settings import MAX_LEVELS
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.network import Columns, select_rows
 from procgen_kit.sampling.batched import BatchedEnv
@@ -68,7 +68,7 @@ def play_episodes(
 def unseen_levels(config: EnvConfig) -> EnvConfig:
     """Return `config` set to the levels above or below the training range, whichever are more."""
     first, end = config.start_level, config.start_level + config.num_levels
-    start, count = (end, LEVELS - end) if LEVELS - end >= first else (0, first)
+    start, count = (end, MAX_LEVELS - end) if MAX_LEVELS - end >= first else (0, first)
     # If training uses all levels (num_levels is 0), none is held out, so evaluate on all of them.
     levels = {"start_level": start, "num_levels": count} if config.num_levels else {}
     return config.model_copy(update=levels | {"use_sequential_levels": False})
@@ -122,7 +122,7 @@ class VideoRecorder:
         self._frames: dict[int, list[NDArray[np.uint8]]] = {slot: [] for slot in range(slots)}
 
     @property
-    def filming(self) -> bool:
+    def recording(self) -> bool:
         return bool(self._frames)
 
     def __call__(self, games: Games, step: StepResult) -> None:

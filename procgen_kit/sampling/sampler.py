@@ -58,7 +58,7 @@ class BatchBuffer:
         self._length, self._envs = 0, envs
         self._columns: Columns = {}
 
-    def make_room(self, length: int) -> None:
+    def reserve(self, length: int) -> None:
         if length > self._length:
             self._length, self._columns = length, {}
 
@@ -149,11 +149,11 @@ class Sampler:
 
         T is `length`, or less if the step budget runs out first.
         """
-        return with_bootstrap_values(self.play(length), self.values_now())
+        return with_bootstrap_values(self.play(length), self.bootstrap_values())
 
     def play(self, length: int) -> Columns:
         """Collect a batch as `sample` does, but without the forward pass for bootstrap values."""
-        self._buffers.make_room(length)
+        self._buffers.reserve(length)
         steps = self._step_overlapped if len(self._parts) > 1 else self._step_serially
         taken = 0
         try:
@@ -164,7 +164,7 @@ class Sampler:
                 raise
         return self._buffers.first(taken)
 
-    def values_now(self) -> NDArray[np.float32]:
+    def bootstrap_values(self) -> NDArray[np.float32]:
         return np.concatenate([self._act(state.inputs)[1].numpy() for _, state in self._parts])
 
     def _step_serially(self, length: int) -> Iterator[int]:

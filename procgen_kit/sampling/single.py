@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, RuleBroken
 from evaluator.games.library import import_quietly
-from procgen_kit.experiment.listed import GIVEN_BY_KIT
+from procgen_kit.experiment.listed import ENV_CONFIG_PARAMETER
 from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition
 from procgen_kit.sampling.games import open_games
 
@@ -135,8 +135,8 @@ def is_batched(wrapper: Wrapper) -> bool:
 
 def apply_wrapper(env: BatchedEnv, wrapper: Wrapper, config: dict[str, Any]) -> BatchedEnv:
     """Wrap `env` in `wrapper`. If `wrapper` is a single-env wrapper, `env.num_envs` must be 1."""
-    if GIVEN_BY_KIT in inspect.signature(wrapper.func).parameters:
-        wrapper = partial(wrapper, **{GIVEN_BY_KIT: config})
+    if ENV_CONFIG_PARAMETER in inspect.signature(wrapper.func).parameters:
+        wrapper = partial(wrapper, **{ENV_CONFIG_PARAMETER: config})
     if is_batched(wrapper):
         return wrapper(env)
     inner: Any

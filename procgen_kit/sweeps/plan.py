@@ -18,7 +18,7 @@ from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.settings import AnyCase
-from procgen_kit.experiment.space import LISTS, SearchSpace, search_spaces
+from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace, search_spaces
 from procgen_kit.plugins.catalogue import PluginRegistry
 
 SearchSample = dict[str, Any]
@@ -92,7 +92,7 @@ class SweepPlan(Settings):
         return list(itertools.product(self.sweep.games, self.sweep.seeds))
 
     @property
-    def count(self) -> int:
+    def num_trials(self) -> int:
         """The number of trials."""
         return self.max_trials if self.sweep.method in ("bohb", "pbt") else len(list(self.points()))
 
@@ -111,7 +111,7 @@ class SweepPlan(Settings):
     def hyperparameters(self, point: SearchSample) -> dict[str, Any]:
         """Return the value of each searched key at `point`, with list indices looked up."""
         return {
-            key: values[int(point[key])] if kind in LISTS else point[key]
+            key: values[int(point[key])] if kind in DISCRETE_KINDS else point[key]
             for key, (kind, values) in self.space.items()
         }
 
@@ -182,7 +182,7 @@ def make_plan(
 
 
 def _draw(space: SearchSpace, rng: random.Random) -> float:
-    if space.kind in LISTS:
+    if space.kind in DISCRETE_KINDS:
         return rng.randrange(len(space.values))
     if space.kind == "randint":
         return rng.randint(*space.values)
@@ -195,7 +195,7 @@ def _check_stages(plan: SweepPlan, trials: list[Experiment], settings: Document)
     method = plan.sweep.method
     where = settings.where("method")
     limits = {each.stop.timesteps_total for each in trials}
-    if not plan.space or plan.count < 2:
+    if not plan.space or plan.num_trials < 2:
         raise InputError(
             f"{where}: {method} needs two or more trials that differ. "
             "Give a key a search space, as in lr: {loguniform: [1e-4, 1e-3]}, and raise samples."
@@ -222,7 +222,7 @@ def _check_pbt_keys(
                 f"{document.where(*keys)}: PBT makes its own schedule of {keys[-1]} over steps. "
                 f"Remove {keys[-1]}_schedule and schedule_by."
             )
-        for value in range(len(values)) if kind in LISTS else values:
+        for value in range(len(values)) if kind in DISCRETE_KINDS else values:
             other = plan.one_run(point | {key: value}, *plan.pairs[0], document)
             changed = check_experiment(plan.name, other, registry)
             try:
@@ -239,17 +239,19 @@ class Packing(NamedTuple):
 
     cpus: int
     gpus: float
-    at_once: int
+    concurrent_runs: int
 
     def __str__(self) -> str:
         gpus = f" and {self.gpus:g} of a GPU" if self.gpus else ""
-        return f"Up to {self.at_once} runs at a time, each with {self.cpus} of the CPUs{gpus}"
+        return (
+            f"Up to {self.concurrent_runs} runs at a time, each with {self.cpus} of the CPUs{gpus}"
+        )
 
 
-def pack(plan: SweepPlan, nodes: list[Node]) -> Packing:
+def pack_runs(plan: SweepPlan, nodes: list[Node]) -> Packing:
     """Maximise concurrent runs, which scale better than threads, then share out the spare CPUs."""
     sweep = plan.sweep
-    runs = plan.count * len(plan.pairs)
+    runs = plan.num_trials * len(plan.pairs)
     total_gpus = sum(node.gpus for node in nodes)
     gpus = min(sweep.gpus_per_run or 0, total_gpus)
     if sweep.gpus_per_run is None and total_gpus:
@@ -263,13 +265,15 @@ def pack(plan: SweepPlan, nodes: list[Node]) -> Packing:
         return sum(node_capacity(node, cpus) for node in nodes)
 
     min_cpus = min(sweep.cpus_per_run or 1, max(1, *(node.cpus for node in nodes)))
-    if not (at_once := min(runs, capacity(min_cpus))):
+    if not (concurrent_runs := min(runs, capacity(min_cpus))):
         raise InputError(
             f"no node has room for a run of {min_cpus} CPUs and {sweep.memory_gib_per_run:g} GiB. "
             "Lower sweep.memory_gib_per_run, or start a worker node."
         )
-    cpu_counts = (n for n in range(min_cpus, _MAX_CPUS_PER_RUN + 1) if capacity(n) >= at_once)
-    return Packing(min_cpus if sweep.cpus_per_run else max(cpu_counts), gpus, at_once)
+    cpu_counts = (
+        n for n in range(min_cpus, _MAX_CPUS_PER_RUN + 1) if capacity(n) >= concurrent_runs
+    )
+    return Packing(min_cpus if sweep.cpus_per_run else max(cpu_counts), gpus, concurrent_runs)
 
 
 def projected_hours(experiment: Experiment, steps_per_second: float) -> float:

@@ -87,7 +87,7 @@ class Sweep:
     @classmethod
     def begin(cls, path: Path, plan: SweepPlan, submission: Path, storage: str | None) -> "Sweep":
         """Start or resume the sweep in `path`. Changed code is copied again, to pick up fixes."""
-        files = select_files(submission, most_mb=100)
+        files = select_files(submission, max_mb=100)
         files = replace(files, names=[n for n in files.names if not n.name.startswith(".env")])
         code = files.digest()[:12]
         if (path / "sweep.json").exists():
@@ -119,7 +119,7 @@ class Sweep:
 
     @property
     def is_finished(self) -> bool:
-        return sum(each.ended for each in self.trials.values()) == self.plan.count
+        return sum(each.ended for each in self.trials.values()) == self.plan.num_trials
 
     def write(self) -> None:
         trials = {name: each.model_dump(mode="json") for name, each in self.trials.items()}
@@ -132,14 +132,14 @@ class Sweep:
         storage = S3(str(self.storage))
         storage.fetch("runs", self.path / "runs", lambda n: checkpoints or "/checkpoints/" not in n)
 
-    def note(self, name: str, stage: int, result: StageResult) -> bool:
+    def add_result(self, name: str, stage: int, result: StageResult) -> bool:
         """Record a stage's result. Return False for an old result replayed to the scheduler."""
         if stage != len((trial := self.trials[name]).results) + 1:
             return False
-        self.change(name, results=(*trial.results, result))
+        self.update_trial(name, results=(*trial.results, result))
         return True
 
-    def change(self, name: str, **changes: Any) -> None:
+    def update_trial(self, name: str, **changes: Any) -> None:
         self.trials[name] = self.trials[name].model_copy(update=changes)
         self.write()
 

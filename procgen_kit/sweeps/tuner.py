@@ -22,9 +22,9 @@ from evaluator.documents.errors import InputError
 from evaluator.games import library
 from procgen_kit.cluster.nodes import live_nodes
 from procgen_kit.cluster.session import ray_session
-from procgen_kit.experiment.space import LISTS, SearchSpace
+from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace
 from procgen_kit.plugins.scan import locate_error
-from procgen_kit.sweeps.plan import SearchSample, SweepPlan, pack
+from procgen_kit.sweeps.plan import SearchSample, SweepPlan, pack_runs
 from procgen_kit.sweeps.record import RunOutcome, StageResult, Sweep, TrialRecord, trial_name
 from procgen_kit.sweeps.stage_task import StageTask, run_stage_task
 from procgen_kit.training.watchdog import ProcessDied
@@ -46,7 +46,7 @@ def search(plan: SweepPlan, points: list[SearchSample]) -> tuple[dict[str, Any],
             seed=plan.sweep.search_seed + len(points),  # So that a resumed sweep draws new points.
         )
         scheduler = schedulers.HyperBandForBOHB(max_t=plan.stages, reduction_factor=REDUCTION)
-        bohb = {"search_alg": searcher, "scheduler": scheduler, "num_samples": plan.count}
+        bohb = {"search_alg": searcher, "scheduler": scheduler, "num_samples": plan.num_trials}
         return {"point": domains}, bohb
     settings = {}
     if method == "asha":
@@ -55,7 +55,9 @@ def search(plan: SweepPlan, points: list[SearchSample]) -> tuple[dict[str, Any],
         )
     if method == "pbt":
         # PBT mutates a listed value to its neighbour, and scales a value in a range by 0.8 or 1.2.
-        lists = {k: list(range(len(v))) for k, (kind, v) in plan.space.items() if kind in LISTS}
+        lists = {
+            k: list(range(len(v))) for k, (kind, v) in plan.space.items() if kind in DISCRETE_KINDS
+        }
         settings["scheduler"] = schedulers.PopulationBasedTraining(
             time_attr="training_iteration",
             perturbation_interval=1,
@@ -68,7 +70,7 @@ def search(plan: SweepPlan, points: list[SearchSample]) -> tuple[dict[str, Any],
 
 
 def _domain(each: SearchSpace) -> Any:
-    if each.kind in LISTS:
+    if each.kind in DISCRETE_KINDS:
         return tune.choice(list(range(len(each.values))))
     low, high = each.values
     if each.kind == "randint":
@@ -78,7 +80,9 @@ def _domain(each: SearchSpace) -> Any:
 
 def _clipped(plan: SweepPlan, point: SearchSample) -> SearchSample:
     """Clip to each range. PBT's scaling can leave the range, for example with a gamma over 1."""
-    ranges = {key: values for key, (kind, values) in plan.space.items() if kind not in LISTS}
+    ranges = {
+        key: values for key, (kind, values) in plan.space.items() if kind not in DISCRETE_KINDS
+    }
     return point | {key: min(max(point[key], a), b) for key, (a, b) in ranges.items()}
 
 
@@ -180,7 +184,7 @@ def run_sweep(sweep: Sweep, address: str | None, say: Say) -> None:
     with ray_session(address, sweep.snapshot, *local_hardware(), send) as scratch:
         if address and not sweep.storage:
             _check_shared(sweep.path)
-        packing = pack(plan, live_nodes())
+        packing = pack_runs(plan, live_nodes())
         say(str(packing))
         submission = None if address else sweep.snapshot
         place = sweep.storage or str(sweep.path)
@@ -190,7 +194,7 @@ def run_sweep(sweep: Sweep, address: str | None, say: Say) -> None:
         on_head = {"node:__internal_head__": 0.001, "CPU": 0}
         trainable = tune.with_resources(tune.with_parameters(SweepTrial, context=context), on_head)
         space, settings = search(plan, points)
-        concurrent = math.ceil(packing.at_once / len(plan.pairs))
+        concurrent = math.ceil(packing.concurrent_runs / len(plan.pairs))
         tune.Tuner(
             trainable,
             param_space=space,
@@ -245,7 +249,7 @@ class _ResultRecorder(tune.Callback):
     ) -> None:
         sweep, name = self._sweep, str(trial)
         found = StageResult.model_validate_json(result["result"])
-        if not sweep.note(name, result["stage"], found):
+        if not sweep.add_result(name, result["stage"], found):
             return
         plan = sweep.plan
         stage = f", stage {result['stage']} of {plan.stages}" if plan.is_adaptive else ""
@@ -255,7 +259,7 @@ class _ResultRecorder(tune.Callback):
         self._say(f"{name}{stage}{origin}{label}: {outcome}")
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
-        self._sweep.change(str(trial), ended=True)
+        self._sweep.update_trial(str(trial), ended=True)
 
 
 def _engine_packages() -> list[Path]:

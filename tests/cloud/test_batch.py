@@ -188,7 +188,9 @@ def test_a_job_saves_on_sigterm_and_resumes_from_s3(submit, aws, cli, root, tmp_
         with pytest.raises(subprocess.TimeoutExpired):
             job.wait(0.05)
     job.send_signal(signal.SIGTERM)
-    assert job.wait(120) == batch.STOPPED and any("/checkpoints/" in key for key in aws.stored())
+    assert job.wait(120) == batch.SIGTERM_EXIT_STATUS and any(
+        "/checkpoints/" in key for key in aws.stored()
+    )
     assert start().wait(300) == 0
 
     status, printed = cli("batch", "collect", tmp_path / "sweep")

@@ -16,10 +16,9 @@ from evaluator.games.engine import LocalSource
 from evaluator.games.interface import BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
 from evaluator.proxy import client
-from evaluator.proxy.protocol import MAX_MESSAGE, MessageKind, header, message, short_path
+from evaluator.proxy.protocol import MAX_MESSAGE, MessageKind, Terms, header, message, short_path
 from evaluator.proxy.remote import RemoteSource
 from evaluator.proxy.server_process import ServerProcess
-from evaluator.proxy.terms import Terms
 from evaluator.rules.ranges import GAMES
 
 SECRET = 12345
@@ -113,10 +112,10 @@ def test_all_clients_share_one_budget(serve):
 
 def test_no_step_is_taken_after_the_time(serve, wait_for):
     server = serve(seconds=0.01)
-    wait_for(lambda: server.account.ended_by == "time")
+    wait_for(lambda: server.report.ended_by == "time")
     with pytest.raises(BudgetSpent):
         client.make().step(0)
-    assert (server.finish().steps, server.account.seconds) == (0, 0.01)
+    assert (server.finish().steps, server.report.seconds) == (0, 0.01)
 
 
 def test_requested_settings_are_ignored_and_envs_are_limited(serve):

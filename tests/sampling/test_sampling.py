@@ -10,7 +10,7 @@ from envs.procgen_env_wrapper import ProcgenEnvWrapper
 from evaluator.documents.errors import InputError
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import BudgetSpent
-from evaluator.games.settings import LEVELS
+from evaluator.games.settings import MAX_LEVELS
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.network import count_rows
 from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
@@ -207,7 +207,7 @@ def test_a_creator_that_does_not_wrap_the_kits_games_once_is_refused(creator):
         open_env(creator)
 
 
-@pytest.mark.parametrize("start", [0, 5, LEVELS - 200])
+@pytest.mark.parametrize("start", [0, 5, MAX_LEVELS - 200])
 def test_unseen_levels_exclude_the_training_levels(start):
     test = unseen_levels(EnvConfig(env_name="maze", start_level=start, num_levels=200)).game
     assert test.start_level >= start + 200 or test.start_level + test.num_levels <= start

@@ -6,7 +6,7 @@ import yaml
 from evaluator.documents.errors import InputError
 from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.file import read_experiment, with_overrides
-from procgen_kit.sweeps.plan import make_plan, pack
+from procgen_kit.sweeps.plan import make_plan, pack_runs
 from procgen_kit.sweeps.record import (
     RunOutcome,
     StageResult,
@@ -44,7 +44,7 @@ def test_a_grid_of_games_or_seeds_makes_no_further_trials(plan_from):
         "config.env_config.env_name={grid_search: [maze, miner]}",
         "config.seed={grid_search: [4, 5]}",
     )
-    assert (plan.count, plan.sweep.games, plan.sweep.seeds) == (1, ("maze", "miner"), (4, 5))
+    assert (plan.num_trials, plan.sweep.games, plan.sweep.seeds) == (1, ("maze", "miner"), (4, 5))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_the_shipped_sweeps_are_valid(cli, root):
     ],
 )
 def test_runs_are_packed_onto_the_available_nodes(plan_from, nodes, seeds, expected):
-    assert pack(plan_from(f"sweep.seeds={seeds}"), nodes) == expected
+    assert pack_runs(plan_from(f"sweep.seeds={seeds}"), nodes) == expected
 
 
 def test_a_dry_run_lists_the_runs_with_their_hours_and_writes_nothing(cli, tiny, tmp_path):

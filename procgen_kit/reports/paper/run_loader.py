@@ -124,7 +124,7 @@ class RunLoader:
             records = outputs.glob("*/*/run.json")
             latest = max(records, key=lambda path: path.stat().st_mtime, default=None)
             if private := plan.private_games.get(game):
-                settings = private.told(plan.rules, True)
+                settings = private.agent_settings(plan.rules, True)
             else:
                 settings = GameSettings.by_rules(plan.rules, game, True)
             run = Run(outputs, game, settings)
