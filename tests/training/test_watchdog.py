@@ -78,13 +78,16 @@ def test_a_signal_ends_a_hung_plugin_and_says_where(submission, faulty, wait_for
 
 def test_the_time_limit_ends_a_hung_plugin(cli, tiny, build, monkeypatch):
     class Hangs(Callbacks):
+        """It hangs half a second before the limit, without the test having to wait for that."""
+
         def on_batch(self, batch):
+            Progress("learning", seconds=999.5).write(self.algorithm.spec.run)
             signal.pause()
 
     register_callbacks("hangs", Hangs)
     monkeypatch.setattr("procgen_kit.training.watchdog.GRACE_S", 2.0)
     build()  # The child is forked from this process, which now has the libraries loaded.
-    limits = ("--set=config.callbacks=hangs", "--set=stop.time_total_s=5")
+    limits = ("--set=config.callbacks=hangs", "--set=stop.time_total_s=1000")
     status, printed = cli("train", "-f", tiny, *limits)
     assert status == 1 and "it was stuck when it should have stopped" in printed, printed
     assert "in on_batch" in next(tiny.parent.glob("outputs/*/*/errors.log")).read_text()
