@@ -1,25 +1,51 @@
-"""Start a submission in a new folder, with the kit and the judge's client inside it.
+"""Create a submission in a new folder, or upgrade the copy of the kit inside a submission.
 
 examples:
   procgen-kit init my-agent
-  procgen-kit init .
+  procgen-kit init --upgrade my-agent
 """
 
 import argparse
 import shlex
+import shutil
+import time
 from pathlib import Path
 
-from procgen_kit.install.starter import write_starter
+from evaluator.documents.errors import InputError
+from procgen_kit.install.starter import upgrade_kit, write_starter
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="DIR", help="no file in it is overwritten")
+    parser.add_argument("path", type=Path, nargs="?", metavar="DIR", help="the submission's folder")
+    parser.add_argument("--upgrade", action="store_true", help="replace the kit's files in DIR")
 
 
 def run(options: argparse.Namespace) -> int:
-    write_starter(options.path)
-    print(f"Wrote a submission to {options.path}. Its README.md is the way in. Next:\n")
-    print(f"  cd {shlex.quote(str(options.path.absolute()))}")
+    if not (options.path or options.upgrade):
+        raise InputError("give a folder for the new submission: procgen-kit init DIR")
+    folder = options.path or Path.cwd()
+    try:
+        if options.upgrade:
+            return _upgrade(folder)
+        write_starter(folder)
+    except OSError as error:
+        why = error.args[0][0][-1] if isinstance(error, shutil.Error) else error.strerror
+        raise InputError(f"{folder}: cannot be written ({why}). No file was changed.") from None
+    print(f"Wrote a submission to {folder}. Start with its README.md. Next steps:\n")
+    print(f"  cd {shlex.quote(str(folder.absolute()))}")
     print('  git init && git add -A && git commit -m "Start from procgen-kit"')
     print("  ./run.sh --train")
+    return 0
+
+
+def _upgrade(folder: Path) -> int:
+    backup = folder / time.strftime(".kit-backup-%Y%m%d-%H%M%S")
+    if not (replaced := upgrade_kit(folder, backup)):
+        print(f"{folder} is up to date.")
+        return 0
+    print(f"Upgraded {folder}. Replaced: {', '.join(replaced)}")
+    print(f"The previous files, with any edits or additions of yours, are in {backup}")
+    if (folder / "tests/test_architecture.py").exists():
+        print("The old kit's tests in tests/ no longer apply, and you can delete them.")
+        print("To test your plugins, copy tests/ from a new folder: procgen-kit init NEW_DIR")
     return 0

@@ -1,7 +1,8 @@
-"""`procgen-kit init`, from a checkout, from the wheel and from a git URL."""
+"""`procgen-kit init` from a clone, a wheel, an sdist and a git URL, and `init --upgrade`."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -12,12 +13,13 @@ import pytest
 
 from evaluator.games.library import engine_folder
 from evaluator.judging.set_up import environment_for
+from evaluator.judging.snapshot import select_files
 
 GIT = ("git", "-c", "user.name=Test", "-c", "user.email=test@example.com")
 
 
 def contents(folder):
-    """Each file's bytes, and whether it can be run."""
+    """Map each file's relative path to its bytes and whether it is executable."""
     files = (path for path in folder.rglob("*") if path.is_file())
     return {
         str(path.relative_to(folder)): (path.read_bytes(), os.access(path, os.X_OK))
@@ -25,7 +27,7 @@ def contents(folder):
     }
 
 
-def test_it_writes_a_whole_submission_beside_what_is_there(cli, root, tmp_path):
+def test_init_writes_a_submission_and_keeps_existing_files(cli, root, tmp_path):
     folder = tmp_path / "Ann's $agent"
     folder.mkdir()
     (folder / "notes.txt").write_text("mine")
@@ -33,15 +35,14 @@ def test_it_writes_a_whole_submission_beside_what_is_there(cli, root, tmp_path):
     written = contents(folder)
     assert status == 0 and written["notes.txt"][0] == b"mine"
     assert written["run.sh"] == ((root / "run.sh").read_bytes(), True)
-    assert {"evaluator/proxy/client.py", "procgen_kit/learning/execution/kernels/program.c"} < set(
-        written
-    )
+    assert "evaluator/proxy/client.py" in written
+    assert "procgen_kit/learning/execution/kernels/program.c" in written
     assert [name for name in written if "__pycache__" in name or ".venv" in name] == []
-    step = next(line for line in printed.splitlines() if line.startswith("  cd "))
-    assert subprocess.check_output(f"{step}; pwd", shell=True, text=True) == f"{folder}\n"
+    cd_command = next(line for line in printed.splitlines() if line.startswith("  cd "))
+    assert subprocess.check_output(f"{cd_command}; pwd", shell=True, text=True) == f"{folder}\n"
 
 
-def test_it_overwrites_nothing_and_never_copies_into_itself(cli, root, tmp_path, tiny):
+def test_init_overwrites_nothing_and_never_copies_into_itself(cli, root, tmp_path, tiny):
     (tmp_path / "agent").mkdir()
     (tmp_path / "agent/train.py").write_text("mine")
     status, printed = cli("init", tmp_path / "agent")
@@ -61,8 +62,151 @@ def test_a_copy_that_fails_halfway_leaves_nothing(root, tmp_path):
 
 
 @pytest.fixture
+def agent(cli, tmp_path):
+    """A new submission."""
+    assert cli("init", tmp_path / "my agent")[0] == 0
+    return tmp_path / "my agent"
+
+
+def run_sh(folder, *arguments):
+    variables = {"PROCGEN_KIT_VENV": sys.prefix, "PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    done = subprocess.run(["./run.sh", *arguments], cwd=folder, env=os.environ | variables, **pipes)
+    return done.returncode, done.stdout
+
+
+def test_init_leaves_out_the_kit_s_tests_benchmarks_and_ci_and_the_docs_say_so(agent):
+    names = [name for name in contents(agent) if name.startswith(("tests", "benchmarks", ".ci"))]
+    assert sorted(names) == ["tests/conftest.py", "tests/test_submission.py"]
+    for page in [agent / "README.md", *agent.glob("docs/*.md")]:
+        text = page.read_text()
+        if re.search(r"benchmarks/|tests/|\.ci/", text):
+            assert "are in its git repository" in text, page
+
+
+def test_init_from_a_new_submission_writes_the_same_files(agent, tmp_path):
+    assert run_sh(agent, "init", tmp_path / "second")[0] == 0
+    assert contents(tmp_path / "second") == contents(agent)
+
+
+def test_init_needs_a_folder(cli):
+    status, printed = cli("init")
+    assert status == 2 and "procgen-kit init DIR" in printed
+
+
+@pytest.mark.slow
+def test_a_new_submission_s_tests_pass_and_catch_a_broken_plugin(agent, cache, monkeypatch):
+    monkeypatch.setenv("PROCGEN_KIT_CACHE", str(cache))
+    (agent / "tests/test_mine.py").write_text("import pytest\n@pytest.mark.slow\ndef test(): pass")
+    status, printed = run_sh(agent, "--test", "--all")
+    assert status == 0 and "3 passed" in printed, printed
+    assert not (agent / "outputs").exists()
+
+    (agent / "envs/broken.py").write_text("import no_such_library")
+    (agent / "no_tensorflow.py").write_text("import sys; sys.modules['tensorflow'] = None")
+    # The TensorFlow model is imported before envs/, so it would fail first if it were not skipped.
+    status, printed = run_sh(agent, "--test", "-n0", "-p", "no_tensorflow", "-k", "not trains")
+    assert status == 1 and "envs/broken.py:1" in printed and "1 skipped" in printed, printed
+
+
+@pytest.fixture
+def old_agent(agent):
+    """A submission with an older kit, and with the user's edits inside and outside the kit."""
+    (agent / "procgen_kit/cli/init.py").unlink()
+    (agent / "rollout.py").unlink()
+    (agent / "run.sh").chmod(0o644)
+    (agent / "outputs").mkdir()
+    (agent / "evaluator/__init__.py").write_text('__version__ = "0.0.10"')
+    edited = ["procgen_kit/removed.py", "constraints.txt", "pyproject.toml", "models/lstm.py"]
+    edited += ["requirements.txt", "README.md", ".gitignore", "docs/setup.md", "outputs/run.json"]
+    for name in [*edited, "tests/conftest.py", "tests/test_architecture.py"]:
+        (agent / name).write_text("# mine")
+    return agent
+
+
+def test_upgrade_replaces_only_the_kit_and_keeps_a_backup(cli, old_agent, tmp_path, monkeypatch):
+    replaced = "procgen_kit, evaluator, run.sh, rollout.py, constraints.txt, pyproject.toml"
+
+    def is_replaced(name):
+        return name.split("/")[0] in replaced.split(", ")
+
+    cli("init", tmp_path / "new")
+    new, before = contents(tmp_path / "new"), contents(old_agent)
+    monkeypatch.chdir(old_agent)
+    status, printed = cli("init", "--upgrade")
+    (backup,) = old_agent.glob(".kit-backup-*")
+    assert status == 0 and f"Replaced: {replaced}\n" in printed and str(backup) in printed
+    assert "no longer apply" in printed
+
+    old_kit = {name: file for name, file in before.items() if is_replaced(name)}
+    old_kit |= {".gitignore": (b"*\n", False), "CACHEDIR.TAG": (b"", False)}
+    expected = {f"{backup.name}/{name}": file for name, file in old_kit.items()}
+    expected |= {name: file for name, file in before.items() if not is_replaced(name)}
+    expected |= {name: file for name, file in new.items() if is_replaced(name)}
+    assert contents(old_agent) == expected
+
+    assert cli("init", "--upgrade") == (0, f"{old_agent} is up to date.\n")
+    assert contents(old_agent) == expected
+
+
+def test_git_and_the_judge_ignore_the_backup(cli, old_agent):
+    def judged_folders():
+        return {name.parts[0] for name in select_files(old_agent, 100).names}
+
+    cli("init", "--upgrade", old_agent)
+    (backup,) = old_agent.glob(".kit-backup-*")
+    assert backup.name not in judged_folders()
+    subprocess.run(["git", "init", "-q"], cwd=old_agent, check=True)
+    assert backup.name not in judged_folders()
+    assert b"backup" not in subprocess.check_output(["git", "status", "-s"], cwd=old_agent)
+
+
+def test_an_upgrade_that_fails_while_copying_changes_nothing(root, old_agent):
+    before = contents(old_agent), set(old_agent.iterdir())
+    command = ["prlimit", "--fsize=5000", sys.executable, "-Bm", "procgen_kit", "init", "--upgrade"]
+    done = subprocess.run([*command, old_agent], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 2 and "File too large" in done.stderr
+    assert (contents(old_agent), set(old_agent.iterdir())) == before
+
+
+@pytest.mark.parametrize(("error", "expected"), [(PermissionError, 2), (KeyboardInterrupt, 130)])
+@pytest.mark.parametrize("failing_move", [1, 2, 3, 8, 12])
+def test_an_upgrade_that_fails_while_moving_files_is_undone(
+    cli, old_agent, monkeypatch, error, expected, failing_move
+):
+    before = contents(old_agent), set(old_agent.iterdir())
+    moves = []
+
+    def rename(source, target):
+        moves.append(source)
+        if len(moves) == failing_move:
+            raise error
+        os.rename(source, target)  # noqa: PTH104
+
+    monkeypatch.setattr(Path, "rename", rename)
+    assert cli("init", "--upgrade", old_agent)[0] == expected
+    assert (contents(old_agent), set(old_agent.iterdir())) == before
+
+
+def test_upgrade_refuses_other_folders_its_own_folder_and_a_downgrade(cli, agent, tmp_path, tiny):
+    (tmp_path / "aicrowd.json").write_text("{}")  # As in a 2020 submission, which has no kit.
+    for folder in (tmp_path, tmp_path / "missing", tiny):
+        status, printed = cli("init", "--upgrade", folder)
+        assert status == 2 and "not a submission" in printed
+
+    (agent / "evaluator/__init__.py").write_text('__version__ = "100.0.0"')
+    before = contents(agent)
+    status, printed = run_sh(agent, "init", "--upgrade")
+    assert status == 2 and "a newer kit" in printed and len(printed.splitlines()) == 1
+    assert "its own copy" in printed
+    status, printed = cli("init", "--upgrade", agent)
+    assert status == 2 and "downgrade" in printed
+    assert contents(agent) == before
+
+
+@pytest.fixture
 def run(tmp_path, cache):
-    """Runs commands in a new environment, which borrows the tests' libraries but has no kit."""
+    """Run commands in a new virtual environment that has the tests' libraries but not the kit."""
     venv.create(tmp_path / "venv", symlinks=True)
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -83,17 +227,17 @@ def run(tmp_path, cache):
 
 
 def commit(run, folder):
-    for words in (["init"], ["add", "--all"], ["commit", "-m", "Start"]):
-        run(*GIT, *words, cwd=folder)
+    for arguments in (["init"], ["add", "--all"], ["commit", "-m", "Start"]):
+        run(*GIT, *arguments, cwd=folder)
 
 
-def install(run, what):
+def install(run, requirement):
     offline = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--no-compile")
-    run("python", "-m", "pip", "install", "--ignore-installed", *offline, what)
+    run("python", "-m", "pip", "install", "--ignore-installed", *offline, requirement)
 
 
 @pytest.mark.slow
-def test_a_git_url_gives_every_file(cli, run, tmp_path):
+def test_init_from_a_git_url_writes_every_file(cli, run, tmp_path):
     cli("init", tmp_path / "source")
     expected = contents(tmp_path / "source")
     commit(run, tmp_path / "source")
@@ -101,14 +245,18 @@ def test_a_git_url_gives_every_file(cli, run, tmp_path):
     run("procgen-kit", "init", "agent")
     assert contents(tmp_path / "agent") == expected
 
+    (tmp_path / "agent/run.sh").write_text("old")
+    assert "Replaced: run.sh\n" in run("procgen-kit", "init", "--upgrade", cwd=tmp_path / "agent")
+    assert contents(tmp_path / "agent")["run.sh"] == expected["run.sh"]
+
 
 @pytest.mark.slow
-def test_the_wheel_trains_evaluates_and_submits(cli, run, tmp_path, tiny, cache):
+def test_a_submission_from_the_wheel_trains_evaluates_and_submits(cli, run, tmp_path, tiny, cache):
     source, agent = tmp_path / "source", tmp_path / "agent"
     cli("init", source)
     expected = contents(source)
     run("python", "-c", "from setuptools import build_meta as b; b.build_sdist('..')", cwd=source)
-    install(run, next(tmp_path.glob("*.tar.gz")))  # pip makes the wheel from the archive.
+    install(run, next(tmp_path.glob("*.tar.gz")))  # pip builds the wheel from the sdist.
     assert "No module named 'models'" in run("python", "-c", "import models", status=1)
     assert "procgen-kit init DIR" in run("procgen-kit", "train", status=2)
     run("procgen-kit", "init", agent)
@@ -124,7 +272,7 @@ def test_the_wheel_trains_evaluates_and_submits(cli, run, tmp_path, tiny, cache)
 
     cached = environment_for(agent, cache)
     cached.parent.mkdir()
-    cached.symlink_to(sys.prefix)  # In place of minutes of installing another.
+    cached.symlink_to(sys.prefix)  # Saves the minutes needed to install another environment.
     run("procgen-kit", "evaluate", "--preset=smoke", "--games=starpilot", "--steps=128", cwd=agent)
     (result,) = agent.glob("evaluations/*/games/starpilot-0/result.json")
     assert json.loads(result.read_text())["verdict"] == "ok"
