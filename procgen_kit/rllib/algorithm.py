@@ -205,7 +205,8 @@ class KitAlgorithm(Algorithm):
         self._source = game_source(levels, left, settings.num_envs, self._threads)
         window = settings.metrics_num_episodes_for_smoothing
         self.counters = Counters(self._source, spec.started, window, saved_counters)
-        Progress(steps=steps, seconds=self.counters.seconds).write(spec.run)  # For the watchdog.
+        # The watchdog needs the elapsed time, in case a wrapper hangs before the first step.
+        Progress(steps=steps, seconds=self.counters.seconds).write(spec.run)
         self._env_factory = EnvFactory.of(spec.experiment, spec.registry)
         # With env runners, this process needs just one env, to read the spaces from.
         local_envs = 1 if settings.num_env_runners else settings.num_envs

@@ -148,7 +148,7 @@ def _copy_donor(task: StageTask, run: RunFolder, storage: Storage) -> None:
 
 
 def _run_stage(task: StageTask, run: RunFolder, submission: Path, cpus: int) -> RunOutcome | None:
-    """Runs in the supervised child process."""
+    """Train the stage and score it. This runs in the watchdog's child process."""
     redirect(run.output_log, run.errors_log)
     try:
         spec = _make_spec(task, run, PluginRegistry(submission), cpus)

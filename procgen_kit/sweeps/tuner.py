@@ -279,10 +279,9 @@ def _check_shared(folder: Path) -> None:
         seen = ray.get(checks)
     finally:
         token.unlink()
-    if missing := [
-        n["NodeManagerHostname"] for n, sees in zip(nodes, seen, strict=True) if not sees
-    ]:
+    hosts = [node["NodeManagerHostname"] for node, ok in zip(nodes, seen, strict=True) if not ok]
+    if hosts:
         raise InputError(
-            f"{folder}: not seen from {', '.join(missing)}, so checkpoints would be lost with their "
+            f"{folder}: not seen from {', '.join(hosts)}, so checkpoints would be lost with their "
             "nodes. Put it on a shared path with --out, or add --storage s3://bucket/prefix."
         )

@@ -1,6 +1,6 @@
 """Measure the latency of a push to a grader that already stores many submissions.
 
-    .venv/bin/python benchmarks/pushing.py [--stored 1000] [--pushes 7]
+    .venv/bin/python benchmarks/push_latency.py [--stored 1000] [--pushes 7]
 
 This is the worst case: every stored submission belongs to the pushing team, with a tag and scores
 for 16 games on both tracks. This repository's files are pushed. Exits with 1 if a push takes 2 s.
