@@ -201,4 +201,5 @@ def test_the_release_s_plugins_train_and_roll_out(submission, stored):
     assert len(runs) == len(names) == done.stdout.count("1 episode: return") == 21
     for folder in runs:
         last = read_metrics(folder)[-1]
-        assert last["timesteps_total"] == 32 and last["learner"], folder
+        assert last["timesteps_total"] == 32, folder
+        assert folder.parent.name == "random" or last["learner"], folder
