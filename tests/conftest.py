@@ -14,7 +14,7 @@ from hypothesis import settings
 
 from procgen_kit.plugins.libraries import before_importing_ray
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too small to share out.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too small for threads.
 for variable in ("EXPERIMENT", "CHECKPOINT", "EPISODES", "OUTPUTS_DIR", "PROCGEN_KIT_SUBMISSION"):
     os.environ.pop(variable, None)
 before_importing_ray()
@@ -113,7 +113,7 @@ def build(tiny, registry, tmp_path):
 
 @pytest.fixture
 def train(build):
-    """Like `build`, and trained to its end."""
+    """Like `build`, but trained until it stops."""
 
     def make(*overrides, **how):
         algorithm = build(*overrides, **how)
@@ -131,7 +131,7 @@ def kernel_cache(tmp_path_factory):
 
 @pytest.fixture
 def cache(tmp_path_factory, kernel_cache):
-    """A cache of the test's own, but for the kernels, which take seconds to compile."""
+    """An empty cache folder. Only the CPU kernels, which take seconds to compile, are shared."""
     folder = tmp_path_factory.mktemp("cache")
     (folder / "kernels").symlink_to(kernel_cache)
     return folder
@@ -139,7 +139,7 @@ def cache(tmp_path_factory, kernel_cache):
 
 @pytest.fixture
 def cli(capfd, tmp_path, cache, monkeypatch):
-    """Run a command in this process. Gives its exit status and all that it printed."""
+    """Run a command in this process. Returns its exit status and all that it printed."""
     from procgen_kit.cli.main import main
 
     monkeypatch.setenv("OUTPUTS_DIR", str(tmp_path / "outputs"))
@@ -263,7 +263,7 @@ class Nodes:
 
 @pytest.fixture
 def nodes(tmp_path, request):
-    """A Ray cluster of two. They start outside the submission, as another machine's would."""
+    """A two-node Ray cluster, started outside the submission's folder as a remote one would be."""
     variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "token-of-this-test"}
     variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On the loopback address only.
     variables["RAY_USAGE_STATS_ENABLED"] = "0"

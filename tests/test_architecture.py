@@ -1,4 +1,4 @@
-"""Imports run one way, and the heavy ones are late."""
+"""Packages import only from lower layers, and slow libraries are imported only when needed."""
 
 import ast
 import subprocess
@@ -76,7 +76,7 @@ def test_the_command_line_loads_without_ray_or_torch(root):
 def test_a_torch_experiment_does_not_import_tensorflow_though_it_is_installed(root):
     code = (
         "import importlib.util, sys; from procgen_kit.cli.main import main; main(['validate']);"
-        "main(['validate', '--set=env=no_such_env']);"  # Which loads all the other plugins.
+        "main(['validate', '--set=env=no_such_env']);"  # An unknown name loads every plugin.
         "print(bool(importlib.util.find_spec('tensorflow')), 'tensorflow' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)

@@ -91,7 +91,7 @@ def test_training_in_one_process_then_rolling_out_reports_raw_returns(cli, tiny,
 
 def test_a_finished_run_resumes_to_a_plain_answer(cli, tiny):
     assert ", seed 7\n" in cli("train", "-f", tiny, "--debug", "--seed", "7")[1]
-    folder = tiny.parent / "outputs" / "tiny"  # It knows its file: the default is another.
+    folder = tiny.parent / "outputs" / "tiny"  # No -f: the run records its file.
     status, printed = cli("train", "--debug", "--resume", folder, "--set", "config.lr=1e-4")
     assert status == 0
     assert "Changed config.lr: 0.0005 -> 0.0001" in printed

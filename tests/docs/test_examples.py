@@ -21,7 +21,7 @@ def blocks(page, language):
 
 
 def commands(page):
-    """The words of each line of its shell blocks."""
+    """Return each line of the page's shell blocks, split into words."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     return [shlex.split(line, comments=True) for line in lines if line]
 
@@ -76,7 +76,7 @@ def test_a_page_of_plugins_trains_and_rolls_out(submission, page, flags, expecte
 @pytest.mark.parametrize("page", ["experiments", "sweeps", "rollout", "toolbox"])
 def test_a_page_s_yaml_is_accepted(cli, tmp_path, page):
     (text,) = blocks(f"docs/{page}.md", "yaml")
-    if page == "toolbox":  # It shows only `config`.
+    if page == "toolbox":  # Its snippet has only the `config` section.
         text = "mine:\n" + re.sub("(?m)^", "  ", text)
     (tmp_path / "page.yaml").write_text(text)
     omitted = ["--set=run=BatchedPPO", "--set=config.env_config.env_name=maze"]
@@ -93,7 +93,7 @@ def test_the_snippet_reads_a_checkpoint_s_weights(train, tmp_path):
     assert all(names["weights"][name].equal(value) for name, value in model.state_dict().items())
 
 
-SHRUNK = {  # Flags that bring a command down to seconds. The last of a repeated flag counts.
+SHRUNK = {  # Flags that shorten each command. If a flag is repeated, its last value is used.
     "--rollout": ["--episodes=2"],
     "--evaluate": ["--games=bigfish", "--steps=128"],
     "sweep": ["--games=bigfish", "--seeds=1"],
@@ -107,7 +107,7 @@ SHRUNK = {  # Flags that bring a command down to seconds. The last of a repeated
 def test_the_readme_s_commands_run_in_order(submission, cache, cli, tmp_path):
     cached = environment_for(submission.path, cache)
     cached.parent.mkdir()
-    cached.symlink_to(sys.prefix)  # In place of minutes of installing another.
+    cached.symlink_to(sys.prefix)  # Avoids minutes of installing a new environment.
     submission.write(".gitignore", (ROOT / ".gitignore").read_text())
     cli("grader", "init", tmp_path / "grader")
     remote = cli("grader", "add-team", tmp_path / "grader", "Ants")[1].splitlines()[0]
@@ -118,7 +118,7 @@ def test_the_readme_s_commands_run_in_order(submission, cache, cli, tmp_path):
     printed = ""
     for words in commands("README.md"):
         if words[1:] in (["--train"], ["--evaluate"], ["--test"]):
-            continue  # The first two recur, with flags.
+            continue  # The README also gives --train and --evaluate with flags. Those are run.
         start = words.index("./run.sh")
         variables, words = dict(each.split("=") for each in words[:start]), words[start + 1 :]
         flags = SHRUNK.get(" ".join(words[:2])) or SHRUNK.get(words[0], [])

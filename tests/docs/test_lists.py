@@ -144,3 +144,12 @@ def test_no_link_is_broken(root):
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
                 assert anchor in anchors, f"{page}: {name}#{anchor}"
+
+
+def test_the_architecture_page_names_only_files_that_exist(root):
+    text = (root / "docs/architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]+\.py)`", text)
+    assert len(paths) > 5
+    assert [
+        p for p in paths if not ((root / p).exists() or (root / "procgen_kit" / p).exists())
+    ] == []

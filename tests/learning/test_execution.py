@@ -236,7 +236,7 @@ def test_a_gradient_that_overflows_fp16_is_dropped_until_the_scale_has_fallen():
 
 
 def test_ppo_minibatch_loop_never_synchronises_with_the_device(build):
-    """On a GPU, each of these autograd_nodes would make the host wait."""
+    """On a GPU, each of these operations would make the host wait."""
     waits, seen = {"_local_scalar_dense", "nonzero", "is_nonzero", "equal", "masked_select"}, set()
 
     class Watch(TorchDispatchMode):

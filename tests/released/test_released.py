@@ -151,7 +151,7 @@ def test_a_grader_keeps_its_scores_takes_a_push_and_works_its_queue(cli, stored,
 
 def test_the_release_s_client_is_judged_by_today_s_server(cli, stored):
     agent = stored / "evaluation/snapshot"
-    shutil.copytree(stored / "evaluation/judge/evaluator", agent / "evaluator")  # It comes first.
+    shutil.copytree(stored / "evaluation/judge/evaluator", agent / "evaluator")  # Imported first.
     with (agent / "agent.py").open("a") as file:
         file.write("assert Path(client.__file__).is_relative_to(Path.cwd())\n")
     status, printed = cli("evaluate", agent, "--preset=smoke", "--games=starpilot")

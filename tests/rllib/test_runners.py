@@ -1,4 +1,4 @@
-"""Sampling from several env runners, and in two halves."""
+"""Sampling with several env runners, and with double-buffered envs."""
 
 import os
 

@@ -88,7 +88,7 @@ class CountingCallbacks(Callbacks):
 
 
 class PlainModelV2(TorchModelV2, nn.Module):
-    """As written in 2020: it takes no options, and notes what it is given."""
+    """Callbacks in the 2020 style: the class takes no options. It records each call."""
 
     def __init__(self, obs_space, action_space, num_outputs, model_config, name):
         TorchModelV2.__init__(self, obs_space, action_space, num_outputs, model_config, name)
@@ -274,7 +274,7 @@ def test_a_restore_starts_a_new_run_which_may_be_on_another_game(train, build):
     with pytest.raises(InputError, match="Raise timesteps_total to 320"):
         build(restore=first.spec.run.path)
     second = build("config.env_config.env_name=maze", "stop={}", restore=first.spec.run.path)
-    again = build(resume=True)  # As after a kill before its first checkpoint.
+    again = build(resume=True)  # As if the run was killed before its first checkpoint.
     assert again.spec.run == second.spec.run != first.spec.run
     for algorithm in (second, again):
         assert algorithm.counters.steps == 256

@@ -8,7 +8,7 @@ from procgen_kit.sweeps.record import Sweep
 
 pytestmark = pytest.mark.slow
 
-# Whichever node starts first, its run waits for the kill with a checkpoint made and steps to go.
+# Pauses each run after a checkpoint until the node is killed, so that no run can finish first.
 HOLD = """\
 import time
 from pathlib import Path

@@ -160,7 +160,7 @@ def test_after_an_exploit_the_optimiser_has_the_mutated_rate_also_across_a_kill(
     ((name, last),) = [(n, t.results[2]) for n, t in trials.items() if t.results[2].came_from != n]
     donor = trials[last.came_from].results[1].point["config.lr"]
     own, donors = (read_metrics(folder / f"runs/{n}/starpilot-1") for n in (name, last.came_from))
-    assert own[:4] == donors[:4] and len(own) == 6  # Its history is the donor's.
+    assert own[:4] == donors[:4] and len(own) == 6  # The earlier rows were copied from the donor.
     assert [row["learner"]["cur_lr"] for row in own[3:]] == [donor, *[last.point["config.lr"]] * 2]
     assert last.point["config.lr"] != donor
     assert submission.run("validate", folder / "best.yaml")[0] == 0
