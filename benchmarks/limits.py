@@ -77,7 +77,7 @@ def roof(recipe: SimpleNamespace) -> Work:
         equivalent_steps = steps * once.get_total_flops() / counter.get_total_flops()
 
         def work() -> float:
-            run()[0, 0].sum().item()  # Waits for a GPU.
+            run()[0, 0].sum().item()  # Blocks until the GPU, if any, has finished.
             return equivalent_steps
 
         return work

@@ -56,7 +56,7 @@ class Referee:
         return min(time.monotonic() - self._clock_start, self._ended_at)
 
     def refund_time(self, seconds: float) -> None:
-        """In rollout, the server's own time is not charged to the agent."""
+        """Subtract the server's own time from the agent's clock. This applies only in rollout."""
         if self.terms.episodes and not self._ended_by:
             self._clock_start += seconds
 

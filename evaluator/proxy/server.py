@@ -1,7 +1,7 @@
 """The env server: `python -m evaluator.proxy.server`, started by `ServerProcess`.
 
-It reads a JSON config from stdin, and writes its `Account` to stdout a few times a second. When
-stdin closes, which also happens if the judge is killed, it writes a final report and exits.
+It reads a JSON config from stdin, and writes a `PhaseReport` to stdout a few times a second.
+When stdin closes, which also happens if the judge is killed, it writes a final report and exits.
 """
 
 import functools

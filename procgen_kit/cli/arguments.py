@@ -95,7 +95,7 @@ def submission_folder(options: argparse.Namespace) -> Path:
 
 
 def experiment_file(options: argparse.Namespace) -> Path:
-    """A relative path is tried from the current folder, and then from the submission's folder."""
+    """Find the experiment's file. A relative path is tried here, then in the submission."""
     submission = submission_folder(options)
     if given := options.file or os.environ.get("EXPERIMENT"):
         inside = submission / given

@@ -131,7 +131,7 @@ def run(options: argparse.Namespace) -> int:
 def roll_out_and_report(
     paths: list[Path], overrides: list[str], options: argparse.Namespace, registry: PluginRegistry
 ) -> None:
-    """Each path is a checkpoint, or a folder in which the run's `rollout` settings choose."""
+    """Play `paths` as one ensemble, and report. A path is a checkpoint or a run's folder."""
     found = [_checkpoints_at(display_path(path), overrides) for path in paths]
     checkpoints = list({each.path.resolve(): each for some, _ in found for each in some}.values())
     for verb, each in zip(chain(["Playing"], repeat("   with")), checkpoints, strict=False):

@@ -19,7 +19,7 @@ from procgen_kit.cluster.session import ray_session
 def ray_executor(
     address: str, folder: EvaluationFolder, rules: Rules
 ) -> Iterator[tuple[Executor, int]]:
-    """Yields the executor, and the number of games that the cluster can judge at once."""
+    """Yield the executor, and the number of games that the cluster can judge at once."""
     # Workers import the evaluation's own copy of the judge, as the local servers do.
     with ray_session(address, folder.judge, cpus=0, gpus=0):
         nodes = live_nodes()

@@ -128,7 +128,7 @@ def _needs_no_quoting(path: str) -> bool:
 
 
 def _shut_down(older: set[psutil.Process]) -> None:
-    """Also kill what `ray.shutdown` leaves: its exiting workers, and plugins' child processes."""
+    """Shut Ray down, and kill what remains: its exiting workers and plugins' child processes."""
     started = set(psutil.Process().children(recursive=True)) - older
     ray.shutdown()
     for process in started:

@@ -218,7 +218,7 @@ class KitAlgorithm(Algorithm):
         self._batch_steps = self.fragment_length * fragments
 
     def _train_one_batch(self) -> tuple[str | None, dict[str, Any]]:
-        """Returns the reason if training stopped early, and the batch's sections of the metrics."""
+        """Return the reason to stop (or None), and the `learner` and `evaluation` metrics."""
         if reason := self._stop_monitor.reason_to_stop(self._batch_steps):
             return reason, {}
         self._stop_monitor.begin_batch()

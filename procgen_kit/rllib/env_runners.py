@@ -52,7 +52,7 @@ class EnvRunner:
             prepare_process(threads)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """For remote calls. An error is returned as a `Failure` that names the plugin's line."""
+        """Call a method remotely. An error is returned as a `Failure` naming the plugin's line."""
         try:
             return getattr(self, method)(*arguments)
         except Exception as error:

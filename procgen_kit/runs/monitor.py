@@ -140,7 +140,7 @@ class StopMonitor:
         self._save_seconds = max(self._save_seconds, seconds)
 
     def heartbeat(self, phase: str, done: float) -> None:
-        """`done` is the finished fraction of `phase`. Raises `Stopped` if training must end now."""
+        """Report the finished fraction of `phase`. Raises `Stopped` if training must end now."""
         now = self._counters.seconds
         if phase != self._phase:
             self._phase, self._phase_began = phase, self._last_heartbeat

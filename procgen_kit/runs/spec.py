@@ -89,7 +89,7 @@ def new_run(
 def resumed_run(
     file: ExperimentFile, overrides: list[str], run: RunFolder, registry: PluginRegistry
 ) -> RunSpec:
-    """The run's earlier `--set` flags still apply, and `overrides` take precedence over them."""
+    """Return the spec that continues a run. Its earlier `--set` flags apply, then `overrides`."""
     record = run.record()
     overrides = [*(each for each in record["overrides"] if each not in overrides), *overrides]
     document = with_overrides(file.document, overrides)

@@ -86,7 +86,7 @@ def run_stage_task(
     cpus: int,
     while_locked: Callable[[RunFolder], AbstractContextManager[Any]] = nullcontext,
 ) -> RunOutcome | None:
-    """Returns None if the run was asked to stop. Raises `ProcessDied`, which is worth a retry.
+    """Train one stage. Return None if it was asked to stop. A `ProcessDied` is worth a retry.
 
     The run trains in a fresh process, forked from a server that has imported the libraries.
     """
@@ -178,7 +178,7 @@ def _make_spec(task: StageTask, run: RunFolder, registry: PluginRegistry, cpus: 
 
 
 def _latest_score(spec: RunSpec) -> float:
-    """From the last test on unseen levels, or from training. The minimum if no episode ended."""
+    """Return the latest test score, else the training score, else the game's lowest score."""
     rows = read_metrics(spec.run.path)
     scored = [row["evaluation"] for row in rows if "evaluation" in row] or rows
     score = scored[-1]["score"] if scored else None

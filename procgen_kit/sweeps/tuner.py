@@ -263,7 +263,7 @@ class _ResultRecorder(tune.Callback):
 
 
 def _engine_packages() -> list[Path]:
-    """This machine's engine, so that every node renders the same pixels and downloads nothing."""
+    """List this machine's engine packages, so that every node renders the same pixels."""
     library.locate()
     specs = map(importlib.util.find_spec, ("procgen", "gym3"))
     return [Path(str(spec.origin)).parent for spec in specs if spec]

@@ -23,7 +23,7 @@ def build_algorithm(spec: RunSpec) -> KitAlgorithm:
 
 
 def train(spec: RunSpec, ray_address: str | None = None, debug: bool = False) -> None:
-    """Call this under `watchdog.supervise`, unless `debug`. Raises `TrainingFailed`.
+    """Train to a limit, or raise `TrainingFailed`. Call it under `supervise`, unless `debug`.
 
     With `debug`, output is not redirected to the run's logs, and errors keep their tracebacks.
     """
@@ -77,7 +77,7 @@ def _train_on_cluster(spec: RunSpec) -> None:
 
 
 def _train_in_worker(spec: RunSpec) -> str | None:
-    """Returns why training failed, since only this process has the error's traceback."""
+    """Train, and return any error's message and location, which only this process knows."""
     redirect(spec.run.output_log, spec.run.errors_log)
     try:
         _train_here(spec)

@@ -142,7 +142,7 @@ def count_costs(experiment: Experiment, registry: PluginRegistry, seconds: float
 
 
 def _with_uniform_batches(experiment: Experiment, **changes: Any) -> Experiment:
-    """With no limits, and with periodic work in every batch, so that each batch is typical."""
+    """Remove the limits, and do periodic work in every batch, so that each batch is typical."""
     changes |= {"evaluation_interval": None, **dict.fromkeys(experiment.config.PERIODS, 1)}
     config = experiment.config.model_copy(update=changes)
     return replace(experiment, config=config, stop=Stop(timesteps_total=None), wandb=None)
@@ -152,7 +152,7 @@ def _with_uniform_batches(experiment: Experiment, **changes: Any) -> Experiment:
 def _short_run(
     experiment: Experiment, registry: PluginRegistry, envs: int, threads: int | None = None
 ) -> Iterator[KitAlgorithm]:
-    """The experiment's algorithm in this process, with batches of two steps in each env."""
+    """Build the experiment's algorithm in this process, with batches of two steps per env."""
     sampling = {"num_envs_per_env_runner": envs, "rollout_fragment_length": 2, "num_env_runners": 0}
     short = _with_uniform_batches(experiment, **sampling, overlap_sampling=False)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):

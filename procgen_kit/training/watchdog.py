@@ -28,7 +28,7 @@ from procgen_kit.runs.spec import RunSpec
 from procgen_kit.streams import DUMP_STACKS, enable_stack_dumps
 
 GRACE_S = 20.0
-"""How long a run that should have stopped may report no progress. Start-up gets three times it."""
+"""How long a run that should have stopped may report no progress. It is tripled in start-up."""
 _POLL_S = 0.25
 _to_parent: Connection | None = None
 
@@ -59,7 +59,7 @@ def supervise(work: Callable[[], Any], start_method: str, forward_signals: bool 
 
 @contextmanager
 def watched(spec: RunSpec) -> Iterator[None]:
-    """In the child: have the parent watch this run, whose standard error is its `errors.log`."""
+    """Ask the parent to watch this run. Standard error must already go to its `errors.log`."""
     assert _to_parent
     time_limit = spec.experiment.stop.time_total_s or math.inf
     _to_parent.send(("watch", _RunWatch(spec.run, spec.registry.submission, time_limit)))
@@ -104,7 +104,7 @@ class _RunWatch:
         self._silent_s = self._longest_silence_s = self._overdue_s = 0.0
 
     def hangs(self, signalled: bool) -> bool:
-        """Call once a poll. A run that is merely slow gets twice its longest silence so far."""
+        """Whether the run is overdue and has stopped reporting progress. Call it once per poll."""
         self._silent_s += _POLL_S
         if (progress := Progress.read(self.run)) != self._progress:
             if self._progress.phase != "starting":
@@ -115,10 +115,11 @@ class _RunWatch:
         if signalled or late or self.run.stop_request.exists():
             self._overdue_s += _POLL_S
         grace = 3 * GRACE_S if progress.phase == "starting" else GRACE_S
-        return min(self._silent_s, self._overdue_s) > max(grace, 2 * self._longest_silence_s)
+        grace = max(grace, 2 * self._longest_silence_s)  # So that a slow run is not killed.
+        return min(self._silent_s, self._overdue_s) > grace
 
     def location(self) -> str:
-        """` at file:line`, from the stack dumps in `errors.log`: the innermost line of a plugin."""
+        """Return " at file:line" for the innermost plugin frame dumped to `errors.log`, or ""."""
         dumps = self.run.errors_log.read_bytes()[self._log_start :].decode(errors="replace")
         frames = re.findall(r'^  File "(.*)", line (\d+) in ', dumps, re.MULTILINE)
         place = plugin_location(frames, self._submission)
@@ -174,7 +175,7 @@ def _run_child(work: Callable[[], Any], sender: Connection, variables: dict[str,
 
 
 def _dump_stacks(pid: int) -> None:
-    """Env runners are among the descendants, and write to the same log."""
+    """Make a process and its descendants, such as env runners, write their stacks to the log."""
     with suppress(psutil.Error):
         for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
             process.send_signal(DUMP_STACKS)

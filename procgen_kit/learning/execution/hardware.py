@@ -44,7 +44,7 @@ def prepare_process(threads: int, steady_shapes: bool = True) -> None:
 
 @functools.cache
 def _keep_optimizers_from_importing_dynamo() -> None:
-    """These methods import torch._dynamo, which takes seconds, only to tell it to skip them.
+    """Stop optimiser methods from importing torch._dynamo (3 s) only to disable it for themselves.
 
     Until something else has imported it, nothing is being compiled, and that wrapper is bypassed.
     """

@@ -83,7 +83,7 @@ class Program:
         chain_of = np.cumsum([0, *~chained[:-1]])
 
         layouts = np.zeros((len(shapes), 5), np.int64)  # Rows of `Layout` in program.c.
-        in_use: list[tuple[int, int, int]] = []  # Each buffer's start, end and last chain.
+        in_use: list[tuple[int, int, int]] = []  # (start offset, end offset, last chain to use it)
         for tensor, shape in enumerate(shapes):
             if len(shape) == 3:
                 layouts[tensor, 2:] = *shape[1:], shape[0]
