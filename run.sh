@@ -59,6 +59,8 @@ case ${1:---help} in
   --setup)
     set_up "${@:2}"
     "$python" -P -m procgen_kit.cli.extras
+    # The judge copies this folder for each game. Each copy would otherwise compile the kit again.
+    [[ ! -w $here ]] || "$python" -m compileall -q "$here/procgen_kit" "$here/evaluator"
     echo "Ready: $venv"
     exit
     ;;

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too sma
 for variable in ("EXPERIMENT", "CHECKPOINT", "EPISODES", "OUTPUTS_DIR", "PROCGEN_KIT_SUBMISSION"):
     os.environ.pop(variable, None)
 before_importing_ray()
+# A background job starts with SIGINT ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("kit", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("kit")

@@ -45,8 +45,7 @@ def ray_session(
             if address:
                 _join(address, submission, send)
             else:
-                # A worker's fork server puts a socket in TMPDIR, whose path must also be short.
-                variables = worker_variables(submission) | {"TMPDIR": scratch}
+                variables = worker_variables(submission) | {"RAY_TMPDIR": scratch}
                 stack.enter_context(mock.patch.dict(os.environ, variables))
                 group = stack.enter_context(_self_killing_process_group(scratch))
                 _start(scratch, group, cpus, gpus)

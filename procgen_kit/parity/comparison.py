@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 import torch
 from numpy.typing import NDArray
-from ray.rllib.policy.sample_batch import SampleBatch
 from scipy import stats
 from torch import nn
 
@@ -20,7 +19,7 @@ from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.learning.losses import log_probability
 from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.rllib.config import build_policy
+from procgen_kit.rllib.config import build_policy, tensor_batch
 from procgen_kit.sampling.make_env import EnvFactory, make_env
 
 Array = NDArray[np.float32]
@@ -137,8 +136,8 @@ class Comparison:
         self._copy_weights_to_tf()
         yield self._outputs()
         batch = self._batch()
-        _, in_torch = self._torch.compute_gradients(SampleBatch(batch))
-        gradients, in_tf = self._tf.compute_gradients(SampleBatch(batch))
+        _, in_torch = self._torch.compute_gradients(tensor_batch(self._torch, batch))
+        gradients, in_tf = self._tf.compute_gradients(tensor_batch(self._tf, batch))
         losses = [np.array(each["learner_stats"]["total_loss"]) for each in (in_torch, in_tf)]
         yield _compare("loss", [("total_loss", *losses)])
         yield self._gradients(gradients)
@@ -164,8 +163,8 @@ class Comparison:
 
     def _layer_inputs(self) -> tuple[dict[Any, Array], dict[Any, Array]]:
         def run(policy: Any) -> None:
-            batch = SampleBatch(obs=self._obs, prev_actions=np.zeros(_FRAMES, np.int64))
-            policy.model(policy._lazy_tensor_dict(batch))
+            columns = {"obs": self._obs, "prev_actions": np.zeros(_FRAMES, np.int64)}
+            policy.model(tensor_batch(policy, columns))
 
         self._torch.model.eval()
         in_torch = torch_inputs(self._torch.model, lambda: run(self._torch))

@@ -47,3 +47,8 @@ def build_policy(
     config = rllib_config(algorithm, experiment, registry, env, gpus)
     policy_class = algorithm.get_default_policy_class(config)
     return policy_class(env.observation_space, env.action_space, config.to_dict())
+
+
+def tensor_batch(policy: Any, columns: dict[str, Any]) -> Any:
+    """Wrap arrays in a `SampleBatch` that yields them as tensors of the policy's framework."""
+    return policy._lazy_tensor_dict(columns)

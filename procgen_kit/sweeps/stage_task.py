@@ -1,8 +1,9 @@
 """Train one run for one stage of a sweep. A task can be restarted, and repeats no saved work."""
 
-import multiprocessing
+import multiprocessing.util
 import os
 import shutil
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import yaml
 
@@ -91,6 +93,8 @@ def run_stage_task(
     The run trains in a fresh process, forked from a server that has imported the libraries.
     """
     multiprocessing.set_forkserver_preload(["procgen_kit.training.preload"])
+    with mock.patch.object(tempfile, "tempdir", os.environ.get("RAY_TMPDIR", "/tmp")):
+        multiprocessing.util.get_temp_dir()  # For the server's socket: TMPDIR may be too long.
     os.chdir(submission := submission or Path.cwd())
     storage = storage_at(place)
     with ExitStack() as stack:

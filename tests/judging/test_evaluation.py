@@ -290,7 +290,7 @@ def test_rllibs_algorithms_train_resume_and_roll_out_under_the_judge(
     (game,) = submission.path.glob("evaluations/*/games/starpilot-0")
     result = json.loads((game / "result.json").read_text())
     assert (result["verdict"], result["stopped_by"], len(result["returns"])) == ("ok", "steps", 2)
-    assert "Going on from step 128" in (game / "train.log").read_text()
+    assert "Continuing from step 128" in (game / "train.log").read_text()
     assert "trained for 256 steps" in (game / "rollout.log").read_text()
 
 
@@ -327,7 +327,7 @@ def test_fit_measures_this_host_and_labels_its_projection(submission):
     assert "of 8,000,000 steps in 0:10:00" in printed and "of 16 GiB: fits" in printed
     assert "Projected to the g4dn.xlarge's T4, and not measured" in printed
     # A forward pass is 30.6 million multiply-adds. Each of 3 epochs costs nearly 3 such passes.
-    assert "0.602 GFLOP a step in training and 0.0612 in rollout" in printed
+    assert "0.602 GFLOP per step in training and 0.0612 in rollout" in printed
 
 
 def test_a_snapshot_excludes_ignored_files_large_files_and_external_links(tmp_path):

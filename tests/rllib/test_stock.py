@@ -163,10 +163,8 @@ def test_replay_size_is_estimated_from_the_wrapped_observation(experiment_from):
 
 
 def test_apex_notes_that_it_runs_as_dqn(experiment_from):
-    assert (
-        "its DQN, with 2 env runners and one prioritised replay"
-        in experiment_from("run=APEX").notes[0]
-    )
+    (note, *_) = experiment_from("run=APEX").notes
+    assert "RLlib's DQN, with 2 env runners and one prioritised replay" in note
 
 
 def test_in_dqn_train_batch_size_is_the_minibatch(experiment_from, tiny):

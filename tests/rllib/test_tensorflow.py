@@ -138,6 +138,8 @@ class Old(TFModelV2):
     def forward(self, input_dict, state, seq_lens):
         x = self.aside.gain * tf.reduce_mean(tf.cast(input_dict["obs"], tf.float32), (1, 2)) / 255
         self.values = self.vf(x)[:, 0]
+        if not tf.executing_eagerly():  # RLlib's one eager call at start-up has a single row.
+            tf.debugging.assert_greater(tf.shape(x)[0], 1, "oneDNN is slow on a batch of one")
         return self.pi(x), state
 
     def value_function(self):
@@ -148,11 +150,12 @@ ModelCatalog.register_custom_model("old", Old)
 """
 
 
-def test_2020_model_trains_and_saves_each_variable_once(submission):
+def test_2020_model_saves_each_variable_once_and_never_acts_on_a_batch_of_one(submission):
     submission.write("models/old.py", FROM_2020)
     changes = ("run=PPO", "config.model={custom_model: old}", "stop.timesteps_total=64")
-    status, printed = submission.run("--train", "--debug", *(f"--set={each}" for each in changes))
-    assert status == 0, printed
+    flags = ["--rollout", "--episodes=1", *(f"--set={each}" for each in changes)]
+    status, printed = submission.run("--train", "--debug", *flags)
+    assert status == 0 and "1 episode: return" in printed, printed
     (path,) = submission.path.glob("outputs/tiny/*/checkpoints/*")
     saved = Checkpoint.open(path).state()["policy"]["model"]
     assert sorted(each.size for each in saved) == [1, 3, 5, 5, 15, 15, 75]

@@ -63,7 +63,7 @@ def test_different_networks_play_together_if_they_see_the_same(train, played, cl
     status, printed = cli(
         "rollout", plain, "--ensemble", train("config.wrappers=[grey_scale]").spec.run.path
     )
-    assert status != 0 and "cannot play together" in printed
+    assert status != 0 and "cannot form an ensemble" in printed
 
 
 def test_an_ensemble_averages_probabilities_and_keeps_each_member_s_state_apart():

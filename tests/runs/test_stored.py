@@ -50,7 +50,7 @@ def test_loading_runs_no_pickled_code(path, tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     rewrite(path, array=np.array([Payload()]))
-    with pytest.raises(InputError, match="not a sound checkpoint"):
+    with pytest.raises(InputError, match="damaged checkpoint"):
         Checkpoint.open(path).state()
     assert not (tmp_path / "ran").exists()
 

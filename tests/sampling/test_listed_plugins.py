@@ -156,7 +156,7 @@ def test_wrappers_do_not_change_reported_returns_or_engine_step_counts(train):
         ("frame_stak", 19, "no wrapper named 'frame_stak'. Did you mean 'frame_stack'?"),
         ("frame_stack:\n          frame: 4", 20, "unknown key 'frame'. Did you mean 'frames'?"),
         ("frame_stack: {frames: 0}", 19, "frames should be greater than 0"),
-        ("frame_stack:\n        frames: 4", 19, "Write `- name`, or `- name: {option: value}`"),
+        ("frame_stack:\n        frames: 4", 19, "Write `- name` or `- name: {option: value}`"),
         ("gymnasium.wrappers.ResizeObservation", 19, "shape is missing"),
         ("os.system: {command: x}", 19, "no wrapper named 'os.system'"),
     ],

@@ -11,7 +11,7 @@ from ray.rllib.algorithms.dqn.dqn_tf_policy import compute_q_values
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from procgen_kit.learning.network import Columns
+from procgen_kit.learning.network import Columns, count_rows, select_rows
 from procgen_kit.rllib.policy import checkpoint_mismatch
 from procgen_kit.rllib.stock.algorithm import Space, StockPolicy
 
@@ -81,7 +81,10 @@ class TensorFlowAdapter(StockPolicy):
         return self.model(batch)[0], tf.reshape(self.model.value_function(), [-1])
 
     def act(self, inputs: Columns) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.tensor(each.numpy()) for each in self._act(inputs))
+        # With AVX2, oneDNN convolves a batch of one over 100 times more slowly than a batch of two.
+        count = count_rows(inputs)
+        outputs = self._act(select_rows(inputs, [0, 0]) if count == 1 else inputs)
+        return tuple(torch.tensor(each.numpy()[:count]) for each in outputs)
 
     def describe(self) -> str:
         device = "cuda" if tf.config.get_visible_devices("GPU") else "cpu"
