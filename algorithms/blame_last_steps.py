@@ -13,7 +13,7 @@ from procgen_kit.sampling.trajectories import Trajectory
 def blame_last_steps(
     trajectories: list[Trajectory], steps: PositiveInt = 8, penalty: NonNegativeFloat = 1.0
 ) -> list[NDArray[Any]]:
-    """If an episode ends with no positive reward, spread `penalty` over its last `steps` steps."""
+    """If an episode's final reward is <= 0, subtract `penalty`, spread over its last `steps`."""
     new_rewards = []
     for trajectory in trajectories:
         rewards = np.array(trajectory["rewards"])

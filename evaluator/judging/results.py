@@ -49,7 +49,7 @@ class GameResult(Settings):
     stopped_by: Literal["steps", "time", "agent"] | None = None
     rollout: Usage = Usage()
     notes: tuple[str, ...] = ()
-    """How the host fell short of the instance, and which requested settings were ignored."""
+    """Warnings: less hardware than the rules give, no sandbox, or agent settings overridden."""
     provenance: dict[str, Any]
 
     @property

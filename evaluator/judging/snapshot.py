@@ -60,7 +60,7 @@ def select_files(root: Path, max_mb: float) -> SubmissionFiles:
 
 
 def _walk(root: Path, names: Iterable[Path]) -> Iterator[Path]:
-    """Yield the files and symlinks in or under `names`. git lists a submodule as one name."""
+    """Yield the files and symlinks in or under `names`, which may be folders (git submodules)."""
     for name in names:
         path = root / name
         if not _is_source(root, name):

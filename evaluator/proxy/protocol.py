@@ -80,7 +80,7 @@ class MessageKind(IntEnum):
     REFUSED = 130
     """The request cannot be met, but breaks no rule."""
     BROKEN = 131
-    """The request broke a rule, and the game has failed."""
+    """The request broke a rule, so the agent fails this game with the verdict "rule broken"."""
 
 
 def header(kind: MessageKind) -> bytes:

@@ -1,4 +1,4 @@
-"""Play a checkpoint on all of its game's levels, and print its score.
+"""Play a checkpoint on levels drawn from its game's full distribution, and print its score.
 
 examples:
   procgen-kit rollout --episodes 1000

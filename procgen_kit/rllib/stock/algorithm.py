@@ -51,7 +51,7 @@ class StockAlgorithm(KitAlgorithm):
         settings = config.settings
         recurrent = cls.SUPPORTS_RECURRENCE and settings.framework == "torch"
         config.model["custom_model"] = _adapt_model(config.model["custom_model"], recurrent)
-        config.simple_optimizer = True  # The multi-GPU optimiser has no per-minibatch hook.
+        config.simple_optimizer = True  # The multi-GPU optimiser would skip `_before_minibatch`.
         config.reporting(min_time_s_per_iteration=None, min_sample_timesteps_per_iteration=0)
         config.env_runners(
             num_envs_per_env_runner=settings.num_envs,
