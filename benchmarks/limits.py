@@ -37,7 +37,7 @@ def build_network(recipe: SimpleNamespace) -> Network:
 
 
 def network(recipe: SimpleNamespace) -> Work:
-    """Time one acting pass and `num_epochs` learning passes, with no envs, loss or optimiser."""
+    """Work of one acting pass and `num_epochs` learning passes: no envs, PPO loss or optimiser."""
     net, envs = build_network(recipe), recipe.num_envs_per_env_runner
     count = max(envs, net.execution.micro_batch_size or recipe.minibatch_size)
     frames = torch.randint(256, (count, 64, 64, 3), dtype=torch.uint8, device=net.device)
@@ -64,7 +64,7 @@ def engine(recipe: SimpleNamespace) -> Work:
 
 
 def roof(recipe: SimpleNamespace) -> Work:
-    """Time the peak FLOP rate, converted to steps by the FLOPs of direct convolution per step."""
+    """Work at the peak FLOP rate, counted in steps by the network's FLOPs (direct convolution)."""
     one_round = network(recipe)
     with FlopCounterMode(display=False) as counter:
         steps = one_round()

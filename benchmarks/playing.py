@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/playing.py [--games starpilot bigfish] [--episodes 256]
 
 An untrained network plays as under the judge, pausing every few steps to time the forward pass. The
-"tail" begins when the first env finishes its episodes. Exits with 1 if starpilot misses the target.
+"tail" begins when the first env finishes its episodes. Exits with 1 if starpilot's ratio is < 0.85.
 """
 
 import sys

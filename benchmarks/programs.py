@@ -31,7 +31,7 @@ PEERS = ("rllib_torch", "rllib_tf", "sb3", "single_file")
 LIMITS = ("network", "engine", "roof")
 P = TypeVar("P", bound="Program")
 
-# PyTorch's tuning guide recommends an allocator that keeps freed pages. These match the kit's.
+# PyTorch's tuning guide recommends an allocator that keeps freed pages. The kit does the same.
 _KEEP_PAGES = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**31 - 1))
 _PEERS_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -3,7 +3,7 @@
     .venv/bin/python benchmarks/proxy.py [--games bigfish ...] [--rounds 15]
 
 The two are timed alternately, and each game reports the median ratio over the rounds. Exits with 1
-if the geometric mean over the games misses a target.
+if the geometric mean over the games is below 0.9 with 64 envs, or below 0.5 with one env.
 """
 
 import argparse

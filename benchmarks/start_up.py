@@ -2,7 +2,7 @@
 
     .venv/bin/python benchmarks/start_up.py [--rounds 5]
 
-The two commands alternate, after one untimed round. Exits with 1 if the target is missed.
+The two commands alternate, after one untimed round. Exits with 1 if the median ratio exceeds 2.5.
 """
 
 import argparse

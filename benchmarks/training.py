@@ -18,7 +18,7 @@ from typing import Any
 from programs import LIMITS, PEERS, Launcher, Program, ProgressPoint, interleave, peers_python
 
 Row = dict[str, Any]
-# Other programs get 3 s. In shorter turns, timers that expired during suspension distort the speed.
+# Seconds per turn (default 3). In short turns, timers that expired while suspended skew the speed.
 _TURN_S = {"engine": 0.25, "roof": 0.5} | dict.fromkeys(PEERS, 6.0)
 
 

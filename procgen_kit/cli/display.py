@@ -38,7 +38,7 @@ def print_report(parts: Iterable[RenderableType]) -> None:
 
 
 class ProgressDisplay:
-    """Writes to a duplicate of standard output, so it keeps working while that is redirected."""
+    """Shows status lines on a duplicate of stdout or stderr, so it survives their redirection."""
 
     def __init__(self, plain: bool = False, on_stderr: bool = False) -> None:
         sys.stdout.flush()
@@ -65,7 +65,7 @@ class ProgressDisplay:
         self._console.print(line)
 
     def show(self, done: float | None, status: str, topic: str = "") -> None:
-        """Without a terminal, `status` is printed every few seconds and when `topic` changes."""
+        """Show a bar and `status`. Without a terminal, print every 10 s and on a new `topic`."""
         row = Table.grid(padding=(0, 1))
         row.add_row(ProgressBar(1, done or 0, width=12, pulse=done is None), Text(status))
         self.show_either(row, status, topic)

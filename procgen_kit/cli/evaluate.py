@@ -135,7 +135,7 @@ def _judge(
     options: argparse.Namespace,
     display: ProgressDisplay,
 ) -> None:
-    library.locate()  # Download the engine once here, rather than in each game's env server.
+    library.locate()  # Download the engine once here, rather than in each run's env server.
     with ExitStack() as stack:
         executor: Executor = judge_game
         jobs, jobs_per_host = options.jobs or default_jobs(plan.rules), None

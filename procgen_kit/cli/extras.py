@@ -1,4 +1,4 @@
-"""`python -m procgen_kit.cli.extras`: set-up's last step, which installs TensorFlow if needed."""
+"""A step of `run.sh --setup`: install TensorFlow if the default experiment needs it."""
 
 import argparse
 import os

@@ -71,7 +71,7 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
 
 
 def _switch_to_submission_kit(options: argparse.Namespace) -> None:
-    """Restart with the submission's own copy of the kit, as Ray's workers and the judge use it."""
+    """Restart with the submission's own copy of the kit, which Ray's workers and the judge run."""
     try:
         folder = submission_folder(options)
     except InputError:  # A command that needs a submission reports this itself.

@@ -93,7 +93,7 @@ def _grader_rules(remote: Remote, manifest: Manifest) -> Rules:
 def _check_kit_submission(
     commit: Commit, manifest: Manifest, changed: set[str], rules: Rules
 ) -> tuple[str, list[str]]:
-    """Return a description and notes. Plugins are imported only once known to be committed."""
+    """Check that the experiment is committed, then validate it. Return a description and notes."""
     root = commit.repository.path
     file = arguments.manifests_experiment(root)
     _, name, document = read_experiment(file)

@@ -83,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
             lines.append(f"Last good checkpoint: {display_path(path)}")
         raise Failure("\n".join(lines)) from None
     finally:
-        plain_console().show_cursor()  # A killed child's progress bar leaves it hidden.
+        plain_console().show_cursor()  # A killed child's progress bar leaves the cursor hidden.
 
 
 def _run_as_sweep(options: argparse.Namespace) -> int:

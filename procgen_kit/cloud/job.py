@@ -1,6 +1,7 @@
 """`python -m procgen_kit.cloud.job STORAGE ORDERS FIRST`: the entry point of an AWS Batch job.
 
-The copy of this file in the Docker image downloads the sweep's code, and restarts from it.
+The copy of this file in the Docker image downloads the sweep's code, and restarts from that code.
+ORDERS is the key of the task list under STORAGE. A job's task is number FIRST + its array index.
 """
 
 import os
@@ -41,7 +42,7 @@ def run_task(storage: str, first: int, folder: Path) -> int:
 
 @contextmanager
 def _saving_on_sigterm(run: RunFolder) -> Iterator[None]:
-    """SIGTERM requests a stop every second, since a starting run deletes an earlier request."""
+    """On SIGTERM, create the run's `stop` file every second, since a starting run deletes it."""
 
     def request_stop(number: int, frame: object) -> None:
         run.stop_request.touch()

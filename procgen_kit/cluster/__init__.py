@@ -1,1 +1,1 @@
-"""Start or join Ray, list its nodes, and judge games on them."""
+"""Start or join Ray, list its nodes, and judge an evaluation's runs on them."""

@@ -1,4 +1,4 @@
-"""Judge games on a Ray cluster, each as a task with the CPUs and GPU of the rules' instance."""
+"""Judge each run (a game and a seed) as a Ray task, with the CPUs and GPU that the rules allow."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,14 +19,14 @@ from procgen_kit.cluster.session import ray_session
 def ray_executor(
     address: str, folder: EvaluationFolder, rules: Rules
 ) -> Iterator[tuple[Executor, int]]:
-    """Yield the executor, and the number of games that the cluster can judge at once."""
-    # Workers import the evaluation's own copy of the judge, as the local servers do.
+    """Yield the executor, and the number of runs that the cluster can judge at once."""
+    # Workers import the evaluation's own copy of `evaluator`, as local env servers do.
     with ray_session(address, folder.judge, cpus=0, gpus=0):
         nodes = live_nodes()
         cpus = max(1, min(rules.instance.vcpus, largest(nodes).cpus))
         gpus = min(largest(nodes).gpus, 1 if rules.instance.gpu else 0)
         room = sum(min(c // cpus, g) if gpus else c // cpus for c, g, _ in nodes)
-        # A game on a lost node is retried on another node. Each game gets a fresh worker.
+        # A run on a lost node is retried on another node. Each run gets a fresh worker.
         remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(judge_game)
 
         def execute(task: GameTask) -> GameResult:

@@ -38,7 +38,7 @@ def ray_session(
     older = set(psutil.Process().children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
     with ExitStack() as stack:
-        # Plugins' registrations move into Ray when it starts, and would be lost when it stops.
+        # Restore plugins' registrations on exit: Ray takes them as it starts, then discards them.
         stack.callback(_global_registry._to_flush.update, dict(_global_registry._to_flush))
         scratch = stack.enter_context(_short_scratch_folder())
         with chdir(submission):  # Ray puts its driver's folder first on the workers' path.
@@ -74,7 +74,7 @@ def _self_killing_process_group(scratch: str) -> Iterator[int]:
     """A process group that is killed when this block or this process ends, even by `kill -9`.
 
     Some of Ray's processes would otherwise outlive their driver by over a minute. A separate group
-    also keeps Ray running when `timeout` sends SIGTERM to the command's, so that training can save.
+    also keeps Ray running when `timeout` sends SIGTERM to the command's group, so a run can save.
     """
     at_end_of_input = ["sh", "-c", 'read -r _; rm -rf -- "$0"; kill -KILL 0', scratch]
     with subprocess.Popen(at_end_of_input, stdin=subprocess.PIPE, process_group=0) as leader:

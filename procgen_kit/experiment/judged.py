@@ -12,7 +12,7 @@ _ORIGIN = "the judge's rules"
 
 
 def overridden_settings(document: Document, game: GameSettings) -> list[str]:
-    """Return a warning for each of the experiment's settings that the judge would override."""
+    """Return a warning for each game option or `evaluation_interval` that the judge overrides."""
     lines = []
     for key, value in game:
         given = document.section("config", "env_config", key)
@@ -25,7 +25,7 @@ def overridden_settings(document: Document, game: GameSettings) -> list[str]:
 
 
 def apply_judge_rules(document: Document) -> tuple[Document, list[str]]:
-    """Under the judge, apply its settings to `document`. Also return a warning per override."""
+    """Under the judge, apply its settings to `document`. Also return `overridden_settings`."""
     if not under_judge():
         return document, []
     with closing(RemoteSource()) as source:

@@ -1,1 +1,1 @@
-"""Set-up and `init`. Set-up runs before anything is installed, so it uses the standard library."""
+"""`run.sh --setup` and `init`. Set-up runs before any install, so use only the standard library."""

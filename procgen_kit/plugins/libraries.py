@@ -1,6 +1,6 @@
 """Prepare for the imports of Ray, RLlib and TensorFlow, which read their settings only once.
 
-RLlib imports TensorFlow whenever it is installed, which can take 20 s. So that is switched off
+RLlib imports TensorFlow whenever it is installed, which can take 20 s. That import is disabled
 unless an experiment needs TensorFlow, and then TensorFlow is imported before RLlib.
 """
 
@@ -58,7 +58,7 @@ def worker_variables(submission: Path) -> dict[str, str]:
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Wrap any import that may be the first to import RLlib.
+    """Pause garbage collection for an import that may load RLlib, then freeze what it created.
 
     torch and RLlib create objects that live as long as the process. Scanning them for garbage,
     repeatedly during the import and again at exit, adds seconds to every command.

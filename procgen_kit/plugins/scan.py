@@ -58,7 +58,7 @@ def imports_tensorflow(path: Path) -> bool:
     markers = {"tensorflow", "tf_keras", "TFModelV2", "try_import_tf"}
     names = (name for node in syntax_nodes(path) for name in imported_names(node))
     found = {part for name in names for part in name.split(".")}
-    # Torch models from 2020 often import try_import_tf without using it.
+    # Exclude torch models: those from 2020 often import try_import_tf without using it.
     return bool(found & markers) and "TorchModelV2" not in found
 
 

@@ -21,7 +21,7 @@ def describe_rules(rules: Rules) -> str:
 
 
 class LiveTable:
-    """A table of each game's phase and progress, read from the evaluation folder."""
+    """A table of each run's phase and progress, read from the evaluation folder."""
 
     def __init__(self, folder: EvaluationFolder, plan: EvaluationPlan) -> None:
         self._folder, self._plan = folder, plan

@@ -1,4 +1,4 @@
-"""Report whether an experiment fits the rules' limits, on this host and on the rules' instance."""
+"""Report whether an experiment fits the limits, here and on the rules' AWS instance type."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -19,15 +19,15 @@ class Callbacks:
         self.algorithm = algorithm
 
     def on_episode_end(self, episode: Episode) -> Numbers:
-        """`episode` has a `raw_return`, its length in `steps`, and the `slot` of its env."""
+        """Called for each finished episode: it has `raw_return`, `steps` and its env's `slot`."""
         return None
 
     def on_batch(self, batch: Mapping[str, Any]) -> Numbers:
-        """`batch` is the `SampleBatch` that the next update will learn from."""
+        """Called with each `SampleBatch`, just before an update learns from it."""
         return None
 
     def on_result(self, result: Mapping[str, Any]) -> Numbers:
-        """`result` is the row that is about to be written to `metrics.jsonl`."""
+        """Called with each row of metrics, just before it is written to `metrics.jsonl`."""
         return None
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ METRICS_VERSION = 1
 
 class MetricsLog:
     def __init__(self, folder: Path, from_step: int) -> None:
-        """Rows after `from_step` are work that no checkpoint saved, and move to another file."""
+        """Open the log. Rows after `from_step` (unsaved work) move to `metrics.undone.jsonl`."""
         from tensorboardX import SummaryWriter
 
         self._path = folder / "metrics.jsonl"

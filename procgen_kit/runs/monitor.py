@@ -64,7 +64,7 @@ class Counters:
     def __init__(
         self, source: GameSource, started: float, window: int, saved: dict[str, Any]
     ) -> None:
-        """`started` is the Unix time when the command began, so that start-up time counts."""
+        """Count on from `saved`. The clock runs from `started`, the command's Unix start time."""
         self.iteration: int = saved.get("iteration", 0)
         self.episodes: int = saved.get("episodes", 0)
         self._steps_before: int = saved.get("steps", 0)

@@ -72,7 +72,7 @@ class Recorder:
         self._log.close()
 
     def _delete_old_checkpoints(self, keep: int) -> None:
-        """Keep the latest `keep`, and the best one, or all the best that the rollout will play."""
+        """Delete all but the latest `keep` and the best (several, for an ensemble of the best)."""
         latest = self._run.checkpoints()
         spared = self._run.best_checkpoints()
         rollout = self._experiment.rollout
@@ -123,7 +123,7 @@ class WandbLogger:
         self._wandb.log(sent)
         recorder = self._source.on_step
         if isinstance(recorder, VideoRecorder) and not recorder.recording:
-            self._source.on_step = None  # While set, it costs a copy of each step's frames.
+            self._source.on_step = None  # Any `on_step` hook costs a copy of each step's frames.
         if self._interval and row["training_iteration"] % self._interval == 0:
             self._record_video()
 

@@ -44,7 +44,7 @@ class Rollout(Settings):
 
     @property
     def caveats(self) -> list[str]:
-        """List the ways in which this rollout differs from the rollout that the rules define."""
+        """List departures from the rules: an early stop, or non-standard levels or game options."""
         game = self.game
         caveats = []
         if len(self.returns) < self.episodes_wanted:
@@ -71,7 +71,7 @@ class Rollout(Settings):
 def choose_rollouts(rollouts: Iterable[Rollout]) -> dict[str, Rollout]:
     """Choose one rollout for each game: prefer no caveats, then enough episodes, then the latest.
 
-    The score plays no part, so that repeating a rollout until it is lucky gains nothing.
+    The score plays no part, because taking the highest of several rollouts would bias it upwards.
     """
 
     def preference(rollout: Rollout) -> tuple[bool, int, float]:

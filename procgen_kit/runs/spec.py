@@ -95,7 +95,7 @@ def resumed_run(
     document = with_overrides(file.document, overrides)
     experiment = _check(record["name"], document, registry)
     changes = allowed_changes(record["experiment"], experiment, document, registry, same_run=True)
-    # A restored run that was killed before its own first checkpoint starts as it did before.
+    # A run with no checkpoint of its own restarts from its `--restore` checkpoint, if it had one.
     path = run.checkpoints()[-1] if run.checkpoints() else record["started_from"]
     checkpoint = Checkpoint.open(Path(path)) if path else None
     seed = record["seed"]

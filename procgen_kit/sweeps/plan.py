@@ -93,7 +93,6 @@ class SweepPlan(Settings):
 
     @property
     def num_trials(self) -> int:
-        """The number of trials."""
         return self.max_trials if self.sweep.method in ("bohb", "pbt") else len(list(self.points()))
 
     def points(self) -> Iterator[SearchSample]:

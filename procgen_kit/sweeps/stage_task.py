@@ -38,7 +38,7 @@ _LOCK_WAIT_S = 120  # A worker can still hold the lock after Ray has reported it
 
 
 class StageTask(Settings):
-    """Its fields are stored, under the name `leg`, in `outcome.json` and in Batch's orders."""
+    """One stage of one run. Stored as `leg` in `outcome.json`, and in `legs` in `orders.json`."""
 
     name: str
     trial: str
@@ -88,13 +88,13 @@ def run_stage_task(
     cpus: int,
     while_locked: Callable[[RunFolder], AbstractContextManager[Any]] = nullcontext,
 ) -> RunOutcome | None:
-    """Train one stage. Return None if it was asked to stop. A `ProcessDied` is worth a retry.
+    """Train one stage. Return None if interrupted. Raise `ProcessDied` for the caller to retry.
 
     The run trains in a fresh process, forked from a server that has imported the libraries.
     """
     multiprocessing.set_forkserver_preload(["procgen_kit.training.preload"])
     with mock.patch.object(tempfile, "tempdir", os.environ.get("RAY_TMPDIR", "/tmp")):
-        multiprocessing.util.get_temp_dir()  # For the server's socket: TMPDIR may be too long.
+        multiprocessing.util.get_temp_dir()  # TMPDIR may be too long for a fork server's socket.
     os.chdir(submission := submission or Path.cwd())
     storage = storage_at(place)
     with ExitStack() as stack:

@@ -130,7 +130,7 @@ class SweepTrial(tune.Trainable):
         }
 
     def save_checkpoint(self, checkpoint_dir: str) -> dict[str, Any]:
-        """Save only a reference, so that restoring a donor cannot undo PBT's mutation."""
+        """Save no hyperparameters, so that loading a donor's state cannot undo PBT's mutation."""
         return {"stage": self._stage, "trial": self.trial_name}
 
     def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -59,7 +59,7 @@ def _train_here(spec: RunSpec) -> None:
 
 
 def _train_on_cluster(spec: RunSpec) -> None:
-    node = largest(live_nodes())  # Ray would wait for ever for more than any one node has.
+    node = largest(live_nodes())  # Ray never schedules a task that fits on no single node.
     cpus, gpus = choose_resources(spec.experiment.config, node.cpus, node.gpus)
     task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0)(_train_in_worker)
     pending = task.remote(replace(spec, threads=cpus))

@@ -43,7 +43,7 @@ class MeasuredTraining:
 
 @dataclass(frozen=True)
 class StepCosts:
-    """Each figure is per engine step."""
+    """An experiment's measured FLOPs and times, each per engine step."""
 
     training_flops: float
     acting_flops: float

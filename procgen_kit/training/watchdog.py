@@ -40,8 +40,8 @@ class ProcessDied(TrainingFailed):
 def supervise(work: Callable[[], Any], start_method: str, forward_signals: bool = False) -> Any:
     """Return what `work` returns in a child process, or raise its `Failure`.
 
-    No descendant of the child outlives this call. If a forwarded signal ends the child, the
-    result is the exit status that a shell gives for that signal.
+    The child's process group is killed when this call ends. If a forwarded signal ends the child,
+    the result is the exit status that a shell gives for that signal.
     """
     context: Any = multiprocessing.get_context(start_method)
     receiver, sender = context.Pipe(duplex=False)
@@ -157,15 +157,15 @@ def _wait_for_result(child: Any, receiver: Connection, received: list[int]) -> A
 def _run_child(work: Callable[[], Any], sender: Connection, variables: dict[str, str]) -> None:
     global _to_parent
     _to_parent = sender
-    os.environ.update(variables)  # A fork server has those of its first task, with another GPU.
+    os.environ.update(variables)  # A fork server keeps its first task's, including its GPU choice.
     os.setpgid(0, 0)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # A background group may write to the terminal.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Let this group write to the terminal.
     # The sentinel pipe closes when the parent ends, even by `kill -9`. The group is then killed.
     parent: Any = multiprocessing.parent_process()
     with subprocess.Popen(["sh", "-c", "read -r _; kill -KILL 0"], stdin=parent.sentinel) as shell:
         shell.returncode = 0  # Do not wait for it.
     enable_stack_dumps()
-    atexit._clear()  # The parent's handlers. Those that plugins register are run below.
+    atexit._clear()  # Drop the parent's handlers. Those that plugins register are run below.
     try:
         message = "result", work()
     except (Failure, KeyboardInterrupt) as error:

@@ -13,7 +13,7 @@ from evaluator.rules.published import published_curve
 from evaluator.scoring import aggregates
 from procgen_kit.reports.paper.methods import SECONDS, STEPS, Band, Method
 
-# The Okabe-Ito palette, whose colours colour-blind readers can tell apart.
+# The Okabe-Ito palette for colour-blind readers, with brown in place of its yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # Dollar signs in a method's name are text, not maths.

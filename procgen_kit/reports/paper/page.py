@@ -38,7 +38,7 @@ _LATEX_ESCAPES = {
 
 
 def ranked(methods: list[Method]) -> list[Method]:
-    """Sort best first: by number of games, then by not having stopped early, then by mean score."""
+    """Sort best first: by games played, by reaching half the longest run's steps, then by score."""
     longest = max(run.steps for each in methods for run in each.runs)
 
     def rank(method: Method) -> tuple[int, bool, float]:
