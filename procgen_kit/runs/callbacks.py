@@ -23,7 +23,7 @@ class Callbacks:
         return None
 
     def on_batch(self, batch: Mapping[str, Any]) -> Numbers:
-        """Called with each `SampleBatch`, just before an update learns from it."""
+        """Called with each new `SampleBatch`, before it is learnt from or stored for replay."""
         return None
 
     def on_result(self, result: Mapping[str, Any]) -> Numbers:
