@@ -147,7 +147,7 @@ def _suggest_fix(error: yaml.MarkedYAMLError) -> str:
     if mark := error.problem_mark:
         lines = str(mark.buffer).splitlines()[: mark.line + 1]
         for number, line in enumerate(lines, 1):
-            # Common in text pasted from the web.
+            # No-break spaces are common in text pasted from the web.
             if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
                 return f"Line {number} has a no-break space: replace it with a normal space."
     return "Check the indentation, colons and brackets."

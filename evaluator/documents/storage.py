@@ -83,7 +83,7 @@ class Format:
         return {key: value for key, value in stored.items() if key not in ("format", "version")}
 
     def claims(self, path: Path) -> bool:
-        """Return whether this format's name is at the start of `path`. The rest is not checked."""
+        """Return whether this format's name is in the file's first 200 bytes. Reads no further."""
         if not path.is_file():
             return False
         with path.open("rb") as file:

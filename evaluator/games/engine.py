@@ -19,14 +19,14 @@ from evaluator.games.interface import (
 )
 from evaluator.games.settings import GameSettings
 
-_MIN_GAMES_PER_THREAD = 8  # With fewer, waking a thread costs more than the thread saves.
+_MIN_GAMES_PER_THREAD = 8  # With fewer envs, waking a thread costs more than the thread saves.
 
 
 class LocalSource(GameSource):
     """Opens local engines, each with an independent level sequence derived from `seed`.
 
-    With several `threads`, a large batch of games steps in the background between `send` and
-    `receive`. Otherwise the games step inside `send`.
+    With several `threads`, an engine of 16 or more envs steps in the background between `send` and
+    `receive`. Otherwise the envs step inside `send`.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class LocalSource(GameSource):
         self._threads = threads
 
     def open_onto(self, settings: GameSettings, frames: NDArray[np.uint8]) -> Games:
-        """Open one game per row of `frames`. The engine renders directly into that array."""
+        """Open one env per row of `frames`. The engine renders directly into that array."""
         return self._register(self._make_engine(settings, frames))
 
     def _open(self, settings: GameSettings, count: int) -> Games:
@@ -82,7 +82,8 @@ class Engine(Games):
         options = settings.model_dump(include=set(GameSettings.model_fields) - {"private_range"})
         if settings.distribution_mode == "exploration":  # Exploration mode has one fixed level.
             del options["num_levels"], options["start_level"]
-        if settings.env_name not in library.load().env.ENV_NAMES:  # Would abort the process.
+        # Check the name here, because the C++ engine aborts the process on an unknown game.
+        if settings.env_name not in library.load().env.ENV_NAMES:
             raise Failure(f"this engine has no game named {settings.env_name!r} in its ENV_NAMES.")
         engine_class = _with_frame_buffer(library.load().ProcgenGym3Env)
         self._engine = engine_class(frames, rand_seed=seed, num_threads=threads, **options)

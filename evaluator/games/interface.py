@@ -29,13 +29,12 @@ class StepResult(NamedTuple):
     """Shape [N, 64, 64, 3]. The next `send` overwrites this buffer, so copy it to keep it."""
     rewards: NDArray[np.float32]
     ends: NDArray[np.bool_]
-    """True where an episode ended. That game's frame is already the first of the next episode."""
+    """True where an episode ended. That env's frame is already the first of the next episode."""
 
 
 @dataclass(frozen=True)
 class Episode:
-    slot: int
-    """The index of the game that played the episode, in the order the source opened its games."""
+    slot: int  # The index of the env that played the episode, in the order the envs were opened.
     raw_return: float
     steps: int
 
@@ -46,7 +45,7 @@ class Budget(NamedTuple):
 
 
 def episodes_per_slot(episodes: int, slots: int) -> NDArray[np.int64]:
-    """Divide `episodes` evenly among `slots` parallel games, and return each game's quota.
+    """Divide `episodes` evenly among `slots` parallel envs, and return each env's quota.
 
     Quotas are fixed in advance because counting the first episodes to finish would favour short
     episodes, which in most games have low returns.
@@ -55,7 +54,7 @@ def episodes_per_slot(episodes: int, slots: int) -> NDArray[np.int64]:
 
 
 class GameSource(ABC):
-    """Opens batches of games, and counts the steps and episodes of all of them together."""
+    """Opens groups of envs (`Games`), and counts the steps and episodes of all of them together."""
 
     def __init__(self, step_limit: float = math.inf) -> None:
         self.steps = 0
@@ -101,7 +100,7 @@ class GameSource(ABC):
 
 
 class Games(ABC):
-    """N games that step in lockstep. The caller can do other work between `send` and `receive`."""
+    """N envs of one game, stepped in lockstep. The caller can work between `send` and `receive`."""
 
     frames: NDArray[np.uint8]  # The current frames. The next `send` overwrites this buffer.
 
@@ -160,7 +159,7 @@ class Games(ABC):
         return self.receive()
 
     def reset(self) -> NDArray[np.uint8]:
-        """Return the current frames. Games reset automatically; an early reset breaks the rules."""
+        """Return the current frames. Envs reset automatically; an early reset breaks the rules."""
         if min(self._episode_starts) < self._step_index:
             raise RuleBroken(
                 "reset() was called in mid-episode, which the rules forbid. "

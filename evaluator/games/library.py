@@ -1,4 +1,4 @@
-"""Locate OpenAI's engine, downloading it on first use. Imports only the standard library.
+"""Locate OpenAI's engine, downloading it on first use. Needs no third-party package.
 
 OpenAI's wheels declare Python 3.10 at most and NumPy 1, but they contain a plain C library that
 needs neither. They are installed in a separate folder, where pip's resolver ignores them.
@@ -131,7 +131,7 @@ def library_hash() -> str:
 
 
 def engine_check_command(python: str | Path) -> list[str]:
-    """Return a command that fetches and tests the engine. An unsuitable build may crash it."""
+    """Return a command that fetches and tests the engine. A bad build may crash that process."""
     return [str(python), "-P", "-m", "evaluator.games.library"]
 
 

@@ -100,7 +100,7 @@ class PrivateGame(GameSettings):
     @field_validator("num_levels")
     @classmethod
     def _reject_num_levels(cls, given: int) -> int:
-        if given:  # The rollout would then be played on the training levels.
+        if given:  # `server_settings` would silently replace this value with the track's.
             raise ValueError("the track sets a private game's num_levels. Remove that key.")
         return given
 

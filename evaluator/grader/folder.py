@@ -80,7 +80,7 @@ class GraderFolder:
         return (self.path / "evaluations" / str(submission) / track).resolve()
 
     def cache(self, team: Team) -> Path:
-        """The team's virtualenv cache. It is not shared, since `run.sh --setup` writes to it."""
+        """The team's own virtualenv cache, so that its `run.sh --setup` cannot alter another's."""
         return self.path / "cache" / team.folder
 
     def repository(self, team: Team) -> Repository:

@@ -70,7 +70,7 @@ def _require_failure(submission: Submission) -> Submission:
 
 
 def _retry_candidates(records: Queue, team: str | None, setups: bool) -> list[Submission]:
-    """Skip a submission whose commit was resubmitted in that round, or it would get two tries."""
+    """Return the submissions to requeue, except resubmitted commits, which would get two tries."""
     team_filter = {"team": team_named(records, team).id} if team else {}
     latest = {(s.team, s.round, s.commit_sha): s for s in records.submissions(**team_filter)}
     states = (State.FAULT, State.FAILED) if setups else (State.FAULT,)
@@ -78,7 +78,7 @@ def _retry_candidates(records: Queue, team: str | None, setups: bool) -> list[Su
 
 
 def _delete_failed_games(folder: GraderFolder, submission: Submission) -> None:
-    """Games that passed keep their results, so a retry is not a second chance at a lucky score."""
+    """Delete only the failed runs, so that a retry is not a second chance at a lucky score."""
     for track, result in submission.tracks.items():
         evaluation = EvaluationFolder(folder.evaluation(submission.id, track))
         for failure in result["failures"]:

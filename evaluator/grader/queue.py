@@ -45,8 +45,7 @@ class State(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
     SCORED = "scored"
-    FAILED = "failed"
-    """`run.sh --setup` failed, so no game was judged."""
+    FAILED = "failed"  # `run.sh --setup` failed or the commit was refused, so no game was judged.
     FAULT = "grader's fault"
     DISQUALIFIED = "disqualified"
 
@@ -77,7 +76,7 @@ class Submission:
     not_before: float = 0.0  # The earliest time of the next attempt.
     message: str = ""
     tracks: dict[str, Any] = field(default_factory=dict)
-    """The result of each finished track, limited to what the team may see."""
+    """Each track's result, limited to what the team may see. Empty until every track is scored."""
     id: int | None = None
 
 

@@ -71,7 +71,7 @@ class Commit:
         self.entries = dict(self._list_entries())
 
     def check(self, max_file_mb: float) -> Manifest:
-        """Return the manifest, or raise an `InputError` that lists why it cannot be judged."""
+        """Return the manifest, or raise `InputError` listing why the commit cannot be judged."""
         if problems := list(self._file_problems(max_file_mb)):
             raise InputError("\n".join(problems[:20]))
         if (script := self.read("run.sh")) is None:

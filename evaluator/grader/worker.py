@@ -1,6 +1,6 @@
 """The worker that judges queued submissions, oldest first.
 
-Every step is a single transaction or is safe to repeat, so the worker can be killed at any time.
+Every operation is one transaction or is safe to repeat, so the worker can be killed at any time.
 """
 
 import os
@@ -55,7 +55,7 @@ class TrackEvaluation:
     def judge(
         self, hidden: tuple[Path, ...] | None, jobs: int | None, on_progress: OnProgress
     ) -> dict[str, Any]:
-        """Judge the games that have no result yet. `hidden=None` turns off the sandbox."""
+        """Judge each game and seed that has no result yet. `hidden=None` turns off the sandbox."""
         folder = self.folder
         plan = self._prepare_plan()
         if folder.unfinished():
@@ -101,7 +101,7 @@ class TrackEvaluation:
             return folder.begin(plan, files, commit.sha).plan
 
     def _prepare_virtualenv(self) -> Path:
-        """Create the virtualenv's folder, and delete the team's old ones: each takes gigabytes."""
+        """Create the virtualenv's folder, and delete the team's oldest: each takes gigabytes."""
         environment = environment_for(self.folder.snapshot, self.grader.cache(self.team))
         environment.mkdir(parents=True, exist_ok=True)
         os.utime(environment, follow_symlinks=False)
@@ -136,7 +136,7 @@ def _team_visible_result(summary: EvaluationSummary) -> dict[str, Any]:
 
 def _game_report(result: GameResult, plan: EvaluationPlan) -> dict[str, Any]:
     report = {"game": result.game, "seed": result.seed, "verdict": result.verdict}
-    if result.game in plan.private_games:  # An agent could leak the game through these two fields.
+    if result.game in plan.private_games:  # `detail` or `log_tail` could leak a private game.
         return report | {"detail": "A private game's logs are not shown.", "log_tail": []}
     return report | {"detail": result.detail, "log_tail": result.log_tail}
 

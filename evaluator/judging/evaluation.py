@@ -21,7 +21,7 @@ _GIB_PER_SHARED_GAME = 3
 
 
 def default_jobs(rules: Rules) -> int:
-    """Return how many games to judge at once: 1, for reliable timings, unless `share_host`."""
+    """Return how many runs to judge at once: 1, for reliable timings, unless `share_host`."""
     if not rules.share_host:
         return 1
     by_memory = host_memory() // (_GIB_PER_SHARED_GAME * GIB)
@@ -38,9 +38,9 @@ def judge_in_background(
     jobs_per_host: int | None = None,
     hidden: tuple[Path, ...] = (),
 ) -> Iterator[Callable[[], bool]]:
-    """Judge unfinished games in threads. Yields a function that returns whether all are done.
+    """Judge unfinished (game, seed) pairs in threads. Yields a function that tells if all are done.
 
-    Leaving the block early cancels the running games, which then have no result.
+    Leaving the block early cancels the runs in progress, which then have no result.
     """
     record, pairs = folder.record(), folder.unfinished()
     host_jobs = jobs_per_host or min(jobs, len(pairs))
@@ -49,12 +49,12 @@ def judge_in_background(
         task = GameTask(folder, record, game, seed, environment, host_jobs, isolate, hidden)
         try:
             result = executor(task)
-        except Exception as error:  # For example, the cluster node that ran the game was lost.
+        except Exception as error:  # For example, the cluster node that ran the task was lost.
             result = evaluator_fault(task, error)
         folder.write_result(result)
 
     for pair in pairs:
-        (folder.game(*pair) / "result.json").unlink(missing_ok=True)  # From an evaluator fault.
+        (folder.game(*pair) / "result.json").unlink(missing_ok=True)  # Clear an EVALUATOR_FAULT.
         (folder.game(*pair) / "progress.json").unlink(missing_ok=True)
     CANCELLED.clear()
     pool = ThreadPoolExecutor(jobs)

@@ -27,7 +27,7 @@ PROGRESS = Format("procgen-kit game progress", 1)
 
 
 class EvaluationPlan(Settings):
-    """Everything that must match for results to be comparable. Each folder has one plan."""
+    """Everything that must match for results to share an evaluation folder, which has one plan."""
 
     rules: Rules
     experiment: str
@@ -88,7 +88,7 @@ class EvaluationFolder:
 
     @property
     def prepared(self) -> Path:
-        """The snapshot after `run.sh --setup` has run in it. Each game gets a copy."""
+        """The snapshot after `run.sh --setup` has run in it. Each game and seed gets a copy."""
         return self.path / "prepared"
 
     @property

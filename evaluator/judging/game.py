@@ -146,7 +146,7 @@ _LIMIT_FRACTION = 0.99
 
 
 def judge_game(task: GameTask) -> GameResult:
-    """Judge one game. An exception in the judge's code gives the verdict `EVALUATOR_FAULT`."""
+    """Judge one game and seed. An exception in the judge gives the verdict `EVALUATOR_FAULT`."""
     try:
         return _train_and_roll_out(task)
     except Exception as error:

@@ -54,7 +54,7 @@ class GameResult(Settings):
 
     @property
     def counted_returns(self) -> tuple[float, ...]:
-        """The returns to score. A failed game gets its minimum return, so failing never helps."""
+        """The returns to score. A failed run gets the minimum return, so failing never helps."""
         return self.returns if self.verdict.passed else (self.score_range.return_min,)
 
     @property

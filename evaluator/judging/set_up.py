@@ -24,7 +24,7 @@ class SetUpFailed(Failure):
 
 
 def environment_for(submission: Path, cache: Path | None = None) -> Path:
-    """Return the cached venv's path, keyed by the requirements files, or by run.sh if none."""
+    """Return the cached venv's path, keyed by Python's version and the requirements (or run.sh)."""
     digest = hashlib.sha256(sys.version.encode())
     patterns = ("requirements*.txt", "constraints.txt", "pyproject.toml")
     lists = [path for pattern in patterns for path in sorted(submission.glob(pattern))]
@@ -43,7 +43,7 @@ def run_sh(submission: Path, flag: str) -> list[str]:
 def set_up(
     evaluation: EvaluationFolder, environment: Path, hidden: Sequence[Path] | None = None
 ) -> None:
-    """Build `evaluation.prepared`. If `hidden` is given, in a sandbox that hides those paths."""
+    """Run setup in `evaluation.prepared`. If `hidden` is given, a sandbox hides those paths."""
     plan = evaluation.record().plan
     prepared, scratch = evaluation.prepared, evaluation.path / "tmp"
     variables = dict(os.environ)
@@ -80,7 +80,7 @@ def set_up(
 def _find_problem(status: int | None, limit: float, prepared: Path) -> str | None:
     if status != 0:
         return f"exited with {status}" if status else f"took over {limit:g} s"
-    for path in [prepared, *prepared.rglob("*")]:  # These files are copied for each game.
+    for path in [prepared, *prepared.rglob("*")]:  # These files are copied for each run.
         plain = (path.is_file() or path.is_dir()) and os.access(path, os.R_OK)
         if not (plain or path.is_symlink()):
             return f"left {str(path.relative_to(prepared))!r}, which cannot be copied"

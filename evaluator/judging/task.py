@@ -15,7 +15,7 @@ from evaluator.proxy.protocol import Terms
 from evaluator.proxy.server_process import ServerProcess
 from evaluator.rules.rules import Rules
 
-# Agents inherit only these variables. Others may hold credentials or the judge's Ray address.
+# Training and rollout inherit only these variables. Others may hold credentials or a Ray address.
 INHERITED_VARIABLES = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE")
 
 

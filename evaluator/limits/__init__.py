@@ -1,1 +1,1 @@
-"""Enforce the instance's CPU, memory and GPU limits, isolate agents, and clean up processes."""
+"""Enforce the rules' CPU, memory and GPU limits, isolate agents, and clean up processes."""

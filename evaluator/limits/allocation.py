@@ -1,4 +1,4 @@
-"""Allocate this host's CPUs and GPU to emulate the rules' instance, and report any shortfall."""
+"""Allocate this host's CPUs and GPU to emulate the rules' AWS instance, and report shortfalls."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def host_memory() -> int:
 
 @contextmanager
 def allocate_resources(instance: Instance, jobs: int) -> Iterator[ResourceAllocation]:
-    """Allocate CPUs and a GPU to one of `jobs` parallel games, exclusively where possible."""
+    """Allocate CPUs and a GPU to one of `jobs` parallel runs, exclusively where possible."""
     allowed = sorted(os.sched_getaffinity(0), key=lambda cpu: (_core_id(cpu), cpu))
     wanted = max(1, min(instance.vcpus, len(allowed) // jobs))
     with ExitStack() as claims:

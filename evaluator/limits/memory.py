@@ -13,7 +13,7 @@ GIB = 2**30
 
 class MemoryMonitor:
     def __init__(self, root: int, own_shm: bool) -> None:
-        """Set `own_shm` if the tree has a private /dev/shm, so that files there are counted too."""
+        """Monitor the descendants of PID `root`. If `own_shm`, count their private /dev/shm too."""
         self.peak = 0
         self._root = psutil.Process(root)
         self._own_shm = own_shm

@@ -1,4 +1,4 @@
-"""A bubblewrap sandbox: no network, no view of other processes, and few writable folders."""
+"""A bubblewrap sandbox: no network by default, no view of other processes, few writable folders."""
 
 import functools
 import subprocess

@@ -77,11 +77,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         return frames.copy(), rewards, ends, np.zeros(self.num_envs, bool), {}
 
     def get_state(self) -> None:
-        """Always raises `RuleBroken`: the rules forbid saving a game's state."""
+        """Always raises `RuleBroken`: the rules forbid saving an env's state."""
         self._games.connection.ask(MessageKind.GET_STATE)
 
     def set_state(self, state: Any) -> None:
-        """Always raises `RuleBroken`: the rules forbid loading a game's state."""
+        """Always raises `RuleBroken`: the rules forbid loading an env's state."""
         self._games.connection.ask(MessageKind.SET_STATE)
 
     def close_extras(self, **kwargs: Any) -> None:

@@ -80,7 +80,7 @@ class MessageKind(IntEnum):
     REFUSED = 130
     """The request cannot be met, but breaks no rule."""
     BROKEN = 131
-    """The request broke a rule, so the agent fails this game with the verdict "rule broken"."""
+    """The request broke a rule, so this run fails with the verdict "rule broken"."""
 
 
 def header(kind: MessageKind) -> bytes:
@@ -132,7 +132,7 @@ class SpinWait:
     """A short busy-wait before blocking, since waking an idle CPU can cost as much as an env step.
 
     The cost is highest in virtual machines. After a spin times out (the peer is running a neural
-    network, or needs this CPU), the next few waits skip spinning.
+    network, or needs this CPU), the next `_SKIPS_AFTER_TIMEOUT` waits skip spinning.
     """
 
     def __init__(self) -> None:

@@ -35,7 +35,7 @@ class Session:
 
 class Referee:
     def __init__(self, terms: Terms, secret: int, played: GameSettings | None = None) -> None:
-        """`secret` seeds the levels, and `played` is a private game. The agent sees neither."""
+        """`secret` seeds the levels, and `played` replaces `terms.game`. The agent sees neither."""
         self.terms = terms
         self._game_settings = played or terms.game
         self.violation: str | None = None
@@ -127,7 +127,7 @@ class Referee:
             session.games.reset()
 
     def disconnect(self, session: Session) -> bool:
-        """Return True if the session was closed. In rollout it is kept for the agent to resume."""
+        """Close the session and return True. In rollout, keep it for resuming and return False."""
         if self.terms.episodes:
             session.stepped = False
             self._abandoned.append(session)

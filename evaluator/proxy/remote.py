@@ -86,7 +86,7 @@ def _parse_reply(reply: bytes) -> Any:
 
 
 class RemoteSource(GameSource):
-    """Opens games in the env server. The server's counters, not these, determine the score."""
+    """Opens envs in the env server. The server's counters, not these, determine the score."""
 
     def __init__(
         self,

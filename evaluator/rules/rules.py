@@ -112,7 +112,7 @@ class Rules(Settings):
         return self.train_time + rollout + 2 * self.grace_time
 
     def departures(self) -> list[str]:
-        """Describe each difference from the competition's rules that affects the score."""
+        """List score-affecting differences from `full`. An instance counts only if it is custom."""
         full = load_rules("full")
         found = [] if self.games == full.games else [f"{len(self.games)} of {len(GAMES)} games"]
         for key, unit in _DEPARTURE_UNITS.items():

@@ -78,6 +78,6 @@ class ScoreSample:
 
 
 def _resampled_means(samples: Sequence[float], rng: np.random.Generator) -> Scores:
-    """Bootstrap the mean. Returns have few distinct values, so drawing their counts is faster."""
+    """Bootstrap the mean by drawing a count per distinct value, which is fast as there are few."""
     values, counts = np.unique(samples, return_counts=True)
     return rng.multinomial(len(samples), counts / len(samples), RESAMPLES) @ values / len(samples)

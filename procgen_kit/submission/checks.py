@@ -1,4 +1,4 @@
-"""Check that the files an experiment needs are committed, and that it fits the judge's machine.
+"""Check that an experiment's files are committed, and that it fits the rules' resource limits.
 
 The needed files are found by static analysis, without running the submission's code.
 """
@@ -141,7 +141,7 @@ def _branch_conditions(node: ast.AST) -> list[ast.AST]:
 
 
 def _imported_by(path: Path, root: Path) -> Iterator[Path]:
-    """Yield the submission's modules that `path` imports, including imports inside functions."""
+    """Yield the submission's modules, except the kit's, that `path` imports, even in functions."""
     package = path.relative_to(root).parts[:-1]
     modules = [package]
     for node in syntax_nodes(path):
@@ -173,6 +173,7 @@ def _listed_names(config: dict[Any, Any]) -> Iterator[str]:
 
 
 def _existing_files(values: Iterable[Any], *folders: Path) -> set[Path]:
+    """Return the files that `values` name. Unlike `Path.is_file`, `os.path.isfile` never raises."""
     texts = [os.path.expanduser(v) for v in values if isinstance(v, str)]  # noqa: PTH111
     paths = {os.path.normpath(folder / text) for text in texts for folder in folders}
-    return {Path(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113  Never raises.
+    return {Path(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113
