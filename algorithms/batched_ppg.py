@@ -31,7 +31,7 @@ class PPGSettings(PPOSettings):
     vf_clip_param: PositiveFloat | None = None
     detach_value_head: bool = True  # In the policy phase, value loss trains only the value head.
     aux_interval: PositiveInt = 32  # The number of batches between auxiliary phases.
-    replay_gib: PositiveFloat = 8.0  # A phase starts early if the replay would outgrow this.
+    replay_gib: PositiveFloat = 8.0  # The auxiliary phase starts early to stay within this.
     aux_epochs: PositiveInt = 6
     aux_minibatch_size: PositiveInt = 1024
     aux_lr: NonNegativeFloat = 5e-4

@@ -30,7 +30,7 @@ class FrameStore:
         return np.array([list(map(self.number, planes(each))) for each in observations], np.int32)
 
     def get(self, numbers: Tensor) -> Tensor:
-        """Rebuild observations from the plane indices that `add` returned, on the same device."""
+        """Rebuild observations from the plane indices that `add` returned, on `numbers.device`."""
         joined = bytearray().join([self.planes[n] for n in numbers.flatten().tolist()])
         flat = torch.from_numpy(np.frombuffer(joined, self.dtype)).to(numbers.device)
         if len(self.shape) < 3:

@@ -22,7 +22,7 @@ _UNSUITABLE_MODEL = (
 
 
 class InverseDynamics:
-    """Adds an action-prediction head to `model` for each policy head. They are saved with it."""
+    """Adds one action-prediction head per policy head to `model`, so checkpoints include them."""
 
     def __init__(self, model: nn.Module, num_actions: int) -> None:
         self.predictors = {
@@ -51,7 +51,7 @@ class InverseDynamics:
         actions = steps["prev_actions"].long()
         errors = []
         for head, inputs in self._inputs.items():
-            # A recurrent model may run once per time step. Skip any earlier self-check calls.
+            # Recurrent models may run once per step. Skip earlier calls by `Network._self_check`.
             calls = len(actions) // len(inputs[-1])
             last = inputs[-calls:]
             if all(x.dim() == 2 and len(x) * len(last) == len(actions) for x in last):

@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024): SGD with momentum, with each matrix's update orthogonalised.
 
-`torch.optim.Muon` rejects convolution weights and computes in bf16, which a T4 and most CPUs lack.
+We avoid `torch.optim.Muon`: it rejects conv weights and uses bf16, which a T4 and most CPUs lack.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A replay buffer that holds the most recent batches for PPG's auxiliary phase."""
+"""A replay buffer that holds every batch since PPG's last auxiliary phase, for the next one."""
 
 from typing import Any
 

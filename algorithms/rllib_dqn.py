@@ -15,7 +15,7 @@ class DQNSettings(StockSettings):
     FIXED_ON_RESUME = ("hiddens", "dueling", "noisy", "num_atoms", "v_min", "v_max")
 
     rollout_fragment_length: PositiveInt = 4
-    fragments_per_batch: PositiveInt = 16  # Fragments per metrics row. DQN trains after each.
+    fragments_per_batch: PositiveInt = 16  # Rounds of sampling and learning per metrics row.
     minibatch_size: PositiveInt = 32
     training_intensity: PositiveFloat = 8.0  # The number of steps replayed per step sampled.
     learning_starts: NonNegativeInt = 1000

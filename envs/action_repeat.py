@@ -11,7 +11,7 @@ class ActionRepeat(BatchedWrapper):
     """Repeats each action `times` times, and sums the rewards.
 
     All envs step together, so an env whose episode ends early takes the no-op action for the
-    remaining repeats, in its next episode. Those steps count, but their rewards are discarded.
+    remaining repeats, in its next episode. They count as steps, but their rewards are discarded.
     """
 
     def __init__(self, env: BatchedEnv, times: PositiveInt = 2) -> None:

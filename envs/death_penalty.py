@@ -1,4 +1,4 @@
-"""Penalise the end of an episode, unless the episode was won."""
+"""Penalise the end of an episode, unless its last step has a positive reward, as a win does."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from procgen_kit.sampling.batched import BatchedEnv, Ends, Observations, Rewards
 
 
 class DeathPenalty(RewardShaping):
-    """Subtracts `penalty` when an episode ends without a positive reward, including a time-out.
+    """Subtracts `penalty` from an episode's last reward if that reward is not positive.
 
-    The engine does not report why an episode ended, but every win is rewarded. List this wrapper
-    before any wrapper that adds a bonus.
+    The engine does not report why an episode ended, but every win is rewarded. A time-out is
+    penalised too. List this wrapper before any that adds a bonus, which could look like a win.
     """
 
     def __init__(self, env: BatchedEnv, penalty: NonNegativeFloat = 1.0) -> None:

@@ -17,7 +17,7 @@ from procgen_kit.sampling.batched import (
 class FrameDifference(BatchedWrapper):
     """Outputs the frame's channels (if `keep_frame`), then (frame - previous + 256) // 2.
 
-    The difference fits in `uint8`. 128 means no change, and fills an episode's first observation.
+    The difference fits in `uint8`. It is 128 for no change, and at the start of an episode.
     """
 
     def __init__(self, env: BatchedEnv, keep_frame: bool = True) -> None:

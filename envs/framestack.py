@@ -1,4 +1,4 @@
-"""The 2020 kit's `stacked_procgen_env`. The file keeps its 2020 name, so your copy replaces it."""
+"""The 2020 kit's `stacked_procgen_env`. Copying in your 2020 framestack.py replaces this file."""
 
 from collections.abc import Mapping
 from typing import Any

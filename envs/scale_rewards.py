@@ -1,4 +1,4 @@
-"""Put every game's rewards on the same scale, using the return range that the rules provide."""
+"""Put every game's rewards on the same scale, using its `return_min` and `return_max`."""
 
 from collections.abc import Mapping
 from typing import Any

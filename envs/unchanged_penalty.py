@@ -17,7 +17,7 @@ from procgen_kit.sampling.batched import (
 
 
 class UnchangedPenalty(RewardShaping):
-    """Penalises any step that leaves the frame unchanged. List it before `frame_stack`."""
+    """Penalises a non-final step that leaves the frame unchanged. List it before `frame_stack`."""
 
     def __init__(self, env: BatchedEnv, penalty: NonNegativeFloat = 0.01) -> None:
         super().__init__(env)

@@ -1,4 +1,4 @@
-"""Convert any observation to network inputs: one float image, and optionally a feature vector."""
+"""Convert an observation to network inputs: one float image, and a vector per non-image part."""
 
 import math
 from typing import Any

@@ -11,7 +11,7 @@ from procgen_kit.plugins.catalogue import register_augmentation
 
 
 def scale(images: Tensor, most: Annotated[float, Field(ge=0, lt=1)] = 0.1) -> Tensor:
-    """Zoom about the centre, where most games keep the agent, to show 1 ± `most` of each side."""
+    """Zoom about the centre (the agent, in scrolling games), to show 1 ± `most` of each side."""
     factors = images.new_empty(len(images), 1, 1).uniform_(1 - most, 1 + most)
     zoom = factors * torch.eye(2, 3, device=images.device)
     grid = functional.affine_grid(zoom, list(images.shape), align_corners=False)

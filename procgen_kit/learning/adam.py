@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Adam(torch.optim.Adam):
-    """torch adds epsilon to √v after the bias correction of v, and TensorFlow adds it before.
+    """Adds epsilon to √v after v's bias correction (style `torch`) or before it (`tensorflow`).
 
     So TensorFlow's epsilon acts as ε / √(1 - β₂ᵗ): 32 times as large as torch's on the first
     step, and still 1.3 times as large on the thousandth.
@@ -27,7 +27,7 @@ class Adam(torch.optim.Adam):
             done = max((int(state["step"]) for state in self.state.values()), default=0)
             group["eps"] = self._epsilon / math.sqrt(1 - group["betas"][1] ** (done + 1))
         try:
-            with torch.no_grad():  # Skip torch's wrapper, which imports torch._dynamo.
+            with torch.no_grad():  # Skip torch's wrapper, which imports torch._dynamo (3 s).
                 return inspect.unwrap(torch.optim.Adam.step)(self, closure)
         finally:
             group["eps"] = self._epsilon

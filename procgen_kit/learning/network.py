@@ -34,7 +34,7 @@ class Recurrence:
     def sequences(self, column: Tensor) -> Tensor:
         """Reshape a batch's flat [T × N] column to [sequences, length].
 
-        A sequence is consecutive steps of one env. It may span episodes: the model resets itself.
+        A sequence is consecutive steps of one env. At an episode start in it, the state is reset.
         """
         by_env = column.reshape(-1, self.envs).T
         return by_env.reshape(-1, self.sequence_length(by_env.shape[1]))
@@ -46,7 +46,7 @@ Forward = Callable[[Columns], tuple[Tensor, ...]]
 """Maps a batch to logits, values and, for a recurrent model, each sequence's final state."""
 Loss = Callable[[Columns], Mapping[str, Tensor]]
 
-# The self-check's maximum relative error against plain fp32. Rounding error stays well below it.
+# The relative error against plain fp32 that `Network._self_check` allows: well above rounding.
 _TOLERANCES = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3}
 _FRAMES_CHECKED = 16
 
@@ -134,7 +134,7 @@ class Network:
     ) -> Iterator[Columns]:
         """Yield near-equal minibatches of at most `size` rows, covering each row once per epoch.
 
-        For a recurrent model, a minibatch is whole sequences end to end, plus `sequence_length`.
+        A recurrent model gets whole sequences, end to end, and a `sequence_length` entry.
         """
         count = count_rows(batch)
         if not self._expecting:
@@ -191,7 +191,7 @@ class Network:
         self.on_progress(min(1.0, self._rows_done / self._rows_total))
 
     def _outputs(self, columns: Columns) -> tuple[Tensor, ...]:
-        if is_in_torch_dispatch_mode():  # A dispatch mode, like a FLOP counter, can't see into C.
+        if is_in_torch_dispatch_mode():  # Skip the C kernels, which a FLOP counter cannot see.
             return self._run(columns, replace(self.execution, cpu_kernels=False))
         mode = self.model.training, torch.is_grad_enabled()
         if self.execution.fallback and mode not in self._checked_modes:

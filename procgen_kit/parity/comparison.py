@@ -26,7 +26,7 @@ Array = NDArray[np.float32]
 
 TOLERANCE = 1e-4
 _STEPS_TOLERANCE = 1e-3  # An update is far smaller than its weight, so rounding matters more.
-_SIGNIFICANCE = 1e-6  # The probability of wrongly reporting that two initialisations differ.
+_SIGNIFICANCE = 1e-6  # Per tensor, the chance of wrongly reporting different initialisations.
 _PARTS = ("weights", "initializer"), ("biases", "bias")  # Each tensor, and its model option.
 _FRAMES = 16
 _ADAM_STEPS = 3

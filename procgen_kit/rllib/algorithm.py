@@ -61,7 +61,7 @@ from procgen_kit.sampling.trajectories import transformed_rewards
 
 
 class KitAlgorithm(Algorithm):
-    """To combine it with one of RLlib's own algorithms, list it first among the bases."""
+    """Trains one run. To combine it with an RLlib algorithm, list this class as the first base."""
 
     Settings: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
     """The keys that the experiment's `config` may have."""
@@ -78,7 +78,7 @@ class KitAlgorithm(Algorithm):
         sized = self.settings.model_copy(update={"rollout_fragment_length": self.fragment_length})
         experiment = dataclasses.replace(spec.experiment, config=sized)
         config = rllib_config(type(self), experiment, spec.registry, self.env, self._gpus)
-        # RLlib puts its config in Ray's object store even with no workers, which would start Ray.
+        # Mock Ray, or RLlib would start it to put its config in the object store, with no workers.
         with mock.patch.object(env_runner_group, "ray"):
             super().__init__(config)
         name = self.settings.callbacks
@@ -143,7 +143,7 @@ class KitAlgorithm(Algorithm):
         self._source.close()
 
     def sample_fragment(self) -> Columns:
-        """Arrays of [T, N, ...], which the next call overwrites."""
+        """Sample [T, N, ...] arrays and transform the rewards. The next call overwrites them."""
         columns = (self._runners or self._sampler).sample(self.fragment_length)
         for transform in self._transforms:
             columns["rewards"] = transformed_rewards(columns, transform)
@@ -176,7 +176,7 @@ class KitAlgorithm(Algorithm):
             self._runners.wrapper_states = state["wrappers"]
         else:
             load_wrapper_states(self.env, state["wrappers"])
-        if self.spec.same_run:  # A restored run is a new run, and keeps its own seed.
+        if self.spec.same_run:  # `--restore` starts a new run, which keeps its own seed.
             load_generator_states(state["generators"])
 
     @functools.cached_property
@@ -196,7 +196,7 @@ class KitAlgorithm(Algorithm):
 
     def _make_envs(self, saved_counters: dict[str, Any]) -> None:
         settings, spec = self.settings, self.spec
-        if not spec.same_run:  # A restored run may be on another game.
+        if not spec.same_run:  # `--restore` may change the game, so drop the recent episodes.
             saved_counters = saved_counters | {"recent": ()}
         steps = saved_counters.get("steps", 0)
         left = (spec.experiment.stop.timesteps_total or math.inf) - steps
@@ -205,7 +205,7 @@ class KitAlgorithm(Algorithm):
         self._source = game_source(levels, left, settings.num_envs, self._threads)
         window = settings.metrics_num_episodes_for_smoothing
         self.counters = Counters(self._source, spec.started, window, saved_counters)
-        # The watchdog needs the elapsed time, in case a wrapper hangs before the first step.
+        # training/watchdog.py needs the elapsed time even if a wrapper hangs before the first step.
         Progress(steps=steps, seconds=self.counters.seconds).write(spec.run)
         self._env_factory = EnvFactory.of(spec.experiment, spec.registry)
         # With env runners, this process needs just one env, to read the spaces from.

@@ -31,8 +31,8 @@ from procgen_kit.sampling.make_env import (
 from procgen_kit.sampling.sampler import BatchBuffer, Sampler, with_bootstrap_values
 from procgen_kit.streams import enable_stack_dumps, redirect
 
-# The most that the runners send in one call, together. It fits in Ray's object store, and lets
-# training stop between calls.
+# About how much all the runners together send per call. Chunks this small fit in Ray's object
+# store, and let training stop between calls.
 _CHUNK_BYTES = 24 * 2**20
 
 
@@ -52,7 +52,7 @@ class EnvRunner:
             prepare_process(threads)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method remotely. An error is returned as a `Failure` naming the plugin's line."""
+        """Run `method` for a remote caller. Return an error as a `Failure` with its location."""
         try:
             return getattr(self, method)(*arguments)
         except Exception as error:
@@ -73,11 +73,11 @@ class EnvRunner:
         self._env = make_training_env(factory, settings, self._source, envs)
         if states:
             load_wrapper_states(self._env, states, self._index)
-        if learner_gpus and settings.precision != "fp32":  # That precision is meant for the GPU.
+        if learner_gpus and settings.precision != "fp32":  # 16-bit floats were meant for the GPU.
             settings = settings.model_copy(update={"precision": "auto"})
         experiment = dataclasses.replace(spec.experiment, config=settings)
         self._policy = build_policy(experiment, spec.registry, self._env, gpus=0)
-        self._policy.runner = self._index  # Ape-X explores differently in each runner.
+        self._policy.runner = self._index  # With `epsilon_per_env`, DQN's epsilons depend on it.
         self._sampler = Sampler(self._env, self._policy.act, lambda done: None)
 
     def load(self, weights: Any, now: float) -> None:
@@ -114,7 +114,7 @@ class EnvRunnerGroup:
         steps_done: int,
         heartbeat: Callable[[str, float], None],
     ) -> None:
-        """The runners' steps and episodes are added to `source`'s counts."""
+        """Spawn the env runners. Their steps and episodes will be added to `source`'s counts."""
         self.wrapper_states: WrapperStates = {}
         """The wrapper states of all the runners, in order, at the end of the last batch."""
         self._spec, self._policy, self._source = spec, policy, source

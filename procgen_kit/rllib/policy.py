@@ -78,7 +78,7 @@ class ActorCritic(TorchModelV2, nn.Module):
 def _column(input_dict: Mapping[str, Any], name: str) -> Tensor:
     if name in input_dict:
         return input_dict[name]
-    # Default to zeros. RLlib's own algorithms split sequences at episode starts instead.
+    # Use zeros if RLlib omits the column. Its sequences never span episodes, so need no resets.
     first = tree.flatten(input_dict["obs"])[0]
     dtype = torch.bool if name == "episode_starts" else torch.int64
     return torch.zeros(len(first), dtype=dtype, device=first.device)
@@ -93,7 +93,7 @@ class _InputDict(UserDict[str, Any]):
 
 
 def make_network(policy: Any, custom_forward: Forward | None = None) -> Network:
-    """Wrap the policy's model. Call after the policy's `__init__`, which copies it on CUDA."""
+    """Wrap the policy's model. Call after RLlib's `__init__`, which copies the model on CUDA."""
     model, settings = policy.model, policy.config["settings"]
     initial = [torch.as_tensor(each).to(policy.device) for each in model.get_initial_state()]
 
@@ -126,7 +126,7 @@ def _call_model(model: Any, inputs: Columns, state: list[Tensor]) -> tuple[Any, 
 def _unroll(
     model: Any, inputs: Columns, state: Tensor, initial: list[Tensor]
 ) -> tuple[Tensor, ...]:
-    """Unroll a recurrent model that cannot reset its state mid-sequence, as is true of RLlib's."""
+    """Unroll a recurrent model that cannot reset its state mid-sequence, as RLlib's cannot."""
     length = len(inputs["episode_starts"]) // len(state)
     sizes = [each.numel() for each in initial]
     reset_state = torch.cat([each.flatten() for each in initial]).float()

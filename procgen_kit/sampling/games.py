@@ -1,4 +1,4 @@
-"""Open envs from the engine in this process or, under the judge, from the judge's env server."""
+"""Open envs from the engine in this process or, under the judge (docs/judge.md), remotely."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager

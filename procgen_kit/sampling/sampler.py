@@ -89,8 +89,8 @@ def with_bootstrap_values(batch: Columns, last_values: NDArray[np.float32]) -> C
 class EnvState:
     """The current network inputs of N envs: observations, episode starts and previous actions.
 
-    `inputs` has a recurrent `state` only after the network has returned one. None is needed before
-    that, because every episode is on its first step.
+    `inputs` has a recurrent `state` only after the network has returned one. No state is needed
+    before that, because every episode is on its first step.
     """
 
     def __init__(self, env: BatchedEnv) -> None:

@@ -1,4 +1,4 @@
-"""GPU support: transfers, fp16 loss scaling and CUDA graphs, all without host synchronisation."""
+"""GPU support: asynchronous transfers, fp16 loss scaling without a host sync, and CUDA graphs."""
 
 from collections.abc import Callable
 from typing import Any

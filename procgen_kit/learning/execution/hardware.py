@@ -33,7 +33,7 @@ def prepare_process(threads: int, steady_shapes: bool = True) -> None:
     """Set torch's threads, cuDNN's autotuning and the memory allocator."""
     torch.set_num_threads(threads)
     _keep_optimizers_from_importing_dynamo()
-    torch.backends.cudnn.benchmark = steady_shapes  # It autotunes for each new batch size.
+    torch.backends.cudnn.benchmark = steady_shapes  # Autotuning reruns for each new input shape.
     if platform.libc_ver()[0] == "glibc":
         # glibc hands large blocks back to the kernel when they are freed, and each pass then
         # faults the same pages in again. These two settings make glibc keep the blocks.
@@ -46,7 +46,7 @@ def prepare_process(threads: int, steady_shapes: bool = True) -> None:
 def _keep_optimizers_from_importing_dynamo() -> None:
     """Stop optimiser methods from importing torch._dynamo (3 s) only to disable it for themselves.
 
-    Until something else has imported it, nothing is being compiled, and that wrapper is bypassed.
+    The methods' wrapper is bypassed until other code imports dynamo: till then, nothing compiles.
     """
 
     def bypass(method: Any) -> Any:

@@ -134,7 +134,7 @@ def policy_class(*parts: type) -> type:
 
 
 class StockPolicy:
-    """Runs schedules on the kit's clock, since RLlib's supports neither seconds nor resuming."""
+    """Evaluates schedules at `now`, as RLlib's schedules support neither seconds nor resuming."""
 
     model: Any
     config: dict[str, Any]

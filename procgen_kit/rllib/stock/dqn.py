@@ -1,4 +1,4 @@
-"""RLlib's DQN with the Rainbow options (Hessel et al., 2018), and its replay buffer's contents."""
+"""RLlib's DQN with the Rainbow options (Hessel et al., 2018), and its n-step transitions."""
 
 import math
 from contextlib import closing

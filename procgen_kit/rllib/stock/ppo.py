@@ -1,7 +1,7 @@
 """RLlib's PPO, with `vf_clip_param` restored to its 2020 meaning, which the whole kit uses.
 
-In RLlib 2.61 the key caps the squared error itself, so the usual 0.2 leaves the critic with no
-gradient. Here it limits how far a value prediction may move in one update.
+In RLlib 2.61 the key caps the squared error itself, so at the usual 0.2 any larger squared error
+gives the critic no gradient. Here it clips a value's change from its prediction during sampling.
 """
 
 import math

@@ -15,7 +15,7 @@ from procgen_kit.learning.network import Columns, count_rows, select_rows
 from procgen_kit.rllib.policy import checkpoint_mismatch
 from procgen_kit.rllib.stock.algorithm import Space, StockPolicy
 
-# Tracing runs both branches of RLlib's infinite-KL check, which then warns even for a finite KL.
+# Silence RLlib's infinite-KL check: tracing runs both its branches, so it warns for a finite KL.
 logging.getLogger("ray.rllib.utils.tf_utils").setLevel(logging.ERROR)
 tf.compat.v1.enable_v2_behavior()  # In a Ray worker, importing RLlib has already disabled it.
 
@@ -70,7 +70,7 @@ class TensorFlowAdapter(StockPolicy):
         self._act = tf.function(outputs, autograph=False, reduce_retracing=True)
 
     def learn_on_batch(self, minibatch: Any) -> Any:
-        self.model.training = True  # As in torch. A traced graph keeps the value it first saw.
+        self.model.training = True  # As in torch. The traced update graph keeps this value.
         try:
             return super().learn_on_batch(minibatch)
         finally:
@@ -81,7 +81,7 @@ class TensorFlowAdapter(StockPolicy):
         return self.model(batch)[0], tf.reshape(self.model.value_function(), [-1])
 
     def act(self, inputs: Columns) -> tuple[torch.Tensor, ...]:
-        # With AVX2, oneDNN convolves a batch of one over 100 times more slowly than a batch of two.
+        # Duplicate a lone row: with AVX2, oneDNN convolves 1 row over 100 times more slowly than 2.
         count = count_rows(inputs)
         outputs = self._act(select_rows(inputs, [0, 0]) if count == 1 else inputs)
         return tuple(torch.tensor(each.numpy()[:count]) for each in outputs)

@@ -51,7 +51,7 @@ class Operation(NamedTuple):
 def split(
     ops: Sequence[Operation], live: Collection[int], cut_at_live: bool
 ) -> Iterator[tuple[tuple[Operation, ...], tuple[int, ...], tuple[int, ...]]]:
-    """Yield each subgraph's operations, inputs and outputs. The model holds the `live` tensors."""
+    """Yield each subgraph's (ops, inputs, outputs). The model still refers to `live` tensors."""
     last_use = {tensor: i for i, op in enumerate(ops) for tensor in op.tensors}
     start = 0
     for i, op in enumerate(ops):

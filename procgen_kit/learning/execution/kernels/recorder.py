@@ -1,8 +1,8 @@
 """Record a model's convolutions, ReLUs, sums and max-pools, and run them on the CPU kernels.
 
 Inside `with OperationRecorder(...)`, every torch call is intercepted. A supported call is recorded
-and returns a placeholder: a tensor whose values are not yet computed. Any other call first runs the
-recorded operations together, which fills the placeholders that the model still refers to.
+and returns a placeholder: a tensor whose values are not yet computed. Any other call, except a
+shape, dtype or device query, first runs the recorded operations, filling the placeholders in use.
 """
 
 import ctypes
@@ -152,7 +152,7 @@ class OperationRecorder(TorchFunctionMode):
         self._frames, self._grad_enabled = 0, False
 
     def _placeholder_id(self, tensor: Tensor) -> int | None:
-        """Return a placeholder's id, or None for any other tensor. Id 0 is always an input's."""
+        """Return a placeholder's id, which is never 0 (an input's), or None for other tensors."""
         reference, tensor_id = self._placeholders.get(id(tensor), (None, None))
         return tensor_id if reference and reference() is tensor else None
 

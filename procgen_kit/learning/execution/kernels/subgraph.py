@@ -49,7 +49,7 @@ class FusedSubgraph(torch.autograd.Function):
         library, graph, frames = ctx.call
         try:
             by_id = dict(zip(_plan_forward(graph)[2], ctx.saved_tensors, strict=True))
-        except RuntimeError as error:  # The kernels save a ReLU's input; torch saves its output.
+        except RuntimeError as error:  # torch may succeed: it saves a ReLU's output, not its input.
             raise KernelError("a feature map was changed in place, or freed, after use") from error
         incoming = {n: g for n, g in zip(graph.outputs, gradients, strict=True) if g is not None}
         if torch.is_grad_enabled():  # `create_graph=True`, as used by a gradient penalty.
@@ -147,7 +147,7 @@ def _plan_backward(
 def _single_frame_tensors(
     ops: Sequence[Operation], shapes: Sequence[Shape], uses: Mapping[int, list[int]]
 ) -> Iterator[int]:
-    """Yield the pool inputs (or their gradients) to buffer one frame at a time: they are huge."""
+    """Yield large pool inputs (or their gradients), to buffer a frame at a time to save cache."""
     for op in ops:
         large = {OpType.POOL: op.input, OpType.POOL_GRAD: op.output}.get(op.type, NONE)
         fills_a_block_of_tiles = math.prod(shapes[large][1:]) >= BLOCK * _PIXELS_PER_TILE
