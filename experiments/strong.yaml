@@ -1,4 +1,4 @@
-# Tuned for the full 8M steps on the T4 GPU instance. docs/recipes.md explains each choice.
+# Sized for the full 8M steps on the T4 GPU instance. docs/recipes.md explains each choice.
 strong:
   run: BatchedPPO
   stop:                           # The competition's limits.

@@ -2,12 +2,13 @@
 
 import errno
 import faulthandler
+import gc
 import io
 import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -43,6 +44,15 @@ def enable_stack_dumps() -> None:
     """Write every thread's stack to standard error on a crash, and on `DUMP_STACKS`."""
     faulthandler.enable(2)
     faulthandler.register(DUMP_STACKS, 2)
+
+
+def flush_open_files() -> None:
+    """Flush what plugins wrote to files left open, as a child process skips Python's clean-up."""
+    gc.unfreeze()  # `gc.get_objects` omits frozen objects.
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(OSError, ValueError):
+                each.flush()
 
 
 def redirect(output: Path, errors: Path) -> None:

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("folder", type=Path, nargs="?", metavar="DIR", help="the submission (default: this one)")
     add("--experiment", type=Path, metavar="FILE", help="default: the one named in aicrowd.json")
     add("--out", type=Path, metavar="DIR", help="results folder (default: under evaluations/)")
-    add("--jobs", type=arguments.positive, metavar="N", help="number of games to judge in parallel")
+    add("--jobs", type=arguments.positive, metavar="N", help="number of runs to judge in parallel")
     add("--ray-address", metavar="ADDRESS", help="distribute the games over this Ray cluster")
     add("--json", action="store_true", help="print the result as JSON")
     add("--no-isolation", action="store_true", help="run the agent without the sandbox")

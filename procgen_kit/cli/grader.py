@@ -12,6 +12,7 @@ import argparse
 import getpass
 import re
 import shlex
+import signal
 import socket
 import sys
 import time
@@ -49,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parsers["add-key"].add_argument("key", type=Path, metavar="FILE", help="a public ssh key")
     add = parsers["run"].add_argument
     add("--once", action="store_true", help="exit when the queue is empty")
-    add("--jobs", type=arguments.positive, metavar="N", help="number of games to judge in parallel")
+    add("--jobs", type=arguments.positive, metavar="N", help="number of runs to judge in parallel")
     add("--trust-submissions", action="store_true", help="run even if no sandbox is available")
     add = parsers["retry"].add_argument
     add("team", nargs="?", metavar="TEAM")
@@ -107,6 +108,7 @@ def _run(options: argparse.Namespace) -> None:
     def log(line: str) -> None:
         print(f"{format_time(time.time())}  {line}", flush=True)
 
+    signal.signal(signal.SIGHUP, lambda *_: None)  # A closed terminal cancels no evaluation.
     folder = GraderFolder.open(options.dir)
     Worker(folder, options.trust_submissions, options.jobs, log).work(until_empty=options.once)
 

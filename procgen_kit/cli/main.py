@@ -1,6 +1,7 @@
 """Parse the command line, and turn a failure into a message and an exit status."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -8,47 +9,16 @@ from pathlib import Path
 
 from evaluator import __version__
 from evaluator.documents.errors import Failure, InputError
-from procgen_kit.cli import (
-    batch,
-    compare,
-    doctor,
-    evaluate,
-    fit,
-    grader,
-    init,
-    parity,
-    report,
-    rollout,
-    score,
-    status,
-    submit,
-    sweep,
-    train,
-    validate,
-)
 from procgen_kit.cli.arguments import submission_folder
 from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.streams import tolerate_closed_outputs
 
-COMMANDS = {
-    "init": init,
-    "train": train,
-    "rollout": rollout,
-    "validate": validate,
-    "score": score,
-    "evaluate": evaluate,
-    "compare": compare,
-    "fit": fit,
-    "parity": parity,
-    "sweep": sweep,
-    "batch": batch,
-    "report": report,
-    "submit": submit,
-    "status": status,
-    "grader": grader,
-    "doctor": doctor,
-}
-_COMMANDS_WITH_PLUGINS = (train, rollout, validate, fit, parity, sweep, batch, submit)
+_NAMES = (
+    *("init", "train", "rollout", "validate", "score", "evaluate", "compare", "fit", "parity"),
+    *("sweep", "batch", "report", "submit", "status", "grader", "doctor"),
+)
+COMMANDS = {name: importlib.import_module(f"procgen_kit.cli.{name}") for name in _NAMES}
+_LOAD_PLUGINS = ("train", "rollout", "validate", "fit", "parity", "sweep", "batch", "submit")
 
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:
@@ -58,7 +28,7 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
     options = command_line().parse_args(arguments)
     options.submission = submission or os.environ.get("PROCGEN_KIT_SUBMISSION")
     before_importing_ray(on_cluster=bool(getattr(options, "ray_address", None)))
-    if arguments is None and COMMANDS[options.command] in _COMMANDS_WITH_PLUGINS:
+    if arguments is None and options.command in _LOAD_PLUGINS:
         _switch_to_submission_kit(options)
     try:
         return int(COMMANDS[options.command].run(options))

@@ -78,6 +78,8 @@ def run(options: argparse.Namespace) -> int:
     try:
         return work() if options.debug else supervise(work, "fork", forward_signals=True)
     except TrainingFailed as failure:
+        if not failure.run:  # The process died before training began, or during the rollout.
+            raise
         lines = [f"Training failed: {failure}", f"Details: {display_path(failure.run.errors_log)}"]
         for path in failure.run.checkpoints()[-1:]:
             lines.append(f"Last good checkpoint: {display_path(path)}")

@@ -35,7 +35,8 @@ def run_task(storage: str, first: int, folder: Path) -> int:
     orders = ORDERS.read(folder / "orders.json")
     task = StageTask(**orders["legs"][first + int(os.environ.get("AWS_BATCH_JOB_ARRAY_INDEX", 0))])
     print(f"{task.name}: {storage}/{task.key}", flush=True)
-    outcome = run_stage_task(task, storage, folder / "code", orders["cpus"], _saving_on_sigterm)
+    code = folder / "code"  # A fork server would load RLlib before the run can choose TensorFlow.
+    outcome = run_stage_task(task, storage, code, orders["cpus"], _saving_on_sigterm, "spawn")
     print(outcome or "Saved, and stopped early. The next attempt continues from here.")
     return SIGTERM_EXIT_STATUS if not outcome else int(bool(outcome.failure))
 

@@ -116,11 +116,7 @@ class Translation:
             self._translate_layout(_DEFAULTS.get(run, {}))
         if isinstance(self._value("config", "optimizer"), dict):
             self._ignore("config", "optimizer")
-        for key in old & {
-            *_NO_EFFECT,
-            *_LAYOUT,
-            *(_NO_EFFECT_IN_2020 if self._is_2020 else ()),
-        }:
+        for key in old & {*_NO_EFFECT, *_LAYOUT, *(_NO_EFFECT_IN_2020 if self._is_2020 else ())}:
             self._ignore("config", key)
         self._translate_model(options)
 

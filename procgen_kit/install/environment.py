@@ -14,7 +14,6 @@ from pathlib import Path
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.documents.storage import claim_folder
 from evaluator.games import library
-from evaluator.games.library import under_judge
 
 _STAMP = "procgen-kit.json"
 _LOCK = "procgen-kit.lock"
@@ -108,7 +107,7 @@ def require_extra(name: str, submission: Path) -> None:
     """Install an extra when it is first needed, if this environment was made by run.sh."""
     if all(map(importlib.util.find_spec, _MODULES[name])):
         return
-    if under_judge() or not made_by_kit(Path(sys.prefix)):
+    if library.under_judge() or not made_by_kit(Path(sys.prefix)):
         raise Failure(
             f"this needs the extra {name!r}, which is not installed. Run ./run.sh --setup {name}, "
             f"or in your own environment, pip install '.[{name}]'."

@@ -37,13 +37,7 @@ from procgen_kit.plugins.scan import PluginKind
 from procgen_kit.rllib.config import rllib_config
 from procgen_kit.rllib.env_runners import EnvRunnerGroup
 from procgen_kit.runs.callbacks import Callbacks
-from procgen_kit.runs.monitor import (
-    Counters,
-    Progress,
-    StopMonitor,
-    Stopped,
-    summarise_episodes,
-)
+from procgen_kit.runs.monitor import Counters, Progress, StopMonitor, Stopped, summarise_episodes
 from procgen_kit.runs.recorder import Recorder, WandbLogger
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.sampling.episodes import play_unseen_levels

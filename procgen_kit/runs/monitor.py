@@ -45,7 +45,7 @@ class Progress:
 
 
 class TrainingFailed(Failure):
-    def __init__(self, reason: str, run: RunFolder) -> None:
+    def __init__(self, reason: str, run: RunFolder | None) -> None:
         super().__init__(reason, run)  # Pickling needs both.
         self.run = run
 

@@ -87,10 +87,11 @@ def run_stage_task(
     submission: Path | None,
     cpus: int,
     while_locked: Callable[[RunFolder], AbstractContextManager[Any]] = nullcontext,
+    start_method: str = "forkserver",
 ) -> RunOutcome | None:
     """Train one stage. Return None if interrupted. Raise `ProcessDied` for the caller to retry.
 
-    The run trains in a fresh process, forked from a server that has imported the libraries.
+    The run trains in a fresh process, by default forked from one that has imported the libraries.
     """
     multiprocessing.set_forkserver_preload(["procgen_kit.training.preload"])
     with mock.patch.object(tempfile, "tempdir", os.environ.get("RAY_TMPDIR", "/tmp")):
@@ -106,7 +107,7 @@ def run_stage_task(
             _copy_donor(task, run, storage)
         if not (outcome := stored_outcome(task, folder)) or outcome.failure:
             try:
-                outcome = supervise(partial(_run_stage, task, run, submission, cpus), "forkserver")
+                outcome = supervise(partial(_run_stage, task, run, submission, cpus), start_method)
             except ProcessDied:
                 raise
             except Failure as failure:

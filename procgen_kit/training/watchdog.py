@@ -25,16 +25,17 @@ from procgen_kit.plugins.scan import plugin_location
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.monitor import Progress, TrainingFailed, fail_run
 from procgen_kit.runs.spec import RunSpec
-from procgen_kit.streams import DUMP_STACKS, enable_stack_dumps
+from procgen_kit.streams import DUMP_STACKS, enable_stack_dumps, flush_open_files
 
 GRACE_S = 20.0
-"""How long a run that should have stopped may report no progress. It is tripled in start-up."""
+"""How long a run that should have stopped may report no progress."""
+_GRACE_FACTORS = {"starting": 3, "stopped": 15}  # A stopped run may still be uploading to W&B.
 _POLL_S = 0.25
 _to_parent: Connection | None = None
 
 
 class ProcessDied(TrainingFailed):
-    """The child ended during training without raising an exception."""
+    """The child ended without raising an exception."""
 
 
 def supervise(work: Callable[[], Any], start_method: str, forward_signals: bool = False) -> Any:
@@ -74,8 +75,12 @@ def stop_signals(on_signal: Callable[[int], object]) -> Iterator[list[int]]:
     """Pass SIGINT, SIGTERM and SIGHUP to `on_signal`, and list them. A second Ctrl-C raises."""
     received: list[int] = []
     received_at: list[float] = []
+    owner = os.getpid()
 
     def handle(number: int, frame: object) -> None:
+        if os.getpid() != owner:  # A process that a plugin forked has inherited this handler.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         # Programs that pass a signal on, such as `timeout`, can deliver it twice at once.
         if number == signal.SIGINT and received and time.monotonic() > received_at[0] + 0.5:
             raise KeyboardInterrupt
@@ -111,10 +116,10 @@ class _RunWatch:
                 self._longest_silence_s = max(self._longest_silence_s, self._silent_s)
             self._progress = progress
             self._silent_s = 0
-        late = progress.phase != "stopped" and progress.seconds + self._silent_s > self._time_limit
+        late = progress.seconds + self._silent_s > self._time_limit
         if signalled or late or self.run.stop_request.exists():
             self._overdue_s += _POLL_S
-        grace = 3 * GRACE_S if progress.phase == "starting" else GRACE_S
+        grace = GRACE_S * _GRACE_FACTORS.get(progress.phase, 1)
         grace = max(grace, 2 * self._longest_silence_s)  # So that a slow run is not killed.
         return min(self._silent_s, self._overdue_s) > grace
 
@@ -150,7 +155,7 @@ def _wait_for_result(child: Any, receiver: Connection, received: list[int]) -> A
     elif child.exitcode < 0:
         cause = f"of a signal: {signal.strsignal(-child.exitcode)}."
     if not watch:
-        raise Failure(f"The process died {cause}")
+        raise ProcessDied(f"The process died {cause}", None)
     raise fail_run(watch.run, f"the training process died{watch.location()} {cause}", ProcessDied)
 
 
@@ -158,6 +163,7 @@ def _run_child(work: Callable[[], Any], sender: Connection, variables: dict[str,
     global _to_parent
     _to_parent = sender
     os.environ.update(variables)  # A fork server keeps its first task's, including its GPU choice.
+    multiprocessing.set_start_method(None, force=True)  # Restore the default, for plugins.
     os.setpgid(0, 0)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Let this group write to the terminal.
     # The sentinel pipe closes when the parent ends, even by `kill -9`. The group is then killed.
@@ -171,6 +177,7 @@ def _run_child(work: Callable[[], Any], sender: Connection, variables: dict[str,
     except (Failure, KeyboardInterrupt) as error:
         message = "error", error
     atexit._run_exitfuncs()
+    flush_open_files()
     sender.send(message)
 
 

@@ -223,3 +223,18 @@ def test_the_deployment_files_pass_their_linters(root):
     assert [each for each in found if not each.rule.id.startswith("I")] == []
     validate_config(yaml.safe_load((root / "deploy/ray-cluster.yaml").read_text()))
     assert read_yaml(root / "deploy/aws.yaml").read_as(AwsSettings).gpus == 1
+
+
+def test_a_job_trains_a_tensorflow_experiment(aws, root, tiny, tmp_path):
+    # New processes, because RLlib checks for TensorFlow only once.
+    command = [sys.executable, "-m", "procgen_kit", "batch", "submit", tiny, f"--aws={aws.file}"]
+    changes = ("run=PPO", "config.model.custom_model=impala_cnn_tf", "stop.timesteps_total=64")
+    command += ["--yes", f"--out={tmp_path}/sweep", *(f"--set={each}" for each in changes)]
+    subprocess.run(command, cwd=root, check=True)
+    (orders,) = (key for key in aws.stored() if key.endswith("/orders.json"))
+    key = "/".join(orders.split("/")[-3:-1])
+    job = ["-m", "procgen_kit.cloud.job", Sweep.read(tmp_path / "sweep").storage, key, "0"]
+    variables = os.environ | {"TMPDIR": str(tmp_path)}
+    subprocess.run([sys.executable, *job], cwd=root, env=variables, check=True)
+    (log,) = (key for key in aws.stored() if key.endswith("/output.log"))
+    assert b"fp32, TensorFlow" in aws.s3.get_object(Bucket="mine", Key=log)["Body"].read()

@@ -163,6 +163,7 @@ def test_a_killed_worker_loses_nothing_and_scores_nothing_twice(grader, team, ro
         try:
             team.submit("a", WAITS_ON_STARPILOT)
             wait_for(waiting.exists)
+            first.send_signal(signal.SIGHUP)  # A closed terminal does not end the worker.
             team.submit("b", "ACTION = 4")
             assert team.states() == ["running", "queued"]
             assert "another grader is working" in grader.run("run", "--trust-submissions")[1]

@@ -118,10 +118,10 @@ def test_bohb_stops_poor_trials_early(submission):
     assert len(stages) == 3 and min(stages) < 3
 
 
-def test_a_stage_whose_process_is_killed_continues_from_its_checkpoint(submission, tmp_path):
+def test_a_stage_killed_on_import_and_then_in_training_continues_each_time(submission, tmp_path):
     submission.write("algorithms/dies.py", DIES_ONCE.format(marker=str(tmp_path / "died")))
     status, printed = submission.run("sweep", "--set=config.callbacks=dies_once", "--out=sweep")
-    assert status == 0, printed
+    assert status == 0 and len(list(tmp_path.glob("died*"))) == 2, printed
     run = RunFolder(submission.path / "sweep/runs/trial-000/starpilot-1")
     assert run.record()["started_from"].endswith("step-000000064.npz")
     assert [row["timesteps_total"] for row in read_metrics(run.path)] == [64, 128, 192, 256]
@@ -133,6 +133,10 @@ from pathlib import Path
 
 from procgen_kit.plugins.catalogue import register_callbacks
 from procgen_kit.runs.callbacks import Callbacks
+
+if "/runs/" in os.readlink("/proc/self/fd/1") and not Path({marker!r} + "-on-import").exists():
+    Path({marker!r} + "-on-import").touch()
+    os.kill(os.getpid(), 9)
 
 class DiesOnce(Callbacks):
     def on_result(self, result):

@@ -27,6 +27,9 @@ class Faulty(Callbacks):
 register_callbacks("faulty", Faulty)
 """
 FAULTY = "--set=config.callbacks=faulty"
+SLOW_TO_CLOSE = (
+    "self.algorithm.cleanup = lambda: time.sleep(4); self.algorithm.spec.run.stop_request.touch()"
+)
 HOLDS_THE_GIL = "re.match('(a*)*b', 'a' * 99)"
 
 
@@ -103,6 +106,40 @@ def test_a_plugin_may_be_silent_while_no_stop_is_due_and_may_use_threads_on_impo
         file.write("import torch; torch.set_num_threads(2); torch.ones(10**6).exp()\n")
     status, printed = submission.run("--train", FAULTY, OMP_NUM_THREADS="2")
     assert status == 0 and "Ray: False" in printed, printed
+
+
+WITH_A_WORKER = """\
+import multiprocessing
+log = open(Path(__file__).with_name("log.txt"), "w")
+
+def end_a_worker():
+    ready = multiprocessing.Event()
+    worker = multiprocessing.Process(target=lambda: (ready.set(), time.sleep(30)))
+    worker.start()
+    ready.wait()
+    worker.terminate()
+    worker.join()
+    log.write(str(worker.exitcode))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["--train", "sweep"])
+def test_a_plugin_may_end_its_own_worker_and_leave_a_file_open(submission, faulty, command):
+    faulty("end_a_worker()")
+    with (submission.path / "algorithms/faulty.py").open("a") as file:
+        file.write(WITH_A_WORKER)
+    status, printed = submission.run(command, FAULTY)
+    assert status == 0, printed
+    (log,) = submission.path.glob("**/algorithms/log.txt")
+    assert log.read_text() == str(-signal.SIGTERM)
+
+
+@pytest.mark.slow
+def test_after_its_last_checkpoint_a_run_has_longer_to_exit(submission, faulty):
+    faulty(SLOW_TO_CLOSE)
+    status, printed = submission.run("--train", FAULTY)
+    assert status == 130 and "Interrupted at 128 steps" in printed, printed
 
 
 @pytest.mark.slow

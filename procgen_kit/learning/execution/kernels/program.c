@@ -35,7 +35,7 @@ static FeatureMap feature_map(Chunk chunk, long index) {
   return p;
 }
 
-// Each pixel is loaded as full vectors. With a partial channel block, that could overrun a tensor.
+// Copies a feature map with a partial channel block to spare: vector loads could overrun its end.
 static FeatureMap padded_copy(FeatureMap p, float *spare) {
   if (p.channels % BLOCK) p.data = memcpy(spare, p.data, 4 * floats(p));
   return p;
