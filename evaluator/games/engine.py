@@ -19,7 +19,7 @@ from evaluator.games.interface import (
 )
 from evaluator.games.settings import GameSettings
 
-_MIN_GAMES_PER_THREAD = 8  # With fewer envs, waking a thread costs more than the thread saves.
+_MIN_ENVS_PER_THREAD = 8  # With fewer envs, waking a thread costs more than the thread saves.
 
 
 class LocalSource(GameSource):
@@ -44,7 +44,7 @@ class LocalSource(GameSource):
         return self._make_engine(settings, np.zeros((count, *FRAME_SHAPE), np.uint8))
 
     def _make_engine(self, settings: GameSettings, frames: NDArray[np.uint8]) -> Games:
-        threads = min(self._threads, len(frames) // _MIN_GAMES_PER_THREAD)
+        threads = min(self._threads, len(frames) // _MIN_ENVS_PER_THREAD)
         seed = int(self._seeds.integers(2**31))
         return Engine(self, settings, frames, seed, threads if threads > 1 else 0)
 

@@ -64,7 +64,8 @@ def check_listed(
             raise InputError(f"{section.origin}: {problem}") from None
         schema = _options_schema(registry.load(kind, name))
         checked = Document(options, section.origin, section.places).read_as(schema)
-        omit = {k for k, v in checked if k not in checked.model_fields_set and not _is_scalar(v)}
+        scalars = {k for k, v in checked if isinstance(v, bool | int | float | str | None)}
+        omit = set(schema.model_fields) - checked.model_fields_set - scalars
         data.append({name: checked.model_dump(mode="json", exclude=omit)})
     return data
 
@@ -97,7 +98,3 @@ def _options_schema(plugin: Any) -> type[Options]:
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     config = ConfigDict(arbitrary_types_allowed=True, extra="allow" if takes_any else "forbid")
     return create_model("ListedOptions", __base__=Options, __cls_kwargs__=dict(config), **fields)
-
-
-def _is_scalar(default: Any) -> bool:
-    return isinstance(default, bool | int | float | str | None)

@@ -43,10 +43,6 @@ def ensure(submission: Path, folder: Path, extras: set[str]) -> None:
             (folder / _STAMP).write_text(json.dumps(stamp))
 
 
-def made_by_kit(folder: Path) -> bool:
-    return bool(_stamp(folder))
-
-
 def _stamp(folder: Path) -> dict[str, str | list[str]]:
     try:
         stamp: dict[str, str | list[str]] = json.loads((folder / _STAMP).read_text())
@@ -72,12 +68,12 @@ def _claim(folder: Path) -> None:
 def _install(submission: Path, folder: Path, extras: set[str]) -> None:
     python, log = folder / "bin" / "python", folder / _LOG
     with_extras = f" with {', '.join(sorted(extras))}" if extras else ""
-    _say(f"Setting up {folder}{with_extras}. The first time takes a few minutes.")
+    print(f"Setting up {folder}{with_extras}. The first time takes a few minutes.", file=sys.stderr)
     if not (python.exists() and (folder / "bin" / "pip").exists()):
         python.unlink(missing_ok=True)  # It may link to a Python that has been removed.
         venv.create(folder, with_pip=True, symlinks=True)
 
-    _say(f"Installing Ray, PyTorch and the rest at their pinned versions (log: {log})")
+    print(f"Installing the pinned Ray, PyTorch and other libraries (log: {log})", file=sys.stderr)
     pip = [str(python), "-m", "pip", "install", "--constraint", "constraints.txt", "--editable"]
     pip.append(f".[{','.join(sorted(extras))}]" if extras else ".")
     if (submission / "requirements.txt").exists():
@@ -89,10 +85,6 @@ def _install(submission: Path, folder: Path, extras: set[str]) -> None:
 
     if subprocess.run(library.engine_check_command(python)).returncode:
         raise Failure("The engine is not set up. Fix the error above, and run this again.")
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 _MODULES = {
@@ -107,7 +99,7 @@ def require_extra(name: str, submission: Path) -> None:
     """Install an extra when it is first needed, if this environment was made by run.sh."""
     if all(map(importlib.util.find_spec, _MODULES[name])):
         return
-    if library.under_judge() or not made_by_kit(Path(sys.prefix)):
+    if library.under_judge() or not _stamp(Path(sys.prefix)):
         raise Failure(
             f"this needs the extra {name!r}, which is not installed. Run ./run.sh --setup {name}, "
             f"or in your own environment, pip install '.[{name}]'."
