@@ -13,7 +13,7 @@ from procgen_kit.sampling.trajectories import Trajectory
 def blame_last_steps(
     trajectories: list[Trajectory], steps: PositiveInt = 8, penalty: NonNegativeFloat = 1.0
 ) -> list[NDArray[Any]]:
-    """If an episode's final reward is <= 0, subtract `penalty`, spread over its last `steps`."""
+    """If an episode's last reward is <= 0, spread -`penalty` over its last `steps` in the batch."""
     new_rewards = []
     for trajectory in trajectories:
         rewards = np.array(trajectory["rewards"])

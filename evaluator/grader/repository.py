@@ -1,4 +1,4 @@
-"""Read git repositories and commits with git's plumbing commands, never running their code."""
+"""Run git commands, and read commits with git plumbing, never running a repository's code."""
 
 import os
 import posixpath

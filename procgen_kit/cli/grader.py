@@ -130,7 +130,7 @@ def _retry(options: argparse.Namespace) -> None:
 
 
 def _disqualify(options: argparse.Namespace) -> None:
-    """Take a scored submission off the leaderboard."""
+    """Take a scored submission off the leaderboard, or put it back with --undo."""
     folder = GraderFolder.open(options.dir)
     name = overrides.disqualify(folder, options.team, options.tag, options.message, options.undo)
     print(f"{'Reinstated' if options.undo else 'Disqualified'}: {name}")

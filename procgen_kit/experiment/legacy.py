@@ -40,7 +40,7 @@ _NO_EFFECT = """
     simple_optimizer soft_horizon synchronize_filters tf_session_args vf_share_layers
     worker_side_prioritization prioritized_replay_beta_annealing_timesteps
 """.split()  # noqa: SIM905
-# Ignored only in a 2020 file. Elsewhere they probably belong to another algorithm, and are errors.
+# If the algorithm lacks one of these keys, it is ignored in a 2020 file and an error elsewhere.
 _NO_EFFECT_IN_2020 = "decay momentum epsilon kl_coeff kl_target lambda optimizer".split()  # noqa: SIM905
 # The only supported value of each of these keys, and the reason to give for rejecting any other.
 _FIXED: dict[str, tuple[Any, str]] = {

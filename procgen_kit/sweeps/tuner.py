@@ -263,7 +263,7 @@ class _ResultRecorder(tune.Callback):
 
 
 def _engine_packages() -> list[Path]:
-    """List this machine's engine packages, so that every node renders the same pixels."""
+    """Return the engine's package folders to send to each node, so all render the same pixels."""
     library.locate()
     specs = map(importlib.util.find_spec, ("procgen", "gym3"))
     return [Path(str(spec.origin)).parent for spec in specs if spec]

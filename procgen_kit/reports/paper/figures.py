@@ -168,7 +168,7 @@ def _draw_band(axes: Any, band: Band | None, colour: str, **style: Any) -> None:
 
 
 def _draw_published(axes: Any, methods: list[Method], games: list[str], normalise: bool) -> bool:
-    """Draw published PPO and return True, if all runs used its mode and number of levels."""
+    """Draw the published PPO curve if one matches the runs' settings. Return whether it did."""
     runs = [run for each in methods for game in games for run in each.games.get(game, ())]
     settings = {run.game: run.settings for run in runs}
     if len({(run.settings.distribution_mode, run.settings.num_levels) for run in runs}) > 1:

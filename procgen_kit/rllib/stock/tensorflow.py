@@ -70,7 +70,7 @@ class TensorFlowAdapter(StockPolicy):
         self._act = tf.function(outputs, autograph=False, reduce_retracing=True)
 
     def learn_on_batch(self, minibatch: Any) -> Any:
-        self.model.training = True  # As in torch. The traced update graph keeps this value.
+        self.model.training = True  # Like torch's train(). Tracing bakes it into the update graph.
         try:
             return super().learn_on_batch(minibatch)
         finally:
