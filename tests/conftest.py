@@ -16,6 +16,7 @@ from hypothesis import settings
 from procgen_kit.plugins.libraries import before_importing_ray
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too small for threads.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning would slow the other pytest worker.
 for variable in ("EXPERIMENT", "CHECKPOINT", "EPISODES", "OUTPUTS_DIR", "PROCGEN_KIT_SUBMISSION"):
     os.environ.pop(variable, None)
 before_importing_ray()
@@ -174,7 +175,8 @@ class Submission:
             for file in ROOT.glob(pattern):
                 shutil.copy(file, path)
         self.env["PROCGEN_KIT_CACHE"] = str(cache)
-        self.write("experiments/tiny.yaml", TINY)
+        # The judge does not pass OMP_NUM_THREADS on to the agent.
+        self.write("experiments/tiny.yaml", f"{TINY}    num_cpus_for_main_process: 1\n")
         self.write("aicrowd.json", '{"experiment": "experiments/tiny.yaml"}')
 
     def write(self, name, text):

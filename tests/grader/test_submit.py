@@ -162,7 +162,8 @@ def test_a_bad_file_is_named(kit, name, text, message):
 def test_resources_beyond_the_graders_instance_are_refused(grader, kit, submission):
     grader.configure({"instance": "m5.xlarge", "max_envs": 2})
     grader.work()
-    edit(kit, "experiments/tiny.yaml", "gpus: 0", "gpus: 1\n    num_cpus_for_main_process: 8")
+    edit(kit, "experiments/tiny.yaml", "gpus: 0", "gpus: 1")
+    edit(kit, "experiments/tiny.yaml", "main_process: 1", "main_process: 8")
     edit(kit, "experiments/tiny.yaml", "length: 16", "length: 400000")
     kit.commit_all()
     code, printed = submission.run("submit", "a")
