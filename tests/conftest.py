@@ -1,19 +1,24 @@
 """Fixtures for all the tests. They use the real engine, real RLlib and real processes."""
 
+import functools
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 from hypothesis import settings
 
+from evaluator.games import library
 from procgen_kit.plugins.libraries import before_importing_ray
+from tests.fast_engine import copy_uncompressed
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too small for threads.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning would slow the other pytest worker.
@@ -52,6 +57,17 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too")
 
 
+def pytest_configure(config):
+    """Point every process at a fast-starting copy of the engine. xdist's workers inherit it."""
+    original = library.engine_folder(Path(sys.prefix))
+    if not hasattr(config, "workerinput") and original.exists():
+        scratch = tempfile.TemporaryDirectory()
+        config.add_cleanup(scratch.cleanup)
+        copy_uncompressed(original, Path(scratch.name, "engine"))
+        os.environ["PROCGEN_KIT_ENGINE"] = str(Path(scratch.name, "engine"))
+        os.environ["ORIGINAL_ENGINE"] = str(original)
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
@@ -61,6 +77,12 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def root():
     return ROOT
+
+
+@pytest.fixture(scope="session")
+def original_engine():
+    """Environment variables that select OpenAI's engine as installed, not the fast copy."""
+    return {"PROCGEN_KIT_ENGINE": os.environ.get("ORIGINAL_ENGINE", "")}
 
 
 @pytest.fixture
@@ -163,12 +185,12 @@ def cli(capfd, tmp_path, cache, monkeypatch):
 class Submission:
     """A copy of the starter kit that a test may edit, and whose real commands it may run."""
 
-    def __init__(self, path, cache):
-        self.path = path
+    def __init__(self, path, cache, fork_server):
+        self.path, self._fork_server = path, fork_server
         environment = path.with_name('Ann\'s "own" $venv')
         environment.symlink_to(sys.prefix)
         self.env = {**os.environ, "PROCGEN_KIT_VENV": str(environment), "PYTHONPATH": ""}
-        self._started = []
+        self._sessions = set()
         for name in ("procgen_kit", "evaluator", "models", "envs", "algorithms", "experiments"):
             shutil.copytree(ROOT / name, path / name)
         for pattern in ("aicrowd.json", "run.sh", "*.py", "pyproject.toml", "*.txt"):
@@ -193,7 +215,7 @@ class Submission:
             text=True,
             start_new_session=True,
         )
-        self._started.append(process)
+        self._sessions.add(process.pid)
         return process
 
     def run(self, *arguments, **variables):
@@ -201,19 +223,43 @@ class Submission:
         output, _ = process.communicate(timeout=600)
         return process.returncode, output
 
+    def run_warm(self, command, *arguments):
+        """Like `run`, but skips run.sh and the imports, which take seconds. Not for TensorFlow."""
+        folder, output = str(self.path), self.path.with_name("output.txt")
+        request = {
+            "folder": folder,
+            "output": str(output),
+            "arguments": [command.removeprefix("--"), *map(str, arguments)],
+            "variables": self.env | {"PYTHONPATH": folder, "PROCGEN_KIT_SUBMISSION": folder},
+        }
+        server = self._fork_server()
+        print(json.dumps(request), file=server.stdin, flush=True)
+        self._sessions.add(int(server.stdout.readline()))
+        return int(server.stdout.readline()), output.read_text()
+
     def survivors(self):
         """The processes still alive in the session of any command that was started."""
-        sessions, alive = {process.pid for process in self._started}, []
+        alive = []
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                if os.getsid(process.pid) in sessions and process.status() != "zombie":
+                if os.getsid(process.pid) in self._sessions and process.status() != "zombie":
                     alive.append(process)
         return alive
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    """A function that returns the process of tests/fork_server.py, started on the first call."""
+    command = [sys.executable, "-m", "tests.fork_server"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    options = {"cwd": ROOT, "env": dict(os.environ), **pipes}
+    with ExitStack() as stack:
+        yield functools.cache(lambda: stack.enter_context(subprocess.Popen(command, **options)))
+
+
 @pytest.fixture
-def submission(tmp_path, cache):
-    copy = Submission(tmp_path / "my submission", cache)
+def submission(tmp_path, cache, fork_server):
+    copy = Submission(tmp_path / "my submission", cache, fork_server)
     yield copy
     for process in copy.survivors():
         with suppress(psutil.Error):

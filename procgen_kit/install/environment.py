@@ -45,10 +45,9 @@ def ensure(submission: Path, folder: Path, extras: set[str]) -> None:
 
 def _stamp(folder: Path) -> dict[str, str | list[str]]:
     try:
-        stamp: dict[str, str | list[str]] = json.loads((folder / _STAMP).read_text())
+        return json.loads((folder / _STAMP).read_text())
     except (OSError, ValueError):
         return {}
-    return stamp
 
 
 def _missing(folder: Path, needs: str, extras: set[str]) -> bool:

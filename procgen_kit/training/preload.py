@@ -4,12 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from evaluator.documents.errors import Failure
+from evaluator.games import library
 from procgen_kit.plugins import libraries
 
-with suppress(Failure):  # If TensorFlow is missing, the stage reports it.
+with suppress(Failure):  # If TensorFlow or the engine is missing, the stage reports it.
     if libraries.tensorflow_in_use():
         libraries.use_tensorflow(Path.cwd())
     libraries.before_importing_ray()
     with libraries.without_garbage_collection():
-        import procgen_kit.training.launch
-        import procgen_kit.training.rollout  # noqa: F401
+        from procgen_kit.training import launch, rollout  # noqa: F401
+    library.load().ProcgenGym3Env(1, "coinrun", num_threads=0).close()  # Decodes its images: 2 s.

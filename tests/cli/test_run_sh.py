@@ -116,7 +116,7 @@ def test_after_kill_9_nothing_survives_and_the_run_resumes(submission, wait_for)
     wait_for(lambda: not submission.survivors(), seconds=30)
 
     limit = Checkpoint.open(run.checkpoints()[-1]).steps + 128
-    status, printed = submission.run(
+    status, printed = submission.run_warm(
         "--train", "--resume", "--debug", f"--set=stop.timesteps_total={limit}"
     )
     assert status == 0, printed
@@ -129,7 +129,7 @@ def test_a_broken_plugin_names_its_file_and_line(submission):
     submission.write("envs/typo.py", "register_env('typo', None)\nx = (\n")
     submission.write("models/bad.py", "\nimport nothing_here\nregister_custom_model('bad', 0)\n")
     submission.write("algorithms/twin.py", "register_trainable('BatchedPPO', 0)\n")
-    status, printed = submission.run(
+    status, printed = submission.run_warm(
         "validate", "--set=env=typo", "--set=config.model.custom_model=bad"
     )
     assert status == 2 and "Traceback" not in printed

@@ -206,7 +206,7 @@ def test_a_job_saves_on_sigterm_and_resumes_from_s3(submit, aws, cli, root, tmp_
 
 def test_a_sweep_keeps_its_runs_in_s3(aws, submission):
     submission.env |= {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
-    status, printed = submission.run("sweep", "--storage=s3://mine/kept", "--out=sweep")
+    status, printed = submission.run_warm("sweep", "--storage=s3://mine/kept", "--out=sweep")
     assert status == 0 and Sweep.read(submission.path / "sweep").is_finished, printed
     assert any(key.endswith("starpilot-1/checkpoints/step-000000256.npz") for key in aws.stored())
     assert len(read_metrics(submission.path / "sweep/runs/trial-000/starpilot-1")) == 4

@@ -66,7 +66,7 @@ def test_every_command_parses_and_names_files_that_exist():
 def test_a_page_of_plugins_trains_and_rolls_out(submission, page, flags, expected):
     save_files(f"docs/{page}.md", submission)
     ((_, *words),) = commands(f"docs/{page}.md")
-    status, printed = submission.run(*words, *flags)
+    status, printed = submission.run_warm(*words, *flags)
     assert status == 0 and expected in printed and "5 episodes: return" in printed, printed
     (metrics,) = submission.path.glob("outputs/*/*/metrics.jsonl")
     rows = [json.loads(line) for line in metrics.read_text().splitlines()]

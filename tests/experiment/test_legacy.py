@@ -227,7 +227,7 @@ def test_rllib_0_8_plugin_error_gives_the_line_and_the_replacement(
 def test_custom_algorithms_are_found_in_their_registry(submission):
     code = "def mine():\n    from .batched_ppo import BatchedPPO\n    return BatchedPPO\n"
     submission.write("algorithms/registry.py", code + "CUSTOM_ALGORITHMS = {'custom/Mine': mine}")
-    status, printed = submission.run("validate", "--set=run=custom/Mine")
+    status, printed = submission.run_warm("validate", "--set=run=custom/Mine")
     assert status == 0 and "custom/Mine with impala_cnn_torch" in printed
 
 

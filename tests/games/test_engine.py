@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -17,6 +18,24 @@ def make_source(seed=0, **options):
 
 def test_the_game_list_matches_the_engine():
     assert list(GAMES) == library.load().env.ENV_NAMES
+
+
+HASH_OF_FRAMES = """\
+import hashlib
+from evaluator.games import library
+
+digest = hashlib.sha256()
+for game in library.load().env.ENV_NAMES:
+    envs = library.load().ProcgenGym3Env(200, game, rand_seed=0, num_threads=0)
+    digest.update(envs.observe()[1]["rgb"].tobytes())
+"""
+
+
+def test_the_tests_copy_of_the_engine_renders_the_original_s_frames(root, original_engine):
+    exec(HASH_OF_FRAMES, here := {})
+    command = [sys.executable, "-c", HASH_OF_FRAMES + "print(digest.hexdigest())"]
+    original = subprocess.check_output(command, cwd=root, env=os.environ | original_engine)
+    assert original.decode().strip() == here["digest"].hexdigest()
 
 
 @pytest.mark.parametrize("mode", GAMES_BY_MODE)

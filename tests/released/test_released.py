@@ -111,7 +111,7 @@ def test_an_interrupted_sweep_continues_and_repeats_no_run(submission, stored):
     finished = stored / "grid/runs/trial-000/starpilot-0"
     before = [(finished / name).read_bytes() for name in ("metrics.jsonl", "outcome.json")]
     flags = (stored / "frozen.yaml", "--seeds=2", "--out", stored / "grid")
-    status, printed = submission.run(*SWEEP, *flags)
+    status, printed = submission.run_warm(*SWEEP, *flags)
     assert status == 0, printed
     assert [(finished / name).read_bytes() for name in ("metrics.jsonl", "outcome.json")] == before
     (result,) = Sweep.read(stored / "grid").trials["trial-000"].results

@@ -95,7 +95,7 @@ register_env("tells", lambda config: Tells(BatchedProcgen(config)))
 def test_more_runners_than_cpus_sample_in_rays_workers_and_a_fault_there_is_told(submission):
     submission.write("envs/tells.py", TELLS)
     runners = min(os.cpu_count(), 2) + 1
-    status, printed = submission.run(
+    status, printed = submission.run_warm(
         *("--train", "--set=env=tells", f"--set=config.num_env_runners={runners}"),
         "--set=stop.timesteps_total=1e6",
     )

@@ -29,7 +29,7 @@ register_callbacks("hold", Hold)
 
 @pytest.mark.parametrize("nodes", [{"PROCGEN_KIT_ENGINE": "/dev/null/none"}], indirect=True)
 def test_a_sweep_s_results_all_arrive_once_on_nodes_with_no_engine_of_their_own(
-    submission, nodes, wait_for, tmp_path
+    submission, nodes, wait_for, tmp_path, original_engine
 ):
     code = (submission.path / "envs/procgen_env_wrapper.py").read_text()
     submission.write("envs/new.py", code.replace('"procgen_env_wrapper"', '"new"'))
@@ -42,7 +42,8 @@ def test_a_sweep_s_results_all_arrive_once_on_nodes_with_no_engine_of_their_own(
         "--set=stop.timesteps_total=512",
         "--out=sweep",
     )
-    sweep = submission.start("sweep", *flags, f"--ray-address={nodes.address}", **nodes.variables)
+    variables = nodes.variables | original_engine  # The engine that a user's sweep would upload.
+    sweep = submission.start("sweep", *flags, f"--ray-address={nodes.address}", **variables)
 
     def saved_on_second_node():
         runs = submission.path.glob("sweep/runs/*/*")

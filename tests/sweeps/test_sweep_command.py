@@ -38,7 +38,7 @@ def test_a_grid_is_killed_and_resumed_and_its_failed_trial_costs_no_other(
     stamp, folder = ended[0].stat().st_mtime_ns, ended[0].parents[3]
     assert not Sweep.read(folder).is_finished
 
-    status, printed = submission.run(*command)
+    status, printed = submission.run_warm(*command)
     assert status == 1 and "2 settings × 2 games × 2 seeds = 8 runs" in printed, printed
     assert "trial-001 failed on bigfish-1: envs/fussy.py:9: ValueError: not this one" in printed
     assert ended[0].stat().st_mtime_ns == stamp or json.loads(ended[0].read_text())["failure"]
@@ -48,7 +48,7 @@ def test_a_grid_is_killed_and_resumed_and_its_failed_trial_costs_no_other(
             assert [row["timesteps_total"] for row in read_metrics(run)] == [64, 128, 192, 256]
     assert good.score == pytest.approx(sum(each.score for each in good.runs.values()) / 4)
     assert bad.score is None
-    assert submission.run("validate", folder / "best.yaml")[0] == 0
+    assert submission.run_warm("validate", folder / "best.yaml")[0] == 0
     assert "fails: false" in (folder / "best.yaml").read_text()
     status, printed = cli("report", folder)
     assert status == 0 and "methods" in printed, printed
@@ -93,7 +93,9 @@ register_wrapper("one_action", OneAction)
 
 
 def stages_of_each_trial(submission, *flags):
-    status, printed = submission.run("sweep", LR, "--set=sweep.stages=3", "--out=sweep", *flags)
+    status, printed = submission.run_warm(
+        "sweep", LR, "--set=sweep.stages=3", "--out=sweep", *flags
+    )
     assert status == 0, printed
     sweep = Sweep.read(submission.path / "sweep")
     assert sweep.is_finished and len(sweep.trials[sweep.ranked()[0]].results) == 3
@@ -120,7 +122,9 @@ def test_bohb_stops_poor_trials_early(submission):
 
 def test_a_stage_killed_on_import_and_then_in_training_continues_each_time(submission, tmp_path):
     submission.write("algorithms/dies.py", DIES_ONCE.format(marker=str(tmp_path / "died")))
-    status, printed = submission.run("sweep", "--set=config.callbacks=dies_once", "--out=sweep")
+    status, printed = submission.run_warm(
+        "sweep", "--set=config.callbacks=dies_once", "--out=sweep"
+    )
     assert status == 0 and len(list(tmp_path.glob("died*"))) == 2, printed
     run = RunFolder(submission.path / "sweep/runs/trial-000/starpilot-1")
     assert run.record()["started_from"].endswith("step-000000064.npz")
@@ -157,7 +161,7 @@ def test_after_an_exploit_the_optimiser_has_the_mutated_rate_also_across_a_kill(
     wait_for(lambda: len(results_in(folder)) >= 3 or first.poll() is not None)
     first.send_signal(signal.SIGKILL)
     wait_for(lambda: not submission.survivors())
-    status, printed = submission.run(*command)
+    status, printed = submission.run_warm(*command)
     assert status == 0, printed
 
     trials = Sweep.read(folder).trials
@@ -167,7 +171,7 @@ def test_after_an_exploit_the_optimiser_has_the_mutated_rate_also_across_a_kill(
     assert own[:4] == donors[:4] and len(own) == 6  # The earlier rows were copied from the donor.
     assert [row["learner"]["cur_lr"] for row in own[3:]] == [donor, *[last.point["config.lr"]] * 2]
     assert last.point["config.lr"] != donor
-    assert submission.run("validate", folder / "best.yaml")[0] == 0
+    assert submission.run_warm("validate", folder / "best.yaml")[0] == 0
 
 
 def test_weights_and_biases_gets_metrics_and_a_video_offline(submission):

@@ -63,7 +63,7 @@ def assert_failed(submission, status, printed, message):
 )
 def test_a_crash_is_explained_in_a_line(submission, faulty, action, message):
     faulty(f"subprocess.Popen(['sleep', '999']); {action}")
-    assert_failed(submission, *submission.run("--train", "--rollout", FAULTY), message)
+    assert_failed(submission, *submission.run_warm("--train", "--rollout", FAULTY), message)
 
 
 @pytest.mark.slow
@@ -129,16 +129,16 @@ def test_a_plugin_may_end_its_own_worker_and_leave_a_file_open(submission, fault
     faulty("end_a_worker()")
     with (submission.path / "algorithms/faulty.py").open("a") as file:
         file.write(WITH_A_WORKER)
-    status, printed = submission.run(command, FAULTY)
+    status, printed = submission.run_warm(command, FAULTY)
     assert status == 0, printed
-    (log,) = submission.path.glob("**/algorithms/log.txt")
-    assert log.read_text() == str(-signal.SIGTERM)
+    logs = submission.path.glob("**/algorithms/log.txt")  # A sweep runs a snapshot of the code.
+    assert "".join(log.read_text() for log in logs) == str(-signal.SIGTERM)
 
 
 @pytest.mark.slow
 def test_after_its_last_checkpoint_a_run_has_longer_to_exit(submission, faulty):
     faulty(SLOW_TO_CLOSE)
-    status, printed = submission.run("--train", FAULTY)
+    status, printed = submission.run_warm("--train", FAULTY)
     assert status == 130 and "Interrupted at 128 steps" in printed, printed
 
 
