@@ -4,10 +4,22 @@ import sys
 
 import pytest
 
+from evaluator.limits import allocation
 from evaluator.limits.allocation import allocate_resources
 from evaluator.limits.memory import MemoryMonitor
 from evaluator.limits.process import CappedLog
 from evaluator.rules.rules import Instance, load_rules
+
+
+@pytest.fixture(autouse=True)
+def own_locks(monkeypatch):
+    """CPU and GPU locks are host-wide, so the other pytest worker's evaluations may hold them."""
+    claim = allocation._claim
+
+    def claim_privately(claims, kind, *rest):
+        return claim(claims, f"{os.getpid()}-{kind}", *rest)
+
+    monkeypatch.setattr(allocation, "_claim", claim_privately)
 
 
 @pytest.mark.parametrize("lines", [3, 60, 5000])
