@@ -29,6 +29,7 @@ venv=${PROCGEN_KIT_VENV:-$here/.venv}
 python=$venv/bin/python
 # Import this folder's code, even if another copy of the kit created the environment.
 export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} PROCGEN_KIT_SUBMISSION=$here
+[[ -z ${AICROWD_IS_GRADING:-} ]] || export PROCGEN_KIT_CACHE=$venv  # A judged run's home is empty.
 
 suitable_python() {
   local candidate candidates=(python3 python3.12 python3.11)
@@ -59,8 +60,10 @@ case ${1:---help} in
   --setup)
     set_up "${@:2}"
     "$python" -P -m procgen_kit.cli.extras
-    # The judge copies this folder for each game. Each copy would otherwise compile the kit again.
-    [[ ! -w $here ]] || "$python" -m compileall -q "$here/procgen_kit" "$here/evaluator"
+    # Compile now what each judged run would compile again. Training reports any failure itself.
+    "$python" -m compileall -qq "$here/procgen_kit" "$here/evaluator" || true
+    kernels='from procgen_kit.learning.execution.kernels.library import *; load_library()'
+    [[ -z ${AICROWD_IS_GRADING:-} ]] || "$python" -P -c "$kernels" 2>/dev/null || true
     echo "Ready: $venv"
     exit
     ;;

@@ -292,6 +292,7 @@ def test_rllibs_algorithms_train_resume_and_roll_out_under_the_judge(
     assert (result["verdict"], result["stopped_by"], len(result["returns"])) == ("ok", "steps", 2)
     assert "Continuing from step 128" in (game / "train.log").read_text()
     assert "trained for 256 steps" in (game / "rollout.log").read_text()
+    assert list(Path(sys.prefix).glob("kernels/*.so"))  # Set-up compiled them for every run.
 
 
 @slow
