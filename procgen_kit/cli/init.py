@@ -45,7 +45,7 @@ def _upgrade(folder: Path) -> int:
         return 0
     print(f"Upgraded {folder}. Replaced: {', '.join(replaced)}")
     print(f"The previous files, with any edits or additions of yours, are in {backup}")
+    print("Plugins, experiments and docs were not changed. `init NEW_DIR` writes the new ones.")
     if (folder / "tests/test_architecture.py").exists():
-        print("The old kit's tests in tests/ no longer apply, and you can delete them.")
-        print("To test your plugins, copy tests/ from a new folder: procgen-kit init NEW_DIR")
+        print("Delete the old kit's tests/, benchmarks/ and .ci/. `init NEW_DIR` has new tests/.")
     return 0

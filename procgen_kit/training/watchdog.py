@@ -121,7 +121,9 @@ class _RunWatch:
             self._overdue_s += _POLL_S
         grace = GRACE_S * _GRACE_FACTORS.get(progress.phase, 1)
         grace = max(grace, 2 * self._longest_silence_s)  # So that a slow run is not killed.
-        return min(self._silent_s, self._overdue_s) > grace
+        if (waited := min(self._silent_s, self._overdue_s)) == GRACE_S / 4:
+            print(f"Waiting up to {grace - waited:.0f} s more for the run to stop.", flush=True)
+        return waited > grace
 
     def location(self) -> str:
         """Return " at file:line" for the innermost plugin frame dumped to `errors.log`, or ""."""

@@ -136,7 +136,7 @@ def test_upgrade_replaces_only_the_kit_and_keeps_a_backup(cli, old_agent, tmp_pa
     status, printed = cli("init", "--upgrade")
     (backup,) = old_agent.glob(".kit-backup-*")
     assert status == 0 and f"Replaced: {replaced}\n" in printed and str(backup) in printed
-    assert "no longer apply" in printed
+    assert "Delete the old kit's tests/" in printed and "docs were not changed" in printed
 
     old_kit = {name: file for name, file in before.items() if is_replaced(name)}
     old_kit |= {".gitignore": (b"*\n", False), "CACHEDIR.TAG": (b"", False)}

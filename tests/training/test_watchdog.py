@@ -77,6 +77,7 @@ def test_a_signal_ends_a_hung_plugin_and_says_where(submission, faulty, wait_for
     process.send_signal(number)
     printed = process.communicate(timeout=300)[0]
     assert_failed(submission, process.returncode, printed, "stuck at algorithms/faulty.py:9")
+    assert "more for the run to stop" in printed
 
 
 def test_the_time_limit_ends_a_hung_plugin(cli, tiny, build, monkeypatch):
