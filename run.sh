@@ -62,7 +62,7 @@ case ${1:---help} in
     "$python" -P -m procgen_kit.cli.extras
     # Compile now what each judged run would compile again. Training reports any failure itself.
     "$python" -m compileall -qq "$here/procgen_kit" "$here/evaluator" || true
-    kernels='from procgen_kit.learning.execution.kernels.library import *; load_library()'
+    kernels='from procgen_kit.learning.execution.kernels.library import load_library; load_library()'
     [[ -z ${AICROWD_IS_GRADING:-} ]] || "$python" -P -c "$kernels" 2>/dev/null || true
     echo "Ready: $venv"
     exit

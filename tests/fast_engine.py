@@ -25,7 +25,7 @@ def copy_uncompressed(engine, target):
 
 
 def _plain_png(pixels):
-    """Pillow always applies PNG's row filters, which are as slow to undo as the compression."""
+    """Encode `pixels` as a PNG with no compression and no row filters."""
     height, width, channels = pixels.shape
     rows = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # A leading 0 means no filter.
     chunks = (

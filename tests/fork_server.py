@@ -17,7 +17,7 @@ libraries.before_importing_ray()
 with libraries.without_garbage_collection():
     importlib.import_module("torch")
     importlib.import_module("ray.rllib.algorithms.algorithm")
-library.load().ProcgenGym3Env(1, "coinrun", num_threads=0).close()
+library.initialise_engine()
 for name in [name for name in sys.modules if name.startswith(("procgen_kit", "evaluator"))]:
     del sys.modules[name]
 

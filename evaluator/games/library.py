@@ -130,6 +130,11 @@ def library_hash() -> str:
     return hashlib.sha256(library.read_bytes()).hexdigest()
 
 
+def initialise_engine() -> None:
+    """Open and close one env. The engine then decodes its images: 2 s, once in each process."""
+    load().ProcgenGym3Env(1, "coinrun", num_threads=0).close()
+
+
 def engine_check_command(python: str | Path) -> list[str]:
     """Return a command that fetches and tests the engine. A bad build may crash that process."""
     return [str(python), "-P", "-m", "evaluator.games.library"]
@@ -137,6 +142,6 @@ def engine_check_command(python: str | Path) -> list[str]:
 
 if __name__ == "__main__":
     try:
-        load().ProcgenGym3Env(1, "coinrun", num_threads=0).close()
+        initialise_engine()
     except Failure as failure:
         sys.exit(str(failure))

@@ -45,7 +45,7 @@ def _upgrade(folder: Path) -> int:
         return 0
     print(f"Upgraded {folder}. Replaced: {', '.join(replaced)}")
     print(f"The previous files, with any edits or additions of yours, are in {backup}")
-    print("Plugins, experiments and docs were not changed. `init NEW_DIR` writes the new ones.")
+    print("Plugins, experiments and docs were not changed. For newer ones, run `init NEW_DIR`.")
     if (folder / "tests/test_architecture.py").exists():
-        print("Delete the old kit's tests/, benchmarks/ and .ci/. `init NEW_DIR` has new tests/.")
+        print("Delete the old kit's tests/, benchmarks/ and .ci/. Copy tests/ from NEW_DIR.")
     return 0

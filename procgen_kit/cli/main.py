@@ -13,12 +13,12 @@ from procgen_kit.cli.arguments import submission_folder
 from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.streams import tolerate_closed_outputs
 
-_NAMES = (
+_COMMAND_NAMES = (
     *("init", "train", "rollout", "validate", "score", "evaluate", "compare", "fit", "parity"),
     *("sweep", "batch", "report", "submit", "status", "grader", "doctor"),
 )
-COMMANDS = {name: importlib.import_module(f"procgen_kit.cli.{name}") for name in _NAMES}
-_LOAD_PLUGINS = ("train", "rollout", "validate", "fit", "parity", "sweep", "batch", "submit")
+COMMANDS = {name: importlib.import_module(f"procgen_kit.cli.{name}") for name in _COMMAND_NAMES}
+_PLUGIN_COMMANDS = ("train", "rollout", "validate", "fit", "parity", "sweep", "batch", "submit")
 
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
     options = command_line().parse_args(arguments)
     options.submission = submission or os.environ.get("PROCGEN_KIT_SUBMISSION")
     before_importing_ray(on_cluster=bool(getattr(options, "ray_address", None)))
-    if arguments is None and options.command in _LOAD_PLUGINS:
+    if arguments is None and options.command in _PLUGIN_COMMANDS:
         _switch_to_submission_kit(options)
     try:
         return int(COMMANDS[options.command].run(options))

@@ -13,4 +13,4 @@ with suppress(Failure):  # If TensorFlow or the engine is missing, the stage rep
     libraries.before_importing_ray()
     with libraries.without_garbage_collection():
         from procgen_kit.training import launch, rollout  # noqa: F401
-    library.load().ProcgenGym3Env(1, "coinrun", num_threads=0).close()  # Decodes its images: 2 s.
+    library.initialise_engine()

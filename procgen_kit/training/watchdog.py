@@ -164,8 +164,8 @@ def _wait_for_result(child: Any, receiver: Connection, received: list[int]) -> A
 def _run_child(work: Callable[[], Any], sender: Connection, variables: dict[str, str]) -> None:
     global _to_parent
     _to_parent = sender
-    os.environ.update(variables)  # A fork server keeps its first task's, including its GPU choice.
-    multiprocessing.set_start_method(None, force=True)  # Restore the default, for plugins.
+    os.environ.update(variables)  # The fork server's variables may name an earlier task's GPU.
+    multiprocessing.set_start_method(None, force=True)  # Plugins get Python's default method.
     os.setpgid(0, 0)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Let this group write to the terminal.
     # The sentinel pipe closes when the parent ends, even by `kill -9`. The group is then killed.
