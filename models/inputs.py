@@ -10,6 +10,8 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn import functional
 
+from procgen_kit.learning.frames import normalise_frames
+
 
 class Inputs:
     """Concatenates the images of a `Dict` or frame stack by channel. Other parts become vectors."""
@@ -28,8 +30,14 @@ class Inputs:
         self.vector_size = sum(spaces.flatdim(s) for s in self.spaces if len(s.shape) < 3)
         self.scales = [_scale(each) for each in self.spaces]
 
-    def __call__(self, observations: Any) -> tuple[Tensor, list[Tensor]]:
-        """Return the image [B, C, H, W] and the vectors. Bounded inputs are scaled to within ±1."""
+    def __call__(
+        self, observations: Any, centre_gain: float | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return the image [B, C, H, W] and the vectors. Bounded inputs are scaled to within ±1.
+
+        With `centre_gain`, each channel of the image is centred, then multiplied by that gain.
+        """
+        gain, centre = centre_gain or 1, centre_gain is not None
         images, vectors = [], []
         parts = tree.flatten(observations)
         for x, space, scale in zip(parts, self.spaces, self.scales, strict=True):
@@ -38,9 +46,9 @@ class Inputs:
             elif x.dim() < 4:
                 vectors.append(x.reshape(len(x), -1).float() / scale)
             else:
-                images.append(x.movedim((-3, -2), (1, 2)).flatten(3).float() / scale)
-        image = torch.cat(images, dim=3) if len(images) > 1 else images[0]
-        return image.permute(0, 3, 1, 2), vectors  # A view: the memory layout stays channels-last.
+                frames = x.movedim((-3, -2), (1, 2)).flatten(3)
+                images.append(normalise_frames(frames, gain / scale, centre))
+        return torch.cat(images, dim=1) if len(images) > 1 else images[0], vectors
 
 
 def _nested(space: spaces.Space[Any]) -> Any:

@@ -31,7 +31,8 @@ class PictureNetwork(nn.Module):
         super().__init__()
         self.inputs, self.stages, self.options = inputs, stages, options
         with torch.no_grad():
-            size = self.eval().features(torch.zeros(1, *inputs.picture_shape)).shape[1]
+            feature_map = self.eval().stages(torch.zeros(1, *inputs.picture_shape))
+            size = self.features(feature_map).shape[1]
         self.feature_norm = nn.LayerNorm(size) if options.feature_norm else nn.Identity()
         size += inputs.vector_size + (num_actions if options.previous_action else 0)
         self.hidden = nn.Linear(size, options.hidden_size)
@@ -46,10 +47,8 @@ class PictureNetwork(nn.Module):
         if is_policy(num_actions):
             nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # A near-uniform policy.
 
-    def features(self, image: Tensor) -> Tensor:
-        if self.options.centre_gain:
-            image = (image - image.mean((2, 3), keepdim=True)) * self.options.centre_gain
-        x = self.stages(image).relu()
+    def features(self, feature_map: Tensor) -> Tensor:
+        x = feature_map.relu()
         if self.options.average_pool:
             x = functional.adaptive_avg_pool2d(x, self.options.average_pool)
         return (x.permute(0, 2, 3, 1) if self.options.flatten == "channels_last" else x).flatten(1)
@@ -62,10 +61,11 @@ class PictureNetwork(nn.Module):
         state: Any = None,
     ) -> tuple[Tensor, ...]:
         """Return logits [B, A], values [B] and, if there is an LSTM, its next state."""
-        image, vectors = self.inputs(observations)
+        x, vectors = self.inputs(observations, self.options.centre_gain)
+        x = self.stages(x)  # With no name left for the image, the CPU kernels need not store it.
+        features = self.feature_norm(self.features(x))
         if self.options.previous_action:
             vectors.append(functional.one_hot(prev_actions.long(), self.policy_head.out_features))
-        features = self.feature_norm(self.features(image))
         x = self.hidden(torch.cat([features, *vectors], dim=1)).relu()
         x = functional.dropout(x, self.options.dropout, self.training)
         if not self.lstm:

@@ -56,6 +56,13 @@ def select_rows(columns: Any, index: Any) -> Any:
     return tree.map_structure(lambda c: c if isinstance(c, int) else c[index], columns)
 
 
+def _gather_rows(columns: Columns, rows: Tensor) -> Columns:
+    """Do as `select_rows` does, but copy each tensor's rows whole and not element by element."""
+    return tree.map_structure(
+        lambda c: c.index_select(0, rows) if isinstance(c, Tensor) else select_rows(c, rows), columns
+    )
+
+
 def count_rows(columns: Any) -> int:
     return len(next(each for each in tree.flatten(columns) if not isinstance(each, int)))
 
@@ -148,7 +155,7 @@ class Network:
             if shuffle or epoch == 0:
                 order = torch.randperm(len(sequences), device=self.device)
             for index in order.tensor_split(per_epoch):
-                yield select_rows(batch, sequences[index].flatten())
+                yield _gather_rows(batch, sequences[index].flatten())
 
     @contextmanager
     def expecting(self, count: float) -> Iterator[None]:

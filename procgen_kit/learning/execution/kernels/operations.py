@@ -21,12 +21,17 @@ class OpType(IntEnum):
     CONV_INPUT_GRAD = 1
     """A convolution's input gradient, zeroed where `relu_mask` <= 0, plus `skip`."""
     CONV_WEIGHT_GRAD = 2
-    """A convolution's weight gradient. Reads the output gradient in `relu_mask`; writes `bias`."""
+    """A convolution's weight gradient. Reads the output gradient in `relu_mask`; writes `bias`.
+
+    With `argmax`, the output went into a pool, and `relu_mask` is the pool's output gradient.
+    """
     POOL = 3
     """A 3×3 max-pool of stride 2, padded by `top` and `left`. Also writes `argmax`."""
     POOL_GRAD = 4
     ELEMENTWISE = 5
     """`input`, zeroed where `relu_mask` <= 0, plus `skip`: a ReLU, a sum or either's gradient."""
+    NORMALISE = 6
+    """`uint8` frames as floats, less each channel's mean if `centre`, times the scalar `weight`."""
 
 
 class Operation(NamedTuple):
@@ -41,6 +46,7 @@ class Operation(NamedTuple):
     argmax: int = NONE
     top: int = 0
     left: int = 0
+    centre: bool = False
 
     @property
     def tensors(self) -> list[int]:
@@ -136,4 +142,30 @@ def differentiate(
             add_grad(op.input, OpType.ELEMENTWISE, len(shapes) - 1)
         else:
             add_grad(op.input, OpType.ELEMENTWISE, grad, op.relu_mask)
-    return backward
+    return _fuse_pool_grads(backward, shapes, [grads[n] for n in leaves if n in grads])
+
+
+def _fuse_pool_grads(
+    backward: Sequence[Operation], shapes: Sequence[Shape], results: Collection[int]
+) -> list[Operation]:
+    """Merge a pool's gradient into a first layer's weight gradient, if nothing else reads it."""
+    uses = Counter([*results, *(tensor for op in backward for tensor in op.tensors)])
+    pools = {o.output: o for o in backward if o.type is OpType.POOL_GRAD and uses[o.output] == 2}
+    fused = list(backward)
+    for op in backward:
+        first_layer = op.type is OpType.CONV_WEIGHT_GRAD and shapes[op.input][0] < BLOCK
+        if first_layer and (pool := pools.get(op.relu_mask)):
+            fused[fused.index(op)] = op._replace(
+                relu_mask=pool.input, argmax=pool.argmax, top=pool.top, left=pool.left
+            )
+            fused.remove(pool)
+    return fused
+
+
+def with_recomputed(ops: Sequence[Operation], recomputed: Sequence[Operation]) -> list[Operation]:
+    """Insert each `recomputed` operation before the first of `ops` that reads its output."""
+    waiting, merged = {op.output: op for op in recomputed}, []
+    for op in ops:
+        merged += [waiting.pop(tensor) for tensor in op.tensors if tensor in waiting]
+        merged.append(op)
+    return merged

@@ -3,15 +3,17 @@
 
 #include <omp.h>
 
-#include "direct.h"
+#include "first_layer.h"
+#include "pooling.h"
 #include "winograd.h"
 
-enum { CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, POOL, POOL_GRAD, ELEMENTWISE };
+enum { CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD, POOL, POOL_GRAD, ELEMENTWISE, NORMALISE };
 
 // The enum above and these fields mirror operations.py. A `chained` operation passes each frame to
 // the next operation before it starts on another frame.
 typedef struct {
-  long type, output, input, input_relu, relu_mask, skip, weight, bias, argmax, top, left, chained;
+  long type, output, input, input_relu, relu_mask, skip, weight, bias, argmax, top, left, centre,
+      chained;
 } Operation;
 
 // Where a tensor is stored. If `frames` is 0, it is a full-batch torch tensor. Otherwise each
@@ -35,6 +37,13 @@ static FeatureMap feature_map(Chunk chunk, long index) {
   return p;
 }
 
+// A uint8 tensor, frames or an argmax, is always a full-batch torch tensor.
+static byte *bytes(Chunk chunk, long index) {
+  if (index < 0) return 0;
+  Layout v = chunk.program->layouts[index];
+  return (byte *)chunk.tensors[index] + chunk.first * v.height * v.width * v.channels;
+}
+
 // Copies a feature map with a partial channel block to spare: vector loads could overrun its end.
 static FeatureMap padded_copy(FeatureMap p, float *spare) {
   if (p.channels % BLOCK) p.data = memcpy(spare, p.data, 4 * floats(p));
@@ -46,6 +55,12 @@ static long in_channels(const Program *p, const Operation *op) {
 }
 static long out_channels(const Program *p, const Operation *op) {
   return p->layouts[op->type == CONV_WEIGHT_GRAD ? op->relu_mask : op->output].channels;
+}
+
+// The floats in a convolution's transformed filters, or in its gradient's sums without the bias.
+static long filters_size(long inputs, long outputs) {
+  if (inputs < BLOCK) return 6 * window_row(inputs) * outputs;
+  return POINTS * filters_gap(inputs, outputs);
 }
 
 // In floats: the size of the shared filters, three offsets into a thread's memory, and its size.
@@ -63,11 +78,11 @@ static Sizes lay_out(const Program *p, long *offsets) {
     long inputs = in_channels(p, op), outputs = out_channels(p, op);
     long *end = op->type == CONV_WEIGHT_GRAD ? &z.scratch : &z.shared;
     offsets[i] = *end;
-    *end += POINTS * filters_gap(inputs, outputs) + outputs;
+    *end += filters_size(inputs, outputs) + outputs;
     scratch = fmax(scratch, (POINTS + 1) * (tiles_gap(inputs) + tiles_gap(outputs)));
     Layout v = p->layouts[op->input];
-    if (inputs % BLOCK) spare = fmax(spare, p->chunk_frames * v.height * v.width * inputs);
-    if (inputs <= MAX_DIRECT) spare = fmax(spare, (v.height + 2) * (v.width + 2 + PIXELS) * inputs);
+    if (inputs < BLOCK) spare = fmax(spare, 6 * padded_row(v.width, inputs));
+    else if (inputs % BLOCK) spare = fmax(spare, p->chunk_frames * v.height * v.width * inputs);
   }
   z.spare = z.scratch + scratch;
   z.local = z.spare + (blocks(spare) + 1) * BLOCK;
@@ -81,20 +96,24 @@ long memory_size(const Program *p, long threads) {
 }
 
 static void run_op(const Operation *op, Chunk chunk, float *filters, Sizes z) {
+  if (op->type == NORMALISE)
+    return normalise(bytes(chunk, op->input), *chunk.tensors[op->weight], op->centre,
+                     feature_map(chunk, op->output));
   FeatureMap in = feature_map(chunk, op->input), mask = feature_map(chunk, op->relu_mask);
   float *scratch = chunk.local + z.scratch, *spare = chunk.local + z.spare;
-  if (op->type == CONV_WEIGHT_GRAD && in.channels <= MAX_DIRECT)
-    return accumulate_directly(in, mask, filters,
-                               filters + POINTS * filters_gap(in.channels, mask.channels), spare);
+  byte *argmax = bytes(chunk, op->argmax);
+  if (op->type == CONV_WEIGHT_GRAD && in.channels < BLOCK)
+    return accumulate_first_layer(in, mask, argmax, op->top, op->left, filters,
+                                  filters + filters_size(in.channels, mask.channels), spare);
   if (op->type == CONV_WEIGHT_GRAD)
     return accumulate_filters(padded_copy(in, spare), op->input_relu, mask, filters, scratch);
   FeatureMap out = feature_map(chunk, op->output);
-  float *skip = feature_map(chunk, op->skip).data, *argmax = feature_map(chunk, op->argmax).data;
+  float *skip = feature_map(chunk, op->skip).data;
   const float *bias = op->bias < 0 ? 0 : chunk.tensors[op->bias];
   if (op->type == POOL) pool(in, out, op->top, op->left, argmax);
   else if (op->type == POOL_GRAD) pool_grad(out, in, op->top, op->left, argmax);
   else if (op->type == ELEMENTWISE) elementwise(in, mask.data, skip, out.data);
-  else if (in.channels <= MAX_DIRECT) convolve_directly(in, filters, bias, skip, out, spare);
+  else if (in.channels < BLOCK) convolve_first_layer(in, filters, bias, skip, out, spare);
   else convolve(padded_copy(in, spare), op->input_relu, filters, bias, mask.data, skip, out,
                 scratch);
 }
@@ -114,7 +133,7 @@ void run(const Program *p, float **tensors, long frames, float *memory, long thr
       if (op->type >= CONV_WEIGHT_GRAD) continue;
       long inputs = in_channels(p, op), outputs = out_channels(p, op);
       float *weight = tensors[op->weight], *filters = memory + offsets[i];
-      if (inputs <= MAX_DIRECT) transpose(weight, outputs, 9 * inputs, filters);
+      if (inputs < BLOCK) column_filter_points(weight, inputs, outputs, filters);
       else filter_points(weight, inputs, outputs, op->type == CONV_INPUT_GRAD, filters);
     }
 
@@ -138,12 +157,12 @@ void run(const Program *p, float **tensors, long frames, float *memory, long thr
       const Operation *op = p->ops + i;
       if (op->type != CONV_WEIGHT_GRAD) continue;
       long inputs = in_channels(p, op), outputs = out_channels(p, op);
-      long size = POINTS * filters_gap(inputs, outputs);
+      long size = filters_size(inputs, outputs);
       float *sums = memory + z.shared + offsets[i];
       for (long other = 1; other < team; other++)
         for (long n = 0; n < size + outputs; n += LANES)
           AT(sums + n) += AT(sums + other * z.local + n);
-      if (inputs <= MAX_DIRECT) transpose(sums, 9 * inputs, outputs, tensors[op->output]);
+      if (inputs < BLOCK) first_layer_gradient(sums, inputs, outputs, tensors[op->output]);
       else filter_gradient(sums, inputs, outputs, tensors[op->output]);
       if (op->bias >= 0) memcpy(tensors[op->bias], sums + size, 4 * outputs);
     }

@@ -1,4 +1,4 @@
-"""Record a model's convolutions, ReLUs, sums and max-pools, and run them on the CPU kernels.
+"""Record a model's convolutions, max-pools and elementwise steps, to run on the CPU kernels.
 
 Inside `with OperationRecorder(...)`, every torch call is intercepted. A supported call is recorded
 and returns a placeholder: a tensor whose values are not yet computed. Any other call, except a
@@ -19,6 +19,7 @@ from procgen_kit.learning.execution.kernels import operations
 from procgen_kit.learning.execution.kernels.library import KernelError
 from procgen_kit.learning.execution.kernels.operations import BLOCK, NONE, Operation, OpType, Shape
 from procgen_kit.learning.execution.kernels.subgraph import FusedSubgraph, Subgraph, empty
+from procgen_kit.learning.frames import normalise_frames
 
 _MAX_CHANNELS = 512  # With more, the Winograd-transformed filters do not fit in the CPU's cache.
 _LAYOUT = torch.channels_last
@@ -73,6 +74,17 @@ class OperationRecorder(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         self._flush()
+
+    def normalise_frames(self, frames: Tensor, scale: float, centre: bool) -> Tensor | None:
+        if not _is_plain(frames, dtype=torch.uint8):
+            return None
+        _, height, width, channels = frames.shape
+        if width * channels > operations.MAX_ROW_FLOATS:
+            return None
+        source = self._feature_map_id(frames.contiguous().permute(0, 3, 1, 2))
+        scale_id = self._add_input(torch.full((1,), scale, dtype=torch.float32, device="cpu"), (1,))
+        shape = channels, height, width
+        return self._record(OpType.NORMALISE, shape, source, weight=scale_id, centre=centre)
 
     def conv2d(
         self,
@@ -182,7 +194,8 @@ class OperationRecorder(TorchFunctionMode):
         if self._poison:
             result.data.fill_(torch.nan)
         trainable = next((each for each in self._inputs.values() if each.requires_grad), None)
-        if self._grad_enabled and trainable is not None and not result.requires_grad:
+        differentiable = self._grad_enabled and op is not OpType.NORMALISE
+        if differentiable and trainable is not None and not result.requires_grad:
             Placeholder.apply(result, trainable)
         self._placeholders[id(result)] = weakref.ref(result), tensor_id
         return result
@@ -206,6 +219,7 @@ class OperationRecorder(TorchFunctionMode):
 
 
 _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    normalise_frames: OperationRecorder.normalise_frames,
     torch.conv2d: OperationRecorder.conv2d,
     functional.max_pool2d: OperationRecorder.max_pool2d,
     **dict.fromkeys((functional.relu, torch.relu, Tensor.relu), OperationRecorder.relu),
@@ -221,11 +235,11 @@ def _pooled_size(side: int, padding: int, ceil: bool) -> int:
     return count - (2 * (count - 1) >= side + padding)
 
 
-def _is_plain(tensor: Any, dimensions: int = 4) -> bool:
-    """Whether this is an ordinary fp32 CPU tensor: no subclass, autocast or functorch wrapper."""
+def _is_plain(tensor: Any, dimensions: int = 4, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether this is an ordinary CPU tensor: no subclass, autocast or functorch wrapper."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
-        and (tensor.dtype, tensor.layout) == (torch.float32, torch.strided)
+        and (tensor.dtype, tensor.layout) == (dtype, torch.strided)
         and tensor.dim() == dimensions
         and tensor.is_cpu
         and tensor.numel() > 0

@@ -33,9 +33,11 @@ class FusedSubgraph(torch.autograd.Function):
     def forward(
         ctx: Any, library: ctypes.CDLL, graph: Subgraph, frames: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        program, _, saved = _plan_forward(graph)
+        program, ops, saved = _plan_forward(graph)
         by_id = dict(zip(graph.inputs + graph.outputs, tensors, strict=True))
-        by_id |= {n: empty(frames, graph.shapes[n]) for n in saved if n not in by_id}
+        dtypes = {op.argmax: torch.uint8 for op in ops}
+        for n in set(saved).difference(by_id):
+            by_id[n] = empty(frames, graph.shapes[n], dtypes.get(n, torch.float32))
         program.run(library, by_id, frames)
         outputs = tensors[len(graph.inputs) :]
         ctx.mark_dirty(*outputs)
@@ -110,10 +112,10 @@ class Program:
         library.run(self._struct, pointers, frames, memory.data_ptr(), threads)
 
 
-def empty(frames: int, shape: Shape) -> Tensor:
+def empty(frames: int, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
     size = (frames, *shape) if len(shape) == 3 else shape
     layout = torch.channels_last if len(size) == 4 else torch.contiguous_format
-    return torch.empty(size, dtype=torch.float32, device="cpu", memory_format=layout)
+    return torch.empty(size, dtype=dtype, device="cpu", memory_format=layout)
 
 
 @functools.lru_cache(256)
@@ -123,6 +125,8 @@ def _plan_forward(graph: Subgraph) -> tuple[Program, Sequence[Operation], Sequen
     if graph.inputs_needing_grad:
         for op in ops:
             saved |= {op.input, op.weight} if op.type is OpType.CONV else {op.relu_mask, op.argmax}
+        for op in _recomputed(ops):
+            saved = saved - {op.output} | {op.input, op.weight}
     else:
         ops = [op._replace(argmax=NONE) for op in ops]
     external = {*graph.inputs, *graph.outputs, *saved}
@@ -139,17 +143,24 @@ def _plan_backward(
     grads = {n: grad for grad, n in enumerate(outputs_with_grad, len(graph.shapes))}
     existing = {*saved, *grads.values()}
     backward = operations.differentiate(ops, shapes, grads, graph.inputs_needing_grad)
+    backward = operations.with_recomputed(backward, _recomputed(ops))
     grad_ids = {n: grads[n] for n in graph.inputs if n in grads}
     new = {n: shapes[n] for n in grad_ids.values() if n not in existing}
     return Program(backward, shapes, {*existing, *new}) if backward else None, grad_ids, new
 
 
+def _recomputed(ops: Sequence[Operation]) -> list[Operation]:
+    """Return the operations to repeat in the backward pass, which is faster than saving results."""
+    return [op for op in ops if op.type is OpType.NORMALISE]
+
+
 def _single_frame_tensors(
     ops: Sequence[Operation], shapes: Sequence[Shape], uses: Mapping[int, list[int]]
 ) -> Iterator[int]:
-    """Yield large pool inputs (or their gradients), to buffer a frame at a time to save cache."""
+    """Yield the largest feature maps and gradients, to buffer a frame at a time to save cache."""
     for op in ops:
-        large = {OpType.POOL: op.input, OpType.POOL_GRAD: op.output}.get(op.type, NONE)
+        largest = {OpType.POOL: op.input, OpType.POOL_GRAD: op.output, OpType.NORMALISE: op.output}
+        large = largest.get(op.type, NONE)
         fills_a_block_of_tiles = math.prod(shapes[large][1:]) >= BLOCK * _PIXELS_PER_TILE
         if large in uses and uses[large][-1] - uses[large][0] <= 2 and fills_a_block_of_tiles:
             yield large

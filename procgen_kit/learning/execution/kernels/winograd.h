@@ -7,6 +7,7 @@
 // number of channels: tiles as [point][block of channels][tile][channel], and filters as
 // [point][block of outputs][input][output].
 
+#pragma once
 #include "feature_maps.h"
 
 enum { POINTS = 36, AREA = BLOCK * BLOCK, VECTORS = BLOCK / LANES };  // AREA: floats per block.
@@ -142,11 +143,11 @@ INLINE void accumulate(const float *tiles, const float *gradients, float *sums, 
   long n = 0, c;
   for (; n + WIDE <= outputs / BLOCK; n += WIDE) {
     c = 0;
-    PANELS(ROWS / WIDE, WIDE) if (inputs < BLOCK) PANELS(3, WIDE) PANELS(1, WIDE)
+    PANELS(ROWS / WIDE, WIDE) PANELS(1, WIDE)
   }
   if (n < outputs / BLOCK) {
     c = 0;
-    PANELS(ROWS, 1) if (inputs < BLOCK) PANELS(3, 1) PANELS(1, 1)
+    PANELS(ROWS, 1) PANELS(1, 1)
   }
 }
 
