@@ -23,6 +23,8 @@ from evaluator.documents.errors import Failure
 
 SERVER_VARIABLE = "PROCGEN_KIT_SERVER"
 """The environment variable in which the judge passes the path of the env server's socket."""
+RESUME_VARIABLE = "PROCGEN_KIT_RESUME"
+"""The environment variable that the judge sets when it continues an interrupted training."""
 
 _WHEELS = """\
 procgen==0.10.7 --hash=sha256:4b594d14e42f0f2166e59a9e294477b906eb99c90c3343b570b7124cbc865f53

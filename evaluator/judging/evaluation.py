@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from evaluator.judging.attempts import remove_scratch
 from evaluator.judging.folder import EvaluationFolder, remove_folder
-from evaluator.judging.game import CANCELLED, evaluator_fault, judge_game
-from evaluator.judging.results import GameResult
+from evaluator.judging.game import evaluator_fault, judge_game
+from evaluator.judging.phase import CANCELLED
+from evaluator.judging.results import GameResult, Verdict
 from evaluator.judging.task import GameTask
 from evaluator.limits.allocation import host_memory
 from evaluator.limits.memory import GIB
@@ -40,7 +42,7 @@ def judge_in_background(
 ) -> Iterator[Callable[[], bool]]:
     """Judge unfinished (game, seed) pairs in threads. Yields a function that tells if all are done.
 
-    Leaving the block early cancels the runs in progress, which then have no result.
+    Leaving the block early cancels the runs in progress, which a later call continues.
     """
     record, pairs = folder.record(), folder.unfinished()
     host_jobs = jobs_per_host or min(jobs, len(pairs))
@@ -51,7 +53,11 @@ def judge_in_background(
             result = executor(task)
         except Exception as error:  # For example, the cluster node that ran the task was lost.
             result = evaluator_fault(task, error)
+        finally:
+            (task.folder / "progress.json").unlink(missing_ok=True)
         folder.write_result(result)
+        if result.verdict is not Verdict.EVALUATOR_FAULT:
+            remove_scratch(task)
 
     for pair in pairs:
         (folder.game(*pair) / "result.json").unlink(missing_ok=True)  # Clear an EVALUATOR_FAULT.

@@ -42,12 +42,17 @@ class GameTask:
 
     @property
     def work(self) -> Path:
-        """The agent's scratch folder, with its copy of the submission, its home and its /tmp."""
+        """Holds the agent's copy of the submission, its home and its /tmp, until the run ends."""
         return self.folder / "work"
 
     @property
     def outputs(self) -> Path:
         return self.folder / "outputs"
+
+    @property
+    def ledger(self) -> Path:
+        """The env server's record of the steps and seconds that training has spent."""
+        return self.work / "ledger.json"
 
     @property
     def address(self) -> Path:
@@ -74,16 +79,20 @@ class GameTask:
             max_envs=rules.max_envs,
         )
 
-    def secret(self, terms: Terms) -> int:
-        """Return the secret seed from which the phase's levels are derived."""
+    def secret(self, terms: Terms, interruptions: int = 0) -> int:
+        """Return the secret seed of the phase's levels. No attempt replays an earlier one's."""
         text = f"{self.record.secret} {self.game} {self.seed} {terms.phase}"
+        if interruptions:
+            text += f" {interruptions}"
         return int.from_bytes(hashlib.sha256(text.encode()).digest())
 
-    def server(self, terms: Terms, cpus: Iterable[int]) -> ServerProcess:
-        private, judge = self.private, self.evaluation.judge
-        played = private.server_settings(self.rules, terms.phase == "train") if private else None
+    def server(self, terms: Terms, cpus: Iterable[int], interruptions: int) -> ServerProcess:
+        private, judge, training = self.private, self.evaluation.judge, terms.phase == "train"
+        played = private.server_settings(self.rules, training) if private else None
         engine = private.engine if private else None
-        return ServerProcess(self.address, terms, self.secret(terms), judge, cpus, played, engine)
+        ledger = self.ledger if training else None
+        secret = self.secret(terms, interruptions)
+        return ServerProcess(self.address, terms, secret, judge, cpus, played, engine, ledger)
 
     def variables(self, isolated: bool) -> dict[str, str]:
         return {

@@ -16,11 +16,12 @@ from evaluator.limits.supervisor import STARTED
 class CappedLog:
     """A log file of at most `max_mb` MB. The middle of longer output is dropped."""
 
-    def __init__(self, path: Path, max_mb: float) -> None:
-        self._file = path.open("wb", buffering=0)
+    def __init__(self, path: Path, max_mb: float, append: bool = False) -> None:
+        """With `append`, an existing log counts towards the limit, but a new tail is still kept."""
+        self._file = path.open("ab" if append else "wb", buffering=0)
         max_bytes = int(max_mb * 1e6)
         self._tail_size = min(max_bytes // 2, 100_000)
-        self._head_size = max(0, max_bytes - self._tail_size - 100)
+        self._head_size = max(0, max_bytes - self._file.tell() - self._tail_size - 100)
         self._tail, self._total = b"", 0
 
     def __enter__(self) -> Self:

@@ -15,6 +15,7 @@ from evaluator.games import library
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Budget, BudgetSpent, Games, RuleBroken, episodes_per_slot
 from evaluator.games.settings import GameSettings
+from evaluator.proxy.ledger import Ledger
 from evaluator.proxy.protocol import PhaseReport, SharedBuffer, Terms
 
 
@@ -34,22 +35,31 @@ class Session:
 
 
 class Referee:
-    def __init__(self, terms: Terms, secret: int, played: GameSettings | None = None) -> None:
+    def __init__(
+        self,
+        terms: Terms,
+        secret: int,
+        played: GameSettings | None = None,
+        ledger: Ledger | None = None,
+    ) -> None:
         """`secret` seeds the levels, and `played` replaces `terms.game`. The agent sees neither."""
         self.terms = terms
         self._game_settings = played or terms.game
-        self.violation: str | None = None
+        self._ledger = ledger
+        before = ledger.spent_before if ledger else PhaseReport()
+        self.violation = before.violation
         seed, cpus = np.random.SeedSequence(secret), len(os.sched_getaffinity(0))
         self._source = LocalSource(seed, terms.steps or math.inf, cpus)
+        self._source.add_counts(before.steps, [])
         self._engine_sha256 = library.library_hash()
-        self._returns: deque[float] = deque(maxlen=terms.episodes or 100)
-        self._episodes = self._envs_open = 0
+        self._returns: deque[float] = deque(before.returns, maxlen=terms.episodes or 100)
+        self._episodes, self._envs_open = before.episodes, 0
         self._episodes_left: NDArray[np.int64] | None = None  # Per slot, in rollout only.
         self._abandoned: list[Session] = []
-        self._ignored: set[str] = set()
+        self._ignored = set(before.ignored)
         self._ended_by: Any = None
         self._ended_at = math.inf
-        self._clock_start = time.monotonic()
+        self._clock_start = time.monotonic() - before.seconds
 
     @property
     def seconds(self) -> float:
@@ -81,9 +91,17 @@ class Referee:
             engine_sha256=self._engine_sha256,
         )
 
+    def charge_ahead(self, steps: int = 0) -> None:
+        """Make sure that the ledger covers `steps` more steps, and the next moments of time."""
+        if self._ledger and not self._ledger.covers(self._source.steps + steps, self.seconds):
+            self._ledger.reserve(self.report(), steps)
+
     def record_violation(self, reason: str) -> None:
-        if self._ended_by != "episodes":  # After the last episode, the score is final.
-            self.violation = self.violation or reason
+        if self.violation or self._ended_by == "episodes":  # The last episode fixes the score.
+            return
+        self.violation = reason
+        if self._ledger:
+            self._ledger.reserve(self.report())
 
     def open(self, count: int, slots: int | None, requested: dict[str, Any]) -> Session:
         """Open `count` envs. A rollout's first request fixes the total number of `slots`."""
@@ -107,6 +125,7 @@ class Referee:
             raise RuleBroken(self.violation)
         if self._ended_by in ("steps", "time"):
             raise BudgetSpent
+        self.charge_ahead(session.games.count)
         try:
             _, rewards, ends = session.games.step(actions)
         except BudgetSpent:

@@ -14,6 +14,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from evaluator.documents.settings import Settings
 from evaluator.games.interface import BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
 from evaluator.proxy import protocol
+from evaluator.proxy.ledger import Ledger
 from evaluator.proxy.protocol import (
     MAX_MESSAGE,
     VERSION,
@@ -61,6 +63,7 @@ class Server:
         poll_now = functools.partial(self._poll.poll, 0, 32)
         while True:
             if time.monotonic() >= next_report:
+                self._referee.charge_ahead()
                 self.report()
                 next_report = time.monotonic() + _REPORT_EVERY_S
             ready = spin_wait.spin(poll_now) or self._poll.poll(_REPORT_EVERY_S)
@@ -165,10 +168,15 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     listener = socket.socket(fileno=config["listener"])
     played = GameSettings(**config["played"])
-    server = Server(listener, Referee(Terms(**config["terms"]), config["secret"], played))
+    terms = Terms(**config["terms"])
+    ledger = Ledger(Path(config["ledger"]), terms) if config["ledger"] else None
+    referee = Referee(terms, config["secret"], played, ledger)
+    server = Server(listener, referee)
     with suppress(BrokenPipeError):  # The judge has exited.
         server.serve()
         server.report()
+    if ledger:
+        ledger.settle(referee.report())
 
 
 if __name__ == "__main__":

@@ -36,8 +36,12 @@ class ServerProcess:
         cpus: Iterable[int] = (),
         played: GameSettings | None = None,
         engine: str | None = None,
+        ledger: Path | None = None,
     ) -> None:
-        """For a private game, `played` replaces `terms.game`, and `engine` is a custom build."""
+        """For a private game, `played` replaces `terms.game`, and `engine` is a custom build.
+
+        With `ledger`, the server keeps its counts in that file, and goes on from any counts there.
+        """
         self.address = address
         self.report = PhaseReport()
         python_path = os.pathsep.join(filter(None, (str(home), engine)))
@@ -57,6 +61,7 @@ class ServerProcess:
             )
             config = {"listener": listener.fileno(), "terms": terms.model_dump(), "secret": secret}
         config["played"] = (played or terms.game).model_dump()
+        config["ledger"] = ledger and str(ledger)
         if cpus:
             os.sched_setaffinity(self.process.pid, cpus)
         assert self.process.stdin

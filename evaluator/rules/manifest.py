@@ -19,6 +19,8 @@ class Manifest(Settings):
     """If true, the default preset is `smoke` instead of `full`."""
     gpu: bool = True
     """If false, the default instance is the CPU-only m5.xlarge."""
+    resumable: bool = False
+    """If true, an interrupted training is run again with its files and the rest of its budget."""
 
 
 def read_manifest(submission: Path) -> Manifest:

@@ -136,8 +136,10 @@ def roll_out_and_report(
     checkpoints = list({each.path.resolve(): each for some, _ in found for each in some}.values())
     for verb, each in zip(chain(["Playing"], repeat("   with")), checkpoints, strict=False):
         print(f"{verb} {display_path(each.path)}, trained for {each.steps:,} steps", flush=True)
-    temperature = found[0][1].temperature if options.temperature is None else options.temperature
-    result = _roll_out(checkpoints, temperature, overrides, options, registry)
+    settings = found[0][1]
+    if options.temperature is not None:
+        settings = settings.model_copy(update={"temperature": options.temperature})
+    result = _roll_out(checkpoints, settings, overrides, options, registry)
     if options.video_dir:
         print(f"The videos are in {options.video_dir}")
     game, count = result.game, len(result.returns)
@@ -171,7 +173,7 @@ def _checkpoints_at(path: Path, overrides: list[str]) -> tuple[list[Checkpoint],
 
 def _roll_out(
     checkpoints: list[Checkpoint],
-    temperature: float,
+    settings: RolloutSettings,
     overrides: list[str],
     options: argparse.Namespace,
     registry: PluginRegistry,
@@ -185,10 +187,11 @@ def _roll_out(
         rollout_options = RolloutOptions(
             wanted,
             secrets.randbits(31) if options.seed is None else options.seed,
-            temperature,
+            settings.temperature,
             options.steps,
             options.video_dir,
             lambda done: display.show(done / wanted, f"{done:,}/{wanted:,} episodes"),
+            settings.repeat_penalty,
         )
         try:
             return run_rollout(checkpoints, overrides, registry, rollout_options)

@@ -7,6 +7,7 @@ examples:
 """
 
 import argparse
+import os
 import shlex
 import signal
 import time
@@ -16,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
+from evaluator.games.library import RESUME_VARIABLE, under_judge
 from procgen_kit.cli import arguments, legacy, rollout, sweep
 from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.display import ProgressDisplay, plain_console, showing_progress
@@ -131,10 +133,16 @@ def _make_spec(
         overrides.append(f"config.seed={options.seed}")
     with ProgressDisplay(plain=options.debug) as display:
         display.show(None, f"Checking {file.path} and loading its plugins", topic="checking")
-        if options.resume is None:
+        if options.resume is None and not _judge_asks_to_resume(outputs / file.name):
             return new_run(file, overrides, outputs, registry, options.restore)
         run = resumed or latest_run(file, overrides, outputs)
         return resumed_run(file, overrides, run, registry)
+
+
+def _judge_asks_to_resume(runs: Path) -> bool:
+    """Whether this is an evaluation's interrupted training, and there is a checkpoint to resume."""
+    interrupted = under_judge() and RESUME_VARIABLE in os.environ
+    return interrupted and any(run.checkpoints() for run in RunFolder.newest_first(runs))
 
 
 def _announce(spec: RunSpec) -> None:

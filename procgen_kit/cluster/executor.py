@@ -7,7 +7,8 @@ import ray
 
 from evaluator.judging.evaluation import Executor
 from evaluator.judging.folder import EvaluationFolder
-from evaluator.judging.game import CANCELLED, Cancelled, judge_game
+from evaluator.judging.game import judge_game
+from evaluator.judging.phase import CANCELLED, Cancelled
 from evaluator.judging.results import GameResult
 from evaluator.judging.task import GameTask
 from evaluator.rules.rules import Rules
@@ -26,7 +27,7 @@ def ray_executor(
         cpus = max(1, min(rules.instance.vcpus, largest(nodes).cpus))
         gpus = min(largest(nodes).gpus, 1 if rules.instance.gpu else 0)
         room = sum(min(c // cpus, g) if gpus else c // cpus for c, g, _ in nodes)
-        # A run on a lost node is retried on another node. Each run gets a fresh worker.
+        # A run on a lost node continues on another node. Each run gets a fresh worker.
         remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(judge_game)
 
         def execute(task: GameTask) -> GameResult:

@@ -37,6 +37,7 @@ class RolloutSettings(Settings):
     checkpoint: Annotated[Literal["last", "best"], AnyCase] = "last"
     ensemble: PositiveInt = 1
     temperature: NonNegativeFloat = 1.0
+    repeat_penalty: NonNegativeFloat = 0.0
 
 
 class WandbSettings(Settings):
@@ -141,6 +142,7 @@ def check_experiment(name: str, document: Document, registry: PluginRegistry) ->
             f"{document.where('stop', 'timesteps_total')}: timesteps_total is {limit}, "
             f"but a single step of all the envs counts as {envs}. Raise it to {envs} or more."
         )
+    _check_schedule_unit(document, config, top_level.stop)
     experiment = Experiment(
         name,
         top_level.run,
@@ -155,6 +157,23 @@ def check_experiment(name: str, document: Document, registry: PluginRegistry) ->
     notes = [*translation.notice(), *_likely_typos(section, config.env_config)]
     notes += _overridden_by_schedules(section, config)
     return replace(experiment, notes=(*notes, *algorithm.notes(experiment, registry)))
+
+
+def _check_schedule_unit(document: Document, settings: AlgorithmSettings, stop: Stop) -> None:
+    if settings.schedule_by != "budget":
+        return
+    if not (stop.timesteps_total or stop.time_total_s or stop.training_iteration):
+        raise InputError(
+            f"{document.where('config', 'schedule_by')}: schedule_by is budget, but the run has no "
+            "limit. Set stop.timesteps_total or stop.time_total_s, or use `schedule_by: steps`."
+        )
+    for key, points in settings:
+        if key.endswith("_schedule") and isinstance(points, tuple) and points[-1][0] > 1:
+            raise InputError(
+                f"{document.where('config', key)}: {key} has the time {points[-1][0]:,.12g}, but "
+                "under `schedule_by: budget` a time is a fraction of the run. Use times from 0 to "
+                "1, or set `schedule_by: steps`."
+            )
 
 
 def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:

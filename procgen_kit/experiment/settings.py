@@ -89,7 +89,7 @@ class AlgorithmSettings(Settings):
 
     lr: NonNegativeFloat = 5e-4
     lr_schedule: Schedule | None = None
-    schedule_by: Annotated[Literal["steps", "seconds"], AnyCase] = "steps"
+    schedule_by: Annotated[Literal["steps", "seconds", "budget"], AnyCase] = "steps"
 
     evaluation_interval: PositiveInt | None = None
     evaluation_duration: PositiveInt = 64

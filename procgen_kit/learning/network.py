@@ -59,7 +59,8 @@ def select_rows(columns: Any, index: Any) -> Any:
 def _gather_rows(columns: Columns, rows: Tensor) -> Columns:
     """Do as `select_rows` does, but copy each tensor's rows whole and not element by element."""
     return tree.map_structure(
-        lambda c: c.index_select(0, rows) if isinstance(c, Tensor) else select_rows(c, rows), columns
+        lambda c: c.index_select(0, rows) if isinstance(c, Tensor) else select_rows(c, rows),
+        columns,
     )
 
 

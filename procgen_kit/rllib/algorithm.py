@@ -216,8 +216,7 @@ class KitAlgorithm(Algorithm):
         if reason := self._stop_monitor.reason_to_stop(self._batch_steps):
             return reason, {}
         self._stop_monitor.begin_batch()
-        by_steps = self.settings.schedule_by == "steps"
-        self.get_policy().now = self.counters.steps if by_steps else self.counters.seconds
+        self.get_policy().now = self._schedule_time()
         sections: dict[str, Any] = {}
         try:
             stats = super().step()["info"]["learner"]["default_policy"]["learner_stats"]
@@ -232,6 +231,12 @@ class KitAlgorithm(Algorithm):
         except BudgetSpent:
             return "timesteps_total", sections
         return None, sections
+
+    def _schedule_time(self) -> float:
+        if self.settings.schedule_by == "budget":
+            return self.spec.budget_share * self._stop_monitor.budget_used()
+        by_steps = self.settings.schedule_by == "steps"
+        return self.counters.steps if by_steps else self.counters.seconds
 
     def _test_on_unseen_levels(self) -> dict[str, Any]:
         episodes = play_unseen_levels(

@@ -194,7 +194,7 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
     ) -> None:
         self.settings: Any = config["settings"]
         self.now = 0.0
-        """The current position in the schedules: steps or seconds, depending on `schedule_by`."""
+        """The current position in the schedules, in the unit that `schedule_by` names."""
         super().__init__(observation_space, action_space, config)
         self.network = make_network(self)
 

@@ -19,6 +19,9 @@ from procgen_kit.runs.folder import RunFolder
 PROGRESS = Format("procgen-kit progress", 1)
 INTERRUPTED = "interrupted"
 _REPORT_EVERY_S = 0.25
+# `budget_used` ignores this first fraction of the time limit. Otherwise start-up would put the
+# clock ahead of the steps, and a run with time to spare would not be reproducible from its seed.
+_START_UP_FRACTION = 0.05
 
 
 @dataclass(frozen=True)
@@ -164,6 +167,14 @@ class StopMonitor:
         if enough and mean is not None and target is not None and mean >= target:
             return "episode_reward_mean"
         return self._reason_to_stop_now()
+
+    def budget_used(self) -> float:
+        """The fraction used, from 0 to 1, of whichever limit is closest to being reached."""
+        counters = self._counters
+        steps = counters.steps / (counters.steps + self._source.budget().steps)
+        batches = counters.iteration / (self._stop.training_iteration or math.inf)
+        seconds = counters.seconds / (counters.seconds + max(0.0, self._seconds_allowed()))
+        return max(steps, batches, (seconds - _START_UP_FRACTION) / (1 - _START_UP_FRACTION))
 
     def report(self, phase: str, done: float = 0.0, reason: str | None = None) -> None:
         counters, rate = self._counters, self._rate(done)

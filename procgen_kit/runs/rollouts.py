@@ -26,6 +26,7 @@ class Rollout(Settings):
     trained_on: GameSettings
     game: GameSettings
     temperature: float
+    repeat_penalty: float = 0.0
     seed: int
     episodes_wanted: int
     returns: tuple[float, ...] = Field(min_length=1)

@@ -40,6 +40,8 @@ class RunSpec:
     """The CPUs that a scheduler gave to the learner. None chooses from this machine's."""
     remote_runners: bool = False
     """Whether env runners are Ray actors. Otherwise they take turns in the learner's process."""
+    budget_share: float = 1.0
+    """The experiment's limits as a fraction of the whole run's. Below 1 in a stage of a sweep."""
 
     @property
     def same_run(self) -> bool:

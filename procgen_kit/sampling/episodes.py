@@ -24,6 +24,7 @@ from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.network import Columns, select_rows
 from procgen_kit.sampling.batched import BatchedEnv
 from procgen_kit.sampling.make_env import EnvFactory, WrapperStates, load_wrapper_states, make_env
+from procgen_kit.sampling.repeats import RepeatCounter
 from procgen_kit.sampling.sampler import Act, EnvState, sample_actions
 
 MAX_ROLLOUT_ENVS = 64
@@ -38,12 +39,14 @@ def play_episodes(
     *,
     seed: np.random.SeedSequence,
     temperature: float = 1.0,
+    repeat_penalty: float = 0.0,
     on_progress: Callable[[int], None] = lambda episodes_done: None,
 ) -> list[Episode]:
     """Play `count` episodes, a fixed number per env. Return fewer if the budget runs out."""
     remaining = episodes_per_slot(count, env.num_envs)
     generator = torch.Generator().manual_seed(seed.spawn(1)[0].generate_state(1).item())
     env_state = EnvState(env)
+    repeats = RepeatCounter(env.num_envs, int(env.action_space.n)) if repeat_penalty else None
     played: list[Episode] = []
     while remaining.any():
         active = remaining > 0
@@ -51,8 +54,13 @@ def play_episodes(
         logits, _, *state = act(inputs)
         if state:
             env_state.remember(state[0], active)
+        if repeats:
+            counts = repeats.look_up(active.nonzero()[0], inputs["obs"], inputs["episode_starts"])
+            logits = logits - repeat_penalty * torch.from_numpy(counts)
         actions = np.zeros(env.num_envs, np.int64)  # Finished envs must still be stepped.
         actions[active] = sample_actions(logits, temperature, generator).numpy()
+        if repeats:
+            repeats.add(actions[active])
         try:
             env_state.advance(actions)
         except BudgetSpent:

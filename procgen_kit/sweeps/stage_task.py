@@ -8,16 +8,18 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import yaml
+from pydantic import Field
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
-from evaluator.documents.settings import Settings
+from evaluator.documents.settings import Settings, fold_case
 from evaluator.documents.storage import Format
 from procgen_kit.experiment.experiment import Stop, check_experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
@@ -49,6 +51,8 @@ class StageTask(Settings):
     """How many episodes to roll out at the end of the stage."""
     came_from: str | None
     """Under PBT only: the donor trial, whose checkpoint the stage starts from."""
+    budget_share: float = Field(default=1.0, exclude_if=lambda share: share == 1)
+    """Under `schedule_by: budget` only: the stage's limits as a fraction of the whole run's."""
 
     @classmethod
     def all_of(
@@ -62,6 +66,8 @@ class StageTask(Settings):
         tasks = []
         for game, seed in plan.pairs:
             document = plan.one_run(point, game, seed)
+            by_budget = fold_case(document.section("config", "schedule_by").data) == "budget"
+            shared["budget_share"] = stage / plan.stages if by_budget else 1.0
             if not last:
                 stop = document.section("stop").read_as(Stop)
                 if stop.time_total_s:
@@ -179,7 +185,8 @@ def _make_spec(task: StageTask, run: RunFolder, registry: PluginRegistry, cpus: 
     experiment = check_experiment(task.name, document, registry)
     last = Checkpoint.open(run.checkpoints()[-1]) if run.checkpoints() else None
     seed = experiment.config.seed or 0
-    return RunSpec(experiment, registry, run, seed, file, checkpoint=last, started=started)
+    spec = RunSpec(experiment, registry, run, seed, file, checkpoint=last, started=started)
+    return replace(spec, budget_share=task.budget_share)
 
 
 def _latest_score(spec: RunSpec) -> float:
@@ -197,7 +204,9 @@ def _roll_out(spec: RunSpec, episodes: int) -> float:
     settings = spec.experiment.rollout
     window = spec.experiment.config.metrics_num_episodes_for_smoothing
     paths = select_checkpoints(spec.run.checkpoints()[-1], window, settings)
-    options = RolloutOptions(episodes, spec.seed, settings.temperature)
+    options = RolloutOptions(
+        episodes, spec.seed, settings.temperature, repeat_penalty=settings.repeat_penalty
+    )
     rollout = run_rollout(list(map(Checkpoint.open, paths)), [], spec.registry, options)
     (spec.run.path / "rollouts").mkdir(exist_ok=True)
     rollout.write(spec.run.path / "rollouts" / f"sweep-{rollout.trained_steps}.json")

@@ -31,6 +31,7 @@ from procgen_kit.sampling.sampler import EnvState
 from procgen_kit.training.launch import build_algorithm
 
 _MAX_START_UP_S = 300
+_NEVER_REACHED = 10**12  # A step limit. `schedule_by: budget` needs some limit.
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def _with_uniform_batches(experiment: Experiment, **changes: Any) -> Experiment:
     """Remove the limits, and do periodic work in every batch, so that each batch is typical."""
     changes |= {"evaluation_interval": None, **dict.fromkeys(experiment.config.PERIODS, 1)}
     config = experiment.config.model_copy(update=changes)
-    return replace(experiment, config=config, stop=Stop(timesteps_total=None), wandb=None)
+    return replace(experiment, config=config, stop=Stop(timesteps_total=_NEVER_REACHED), wandb=None)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from evaluator import __version__
 from evaluator.documents.document import Document
@@ -46,6 +45,7 @@ class RolloutOptions:
     step_limit: int | None = None
     video_folder: Path | None = None
     on_progress: Callable[[int], None] = lambda episodes_done: None
+    repeat_penalty: float = 0.0
 
 
 def _experiment_of(saved: Checkpoint, overrides: list[str], registry: PluginRegistry) -> Experiment:
@@ -82,6 +82,7 @@ def run_rollout(
         trained_on=trained.section("config", "env_config").read_as(EnvConfig).game,
         game=experiment.config.env_config.game,
         temperature=options.temperature,
+        repeat_penalty=options.repeat_penalty,
         seed=options.seed,
         episodes_wanted=options.episodes,
         returns=tuple(episode.raw_return for episode in episodes),
@@ -122,5 +123,13 @@ def _play(
             policy.load_state_dict(state["policy"])
             acts.append(policy.act)
         act = Ensemble(acts) if len(acts) > 1 else acts[0]
-        sampling: Any = {"temperature": options.temperature, "on_progress": options.on_progress}
-        return play_episodes(env, source, act, options.episodes, seed=seed, **sampling)
+        return play_episodes(
+            env,
+            source,
+            act,
+            options.episodes,
+            seed=seed,
+            temperature=options.temperature,
+            repeat_penalty=options.repeat_penalty,
+            on_progress=options.on_progress,
+        )

@@ -216,17 +216,9 @@ def test_the_example_is_judged_by_the_rules_that_its_manifest_selects(root, tmp_
     assert "Already judged" in cli("evaluate", example, "--games", "starpilot")[1]
 
 
-def use_this_environment(submission, monkeypatch):
-    """Link the test environment into the cache, to avoid minutes of installing a new one."""
-    monkeypatch.setenv("PROCGEN_KIT_CACHE", submission.env["PROCGEN_KIT_CACHE"])
-    cached = environment_for(submission.path)
-    cached.parent.mkdir(parents=True)
-    cached.symlink_to(sys.prefix)
-
-
 @slow
-def test_the_rules_override_the_experiments_game_and_levels(submission, monkeypatch):
-    use_this_environment(submission, monkeypatch)
+@pytest.mark.usefixtures("this_environment")
+def test_the_rules_override_the_experiments_game_and_levels(submission):
     tiny = (submission.path / "experiments/tiny.yaml").read_text()
     own = "num_levels: 7\n      env_name: maze\n    evaluation_interval: 1"
     submission.write("experiments/tiny.yaml", tiny.replace("env_name: starpilot", own))
@@ -272,10 +264,8 @@ DQN = {"fragments_per_batch": 1, "learning_starts": 32, "training_intensity": 1,
         ("APEX", DQN | {"num_env_runners": 2, "num_envs_per_env_runner": 2}),
     ],
 )
-def test_rllibs_algorithms_train_resume_and_roll_out_under_the_judge(
-    submission, monkeypatch, run, more
-):
-    use_this_environment(submission, monkeypatch)
+@pytest.mark.usefixtures("this_environment")
+def test_rllibs_algorithms_train_resume_and_roll_out_under_the_judge(submission, run, more):
     tiny = yaml.safe_load((submission.path / "experiments/tiny.yaml").read_text())["tiny"]
     del tiny["config"]["num_epochs"]
     tiny |= {"run": run, "config": tiny["config"] | more}

@@ -1,6 +1,7 @@
 """Compare the CPU kernels with torch, on the baseline and on patterns found in users' models."""
 
 import copy
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch.nn import functional
 from models.impala_cnn_torch import Impala, ImpalaOptions
 from procgen_kit.learning.execution.kernels.library import load_library
 from procgen_kit.learning.execution.kernels.recorder import OperationRecorder
+from procgen_kit.learning.frames import normalise_frames
 
 
 def feature_maps(*shape, learn=False):
@@ -95,6 +97,34 @@ def test_a_pool_of_any_size_breaks_ties_as_torch_does(height, width, padding, ce
     x = feature_maps(2, 16, height, width).round().requires_grad_()
     run = lambda: functional.max_pool2d(x, 3, 2, padding, ceil_mode=ceil)  # noqa: E731
     assert "FusedSubgraphBackward" in assert_matches_torch(run, [x], 1e-6)
+
+
+@given(
+    channels=st.integers(1, 15),
+    size=st.tuples(st.integers(3, 21), st.integers(3, 21)),
+    padding=st.tuples(*[st.integers(0, 1)] * 2),
+    ceil=st.booleans(),
+    centre=st.booleans(),
+)
+def test_frames_through_a_first_layer_and_a_pool_of_any_size(channels, size, padding, ceil, centre):
+    frames = torch.randint(256, (10, *size, channels), dtype=torch.uint8)
+    layer = convolution(channels, 32)
+
+    def run():
+        features = layer(normalise_frames(frames, 4 / 255, centre))
+        return functional.max_pool2d(features, 3, 2, padding, ceil_mode=ceil)
+
+    recorded = assert_matches_torch(run, layer.parameters(), 5e-3)
+    assert not any("Convolution" in name or "Pool" in name for name in recorded)
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_normalised_frames_have_their_worked_values(kernels):
+    frames = torch.tensor([[[[0, 10], [4, 30]]]], dtype=torch.uint8)  # Two pixels of two channels.
+    with OperationRecorder(load_library(), poison=True) if kernels else nullcontext():
+        scaled, centred = normalise_frames(frames, 0.5), normalise_frames(frames, 0.5, centre=True)
+    assert scaled.tolist() == [[[[0, 2]], [[5, 15]]]]
+    assert centred.tolist() == [[[[-1, 1]], [[-5, 5]]]]
 
 
 def in_place(a, b, x):

@@ -16,6 +16,7 @@ from evaluator.games.engine import LocalSource
 from evaluator.games.interface import BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
 from evaluator.proxy import client
+from evaluator.proxy.ledger import read_ledger
 from evaluator.proxy.protocol import MAX_MESSAGE, MessageKind, Terms, header, message, short_path
 from evaluator.proxy.remote import RemoteSource
 from evaluator.proxy.server_process import ServerProcess
@@ -30,7 +31,7 @@ def serve(tmp_path, monkeypatch):
     (deep := tmp_path / ("d" * 120)).mkdir()
     library.load()
 
-    def start(game="starpilot", steps=None, episodes=None, seconds=600, **settings):
+    def start(game="starpilot", steps=None, episodes=None, seconds=600, ledger=None, **settings):
         terms = Terms(
             phase="rollout" if episodes else "train",
             game=GameSettings(env_name=game, **settings),
@@ -42,7 +43,7 @@ def serve(tmp_path, monkeypatch):
             max_envs=8,
         )
         monkeypatch.setenv(library.SERVER_VARIABLE, str(deep / "socket"))
-        return stack.enter_context(ServerProcess(deep / "socket", terms, SECRET))
+        return stack.enter_context(ServerProcess(deep / "socket", terms, SECRET, ledger=ledger))
 
     with ExitStack() as stack:
         yield start
@@ -241,3 +242,20 @@ def test_under_the_judge_a_local_engine_is_refused_and_a_dead_server_raises(serv
         server.process.kill()
         with pytest.raises(Failure, match="env server"):
             source.budget()
+
+
+def test_the_ledger_is_never_behind_the_steps_and_is_exact_after_a_clean_exit(serve, tmp_path):
+    ledger = tmp_path / "ledger.json"
+    server = serve(steps=1000, ledger=ledger)
+    envs = client.make_vec(8)
+    for step in range(1, 71):
+        envs.step([4] * 8)
+        assert 8 * step <= read_ledger(ledger).steps <= 8 * step + 256
+    report = server.finish()
+    assert read_ledger(ledger).steps == report.steps == 560
+
+    serve(steps=1000, ledger=ledger)
+    assert client.budget().steps == 440 and client.budget().seconds < 600 - report.seconds
+    with pytest.raises(client.RuleBroken):
+        client.make_vec(1).step([15])
+    assert read_ledger(ledger).violation

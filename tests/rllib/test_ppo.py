@@ -1,6 +1,7 @@
 """BatchedPPO and RLlib's PPO, tested as real RLlib algorithms on a real game."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.torch_policy import TorchPolicy
 from torch.distributions import Categorical
 
+from evaluator.documents.errors import InputError
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.sampler import EnvState
+from procgen_kit.training.launch import build_algorithm
 
 both_ppos = pytest.mark.parametrize("run", ["run=BatchedPPO", "run=PPO"])
 
@@ -123,6 +126,45 @@ def test_schedules_can_use_seconds(train, run):
     *_, earlier, last = read_metrics(algorithm.spec.run.path)
     now = last["learner"]["entropy_coeff"] * 1e4
     assert earlier["time_total_s"] <= now <= last["time_total_s"]
+
+
+BY_BUDGET = "config.schedule_by=budget", "config.lr_schedule=[[0, 1e-3], [1, 0]]"
+
+
+@both_ppos
+@pytest.mark.parametrize(
+    ("limit", "fractions"),
+    [
+        ("stop.timesteps_total=128", [0, 0.5]),
+        ("stop.time_total_s=1e5", [0, 0.25, 0.5, 0.75]),
+        ("stop.training_iteration=2", [0, 0.5]),
+    ],
+)
+def test_a_schedule_by_budget_follows_the_closest_limit(train, run, limit, fractions):
+    rows = read_metrics(train(run, *BY_BUDGET, limit).spec.run.path)
+    assert [1 - row["learner"]["cur_lr"] / 1e-3 for row in rows] == pytest.approx(
+        fractions, abs=1e-6
+    )
+
+
+def test_a_schedule_by_budget_follows_the_clock_when_time_will_run_out_first(build):
+    spec = build(*BY_BUDGET, "stop.timesteps_total=1e9", "stop.time_total_s=1e5").spec
+    # 5,000 s are allowed for start-up, and half of the rest have passed.
+    algorithm = build_algorithm(replace(spec, started=spec.started - 52_500))
+    assert algorithm.train()["learner"]["cur_lr"] == pytest.approx(5e-4, rel=0.01)
+    algorithm.stop()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("stop.timesteps_total=null", "the run has no limit"),
+        ("config.entropy_coeff_schedule=[[0, 1], [8e6, 0]]", "has the time 8,000,000"),
+    ],
+)
+def test_a_schedule_by_budget_needs_a_limit_and_fractions(experiment_from, mistake, message):
+    with pytest.raises(InputError, match=message):
+        experiment_from(*BY_BUDGET, mistake)
 
 
 @both_ppos

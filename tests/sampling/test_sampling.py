@@ -22,6 +22,7 @@ from procgen_kit.sampling.make_env import (
     make_env,
     wrapper_states,
 )
+from procgen_kit.sampling.repeats import RepeatCounter
 from procgen_kit.sampling.rewards import ClipRewards, NormalizeRewards
 from procgen_kit.sampling.sampler import Sampler
 from procgen_kit.sampling.single import ProcgenEnv
@@ -120,6 +121,35 @@ def test_each_env_plays_a_fixed_number_of_episodes_whatever_their_length():
     assert Counter(episode.slot for episode in episodes) == {0: 8, 1: 8, 2: 7, 3: 7}
     assert Counter(ended[:30]) != Counter(episode.slot for episode in episodes)
     assert (batch_sizes[0], batch_sizes[-1]) == (4, 1)  # The network is not run on finished envs.
+
+
+def test_a_repeat_penalty_gets_a_policy_that_is_stuck_through_a_maze():
+    def prefers_left(inputs):
+        logits = torch.full((count_rows(inputs), 15), -100.0)
+        logits[:, [1, 3, 5, 7]] = torch.tensor([1.0, 0, 0, 0])  # Left, down, up and right.
+        return logits, torch.zeros(len(logits))
+
+    def mean_return(penalty):
+        env, source = open_env(count=8, env_name="maze")
+        options = {"temperature": 0, "repeat_penalty": penalty, "seed": np.random.SeedSequence(0)}
+        episodes = play_episodes(env, source, prefers_left, 8, **options)
+        return np.mean([episode.raw_return for episode in episodes])
+
+    assert mean_return(0) <= 2.5 and mean_return(2) >= 5
+
+
+def test_repeats_are_counted_by_env_observation_and_episode():
+    counter = RepeatCounter(3, 2)
+
+    def play(slots, frames, starts, actions):
+        counts = counter.look_up(np.array(slots), {"frame": np.array(frames)}, np.array(starts))
+        counter.add(np.array(actions))
+        return counts.tolist()
+
+    assert play([0, 1, 2], [[7], [7], [7]], [True] * 3, [0, 1, 1]) == [[0, 0]] * 3
+    assert play([0, 1, 2], [[7], [8], [7]], [False] * 3, [0, 0, 1]) == [[1, 0], [0, 0], [0, 1]]
+    assert play([1, 2], [[7], [7]], [False, True], [0, 0]) == [[0, 1], [0, 0]]
+    assert play([0], [[7]], [False], [0]) == [[2, 0]]
 
 
 class OldStyle(gym.Wrapper):

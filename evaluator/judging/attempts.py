@@ -1,0 +1,135 @@
+"""Decide what a run keeps after an interruption, and record what the next attempt will need."""
+
+import shutil
+from contextlib import suppress
+from typing import Any
+
+from evaluator.documents.document import Document
+from evaluator.documents.errors import InputError
+from evaluator.documents.settings import Settings
+from evaluator.documents.storage import Format
+from evaluator.judging.folder import remove_folder
+from evaluator.judging.phase import PhaseResult
+from evaluator.judging.results import Usage
+from evaluator.judging.task import GameTask
+from evaluator.proxy.ledger import read_ledger
+from evaluator.rules.manifest import read_manifest
+
+ATTEMPTS = Format("procgen-kit attempts", 1)
+_PEAKS = ("peak_memory_gib", "peak_gpu_memory_gib")
+_PEAK_GROWTH_TO_SAVE = 1.01
+
+
+class _Record(Settings):
+    trainings: int = 0
+    """How many times `run.sh --train` has been started on this budget."""
+    rollouts: int = 0
+    peaks: Usage = Usage()
+    """The peak memory of those trainings."""
+    training: PhaseResult | None = None
+    """Set once training has ended."""
+    isolated: bool = True
+    notes: tuple[str, ...] = ()
+
+
+class Attempts:
+    """The attempts at one game and seed. Creating this object prepares the agent's folders."""
+
+    def __init__(self, task: GameTask) -> None:
+        self._task, self._path = task, task.work / "attempts.json"
+        if not (record := self._record_to_continue()):
+            remove_folder(task.folder)
+            for folder in (task.work / "home", task.work / "tmp", task.outputs):
+                folder.mkdir(parents=True)
+            shutil.copytree(task.evaluation.prepared, task.work / "submission", symlinks=True)
+        remove_folder(task.address.parent)
+        task.address.parent.mkdir()
+        self._record = record or _Record()
+
+    @property
+    def training(self) -> PhaseResult | None:
+        return self._record.training
+
+    @property
+    def isolated(self) -> bool:
+        """Whether the agent was isolated in every attempt that counts."""
+        return self._record.isolated
+
+    @property
+    def notes(self) -> list[str]:
+        record, notes = self._record, list(self._record.notes)
+        if record.trainings > 1:
+            notes.append(
+                f"Training was interrupted {_times(record.trainings - 1)}, and continued with what "
+                "was left of its steps and time."
+            )
+        if record.rollouts > 1:
+            notes.append(
+                f"The rollout was interrupted {_times(record.rollouts - 1)}, and played again from "
+                "its start on other levels."
+            )
+        return notes
+
+    def record_host(self, isolated: bool, notes: list[str]) -> None:
+        """Add this attempt's host to the record. An earlier attempt may have had another host."""
+        merged = tuple(dict.fromkeys([*self._record.notes, *notes]))
+        self._save(isolated=self.isolated and isolated, notes=merged)
+
+    def begin_training(self) -> int:
+        """Count a start of training, and return the number of earlier starts."""
+        self._save(trainings=self._record.trainings + 1)
+        return self._record.trainings - 1
+
+    def begin_rollout(self) -> int:
+        """Count a start of the rollout, and return the number of earlier starts."""
+        self._save(rollouts=self._record.rollouts + 1)
+        return self._record.rollouts - 1
+
+    def record_peaks(self, usage: Usage) -> None:
+        saved = self._record.peaks
+        if any(_peak(usage, key) > _PEAK_GROWTH_TO_SAVE * _peak(saved, key) for key in _PEAKS):
+            self._save(peaks=self._with_earlier_peaks(usage))
+
+    def finish_training(self, training: PhaseResult) -> PhaseResult:
+        """Keep `training` for later attempts. Return it with the peak memory of all attempts."""
+        training = training.model_copy(update={"usage": self._with_earlier_peaks(training.usage)})
+        self._save(training=training)
+        return training
+
+    def _with_earlier_peaks(self, usage: Usage) -> Usage:
+        earlier = self._record.peaks
+        higher = [key for key in _PEAKS if _peak(earlier, key) > _peak(usage, key)]
+        return usage.model_copy(update={key: _peak(earlier, key) for key in higher})
+
+    def _record_to_continue(self) -> _Record | None:
+        """Return an interrupted attempt's record, or None if the run must start from nothing."""
+        task = self._task
+        if not (task.outputs.is_dir() and (task.work / "submission").is_dir()):
+            return None
+        with suppress(InputError):
+            record = Document(ATTEMPTS.read(self._path), str(self._path)).read_as(_Record)
+            if record.training:
+                return record
+            if read_manifest(task.evaluation.snapshot).resumable:
+                read_ledger(task.ledger)  # Without it, the agent's earlier steps would be free.
+                return record
+        return None
+
+    def _save(self, **changes: Any) -> None:
+        self._record = self._record.model_copy(update=changes)
+        ATTEMPTS.write(self._path, self._record.model_dump(mode="json"))
+
+
+def remove_scratch(task: GameTask) -> None:
+    """Remove what only another attempt would need. Call this once the run's result is stored."""
+    with suppress(OSError):
+        for scratch in (task.work, task.address.parent):
+            remove_folder(scratch)
+
+
+def _peak(usage: Usage, key: str) -> float:
+    return getattr(usage, key) or 0.0
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count} times"

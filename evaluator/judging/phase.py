@@ -1,0 +1,149 @@
+"""Run one phase of an agent, training or rollout, with its env server and under its limits."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from evaluator.documents.errors import Failure
+from evaluator.documents.settings import Settings
+from evaluator.games.library import RESUME_VARIABLE
+from evaluator.judging.folder import PROGRESS
+from evaluator.judging.results import Usage
+from evaluator.judging.set_up import run_sh
+from evaluator.judging.task import GameTask
+from evaluator.limits.allocation import ResourceAllocation, host_memory
+from evaluator.limits.gpu import GpuMemoryMonitor
+from evaluator.limits.memory import GIB, MemoryMonitor
+from evaluator.limits.process import CappedLog, SupervisedProcess
+from evaluator.proxy.protocol import PhaseReport, Terms
+from evaluator.proxy.server_process import ServerProcess
+
+CANCELLED = threading.Event()
+"""Set this event to cancel every phase that this process is running, without a result."""
+
+_POLL_INTERVAL_S = 0.1
+_HOST_FULL_FRACTION = 0.85
+
+
+class Cancelled(BaseException):
+    pass
+
+
+class PhaseResult(Settings):
+    report: PhaseReport
+    usage: Usage
+    out_of_memory: str | None
+    log_tail: tuple[str, ...]
+
+
+class Phase:
+    def __init__(
+        self,
+        task: GameTask,
+        terms: Terms,
+        allocation: ResourceAllocation,
+        isolated: bool,
+        interruptions: int,
+        on_progress: Callable[[Usage], None] = lambda usage: None,
+    ) -> None:
+        """`interruptions` is the number of earlier attempts at this phase that were cut short."""
+        self._task, self._terms = task, terms
+        self._interruptions, self._on_progress = interruptions, on_progress
+        self._allocation, self._isolated = allocation, isolated
+        card = allocation.card
+        self._gpu = GpuMemoryMonitor(card.uuid) if card and allocation.exclusive_card else None
+
+    def run(self) -> PhaseResult:
+        task, terms, allocation = self._task, self._terms, self._allocation
+        folder = task.work / "submission"
+        variables = task.variables(self._isolated) | allocation.variables()
+        if self._interruptions and terms.phase == "train":
+            variables[RESUME_VARIABLE] = "true"
+        with task.server(terms, allocation.cpus, self._interruptions) as server:
+            self._start_time = time.monotonic() - server.report.seconds  # Earlier attempts count.
+            log = CappedLog(task.folder / f"{terms.phase}.log", task.rules.max_log_mb, append=True)
+            with SupervisedProcess(
+                run_sh(folder, f"--{terms.phase}"),
+                home=task.evaluation.judge,
+                folder=folder,
+                variables=variables,
+                cpus=allocation.cpus,
+                log=log,
+                sandbox=task.sandbox(gpu=bool(allocation.card)) if self._isolated else (),
+            ) as agent:
+                self._memory = MemoryMonitor(agent.process.pid, own_shm=self._isolated)
+                status = self._enforce_limits(agent, server)
+            wall_seconds = time.monotonic() - self._start_time
+            report = server.finish()
+        usage = self._usage(report, wall_seconds, None if agent.sigterm_sent else status)
+        log_tail = tuple(log.last_lines())
+        if not agent.started:
+            raise Failure(f"the agent could not be started: {' '.join(log_tail)}")
+        out_of_memory = self._memory_over_limit()
+        if usage.exit_status and report.ended_by != "episodes":
+            out_of_memory = out_of_memory or self._hardware_out_of_memory(log_tail)
+        return PhaseResult(
+            report=report, usage=usage, out_of_memory=out_of_memory, log_tail=log_tail
+        )
+
+    def _usage(self, report: PhaseReport, wall_seconds: float, status: int | None = None) -> Usage:
+        return Usage(
+            steps=report.steps,
+            episodes=report.episodes,
+            seconds=report.seconds,
+            wall_seconds=wall_seconds,
+            peak_memory_gib=self._memory.peak / GIB,
+            peak_gpu_memory_gib=self._gpu.peak / GIB if self._gpu else None,
+            exit_status=status,
+        )
+
+    def _enforce_limits(self, agent: SupervisedProcess, server: ServerProcess) -> int | None:
+        """Monitor the agent. Return its exit status, or None as soon as it must be killed."""
+        terms = self._terms
+        ended_at, reported_at = None, 0.0
+        wall_cap = terms.seconds * self._task.rules.rollout_wall_factor
+        while (status := agent.wait(_POLL_INTERVAL_S)) is None:
+            if CANCELLED.is_set():
+                raise Cancelled
+            server.check()
+            report, now = server.report, time.monotonic() - self._start_time
+            self._memory.sample()
+            if self._gpu:
+                self._gpu.sample()
+            if report.violation or self._memory_over_limit():
+                return None
+            if terms.episodes and report.ended_by != "episodes":
+                if report.ended_by == "time" or now >= wall_cap:
+                    return None  # A rollout saves no checkpoint, so it gets no grace time.
+            elif report.ended_by or now >= terms.seconds:
+                ended_at = now if ended_at is None else ended_at
+                if now >= ended_at + terms.grace_seconds:
+                    return None
+                if now >= ended_at + terms.grace_seconds / 2:
+                    agent.send_sigterm()
+            if now >= reported_at + 0.5 or not reported_at:
+                reported_at = now
+                self._write_progress(report)
+                self._on_progress(self._usage(report, now))
+        return status
+
+    def _memory_over_limit(self) -> str | None:
+        instance = self._allocation.instance
+        if (used := self._memory.peak / GIB) > instance.memory_gib:
+            return f"{used:.2f} GiB of memory, over the limit of {instance.memory_gib:g} GiB"
+        if self._gpu and instance.gpu and (used := self._gpu.peak / GIB) > instance.gpu.memory_gib:
+            return f"{used:.2f} GiB on the GPU, over the limit of {instance.gpu.memory_gib:g} GiB"
+        return None
+
+    def _hardware_out_of_memory(self, log_tail: tuple[str, ...]) -> str | None:
+        """Detect a host or GPU that ran out of memory before the agent could exceed the limit."""
+        if self._memory.peak > _HOST_FULL_FRACTION * host_memory():
+            return f"{self._memory.peak / GIB:.2f} GiB, nearly all the host's memory, and crashed"
+        if any("CUDA out of memory" in line for line in log_tail):
+            return "all of the GPU's memory, and crashed"
+        return None
+
+    def _write_progress(self, report: PhaseReport) -> None:
+        progress = {"phase": self._terms.phase, "memory_gib": self._memory.peak / GIB}
+        progress |= report.model_dump(include={"steps", "episodes", "seconds"})
+        PROGRESS.write(self._task.folder / "progress.json", progress, durable=False)
