@@ -4,7 +4,8 @@ To make your own algorithm, copy this file and change the name registered on the
 docs/performance.md has this implementation's measured learning curve and speed.
 """
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -23,6 +24,8 @@ from torch import Tensor
 from algorithms.heads import trunk_matrices
 from algorithms.inverse_dynamics import InverseDynamics
 from algorithms.muon import Muon
+from algorithms.outcome_prediction import OutcomePrediction
+from algorithms.soap import Soap
 from procgen_kit.experiment.listed import Augmentations
 from procgen_kit.experiment.settings import (
     AlgorithmSettings,
@@ -41,7 +44,7 @@ from procgen_kit.rllib.policy import BatchedPolicy, set_learning_rate
 
 
 class PPOSettings(AlgorithmSettings):
-    FIXED_ON_RESUME = ("optimizer", "inverse_dynamics_coeff")
+    FIXED_ON_RESUME = ("optimizer", "inverse_dynamics_coeff", "outcome_prediction_coeff")
 
     num_epochs: PositiveInt = 3  # The number of passes over each batch.
     minibatch_size: PositiveInt = 2048  # The number of env steps in each gradient update.
@@ -56,15 +59,18 @@ class PPOSettings(AlgorithmSettings):
     entropy_coeff_schedule: Schedule | None = None
     kl_coeff: NonNegativeFloat = 0.0  # The fixed coefficient of the KL(old ‖ new policy) penalty.
     grad_clip: PositiveFloat | None = 0.5  # The maximum global norm of the gradients.
-    optimizer: Annotated[Literal["adam", "muon"], AnyCase] = "adam"  # Muon updates only the trunk.
+    optimizer: Annotated[Literal["adam", "muon", "soap"], AnyCase] = "adam"  # For the trunk.
     adam_epsilon: PositiveFloat = 1e-5
     adam_epsilon_style: EpsilonStyle = "tensorflow"
     muon_lr_scale: PositiveFloat = 2.0  # Muon's learning rate, as a multiple of lr.
     muon_momentum: Fraction = 0.9
+    soap_lr_scale: PositiveFloat = 2.0  # SOAP's learning rate, as a multiple of lr.
+    soap_momentum: float = Field(default=0.9, ge=0, lt=1)
     augmentations: Augmentations = ()  # Applied when learning, never when choosing actions.
     augmentation_mode: Annotated[Literal["plain", "drac"], AnyCase] = "plain"
     drac_coeff: NonNegativeFloat = 0.1  # The coefficient of DrAC's consistency loss.
     inverse_dynamics_coeff: NonNegativeFloat = 0.0  # Coefficient of the inverse-dynamics loss.
+    outcome_prediction_coeff: NonNegativeFloat = 0.0  # Coefficient of the outcome-prediction loss.
     normalize_rewards: bool = True  # Divide rewards by the running std of the discounted return.
     clip_rewards: PositiveFloat | StrictBool | None = 10.0  # Applied after normalize_rewards.
 
@@ -80,10 +86,13 @@ class PPOPolicy(BatchedPolicy):
 
     def optimizer(self) -> list[torch.optim.Optimizer]:
         """Create the optimisers and the training-only parts. RLlib calls this once, at set-up."""
-        self.augment = self.augmenter(self.settings.augmentations)
-        self.inverse_dynamics = None
-        if self.settings.inverse_dynamics_coeff:
-            self.inverse_dynamics = InverseDynamics(self.model, int(self.action_space.n))
+        s, num_actions = self.settings, int(self.action_space.n)
+        self.augment = self.augmenter(s.augmentations)
+        self.inverse_dynamics = self.outcome_prediction = None
+        if s.inverse_dynamics_coeff:
+            self.inverse_dynamics = InverseDynamics(self.model, num_actions)
+        if s.outcome_prediction_coeff:
+            self.outcome_prediction = OutcomePrediction(self.model, num_actions)
         self.optimizers = self.new_optimizers()
         return self.optimizers
 
@@ -94,6 +103,8 @@ class PPOPolicy(BatchedPolicy):
         matrices = trunk_matrices(self.model, self.action_space.n)
         rest = [w for w in self.model.parameters() if not any(w is each for each in matrices)]
         adam = Adam(rest, s.adam_epsilon, s.adam_epsilon_style)
+        if s.optimizer == "soap":
+            return [adam, Soap(matrices, s.soap_lr_scale, s.soap_momentum)]
         return [adam, Muon(matrices, s.muon_lr_scale, s.muon_momentum)]
 
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
@@ -104,12 +115,14 @@ class PPOPolicy(BatchedPolicy):
         s = self.settings
         batch = self.network.load(samples)
         # Time-outs count as terminal. The batch's last step bootstraps from the value function.
-        discounts = s.gamma * ~self.by_time(batch["terminateds"])
+        ends = self.by_time(batch["terminateds"])
         last_values = self.by_time(batch["values_bootstrapped"])[-1:]
         values = torch.cat([self.by_time(batch["vf_preds"]), last_values])
         rewards = self.by_time(batch["rewards"])
-        batch["advantages"] = advantages(rewards, values, discounts, s.lambda_).flatten()
+        batch["advantages"] = advantages(rewards, values, s.gamma * ~ends, s.lambda_).flatten()
         batch["value_targets"] = batch["advantages"] + batch["vf_preds"]
+        if self.outcome_prediction:
+            batch["outcome_targets"] = self.outcome_prediction.targets(rewards, ends)
         return batch
 
     def improve(self, batch: Columns) -> dict[str, Any]:
@@ -118,10 +131,7 @@ class PPOPolicy(BatchedPolicy):
         lr = scheduled(s.lr, s.lr_schedule, self.now)
         self.entropy_coeff = scheduled(s.entropy_coeff, s.entropy_coeff_schedule, self.now)
         history = []
-        reshuffle = s.shuffle_batch_per_epoch
-        for minibatch in self.network.minibatches(batch, s.minibatch_size, s.num_epochs, reshuffle):
-            if s.standardize_advantages:
-                minibatch["advantages"] = standardized(minibatch["advantages"])
+        for minibatch in self.minibatches(batch):
             stats = self.network.backward(self.losses, minibatch)
             history.append(stats | {"grad_gnorm": self.descend(self.optimizers, lr)})
 
@@ -130,6 +140,14 @@ class PPOPolicy(BatchedPolicy):
             "cur_lr": self.optimizers[0].param_groups[0]["lr"],
             "entropy_coeff": self.entropy_coeff,
         }
+
+    def minibatches(self, batch: Columns) -> Iterator[Columns]:
+        """Yield the minibatches of all epochs, ready for `losses`."""
+        s, reshuffle = self.settings, self.settings.shuffle_batch_per_epoch
+        for minibatch in self.network.minibatches(batch, s.minibatch_size, s.num_epochs, reshuffle):
+            if s.standardize_advantages:
+                minibatch["advantages"] = standardized(minibatch["advantages"])
+            yield minibatch
 
     def descend(self, optimizers: list[torch.optim.Optimizer], lr: float) -> Tensor:
         """Clip the gradients and take one optimiser step. Return the norm before clipping."""
@@ -144,11 +162,12 @@ class PPOPolicy(BatchedPolicy):
         s = self.settings
         drac = s.augmentation_mode == "drac"
         augmented = steps | {"obs": self.augment(steps["obs"])}
+        auxiliary = [each for each in (self.inverse_dynamics, self.outcome_prediction) if each]
         # Fork the RNG so that DrAC's two forward passes use the same dropout mask.
-        with (
-            torch.random.fork_rng([self.device] if self.device.type == "cuda" else [], drac),
-            self.inverse_dynamics.watching() if self.inverse_dynamics else nullcontext(),
-        ):
+        gpus = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus, drac), ExitStack() as stack:
+            for task in auxiliary:
+                stack.enter_context(task.watching())
             logits, values = self.network(steps if drac else augmented)
         old_logits, actions = steps["action_dist_inputs"], steps["actions"]
 
@@ -169,9 +188,9 @@ class PPOPolicy(BatchedPolicy):
             "kl": kl,
             "clip_fraction": (ratios - 1).abs() > s.clip_param,
         }
-        if self.inverse_dynamics:
-            terms["inverse_dynamics_loss"] = errors = self.inverse_dynamics.loss(steps)
-            terms["total_loss"] = terms["total_loss"] + s.inverse_dynamics_coeff * errors
+        for task in auxiliary:
+            terms[f"{task.name}_loss"] = errors = task.loss(steps)
+            terms["total_loss"] = terms["total_loss"] + getattr(s, f"{task.name}_coeff") * errors
         if drac:
             terms["drac_loss"] = self.inconsistency(augmented, logits.detach(), values.detach())
             terms["total_loss"] = terms["total_loss"] + s.drac_coeff * terms["drac_loss"]

@@ -1,12 +1,11 @@
 """The IMPALA network (Espeholt et al., 2018). The defaults are the Procgen baseline's."""
 
-import itertools
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from gymnasium import Space
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from ray.rllib.models import ModelCatalog
 from torch import Tensor, nn
 from torch.nn import functional
@@ -21,10 +20,25 @@ from procgen_kit.rllib.policy import ActorCritic
 
 class ImpalaOptions(HeadOptions):
     channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 32), min_length=1)  # Per stage.
-    blocks: NonNegativeInt = 2  # Residual blocks in each stage.
+    blocks: NonNegativeInt | tuple[NonNegativeInt, ...] = 2  # Residual blocks in each stage.
     norm: Annotated[Literal["batch", "group", "layer"] | None, AnyCase] = None  # In each block.
     fixup: bool = False  # Initialise blocks as the identity, so deep networks need no norm layers.
     padding: Padding = "same"  # How the max-pool layers pad their input.
+
+    @model_validator(mode="after")
+    def _check_one_count_per_stage(self) -> Self:
+        if len(self.blocks_per_stage) != len(self.channels):
+            raise ValueError(
+                f"channels has {len(self.channels)} stages, so give blocks as one number or as a "
+                f"list of {len(self.channels)}."
+            )
+        return self
+
+    @property
+    def blocks_per_stage(self) -> tuple[int, ...]:
+        return (
+            self.blocks if isinstance(self.blocks, tuple) else (self.blocks,) * len(self.channels)
+        )
 
 
 def norm_layer(kind: str | None, channels: int) -> nn.Module:
@@ -49,12 +63,13 @@ class Residual(nn.Module):
 class Stage(nn.Module):
     """A convolution, a max-pool that halves the height and width, and residual blocks."""
 
-    def __init__(self, channels_in: int, channels: int, options: ImpalaOptions) -> None:
+    def __init__(
+        self, channels_in: int, channels: int, blocks: int, options: ImpalaOptions
+    ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels_in, channels, 3, padding=1)
         self.padding = options.padding
-        blocks = [Residual(channels, options.norm) for _ in range(options.blocks)]
-        self.blocks = nn.Sequential(*blocks)
+        self.blocks = nn.Sequential(*(Residual(channels, options.norm) for _ in range(blocks)))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.padding == "symmetric":
@@ -67,8 +82,9 @@ class Stage(nn.Module):
 class Impala(PictureNetwork):
     def __init__(self, space: Space[Any], num_actions: int, options: ImpalaOptions) -> None:
         inputs = Inputs(space)
-        widths = itertools.pairwise([inputs.picture_shape[0], *options.channels])
-        stages = nn.Sequential(*(Stage(before, after, options) for before, after in widths))
+        channels_in = inputs.picture_shape[0], *options.channels[:-1]
+        sizes = zip(channels_in, options.channels, options.blocks_per_stage, strict=True)
+        stages = nn.Sequential(*(Stage(*each, options) for each in sizes))
         super().__init__(inputs, stages, num_actions, options)
         if options.fixup:
             fix_up([each for each in stages.modules() if isinstance(each, Residual)])

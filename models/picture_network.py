@@ -19,6 +19,7 @@ class HeadOptions(Conventions):
     hidden_size: PositiveInt = 256  # The width of the dense layer that both heads share.
     dropout: float = Field(default=0.0, ge=0, lt=1)  # Dropout rate after the dense layer.
     previous_action: bool = False  # Also feed the one-hot previous action to the dense layer.
+    zero_value_head: bool = False  # Start with a value of exactly 0 for every observation.
     lstm_size: PositiveInt | None = None  # Add an LSTM. The heads read it and the dense layer.
 
 
@@ -46,6 +47,9 @@ class PictureNetwork(nn.Module):
                 initialise(layer, options)
         if is_policy(num_actions):
             nn.init.orthogonal_(self.policy_head.weight, gain=0.01)  # A near-uniform policy.
+        if options.zero_value_head:
+            nn.init.zeros_(self.value_head.weight)
+            nn.init.zeros_(self.value_head.bias)
 
     def features(self, feature_map: Tensor) -> Tensor:
         x = feature_map.relu()

@@ -1,0 +1,98 @@
+"""PPO that learns from a sample of each batch, drawn mostly from the steps with large advantages.
+
+A step's policy gradient and value gradient are both proportional to its advantage, and most
+advantages are small. Importance weights keep the expected gradient equal to the whole batch's.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+import tree
+from pydantic import Field, PositiveFloat
+from ray.tune.registry import register_trainable
+from torch import Tensor
+
+from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
+from algorithms.running_std import RunningStd
+from procgen_kit.experiment.settings import Fraction
+from procgen_kit.learning.network import Columns
+
+
+class PrioritizedSettings(PPOSettings):
+    sample_fraction: float = Field(default=0.5, gt=0, le=1)  # Of the batch, in each epoch.
+    priority_floor: PositiveFloat = 0.5  # The lowest priority, relative to the advantages' RMS.
+    advantage_std_decay: Fraction = 0.95  # Per batch. 0 uses only the current batch's spread.
+    shuffle_batch_per_epoch: Literal[True] = True  # Each epoch draws a new sample.
+
+
+class PrioritizedPolicy(PPOPolicy):
+    settings: PrioritizedSettings
+
+    def optimizer(self) -> list[torch.optim.Optimizer]:
+        self.advantage_std = RunningStd(self.settings.advantage_std_decay).to(self.device)
+        return super().optimizer()
+
+    def minibatches(self, batch: Columns) -> Iterator[Columns]:
+        s, raw = self.settings, batch["advantages"]
+        count = max(1, round(s.sample_fraction * len(raw)))
+        floor = s.priority_floor**2 * raw.square().mean() + 1e-20
+        chances = inclusion_probabilities((raw.square() + floor).sqrt(), count)
+        batch = batch | {"importance_weights": count / len(raw) / chances}
+        if s.standardize_advantages:
+            # A batch with no reward has only the critic's noise, which must not be scaled up.
+            batch["advantages"] = (raw - raw.mean()) / (self.advantage_std(raw) + 1e-8)
+
+        if count == len(raw):
+            yield from self.network.minibatches(batch, s.minibatch_size, s.num_epochs)
+            return
+        if "state" in batch:
+            raise ValueError(
+                "a recurrent model learns from whole sequences, but PrioritizedPPO samples single "
+                "steps. Set sample_fraction: 1."
+            )
+        with self.network.expecting(count * s.num_epochs):
+            for _ in range(s.num_epochs):
+                sample = {"rows": systematic_sample(chances, count)}
+                for part in self.network.minibatches(sample, s.minibatch_size, epochs=1):
+                    yield rows_of(batch, part["rows"])
+
+    def losses(self, steps: Columns) -> dict[str, Tensor]:
+        weights = steps["importance_weights"]
+        return {name: term * weights for name, term in super().losses(steps).items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"advantage_std": self.advantage_std.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.advantage_std.load_state_dict(state["advantage_std"])
+
+
+def inclusion_probabilities(priorities: Tensor, count: int) -> Tensor:
+    """Return probabilities that sum to `count`: proportional to `priorities`, but at most 1."""
+    # If the k highest priorities are capped, the others share count - k. The right k is the one
+    # that gives the largest scale.
+    totals_without_highest = priorities.sort().values.cumsum(0).flip(0)[:count]
+    shares = count - torch.arange(count, device=priorities.device)
+    return (priorities * (shares / totals_without_highest).max()).clamp(max=1)
+
+
+def systematic_sample(chances: Tensor, count: int) -> Tensor:
+    """Return `count` distinct rows, each drawn with its probability. `chances` sums to `count`."""
+    order = torch.randperm(len(chances), device=chances.device)
+    edges = chances[order].double().cumsum(0)
+    points = torch.arange(count, device=edges.device) + torch.rand_like(edges[0])
+    return order[torch.searchsorted(edges, points).clamp(max=len(order) - 1)]
+
+
+def rows_of(batch: Columns, rows: Tensor) -> Columns:
+    return tree.map_structure(lambda column: column.index_select(0, rows), batch)
+
+
+class PrioritizedPPO(BatchedPPO):
+    Settings = PrioritizedSettings
+    Policy = PrioritizedPolicy
+
+
+register_trainable("PrioritizedPPO", PrioritizedPPO)

@@ -1,0 +1,82 @@
+"""SOAP (Vyas et al., 2024): Adam, run in the eigenbases of each matrix's gradient covariances.
+
+Directions in which the gradient is consistent get large steps even if the gradient is small, and
+directions in which it is only noise get small ones. Muon gives every direction the same step.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_VARIANCE_DECAY = 0.99
+_BASIS_INTERVAL = 32  # Steps between eigendecompositions. The learning rate warms up over as many.
+_EARLY_BASIS_STEPS = (2, 8, 16)
+_MAX_ROTATED_SIZE = 1024  # A longer side is not rotated: its eigendecomposition would take seconds.
+
+
+class Soap(torch.optim.Optimizer):
+    def __init__(self, matrices: Iterable[Tensor], lr_scale: float, momentum: float) -> None:
+        super().__init__([{"params": matrices}], {"lr": 0.0})
+        self.lr_scale, self.momentum = lr_scale, momentum
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for weight in (each for each in group["params"] if each.grad is not None):
+            gradient = weight.grad.flatten(1)
+            state = self.state[weight] = self.state[weight] or initial_state(gradient)
+            state["step"] += 1
+            rate = group["lr"] * self.lr_scale * min(1, state["step"] / _BASIS_INTERVAL)
+            weight.sub_(self.direction(gradient, state).reshape(weight.shape), alpha=rate)
+            update_bases(gradient, state)
+
+    def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
+        """Update the moments, and return Adam's update, computed in the rotated space."""
+        step, bases = state["step"], state["bases"]
+        state["mean"].lerp_(gradient, 1 - self.momentum)
+        state["variance"].lerp_(rotated(gradient, bases).square(), 1 - _VARIANCE_DECAY)
+        mean = rotated(state["mean"], bases) / (1 - self.momentum**step)
+        std = (state["variance"] / (1 - _VARIANCE_DECAY**step)).sqrt()
+        return rotated(mean / (std + 1e-8), {axis: basis.T for axis, basis in bases.items()})
+
+
+def initial_state(gradient: Tensor) -> dict[str, Any]:
+    sizes = {axis: size for axis, size in enumerate(gradient.shape) if size <= _MAX_ROTATED_SIZE}
+    return {
+        "step": 0,
+        "mean": torch.zeros_like(gradient),
+        "variance": torch.zeros_like(gradient),  # Of the rotated gradient.
+        "covariances": {axis: gradient.new_zeros(size, size) for axis, size in sizes.items()},
+        "bases": {axis: gradient.new_ones(size).diag() for axis, size in sizes.items()},
+    }
+
+
+def rotated(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """Return `matrix` with each axis in `bases` expressed in the columns of that axis's basis."""
+    for axis, basis in bases.items():
+        matrix = matrix @ basis if axis else basis.T @ matrix
+    return matrix
+
+
+def update_bases(gradient: Tensor, state: dict[str, Any]) -> None:
+    """Add `gradient` to the covariances. Now and then, make their eigenvectors the new bases."""
+    for axis, covariance in state["covariances"].items():
+        rows = gradient.T if axis else gradient
+        covariance.addmm_(rows, rows.T, beta=_VARIANCE_DECAY)
+    if state["step"] % _BASIS_INTERVAL and state["step"] not in _EARLY_BASIS_STEPS:
+        return
+    old = state["bases"]
+    state["bases"] = new = {axis: eigenvectors(each) for axis, each in state["covariances"].items()}
+    # Each new direction's variance is the mean of the old ones', weighted by their squared overlap.
+    overlaps = {axis: (old[axis].T @ new[axis]).square() for axis in new}
+    state["variance"] = rotated(state["variance"], overlaps)
+
+
+def eigenvectors(covariance: Tensor) -> Tensor:
+    # `eigh` raises an error on NaN, which would hide the kit's own report that training diverged.
+    scaled = (covariance / covariance.trace()).nan_to_num()
+    scaled.diagonal().add_(1e-8)
+    vectors: Tensor = torch.linalg.eigh(scaled).eigenvectors
+    return vectors

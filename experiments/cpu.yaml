@@ -1,0 +1,38 @@
+# For the competition's 8M steps in two hours with no GPU. docs/recipes.md has its scores and rationale.
+cpu:
+  run: PrioritizedPPO
+  stop:
+    timesteps_total: 8_000_000
+    time_total_s: 7200
+  checkpoint_freq: 32             # Batches between checkpoints.
+  rollout: {temperature: 0.5}
+  config:
+    env_config:
+      env_name: starpilot
+    wrappers:
+      - reduce_actions
+      - frame_difference
+    model:
+      custom_model: impala_cnn_torch
+      custom_model_config:
+        channels: [16, 32, 64]
+        blocks: [0, 1, 1]
+        centre_gain: 4
+        average_pool: 1
+        feature_norm: true
+        zero_value_head: true
+
+    rollout_fragment_length: 32   # A batch is 64 envs x 32 steps.
+    num_epochs: 1
+    sample_fraction: 0.5
+    minibatch_size: 128
+    gamma: 0.99
+    lambda: 0.9
+    vf_clip_param: null
+    inverse_dynamics_coeff: 0.1
+    outcome_prediction_coeff: 0.1
+
+    optimizer: soap
+    soap_lr_scale: 4
+    schedule_by: budget           # Times are fractions of the run, so a shorter run is a whole run.
+    lr_schedule: [[0, 1e-3], [1, 1e-4]]
