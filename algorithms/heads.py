@@ -36,10 +36,11 @@ def _own_layers(model: nn.Module) -> Iterator[nn.Module]:
     return (layer for layer in model.modules() if not isinstance(layer, AuxiliaryHead))
 
 
-class AuxiliaryHeads:
-    """One more head beside each policy head. They are added to `model`, so checkpoints have them.
+class AuxiliaryLoss:
+    """The base of a loss that trains one more head on the input of each policy head.
 
-    `name` is the auxiliary loss's name, which with `_coeff` is its key in the experiment.
+    The heads are added to `model`, so checkpoints include them. The experiment's key for the loss
+    is `name` followed by `_coeff`.
     """
 
     def __init__(self, name: str, model: nn.Module, num_actions: int, outputs: int) -> None:

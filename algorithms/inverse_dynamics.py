@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from algorithms.heads import AuxiliaryHeads
+from algorithms.heads import AuxiliaryLoss
 from procgen_kit.learning.network import Columns
 
 
-class InverseDynamics(AuxiliaryHeads):
+class InverseDynamics(AuxiliaryLoss):
     def __init__(self, model: nn.Module, num_actions: int) -> None:
         super().__init__("inverse_dynamics", model, num_actions, outputs=num_actions)
 

@@ -7,7 +7,7 @@ matter. A reward or a death that is a few steps away has a cause that is on the 
 import torch
 from torch import Tensor, nn
 
-from algorithms.heads import AuxiliaryHeads
+from algorithms.heads import AuxiliaryLoss
 from algorithms.running_std import RunningStd
 from procgen_kit.learning.advantages import advantages
 from procgen_kit.learning.network import Columns
@@ -17,7 +17,7 @@ _OUTPUTS = 2 * len(DISCOUNTS)
 _MIN_STD = 0.01  # An outcome that has not happened yet has no spread to divide by.
 
 
-class OutcomePrediction(AuxiliaryHeads):
+class OutcomePrediction(AuxiliaryLoss):
     def __init__(self, model: nn.Module, num_actions: int) -> None:
         super().__init__("outcome_prediction", model, num_actions, _OUTPUTS)
         for layer in self.layers.values():

@@ -29,7 +29,7 @@ class FrameDifference(BatchedWrapper):
 
     def reset(self) -> Observations:
         frames = self.env.reset()
-        self.previous = frames.astype(np.int16)
+        self.previous = frames.copy()
         return self.compared(frames)
 
     def step(self, actions: Actions) -> Transition:
@@ -38,7 +38,9 @@ class FrameDifference(BatchedWrapper):
         return self.compared(frames), rewards, ends
 
     def compared(self, frames: Observations) -> Observations:
-        change = ((frames - self.previous + 256) >> 1).astype(np.uint8)
+        # The mean of the frame and 255 - previous, rounded up, without leaving uint8.
+        inverted = ~self.previous
+        change = (frames | inverted) - (frames ^ inverted) // 2
         self.previous[:] = frames
         parts = [frames, change] if self.keep_frame else [change]
         return np.stack([each[..., c] for each in parts for c in range(each.shape[-1])], axis=-1)

@@ -1,4 +1,4 @@
-"""PPG, its replay buffer, and the Muon optimiser."""
+"""PPG and its replay buffer."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from algorithms.frame_store import FrameStore
-from algorithms.muon import Muon, orthogonalised
-from evaluator.documents.errors import InputError
+from algorithms.muon import orthogonalised
 from procgen_kit.runs.metrics import read_metrics
 
 PPG = ("run=BatchedPPG", "config.aux_interval=2", "config.aux_minibatch_size=32")
@@ -75,35 +74,3 @@ def test_orthogonalising_keeps_singular_vectors_and_brings_singular_values_near_
     found = left.T @ orthogonalised(left * torch.logspace(0, -1.5, 8) @ right) @ right.T
     assert torch.allclose(found, found.diag().diag(), atol=1e-3)
     assert found.diag().min() > 0.65 and found.diag().max() < 1.25
-
-
-def test_muon_on_a_convolution_matches_torch_muon_on_the_flattened_weight():
-    torch.manual_seed(0)
-    ours = torch.zeros(8, 4, 3, 3).contiguous(memory_format=torch.channels_last)
-    theirs = torch.zeros(8, 36)
-    muon = Muon([ours], lr_scale=2, momentum=0.9)
-    muon.param_groups[0]["lr"] = 0.5
-    reference = torch.optim.Muon([theirs], 1, 0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
-    for _ in range(3):
-        ours.grad = torch.randn(ours.shape)
-        theirs.grad = ours.grad.flatten(1).clone()
-        muon.step()
-        reference.step()
-    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()  # PyTorch's Muon uses bf16.
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("run", [("run=BatchedPPO",), PPG])
-def test_muon_updates_the_trunk_matrices_and_resumes_with_its_momentum(train, build, run):
-    policy = train(*run, "config.optimizer=muon").get_policy()
-    adam, muon = (each.param_groups[0]["params"] for each in policy.optimizers)
-    names = {
-        weight: name.removeprefix("network.") for name, weight in policy.model.named_parameters()
-    }
-    assert [names[w] for w in adam if w.dim() > 1] == ["policy_head.weight", "value_head.weight"]
-    assert len(adam) + len(muon) == len(names) and all(w.dim() > 1 for w in muon)
-
-    resumed = build("stop.timesteps_total=512", resume=True).get_policy()
-    torch.testing.assert_close(resumed.state_dict(), policy.state_dict())
-    with pytest.raises(InputError, match="--resume cannot apply"):
-        build("config.optimizer=adam", resume=True)

@@ -76,3 +76,15 @@ def test_centre_gain_makes_the_output_invariant_to_a_uniform_tint(gain):
 def test_feature_norm_makes_the_output_invariant_to_feature_scale(norm):
     model, frames = impala(feature_norm=norm), torch.randint(100, (2, 64, 64, 3))
     assert torch.allclose(model(frames)[1], model(2 * frames)[1], atol=1e-2) == norm
+
+
+def test_blocks_can_differ_between_stages():
+    assert [len(stage.blocks) for stage in impala(blocks=[0, 2, 1]).stages] == [0, 2, 1]
+    with pytest.raises(ValueError, match="as one number or as a list of 3"):
+        impala(blocks=[1, 1])
+
+
+@pytest.mark.parametrize("zero", [False, True])
+def test_a_zero_value_head_predicts_zero_whatever_the_initializer(zero):
+    _, values = impala(zero_value_head=zero, bias="random")(torch.randint(256, (2, 64, 64, 3)))
+    assert values.any() != zero

@@ -1,0 +1,90 @@
+"""Muon and SOAP, which update the trunk's matrices."""
+
+import pytest
+import torch
+
+from algorithms import soap
+from algorithms.muon import Muon
+from evaluator.documents.errors import InputError
+
+PPG = ("run=BatchedPPG", "config.aux_interval=2", "config.aux_epochs=1")
+
+
+def test_muon_on_a_convolution_matches_torch_muon_on_the_flattened_weight():
+    torch.manual_seed(0)
+    ours = torch.zeros(8, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    theirs = torch.zeros(8, 36)
+    muon = Muon([ours], lr_scale=2, momentum=0.9)
+    muon.param_groups[0]["lr"] = 0.5
+    reference = torch.optim.Muon([theirs], 1, 0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        ours.grad = torch.randn(ours.shape)
+        theirs.grad = ours.grad.flatten(1).clone()
+        muon.step()
+        reference.step()
+    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()  # PyTorch's Muon uses bf16.
+
+
+def soap_on(weight, lr):
+    optimizer = soap.Soap([weight], lr_scale=1, momentum=0.9)
+    optimizer.param_groups[0]["lr"] = lr
+    return optimizer
+
+
+def test_soap_with_no_side_rotated_is_adam_with_a_warm_up(monkeypatch):
+    monkeypatch.setattr(soap, "_MAX_ROTATED_SIZE", 0)
+    torch.manual_seed(0)
+    ours = torch.zeros(8, 4, 3, 3).contiguous(memory_format=torch.channels_last)
+    theirs = torch.zeros(8, 4, 3, 3)
+    optimizer, adam = soap_on(ours, 0.1), torch.optim.Adam([theirs], betas=(0.9, 0.99))
+    for step in range(1, 40):
+        ours.grad = theirs.grad = torch.randn(ours.shape)
+        adam.param_groups[0]["lr"] = 0.1 * min(1, step / 32)
+        optimizer.step()
+        adam.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("largest_side", [16, 4])
+def test_soap_fits_correlated_inputs_far_better_than_adam(monkeypatch, largest_side):
+    def final_error(make_optimizer):
+        torch.manual_seed(0)
+        mixing = torch.logspace(0, -2, 16).diag() @ torch.linalg.qr(torch.randn(16, 16)).Q
+        weight, wanted = torch.zeros(4, 16, requires_grad=True), torch.randn(4, 16)
+        optimizer = make_optimizer(weight)
+        for _ in range(1000):
+            weight.grad = None
+            (torch.randn(64, 16) @ mixing @ (weight - wanted).T).square().mean().backward()
+            optimizer.step()
+        return (weight - wanted).norm()
+
+    monkeypatch.setattr(soap, "_MAX_ROTATED_SIZE", largest_side)
+    ours = final_error(lambda weight: soap_on(weight, 0.03))
+    adams = final_error(lambda weight: torch.optim.Adam([weight], 0.03, (0.9, 0.99)))
+    assert (ours < adams / 5) == (largest_side == 16)  # The gain needs the inputs' side rotated.
+
+
+@pytest.mark.parametrize("value", [0, torch.nan])
+def test_soap_passes_on_a_zero_or_nan_gradient_without_an_error(value):
+    weight = torch.zeros(3, 5)
+    optimizer, weight.grad = soap_on(weight, 1), torch.full((3, 5), float(value))
+    for _ in range(3):
+        optimizer.step()
+    torch.testing.assert_close(weight, weight.grad, equal_nan=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("run", "name"), [((), "muon"), (PPG, "muon"), ((), "soap")])
+def test_it_updates_the_trunk_matrices_and_resumes_with_its_state(train, build, run, name):
+    policy = train(*run, f"config.optimizer={name}").get_policy()
+    adam, trunk = (each.param_groups[0]["params"] for each in policy.optimizers)
+    names = {w: key.removeprefix("network.") for key, w in policy.model.named_parameters()}
+    assert type(policy.optimizers[1]).__name__.lower() == name
+    assert [names[w] for w in adam if w.dim() > 1] == ["policy_head.weight", "value_head.weight"]
+    assert len(adam) + len(trunk) == len(names) and all(w.dim() > 1 for w in trunk)
+
+    resumed = build("stop.timesteps_total=512", resume=True)
+    torch.testing.assert_close(resumed.get_policy().state_dict(), policy.state_dict())
+    resumed.train()
+    with pytest.raises(InputError, match="--resume cannot apply"):
+        build("config.optimizer=adam", resume=True)
