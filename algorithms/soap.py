@@ -35,9 +35,10 @@ class Soap(torch.optim.Optimizer):
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
         """Update the moments, and return Adam's update, computed in the rotated space."""
         step, bases = state["step"], state["bases"]
+        gradient = rotated(gradient, bases)
         state["mean"].lerp_(gradient, 1 - self.momentum)
-        state["variance"].lerp_(rotated(gradient, bases).square(), 1 - _VARIANCE_DECAY)
-        mean = rotated(state["mean"], bases) / (1 - self.momentum**step)
+        state["variance"].lerp_(gradient.square(), 1 - _VARIANCE_DECAY)
+        mean = state["mean"] / (1 - self.momentum**step)
         std = (state["variance"] / (1 - _VARIANCE_DECAY**step)).sqrt()
         return rotated(mean / (std + 1e-8), {axis: basis.T for axis, basis in bases.items()})
 
@@ -46,8 +47,8 @@ def initial_state(gradient: Tensor) -> dict[str, Any]:
     sizes = {axis: size for axis, size in enumerate(gradient.shape) if size <= _MAX_ROTATED_SIZE}
     return {
         "step": 0,
-        "mean": torch.zeros_like(gradient),
-        "variance": torch.zeros_like(gradient),  # Of the rotated gradient.
+        "mean": torch.zeros_like(gradient),  # Both moments are those of the rotated gradient.
+        "variance": torch.zeros_like(gradient),
         "covariances": {axis: gradient.new_zeros(size, size) for axis, size in sizes.items()},
         "bases": {axis: gradient.new_ones(size).diag() for axis, size in sizes.items()},
     }
@@ -69,9 +70,11 @@ def update_bases(gradient: Tensor, state: dict[str, Any]) -> None:
         return
     old = state["bases"]
     state["bases"] = new = {axis: eigenvectors(each) for axis, each in state["covariances"].items()}
+    overlaps = {axis: old[axis].T @ new[axis] for axis in new}
+    state["mean"] = rotated(state["mean"], overlaps)
     # Each new direction's variance is the mean of the old ones', weighted by their squared overlap.
-    overlaps = {axis: (old[axis].T @ new[axis]).square() for axis in new}
-    state["variance"] = rotated(state["variance"], overlaps)
+    squared = {axis: overlap.square() for axis, overlap in overlaps.items()}
+    state["variance"] = rotated(state["variance"], squared)
 
 
 def eigenvectors(covariance: Tensor) -> Tensor:
