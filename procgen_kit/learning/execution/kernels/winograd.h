@@ -31,6 +31,16 @@ INLINE int next_tiles(FeatureMap p, Tile *next, Tile *tiles) {
   return count;
 }
 
+// Prefetches one point's share of the BLOCK tiles from `first` on. `data` has the shape of `p`.
+// Between matrix products, this hides the wait for the saved feature maps, which are not in cache.
+INLINE void prefetch_tiles(const float *data, FeatureMap p, Tile first, int point) {
+  enum { PIXELS_PER_POINT = 8 };  // 36 × 8 pixels cover 16 tiles and a row of their halo.
+  if (!data) return;
+  data += pixel(p, first.frame, first.y, 0) - p.data + point * PIXELS_PER_POINT * p.channels;
+  for (long n = 0; n < PIXELS_PER_POINT * p.channels; n += BLOCK)
+    __builtin_prefetch(data + n, 0, 2);
+}
+
 // The one-dimensional transforms: multiplication by Bᵀ, G, Gᵀ, Aᵀ and A.
 INLINE void times_bt(const vec *d, vec *r) {
   vec a = d[4] - 4 * d[2], b = d[3] - 4 * d[1], c = d[4] - d[2], e = d[3] - d[1];
@@ -189,9 +199,12 @@ static void convolve(FeatureMap in, int input_relu, const float *filters, const 
   for (int count; (count = next_tiles(in, &next, tiles));) {
     // Each point's product overwrites the previous point's input, to reduce the cache footprint.
     input_points(in, input_relu, tiles, count, scratch + gap, gap);
-    for (int p = 0; p < POINTS; p++)
+    for (int p = 0; p < POINTS; p++) {
+      prefetch_tiles(out.data, out, tiles[0], p);
+      prefetch_tiles(mask, out, tiles[0], p);
       multiply(scratch + (p + 1) * gap, filters + p * filters_gap(inputs, outputs),
                scratch + p * gap, count, inputs, outputs);
+    }
     for (int t = 0; t < count; t++) {
       const float *points = scratch + t * BLOCK;
       Tile at = tiles[t];
@@ -216,9 +229,11 @@ static void accumulate_filters(FeatureMap in, int input_relu, FeatureMap gradien
   for (int count; (count = next_tiles(in, &next, tiles));) {
     input_points(in, input_relu, tiles, count, scratch, in_gap);
     gradient_points(gradient, tiles, count, grad_points, gap);
-    for (int p = 0; p < POINTS; p++)
+    for (int p = 0; p < POINTS; p++) {
+      prefetch_tiles(in.data, in, next, p);
       accumulate(scratch + p * in_gap, grad_points + p * gap, sums + p * sums_gap, count, inputs,
                  outputs);
+    }
     for (long k = 0; k < outputs; k += LANES) {  // Point (1, 1) is the sum of a tile's pixels.
       vec sum = {0};
       for (int t = 0; t < count; t++) sum += AT(grad_points + 7 * gap + t * BLOCK + in_blocks(k));
