@@ -215,6 +215,10 @@ class BatchedPPO(BatchedAlgorithm):
                 "previous_action gives the model the action that the inverse-dynamics loss asks it "
                 "to predict, so that loss teaches nothing. Remove one of the two settings."
             )
+        for key in ("muon_lr_scale", "muon_momentum", "soap_lr_scale", "soap_momentum"):
+            changed = getattr(s, key) != type(s).model_fields[key].default
+            if changed and not key.startswith(s.optimizer):
+                notes.append(f"{key} has no effect, because optimizer is {s.optimizer}.")
         return notes
 
 

@@ -14,6 +14,7 @@ from procgen_kit.learning.network import Columns
 
 DISCOUNTS = (0.6, 0.85)  # Horizons of about 2 and 7 steps.
 _OUTPUTS = 2 * len(DISCOUNTS)
+_STD_DECAY = 0.98  # Per batch.
 _MIN_STD = 0.01  # An outcome that has not happened yet has no spread to divide by.
 
 
@@ -23,7 +24,7 @@ class OutcomePrediction(AuxiliaryLoss):
         for layer in self.layers.values():
             nn.init.zeros_(layer.weight)
             nn.init.zeros_(layer.bias)
-        self.std = RunningStd(0.98, (_OUTPUTS,)).to(layer.weight.device)
+        self.std = RunningStd(_STD_DECAY, (_OUTPUTS,)).to(next(model.parameters()).device)
         model.add_module("outcome_std", self.std)
 
     def targets(self, rewards: Tensor, ends: Tensor) -> Tensor:

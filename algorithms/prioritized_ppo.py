@@ -5,31 +5,43 @@ advantages are small. Importance weights keep the expected gradient equal to the
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import torch
-import tree
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, field_validator
 from ray.tune.registry import register_trainable
 from torch import Tensor
 
 from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
 from algorithms.running_std import RunningStd
 from procgen_kit.experiment.settings import Fraction
-from procgen_kit.learning.network import Columns
+from procgen_kit.learning.network import Columns, gather_rows
 
 
 class PrioritizedSettings(PPOSettings):
     sample_fraction: float = Field(default=0.5, gt=0, le=1)  # Of the batch, in each epoch.
     priority_floor: PositiveFloat = 0.5  # The lowest priority, relative to the advantages' RMS.
     advantage_std_decay: Fraction = 0.95  # Per batch. 0 uses only the current batch's spread.
-    shuffle_batch_per_epoch: Literal[True] = True  # Each epoch draws a new sample.
+
+    @field_validator("shuffle_batch_per_epoch")
+    @classmethod
+    def _check_shuffled(cls, shuffle: bool) -> bool:
+        if not shuffle:
+            raise ValueError(
+                "PrioritizedPPO draws a new sample in each epoch, so set this to true."
+            )
+        return shuffle
 
 
 class PrioritizedPolicy(PPOPolicy):
     settings: PrioritizedSettings
 
     def optimizer(self) -> list[torch.optim.Optimizer]:
+        if self.model.get_initial_state() and self.settings.sample_fraction < 1:
+            raise ValueError(
+                "a recurrent model learns from whole sequences, but PrioritizedPPO samples single "
+                "steps. Set sample_fraction: 1."
+            )
         self.advantage_std = RunningStd(self.settings.advantage_std_decay).to(self.device)
         return super().optimizer()
 
@@ -46,16 +58,11 @@ class PrioritizedPolicy(PPOPolicy):
         if count == len(raw):
             yield from self.network.minibatches(batch, s.minibatch_size, s.num_epochs)
             return
-        if "state" in batch:
-            raise ValueError(
-                "a recurrent model learns from whole sequences, but PrioritizedPPO samples single "
-                "steps. Set sample_fraction: 1."
-            )
         with self.network.expecting(count * s.num_epochs):
             for _ in range(s.num_epochs):
                 sample = {"rows": systematic_sample(chances, count)}
                 for part in self.network.minibatches(sample, s.minibatch_size, epochs=1):
-                    yield rows_of(batch, part["rows"])
+                    yield gather_rows(batch, part["rows"])
 
     def losses(self, steps: Columns) -> dict[str, Tensor]:
         weights = steps["importance_weights"]
@@ -84,10 +91,6 @@ def systematic_sample(chances: Tensor, count: int) -> Tensor:
     edges = chances[order].double().cumsum(0)
     points = torch.arange(count, device=edges.device) + torch.rand_like(edges[0])
     return order[torch.searchsorted(edges, points).clamp(max=len(order) - 1)]
-
-
-def rows_of(batch: Columns, rows: Tensor) -> Columns:
-    return tree.map_structure(lambda column: column.index_select(0, rows), batch)
 
 
 class PrioritizedPPO(BatchedPPO):

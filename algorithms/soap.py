@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 _VARIANCE_DECAY = 0.99
-_BASIS_INTERVAL = 32  # Steps between eigendecompositions. The learning rate warms up over as many.
+_WARM_UP_STEPS = 32
+_BASIS_INTERVAL = 32  # Steps between eigendecompositions.
 _EARLY_BASIS_STEPS = (2, 8, 16)
 _MAX_ROTATED_SIZE = 1024  # A longer side is not rotated: its eigendecomposition would take seconds.
 
@@ -28,7 +29,7 @@ class Soap(torch.optim.Optimizer):
             gradient = weight.grad.flatten(1)
             state = self.state[weight] = self.state[weight] or initial_state(gradient)
             state["step"] += 1
-            rate = group["lr"] * self.lr_scale * min(1, state["step"] / _BASIS_INTERVAL)
+            rate = group["lr"] * self.lr_scale * min(1, state["step"] / _WARM_UP_STEPS)
             weight.sub_(self.direction(gradient, state).reshape(weight.shape), alpha=rate)
             update_bases(gradient, state)
 

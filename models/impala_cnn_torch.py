@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 import torch
 from gymnasium import Space
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from ray.rllib.models import ModelCatalog
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,13 +20,15 @@ from procgen_kit.rllib.policy import ActorCritic
 
 class ImpalaOptions(HeadOptions):
     channels: tuple[PositiveInt, ...] = Field(default=(16, 32, 32), min_length=1)  # Per stage.
-    blocks: NonNegativeInt | tuple[NonNegativeInt, ...] = 2  # Residual blocks in each stage.
+    blocks: int | tuple[int, ...] = 2  # Residual blocks in each stage.
     norm: Annotated[Literal["batch", "group", "layer"] | None, AnyCase] = None  # In each block.
     fixup: bool = False  # Initialise blocks as the identity, so deep networks need no norm layers.
     padding: Padding = "same"  # How the max-pool layers pad their input.
 
     @model_validator(mode="after")
-    def _check_one_count_per_stage(self) -> Self:
+    def _check_blocks(self) -> Self:
+        if min(self.blocks_per_stage, default=0) < 0:
+            raise ValueError("blocks cannot be negative. Use 0 for a stage with no residual block.")
         if len(self.blocks_per_stage) != len(self.channels):
             raise ValueError(
                 f"channels has {len(self.channels)} stages, so give blocks as one number or as a "
@@ -64,7 +66,7 @@ class Stage(nn.Module):
     """A convolution, a max-pool that halves the height and width, and residual blocks."""
 
     def __init__(
-        self, channels_in: int, channels: int, blocks: int, options: ImpalaOptions
+        self, channels_in: int, channels: int, options: ImpalaOptions, blocks: int
     ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(channels_in, channels, 3, padding=1)
@@ -84,7 +86,7 @@ class Impala(PictureNetwork):
         inputs = Inputs(space)
         channels_in = inputs.picture_shape[0], *options.channels[:-1]
         sizes = zip(channels_in, options.channels, options.blocks_per_stage, strict=True)
-        stages = nn.Sequential(*(Stage(*each, options) for each in sizes))
+        stages = nn.Sequential(*(Stage(before, after, options, n) for before, after, n in sizes))
         super().__init__(inputs, stages, num_actions, options)
         if options.fixup:
             fix_up([each for each in stages.modules() if isinstance(each, Residual)])

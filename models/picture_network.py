@@ -33,7 +33,7 @@ class PictureNetwork(nn.Module):
         self.inputs, self.stages, self.options = inputs, stages, options
         with torch.no_grad():
             feature_map = self.eval().stages(torch.zeros(1, *inputs.picture_shape))
-            size = self.features(feature_map).shape[1]
+            size = self.flattened(feature_map).shape[1]
         self.feature_norm = nn.LayerNorm(size) if options.feature_norm else nn.Identity()
         size += inputs.vector_size + (num_actions if options.previous_action else 0)
         self.hidden = nn.Linear(size, options.hidden_size)
@@ -51,7 +51,7 @@ class PictureNetwork(nn.Module):
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
 
-    def features(self, feature_map: Tensor) -> Tensor:
+    def flattened(self, feature_map: Tensor) -> Tensor:
         x = feature_map.relu()
         if self.options.average_pool:
             x = functional.adaptive_avg_pool2d(x, self.options.average_pool)
@@ -67,7 +67,7 @@ class PictureNetwork(nn.Module):
         """Return logits [B, A], values [B] and, if there is an LSTM, its next state."""
         x, vectors = self.inputs(observations, self.options.centre_gain)
         x = self.stages(x)  # With no name left for the image, the CPU kernels need not store it.
-        features = self.feature_norm(self.features(x))
+        features = self.feature_norm(self.flattened(x))
         if self.options.previous_action:
             vectors.append(functional.one_hot(prev_actions.long(), self.policy_head.out_features))
         x = self.hidden(torch.cat([features, *vectors], dim=1)).relu()

@@ -1,8 +1,11 @@
 """Decide what a run keeps after an interruption, and record what the next attempt will need."""
 
 import shutil
+import subprocess
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
+
+from pydantic import Field
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
@@ -28,27 +31,37 @@ class _Record(Settings):
     """The peak memory of those trainings."""
     training: PhaseResult | None = None
     """Set once training has ended."""
+    hardware: dict[str, Any] = Field(default_factory=dict)
+    """The host of the last of those trainings."""
     isolated: bool = True
     notes: tuple[str, ...] = ()
 
 
 class Attempts:
-    """The attempts at one game and seed. Creating this object prepares the agent's folders."""
+    """The attempts at one game and seed."""
 
-    def __init__(self, task: GameTask) -> None:
-        self._task, self._path = task, task.work / "attempts.json"
-        if not (record := self._record_to_continue()):
+    def __init__(self, task: GameTask, record: _Record) -> None:
+        self._task, self._record = task, record
+
+    @classmethod
+    def prepare(cls, task: GameTask) -> Self:
+        """Keep the agent's folders if an earlier attempt can continue, or else make them anew."""
+        if not (record := _record_to_continue(task)):
             remove_folder(task.folder)
             for folder in (task.work / "home", task.work / "tmp", task.outputs):
                 folder.mkdir(parents=True)
             shutil.copytree(task.evaluation.prepared, task.work / "submission", symlinks=True)
         remove_folder(task.address.parent)
         task.address.parent.mkdir()
-        self._record = record or _Record()
+        return cls(task, record or _Record())
 
     @property
     def training(self) -> PhaseResult | None:
         return self._record.training
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        return self._record.hardware
 
     @property
     def isolated(self) -> bool:
@@ -75,9 +88,9 @@ class Attempts:
         merged = tuple(dict.fromkeys([*self._record.notes, *notes]))
         self._save(isolated=self.isolated and isolated, notes=merged)
 
-    def begin_training(self) -> int:
+    def begin_training(self, hardware: dict[str, Any]) -> int:
         """Count a start of training, and return the number of earlier starts."""
-        self._save(trainings=self._record.trainings + 1)
+        self._save(trainings=self._record.trainings + 1, hardware=hardware)
         return self._record.trainings - 1
 
     def begin_rollout(self) -> int:
@@ -93,6 +106,8 @@ class Attempts:
     def finish_training(self, training: PhaseResult) -> PhaseResult:
         """Keep `training` for later attempts. Return it with the peak memory of all attempts."""
         training = training.model_copy(update={"usage": self._with_earlier_peaks(training.usage)})
+        # If the machine stopped, this record must not reach the disk without the checkpoint.
+        subprocess.run(["sync", "--file-system", self._task.folder], check=True)
         self._save(training=training)
         return training
 
@@ -101,23 +116,9 @@ class Attempts:
         higher = [key for key in _PEAKS if _peak(earlier, key) > _peak(usage, key)]
         return usage.model_copy(update={key: _peak(earlier, key) for key in higher})
 
-    def _record_to_continue(self) -> _Record | None:
-        """Return an interrupted attempt's record, or None if the run must start from nothing."""
-        task = self._task
-        if not (task.outputs.is_dir() and (task.work / "submission").is_dir()):
-            return None
-        with suppress(InputError):
-            record = Document(ATTEMPTS.read(self._path), str(self._path)).read_as(_Record)
-            if record.training:
-                return record
-            if read_manifest(task.evaluation.snapshot).resumable:
-                read_ledger(task.ledger)  # Without it, the agent's earlier steps would be free.
-                return record
-        return None
-
     def _save(self, **changes: Any) -> None:
         self._record = self._record.model_copy(update=changes)
-        ATTEMPTS.write(self._path, self._record.model_dump(mode="json"))
+        ATTEMPTS.write(self._task.attempts, self._record.model_dump(mode="json"))
 
 
 def remove_scratch(task: GameTask) -> None:
@@ -125,6 +126,20 @@ def remove_scratch(task: GameTask) -> None:
     with suppress(OSError):
         for scratch in (task.work, task.address.parent):
             remove_folder(scratch)
+
+
+def _record_to_continue(task: GameTask) -> _Record | None:
+    """Return an interrupted attempt's record, or None if the run must start from nothing."""
+    if not (task.outputs.is_dir() and (task.work / "submission").is_dir()):
+        return None
+    with suppress(InputError):
+        record = Document(ATTEMPTS.read(task.attempts), str(task.attempts)).read_as(_Record)
+        if record.training:
+            return record
+        if read_manifest(task.evaluation.snapshot).resumable:
+            read_ledger(task.ledger)  # Without it, the agent's earlier steps would be free.
+            return record
+    return None
 
 
 def _peak(usage: Usage, key: str) -> float:

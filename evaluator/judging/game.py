@@ -33,14 +33,17 @@ def evaluator_fault(task: GameTask, error: BaseException) -> GameResult:
 
 
 def _train_and_roll_out(task: GameTask) -> GameResult:
-    attempts = Attempts(task)
+    attempts = Attempts.prepare(task)
     no_sandbox_reason = sandbox.why_unavailable() if task.isolate else "isolation was turned off"
     isolated = not no_sandbox_reason
 
     with allocate_resources(task.rules.instance, task.jobs) as allocation:
         attempts.record_host(isolated, _host_notes(allocation, no_sandbox_reason))
         if not (training := attempts.training):
-            terms, earlier = task.terms(training=True), attempts.begin_training()
+            terms, earlier = (
+                task.terms(training=True),
+                attempts.begin_training(allocation.hardware()),
+            )
             phase = Phase(task, terms, allocation, isolated, earlier, attempts.record_peaks)
             training = attempts.finish_training(phase.run())
         fields: dict[str, Any] = {"training": training.usage}
@@ -54,7 +57,7 @@ def _train_and_roll_out(task: GameTask) -> GameResult:
             fields["stopped_by"] = _stopped_by(training, task.rules)
 
     host = {
-        "hardware": allocation.hardware(),
+        "hardware": attempts.hardware,
         "isolated": attempts.isolated,
         "engine_sha256": training.report.engine_sha256,
     }

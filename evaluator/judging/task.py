@@ -55,6 +55,10 @@ class GameTask:
         return self.work / "ledger.json"
 
     @property
+    def attempts(self) -> Path:
+        return self.work / "attempts.json"
+
+    @property
     def address(self) -> Path:
         return self.folder / "server" / "socket"
 
@@ -80,7 +84,7 @@ class GameTask:
         )
 
     def secret(self, terms: Terms, interruptions: int = 0) -> int:
-        """Return the secret seed of the phase's levels. No attempt replays an earlier one's."""
+        """Return the secret seed of the phase's levels. A continued run gets new levels."""
         text = f"{self.record.secret} {self.game} {self.seed} {terms.phase}"
         if interruptions:
             text += f" {interruptions}"

@@ -57,8 +57,8 @@ class Referee:
         self._episodes_left: NDArray[np.int64] | None = None  # Per slot, in rollout only.
         self._abandoned: list[Session] = []
         self._ignored = set(before.ignored)
-        self._ended_by: Any = None
-        self._ended_at = math.inf
+        self._ended_by: Any = before.ended_by
+        self._ended_at = before.seconds if before.ended_by else math.inf
         self._clock_start = time.monotonic() - before.seconds
 
     @property

@@ -1,9 +1,11 @@
 """Read `aicrowd.json`, the submission's manifest."""
 
+from difflib import get_close_matches
 from pathlib import Path
 
 from pydantic import ConfigDict
 
+from evaluator.documents.errors import InputError
 from evaluator.documents.parser import read_json
 from evaluator.documents.settings import Settings
 
@@ -26,4 +28,11 @@ class Manifest(Settings):
 def read_manifest(submission: Path) -> Manifest:
     """Read the manifest. An agent not built on the kit may omit it, and gets the defaults."""
     path = submission / MANIFEST
-    return read_json(path).read_as(Manifest) if path.exists() else Manifest()
+    if not path.exists():
+        return Manifest()
+    document = read_json(path)
+    manifest = document.read_as(Manifest)
+    for key in document.data:  # Unknown keys are ignored, so this typo would go unnoticed.
+        if key.lower() != "resumable" and get_close_matches(key.lower(), ["resumable"], cutoff=0.8):
+            raise InputError(f"{document.where(key)}: no key {key!r}. Did you mean 'resumable'?")
+    return manifest

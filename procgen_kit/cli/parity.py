@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     file = arguments.experiment_file(options)
     if file.name in ("cpu.yaml", "quick.yaml") and not options.file:
-        file = file.with_name("impala-baseline.yaml")
-        print(f"Note: the default model has no TensorFlow version, so checking {file} instead.")
+        recipe, file = file.name, file.with_name("impala-baseline.yaml")
+        print(f"Note: {recipe}'s model has no TensorFlow version, so checking {file} instead.")
     _, name, document = read_experiment(file, options.experiment_name)
     registry = PluginRegistry(arguments.submission_folder(options))
     use_tensorflow(registry.submission)

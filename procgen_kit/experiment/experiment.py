@@ -156,6 +156,7 @@ def check_experiment(name: str, document: Document, registry: PluginRegistry) ->
     )
     notes = [*translation.notice(), *_likely_typos(section, config.env_config)]
     notes += _overridden_by_schedules(section, config)
+    notes += _likely_fractions(section, config)
     return replace(experiment, notes=(*notes, *algorithm.notes(experiment, registry)))
 
 
@@ -167,13 +168,29 @@ def _check_schedule_unit(document: Document, settings: AlgorithmSettings, stop: 
             f"{document.where('config', 'schedule_by')}: schedule_by is budget, but the run has no "
             "limit. Set stop.timesteps_total or stop.time_total_s, or use `schedule_by: steps`."
         )
-    for key, points in settings:
-        if key.endswith("_schedule") and isinstance(points, tuple) and points[-1][0] > 1:
+    for key, end in _schedule_ends(settings):
+        if end > 1:
             raise InputError(
-                f"{document.where('config', key)}: {key} has the time {points[-1][0]:,.12g}, but "
+                f"{document.where('config', key)}: {key} has the time {end:,.12g}, but "
                 "under `schedule_by: budget` a time is a fraction of the run. Use times from 0 to "
                 "1, or set `schedule_by: steps`."
             )
+
+
+def _likely_fractions(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
+    for key, end in _schedule_ends(settings):
+        if 0 < end <= 1 and settings.schedule_by != "budget":
+            yield (
+                f"{config.where(key)}: {key} ends at {end:g} {settings.schedule_by}. If its times "
+                "are fractions of the run, set `schedule_by: budget`."
+            )
+
+
+def _schedule_ends(settings: AlgorithmSettings) -> Iterator[tuple[str, float]]:
+    """Yield each schedule's key, and the time of its last point."""
+    for key, points in settings:
+        if key.endswith("_schedule") and isinstance(points, tuple):
+            yield key, points[-1][0]
 
 
 def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:

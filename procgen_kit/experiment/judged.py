@@ -31,6 +31,12 @@ def apply_judge_rules(document: Document) -> tuple[Document, list[str]]:
     with closing(RemoteSource()) as source:
         terms = source.terms
     notes = overridden_settings(document, terms.game) if terms.phase == "train" else []
+    if terms.phase == "train" and document.section("checkpoint_freq").data == 0:
+        notes.append(
+            f"{document.where('checkpoint_freq')}: checkpoint_freq is 0, so an interrupted "
+            "training would continue from an untrained model. Set it to 1 or more, or set "
+            "`resumable` to false in aicrowd.json."
+        )
     changes: dict[Keys, object] = {
         ("config", "env_config", key): value for key, value in terms.game.model_dump().items()
     }

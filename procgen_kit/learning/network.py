@@ -56,7 +56,7 @@ def select_rows(columns: Any, index: Any) -> Any:
     return tree.map_structure(lambda c: c if isinstance(c, int) else c[index], columns)
 
 
-def _gather_rows(columns: Columns, rows: Tensor) -> Columns:
+def gather_rows(columns: Columns, rows: Tensor) -> Columns:
     """Do as `select_rows` does, but copy each tensor's rows whole and not element by element."""
     return tree.map_structure(
         lambda c: c.index_select(0, rows) if isinstance(c, Tensor) else select_rows(c, rows),
@@ -156,7 +156,7 @@ class Network:
             if shuffle or epoch == 0:
                 order = torch.randperm(len(sequences), device=self.device)
             for index in order.tensor_split(per_epoch):
-                yield _gather_rows(batch, sequences[index].flatten())
+                yield gather_rows(batch, sequences[index].flatten())
 
     @contextmanager
     def expecting(self, count: float) -> Iterator[None]:

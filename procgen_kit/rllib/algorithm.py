@@ -234,7 +234,7 @@ class KitAlgorithm(Algorithm):
 
     def _schedule_time(self) -> float:
         if self.settings.schedule_by == "budget":
-            return self.spec.budget_share * self._stop_monitor.budget_used()
+            return self._stop_monitor.budget_used(self.spec.budget_share)
         by_steps = self.settings.schedule_by == "steps"
         return self.counters.steps if by_steps else self.counters.seconds
 

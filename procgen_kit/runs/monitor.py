@@ -168,13 +168,17 @@ class StopMonitor:
             return "episode_reward_mean"
         return self._reason_to_stop_now()
 
-    def budget_used(self) -> float:
-        """The fraction used, from 0 to 1, of whichever limit is closest to being reached."""
+    def budget_used(self, share: float) -> float:
+        """The fraction used, from 0 to 1, of whichever limit is closest to being reached.
+
+        `share` is the step and time limits as a fraction of the whole run's, as in a sweep's stage.
+        """
         counters = self._counters
         steps = counters.steps / (counters.steps + self._source.budget().steps)
         batches = counters.iteration / (self._stop.training_iteration or math.inf)
         seconds = counters.seconds / (counters.seconds + max(0.0, self._seconds_allowed()))
-        return max(steps, batches, (seconds - _START_UP_FRACTION) / (1 - _START_UP_FRACTION))
+        seconds = (seconds - _START_UP_FRACTION) / (1 - _START_UP_FRACTION)
+        return max(share * steps, share * seconds, batches)
 
     def report(self, phase: str, done: float = 0.0, reason: str | None = None) -> None:
         counters, rate = self._counters, self._rate(done)

@@ -88,3 +88,9 @@ def test_it_updates_the_trunk_matrices_and_resumes_with_its_state(train, build, 
     resumed.train()
     with pytest.raises(InputError, match="--resume cannot apply"):
         build("config.optimizer=adam", resume=True)
+
+
+@pytest.mark.parametrize(("name", "noted"), [("adam", True), ("soap", True), ("muon", False)])
+def test_a_key_of_another_optimizer_gets_a_note(experiment_from, name, noted):
+    notes = experiment_from(f"config.optimizer={name}", "config.muon_lr_scale=3").notes
+    assert any("muon_lr_scale has no effect" in note for note in notes) == noted

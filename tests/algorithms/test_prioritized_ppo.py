@@ -71,11 +71,11 @@ def test_a_batch_of_small_advantages_is_not_scaled_up_even_after_a_resume(train,
     assert next(algorithm.get_policy().minibatches(batch))["advantages"].std() < 0.1
 
 
-def test_a_recurrent_model_needs_the_whole_batch(train):
+def test_a_recurrent_model_needs_the_whole_batch(train, build):
     lstm = "config.model.custom_model_config.lstm_size=8"
     assert train(RUN, lstm, "config.sample_fraction=1").counters.steps == 256
     with pytest.raises(ValueError, match="Set sample_fraction: 1"):
-        train(RUN, lstm)
+        build(RUN, lstm)
 
 
 @pytest.mark.slow

@@ -221,7 +221,8 @@ def test_the_example_is_judged_by_the_rules_that_its_manifest_selects(root, tmp_
 def test_the_rules_override_the_experiments_game_and_levels(submission):
     tiny = (submission.path / "experiments/tiny.yaml").read_text()
     own = "num_levels: 7\n      env_name: maze\n    evaluation_interval: 1"
-    submission.write("experiments/tiny.yaml", tiny.replace("env_name: starpilot", own))
+    tiny = tiny.replace("env_name: starpilot", own) + "  checkpoint_freq: 0\n"
+    submission.write("experiments/tiny.yaml", tiny)
     status, printed = submission.run(
         "--evaluate", "--preset=smoke", "--games=starpilot", "--steps=128"
     )
@@ -229,6 +230,7 @@ def test_the_rules_override_the_experiments_game_and_levels(submission):
     assert "tiny.yaml:8: under the judge, num_levels is 0, not 7" in printed
     assert "no test on unseen levels" in printed
     (game,) = submission.path.glob("evaluations/*/games/starpilot-0")
+    assert "continue from an untrained model" in (game / "train.log").read_text()
     result = json.loads((game / "result.json").read_text())
     assert (result["verdict"], result["stopped_by"]) == ("ok", "steps")
     assert result["provenance"]["isolated"] == (not sandbox.why_unavailable())

@@ -7,6 +7,7 @@ import subprocess
 import psutil
 import pytest
 
+from evaluator.documents.errors import InputError
 from evaluator.proxy.ledger import LEDGER
 from evaluator.rules.manifest import read_manifest
 from procgen_kit.runs.metrics import read_metrics
@@ -166,6 +167,23 @@ def test_an_interruption_does_not_erase_a_broken_rule(agent, interrupt, cli):
     LEDGER.write(ledger, LEDGER.read(ledger) | {"violation": "an action was out of range."})
     allow(agent, "train", "rollout")
     assert cli(*agent.arguments)[0] == 1 and agent.result()["verdict"] == "rule broken"
+
+
+def test_a_training_that_had_reached_a_limit_gets_only_the_grace_time(agent, interrupt, cli):
+    interrupt()
+    ledger = agent.out / "games/starpilot-0/work/ledger.json"
+    LEDGER.write(ledger, LEDGER.read(ledger) | {"ended_by": "steps"})
+    allow(agent, "train", "rollout")
+    assert cli(*agent.arguments)[0] == 0
+    assert starts(agent)[1]["steps_left"] == 0 and starts(agent)[1]["seconds_left"] <= 30
+
+
+def test_a_misspelt_resumable_key_is_refused(tmp_path):
+    (tmp_path / "aicrowd.json").write_text('{"Resumable": true, "authors": []}')
+    assert read_manifest(tmp_path).resumable
+    (tmp_path / "aicrowd.json").write_text('{"resumeable": true}')
+    with pytest.raises(InputError, match="Did you mean 'resumable'"):
+        read_manifest(tmp_path)
 
 
 @pytest.mark.usefixtures("this_environment")

@@ -98,7 +98,7 @@ def test_baseline_parameter_count_and_initialisation():
 
 @pytest.mark.parametrize(("side", "padding"), [(8, (0, 1)), (7, (1, 1))])
 def test_pooling_pads_as_tensorflow_does(side, padding):
-    stage, x = Stage(1, 1, 2, ImpalaOptions()), torch.randn(1, 1, side, side)
+    stage, x = Stage(1, 1, ImpalaOptions(), blocks=2), torch.randn(1, 1, side, side)
     stage.conv, stage.blocks = nn.Identity(), nn.Identity()
     padded = nn.functional.pad(x, padding * 2, value=-torch.inf)
     assert torch.equal(stage(x), nn.functional.max_pool2d(padded, 3, 2))

@@ -82,6 +82,8 @@ def test_blocks_can_differ_between_stages():
     assert [len(stage.blocks) for stage in impala(blocks=[0, 2, 1]).stages] == [0, 2, 1]
     with pytest.raises(ValueError, match="as one number or as a list of 3"):
         impala(blocks=[1, 1])
+    with pytest.raises(ValueError, match="cannot be negative"):
+        impala(blocks=[1, -1, 1])
 
 
 @pytest.mark.parametrize("zero", [False, True])

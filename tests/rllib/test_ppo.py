@@ -167,6 +167,12 @@ def test_a_schedule_by_budget_needs_a_limit_and_fractions(experiment_from, mista
         experiment_from(*BY_BUDGET, mistake)
 
 
+@pytest.mark.parametrize(("end", "noted"), [(1, True), (100, False), (0, False)])
+def test_a_schedule_in_steps_that_looks_like_fractions_gets_a_note(experiment_from, end, noted):
+    notes = experiment_from(f"config.lr_schedule=[[{end}, 0]]").notes
+    assert any("set `schedule_by: budget`" in note for note in notes) == noted
+
+
 @both_ppos
 def test_the_same_seed_gives_the_same_run(train, run):
     first, again, other = (train(run, f"config.seed={seed}") for seed in (1, 1, 2))
