@@ -66,6 +66,7 @@ class PPOSettings(AlgorithmSettings):
     muon_momentum: Fraction = 0.9
     soap_lr_scale: PositiveFloat = 2.0  # SOAP's learning rate, as a multiple of lr.
     soap_momentum: float = Field(default=0.9, ge=0, lt=1)
+    soap_weight_decay: NonNegativeFloat = 0.0  # Decoupled from the gradient, as in AdamW.
     augmentations: Augmentations = ()  # Applied when learning, never when choosing actions.
     augmentation_mode: Annotated[Literal["plain", "drac"], AnyCase] = "plain"
     drac_coeff: NonNegativeFloat = 0.1  # The coefficient of DrAC's consistency loss.
@@ -104,7 +105,7 @@ class PPOPolicy(BatchedPolicy):
         rest = [w for w in self.model.parameters() if not any(w is each for each in matrices)]
         adam = Adam(rest, s.adam_epsilon, s.adam_epsilon_style)
         if s.optimizer == "soap":
-            return [adam, Soap(matrices, s.soap_lr_scale, s.soap_momentum)]
+            return [adam, Soap(matrices, s.soap_lr_scale, s.soap_momentum, s.soap_weight_decay)]
         return [adam, Muon(matrices, s.muon_lr_scale, s.muon_momentum)]
 
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
@@ -215,9 +216,9 @@ class BatchedPPO(BatchedAlgorithm):
                 "previous_action gives the model the action that the inverse-dynamics loss asks it "
                 "to predict, so that loss teaches nothing. Remove one of the two settings."
             )
-        for key in ("muon_lr_scale", "muon_momentum", "soap_lr_scale", "soap_momentum"):
-            changed = getattr(s, key) != type(s).model_fields[key].default
-            if changed and not key.startswith(s.optimizer):
+        for key, field in PPOSettings.model_fields.items():
+            unused = key.startswith(("muon_", "soap_")) and not key.startswith(s.optimizer)
+            if unused and getattr(s, key) != field.default:
                 notes.append(f"{key} has no effect, because optimizer is {s.optimizer}.")
         return notes
 

@@ -1,4 +1,4 @@
-"""SOAP (Vyas et al., 2024): Adam, run in the eigenbases of each matrix's gradient covariances.
+"""SOAP (Vyas et al., 2024): AdamW, run in the eigenbases of each matrix's gradient covariances.
 
 Directions in which the gradient is consistent get large steps even if the gradient is small, and
 directions in which it is only noise get small ones. Muon gives every direction the same step.
@@ -18,9 +18,11 @@ _MAX_ROTATED_SIZE = 1024  # A longer side is not rotated: its eigendecomposition
 
 
 class Soap(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], lr_scale: float, momentum: float) -> None:
+    def __init__(
+        self, matrices: Iterable[Tensor], lr_scale: float, momentum: float, weight_decay: float = 0
+    ) -> None:
         super().__init__([{"params": matrices}], {"lr": 0.0})
-        self.lr_scale, self.momentum = lr_scale, momentum
+        self.lr_scale, self.momentum, self.weight_decay = lr_scale, momentum, weight_decay
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -30,7 +32,8 @@ class Soap(torch.optim.Optimizer):
             state = self.state[weight] = self.state[weight] or initial_state(gradient)
             state["step"] += 1
             rate = group["lr"] * self.lr_scale * min(1, state["step"] / _WARM_UP_STEPS)
-            weight.sub_(self.direction(gradient, state).reshape(weight.shape), alpha=rate)
+            update = self.direction(gradient, state).reshape(weight.shape)
+            weight.mul_(1 - rate * self.weight_decay).sub_(update, alpha=rate)
             update_bases(gradient, state)
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:

@@ -25,18 +25,21 @@ def test_muon_on_a_convolution_matches_torch_muon_on_the_flattened_weight():
     assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()  # PyTorch's Muon uses bf16.
 
 
-def soap_on(weight, lr):
-    optimizer = soap.Soap([weight], lr_scale=1, momentum=0.9)
+def soap_on(weight, lr, weight_decay=0):
+    optimizer = soap.Soap([weight], 1, momentum=0.9, weight_decay=weight_decay)
     optimizer.param_groups[0]["lr"] = lr
     return optimizer
 
 
-def test_soap_with_no_side_rotated_is_adam_with_a_warm_up(monkeypatch):
+def test_soap_with_no_side_rotated_is_adamw_with_a_warm_up(monkeypatch):
     monkeypatch.setattr(soap, "_MAX_ROTATED_SIZE", 0)
     torch.manual_seed(0)
     ours = torch.zeros(8, 4, 3, 3).contiguous(memory_format=torch.channels_last)
     theirs = torch.zeros(8, 4, 3, 3)
-    optimizer, adam = soap_on(ours, 0.1), torch.optim.Adam([theirs], betas=(0.9, 0.99))
+    optimizer, adam = (
+        soap_on(ours, 0.1, weight_decay=0.2),
+        torch.optim.AdamW([theirs], betas=(0.9, 0.99), weight_decay=0.2),
+    )
     for step in range(1, 40):
         ours.grad = theirs.grad = torch.randn(ours.shape)
         adam.param_groups[0]["lr"] = 0.1 * min(1, step / 32)
