@@ -5,7 +5,7 @@ cpu:
     timesteps_total: 8_000_000
     time_total_s: 7200
   checkpoint_freq: 32             # Batches between checkpoints.
-  rollout: {temperature: 0.5}
+  rollout: {temperature: 0.3, repeat_penalty: 2}
   config:
     env_config:
       env_name: starpilot
@@ -29,10 +29,12 @@ cpu:
     gamma: 0.99
     lambda: 0.9
     vf_clip_param: null
+    vf_loss_coeff: 2
     inverse_dynamics_coeff: 0.1
-    outcome_prediction_coeff: 0.1
+    outcome_prediction_coeff: 0.3
 
     optimizer: soap
     soap_lr_scale: 4
+    soap_weight_decay: 0.1
     schedule_by: budget           # Times are fractions of the run, so a shorter run is a whole run.
-    lr_schedule: [[0, 1e-3], [1, 1e-4]]
+    lr_schedule: [[0, 1e-3], [1, 2e-5]]
