@@ -201,7 +201,7 @@ def write_best_experiment(sweep: Sweep, registry: PluginRegistry) -> Path | None
     if not (best and (results := sweep.trials[best].results)) or results[-1].score is None:
         return None
     lineage = _lineage(sweep, best)
-    document = plan.experiment_with(plan.hyperparameters(lineage[-1].point))
+    document = plan.one_run(lineage[-1].point, *plan.pairs[0]).without("config", "seed")
     keys = check_experiment(plan.name, document, registry).config.key_names()
     games = ", ".join(plan.sweep.games)
     lines = [f"A sweep's best trial, {best}: mean score {results[-1].score:.3f} on {games}."]

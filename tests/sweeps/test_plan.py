@@ -131,6 +131,17 @@ def test_the_best_pbt_trial_is_saved_with_its_ancestors_values_as_a_schedule(
     assert "lr" not in config
 
 
+def test_the_best_trial_names_a_game_even_if_a_search_space_covers_env_config(
+    plan_from, registry, tmp_path
+):
+    plan = plan_from("sweep.games=[maze]", "config.env_config={grid_search: [{num_levels: 5}]}")
+    runs = {"maze-1": RunOutcome(steps=256, score=0.1, failure=None)}
+    result = StageResult(point=next(plan.points()), came_from="a", runs=runs)
+    sweep = Sweep(tmp_path, plan, {"a": TrialRecord(point={}, results=[result])})
+    config = yaml.safe_load(write_best_experiment(sweep, registry).read_text())["tiny"]["config"]
+    assert config["env_config"] == {"num_levels": 5, "env_name": "maze"} and "seed" not in config
+
+
 def test_pbt_resumes_from_the_last_stage_that_every_trial_completed(plan_from, root, tmp_path):
     table = {"a": [(1e-3, "a", 0.1), (1e-3, "a", 0.2)], "b": [(1e-3, "b", None)]}
     pbt_sweep(plan := plan_from(*PBT), tmp_path, table).write()
