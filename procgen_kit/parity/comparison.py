@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
@@ -29,6 +30,7 @@ _STEPS_TOLERANCE = 1e-3  # An update is far smaller than its weight, so rounding
 _SIGNIFICANCE = 1e-6  # Per tensor, the chance of wrongly reporting different initialisations.
 _PARTS = ("weights", "initializer"), ("biases", "bias")  # Each tensor, and its model option.
 _FRAMES = 16
+_FRAME_SETS = 4
 _ADAM_STEPS = 3
 
 
@@ -123,8 +125,8 @@ class Comparison:
             factory, config = EnvFactory.of(in_torch, registry), in_torch.config.env_config
             env = make_env(factory, config, source, _FRAMES, rollout=True)
             env.reset()
-            for _ in range(8):
-                self._obs = env.step(np.random.randint(int(env.action_space.n), size=_FRAMES))[0]
+            actions = np.random.randint(int(env.action_space.n), size=(8 * _FRAME_SETS, _FRAMES))
+            self._frame_sets = [deepcopy(env.step(each)[0]) for each in actions][7::8]
         self._torch = build_policy(in_torch, registry, env, gpus=0)
         if self._torch.is_recurrent():
             raise InputError("parity supports only feed-forward models. Remove the recurrence.")
@@ -135,13 +137,24 @@ class Comparison:
         yield self._initialisation()
         self._copy_weights_to_tf()
         yield self._outputs()
-        batch = self._batch()
-        _, in_torch = self._torch.compute_gradients(tensor_batch(self._torch, batch))
-        gradients, in_tf = self._tf.compute_gradients(tensor_batch(self._tf, batch))
-        losses = [np.array(each["learner_stats"]["total_loss"]) for each in (in_torch, in_tf)]
-        yield _compare("loss", [("total_loss", *losses)])
-        yield self._gradients(gradients)
+        yield from self._loss_and_gradients()
         yield self._adam()
+
+    def _loss_and_gradients(self) -> tuple[Finding, Finding]:
+        """Compare both on new frames until the gradients agree, or no frames are left.
+
+        Rounding can flip a ReLU or a max pool's choice, which changes a gradient by far more than
+        rounding. That happens on some sets of frames, while a real mismatch shows on all of them.
+        """
+        for frames in self._frame_sets:
+            batch = self._batch(frames)
+            _, in_torch = self._torch.compute_gradients(tensor_batch(self._torch, batch))
+            gradients, in_tf = self._tf.compute_gradients(tensor_batch(self._tf, batch))
+            losses = [np.array(each["learner_stats"]["total_loss"]) for each in (in_torch, in_tf)]
+            loss, gradient = _compare("loss", [("total_loss", *losses)]), self._gradients(gradients)
+            if loss.differs or not gradient.differs:
+                break
+        return loss, gradient
 
     def _initialisation(self) -> Finding:
         for pair in self._pairs:
@@ -162,13 +175,10 @@ class Comparison:
             tf_weight.assign(to_tf_layout(weight))
 
     def _layer_inputs(self) -> tuple[dict[Any, Array], dict[Any, Array]]:
-        def run(policy: Any) -> None:
-            columns = {"obs": self._obs, "prev_actions": np.zeros(_FRAMES, np.int64)}
-            policy.model(tensor_batch(policy, columns))
-
+        frames = self._frame_sets[0]
         self._torch.model.eval()
-        in_torch = torch_inputs(self._torch.model, lambda: run(self._torch))
-        return in_torch, tensorflow_inputs(lambda: run(self._tf))
+        in_torch = torch_inputs(self._torch.model, lambda: _run_model(self._torch, frames))
+        return in_torch, tensorflow_inputs(lambda: _run_model(self._tf, frames))
 
     def _outputs(self) -> Finding:
         in_torch, in_tf = self._layer_inputs()
@@ -185,8 +195,10 @@ class Comparison:
             return finding._replace(detail=finding.detail + hint)
         return finding
 
-    def _batch(self) -> dict[str, Any]:
+    def _batch(self, frames: Any) -> dict[str, Any]:
         """Build a batch with perturbed old logits and values, so that both PPO clips apply."""
+        self._torch.model.eval()
+        _run_model(self._torch, frames)
         logits = self._torch.model.last_output().detach()
         logits = logits + 0.2 * torch.randn_like(logits)
         values = self._torch.model.value_function().detach()
@@ -203,7 +215,7 @@ class Comparison:
         for policy in (self._torch, self._tf):
             policy.now = 0
             policy.apply_schedules()
-        return {name: column.numpy() for name, column in columns.items()} | {"obs": self._obs}
+        return {name: column.numpy() for name, column in columns.items()} | {"obs": frames}
 
     def _gradients(self, gradients: list[Any]) -> Finding:
         variables = self._tf.model.trainable_variables()
@@ -232,6 +244,11 @@ class Comparison:
         finding = _compare(f"{_ADAM_STEPS} steps of Adam", arrays, _STEPS_TOLERANCE)
         hint = " See `adam_epsilon` and `adam_epsilon_style`." if finding.differs else ""
         return finding._replace(detail=finding.detail + hint)
+
+
+def _run_model(policy: Any, frames: Any) -> None:
+    columns = {"obs": frames, "prev_actions": np.zeros(_FRAMES, np.int64)}
+    policy.model(tensor_batch(policy, columns))
 
 
 def _same_distribution(a: Array, b: Array) -> bool:
