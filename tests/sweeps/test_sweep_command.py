@@ -57,14 +57,14 @@ def test_a_grid_is_killed_and_resumed_and_its_failed_trial_costs_no_other(
 def test_a_schedule_by_budget_spans_all_of_a_runs_stages(submission):
     status, printed = submission.run_warm(
         "--train",
-        "--set=sweep={method: asha, stages: 2, samples: 1}",
+        "--set=sweep={method: asha, stages: 2, samples: 2}",
         "--set=config.gamma={uniform: [0.9, 1]}",
         "--set=config.schedule_by=budget",
         "--set=config.lr_schedule=[[0, 1e-3], [1, 0]]",
     )
     assert status == 0, printed
-    (run,) = submission.path.glob("outputs/tiny/sweep-*/runs/*/*")
-    rates = [row["learner"]["cur_lr"] for row in read_metrics(run)]
+    runs = map(read_metrics, submission.path.glob("outputs/tiny/sweep-*/runs/*/*"))
+    rates = [row["learner"]["cur_lr"] for row in max(runs, key=len)]
     assert rates == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
 
 
