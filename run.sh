@@ -30,6 +30,7 @@ python=$venv/bin/python
 # Import this folder's code, even if another copy of the kit created the environment.
 export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} PROCGEN_KIT_SUBMISSION=$here
 [[ -z ${AICROWD_IS_GRADING:-} ]] || export PROCGEN_KIT_CACHE=$venv  # A judged run's home is empty.
+export PYTHONUTF8=1  # Read and write UTF-8, whatever the locale.
 
 suitable_python() {
   local candidate candidates=(python3 python3.12 python3.11)
