@@ -34,7 +34,7 @@ cpu:
     outcome_prediction_coeff: 0.3
 
     optimizer: soap
-    soap_lr_scale: 4
+    soap_lr_scale: 2
     soap_weight_decay: 0.1
     schedule_by: budget           # Times are fractions of the run, so a shorter run is a whole run.
     lr_schedule: [[0, 1e-3], [1, 2e-5]]
