@@ -31,6 +31,7 @@ _SIGNIFICANCE = 1e-6  # Per tensor, the chance of wrongly reporting different in
 _PARTS = ("weights", "initializer"), ("biases", "bias")  # Each tensor, and its model option.
 _FRAMES = 16
 _FRAME_SETS = 4
+_STEPS_BETWEEN_SETS = 8
 _ADAM_STEPS = 3
 
 
@@ -125,8 +126,11 @@ class Comparison:
             factory, config = EnvFactory.of(in_torch, registry), in_torch.config.env_config
             env = make_env(factory, config, source, _FRAMES, rollout=True)
             env.reset()
-            actions = np.random.randint(int(env.action_space.n), size=(8 * _FRAME_SETS, _FRAMES))
-            self._frame_sets = [deepcopy(env.step(each)[0]) for each in actions][7::8]
+            self._frame_sets = []
+            for _ in range(_FRAME_SETS):
+                for _ in range(_STEPS_BETWEEN_SETS):
+                    frames = env.step(np.random.randint(int(env.action_space.n), size=_FRAMES))[0]
+                self._frame_sets.append(deepcopy(frames))
         self._torch = build_policy(in_torch, registry, env, gpus=0)
         if self._torch.is_recurrent():
             raise InputError("parity supports only feed-forward models. Remove the recurrence.")
@@ -141,10 +145,10 @@ class Comparison:
         yield self._adam()
 
     def _loss_and_gradients(self) -> tuple[Finding, Finding]:
-        """Compare both on new frames until the gradients agree, or no frames are left.
+        """Compare the loss and gradients on each set of frames, until the gradients agree.
 
-        Rounding can flip a ReLU or a max pool's choice, which changes a gradient by far more than
-        rounding. That happens on some sets of frames, while a real mismatch shows on all of them.
+        Rounding can flip a ReLU or a max pool's choice, which can push a gradient's error past
+        `TOLERANCE`. A flip affects some sets of frames, while a real mismatch affects all of them.
         """
         for frames in self._frame_sets:
             batch = self._batch(frames)

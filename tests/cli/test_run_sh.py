@@ -176,7 +176,7 @@ def test_run_sh_passes_on_arguments_and_the_exit_status(submission):
     assert not Path(submission.path, "outputs").exists()
 
 
-def test_files_are_read_as_utf_8_in_any_locale(submission):
+def test_run_sh_uses_utf_8_in_an_ascii_locale(submission):
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     status, printed = submission.run("validate", "--set=run=é", **locale)
     assert status == 2 and "no algorithm named 'é'" in printed, printed

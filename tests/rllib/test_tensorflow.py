@@ -48,7 +48,9 @@ def test_parity_passes_and_detects_each_mismatch(root):
     }
     options = list(mismatches)
     agreeing = [
-        ["parity", "--set=config.seed=3"],  # On some CPUs, its first frames flip a ReLU or pool.
+        ["parity"],
+        # With this seed, on some CPUs, the gradients differ on the first set of frames.
+        ["parity", "--set=config.seed=3"],
         [*small, *(f"--set=config.{each}" for each in (options[1], *options[3:]))],
     ]
     agreeing += [[*small, f"--set=config.{each}"] for each in options[:3:2]]
