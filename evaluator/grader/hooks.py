@@ -99,6 +99,7 @@ def _post_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> No
         for new in (s for tag in tags for s in records.submissions(team=team.id, tag=tag)):
             ahead = records.count_ahead(new) if new.state is State.QUEUED else 0
             lines.append(f"{new.tag} is queued for {team.name}, with {ahead} ahead of it.")
+            lines += [f"Note: {note}" for note in Commit(repository, new.commit_sha).notes()]
             if new.debug:
                 lines.append("aicrowd.json has debug: true, so it gets a short run and no rank.")
     _tell_team("\n".join([*lines, quota.describe(time.time())]))

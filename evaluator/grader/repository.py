@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.parser import MAX_BYTES, parse_json, parse_yaml
+from evaluator.grader.unported import unported_problems, unused_set_up
 from evaluator.rules.manifest import MANIFEST, Manifest
 
 TAG_PREFIX = "submission-"
@@ -74,6 +75,7 @@ class Commit:
         """Return the manifest, or raise `InputError` listing why the commit cannot be judged."""
         if problems := list(self._file_problems(max_file_mb)):
             raise InputError("\n".join(problems[:20]))
+        self.check_ported()
         if (script := self.read("run.sh")) is None:
             raise InputError("run.sh: not found in the repository's root folder. Commit it there.")
         if b"\r\n" in script:
@@ -87,6 +89,13 @@ class Commit:
                 )
             parse_yaml(experiment, manifest.experiment)
         return manifest
+
+    def check_ported(self) -> None:
+        if problems := list(unported_problems(self.read)):
+            raise InputError("\n".join([*problems, *self.notes()]))
+
+    def notes(self) -> list[str]:
+        return list(unused_set_up(self.entries, self.read))
 
     def manifest(self) -> Manifest:
         text = self.read(MANIFEST)

@@ -51,6 +51,7 @@ def run(options: argparse.Namespace) -> int:
     entry_points = filter(Path.exists, (root / "run.sh", root / MANIFEST))
     uncommitted = checks.uncommitted_problems(commit, entry_points, changed)
     _raise_if_any([*remote.problems(tag, sha), *uncommitted])
+    commit.check_ported()
     if (root / "procgen_kit").is_dir():
         description, notes = _check_kit_submission(commit, manifest, changed, rules)
     else:
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         code = [root / name for name in commit.entries if name.endswith(".py")]
         _raise_if_any(checks.uncommitted_problems(commit, code, changed))
         description, notes = "run.sh", list(checks.game_specific_code(root, code))
-    for note in [*notes, *_notes(remote, manifest, changed)]:
+    for note in [*notes, *commit.notes(), *_notes(remote, manifest, changed)]:
         print(f"Note: {note}", file=sys.stderr)
 
     team = f", for {remote.status['team']}" if remote.status else ""

@@ -230,3 +230,31 @@ def test_bad_rules_are_refused_with_their_line(grader, text, message):
     (grader.path / "grader.yaml").write_text(text)
     code, printed = grader.run("run", "--once")
     assert code == 2 and message in printed
+
+
+SET_UP_OF_2020 = {
+    "Dockerfile": "FROM scratch",
+    "apt.txt": "libsm6",
+    "run.sh": '#!/bin/bash\nexport EXPERIMENT_DEFAULT="experiments/mine.yaml"\n',
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("requirements.txt", "numpy\r\nRay[rllib] == 0.8.6\r\n"),
+        ("envs/procgen_env_wrapper.py", "import gym\nenv = gym.make('procgen:procgen-maze-v0')"),
+    ],
+)
+def test_an_unported_entry_from_2020_is_refused_at_no_quota(grader, name, text):
+    team = grader.team()
+    team.commit(**SET_UP_OF_2020, **{name: text})
+    for status, printed in (team.run("submit", "old"), team.push(team.tag("old"))):
+        assert status != 0 and f"{name}:2: " in printed and "docs/from-2020.md" in printed
+        assert "Dockerfile is not used" in printed and "run.sh:2" in printed
+    assert grader.submissions() == []
+
+
+def test_a_ported_entry_is_told_which_of_its_files_are_not_used(grader):
+    status, printed = grader.team().submit("ported", **SET_UP_OF_2020)
+    assert status == 0 and printed.count("Note: ") == 3 and "apt.txt is not used" in printed
