@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from evaluator.games.interface import (
     RuleBroken,
     StepResult,
 )
-from evaluator.games.settings import GameSettings
+from evaluator.games.settings import MAX_LEVELS, GameSettings
 
 _MIN_ENVS_PER_THREAD = 8  # With fewer envs, waking a thread costs more than the thread saves.
 
@@ -54,7 +55,17 @@ def _with_frame_buffer(base: type) -> type:
     class WithFrameBuffer(base):
         def __init__(self, frames: NDArray[np.uint8], **options: Any) -> None:
             self._frames = frames
+            self._threads_pid = os.getpid() if options["num_threads"] else None
             super().__init__(len(frames), **options)
+
+        @property
+        def lost_threads(self) -> bool:
+            """Whether this is a forked child, in which any wait for the threads would hang."""
+            return self._threads_pid is not None and self._threads_pid != os.getpid()
+
+        def close(self) -> None:
+            if not self.lost_threads:
+                super().close()
 
         def _numpy_aligned(self, shape: tuple[int, ...], dtype: Any) -> Any:
             """Override gym3's buffer allocator, so that the caller's array receives the frames."""
@@ -82,6 +93,8 @@ class Engine(Games):
         options = settings.model_dump(include=set(GameSettings.model_fields) - {"private_range"})
         if settings.distribution_mode == "exploration":  # Exploration mode has one fixed level.
             del options["num_levels"], options["start_level"]
+        elif settings.start_level and not settings.num_levels:  # The engine would ignore the start.
+            options["num_levels"] = MAX_LEVELS - settings.start_level
         # Check the name here, because the C++ engine aborts the process on an unknown game.
         if settings.env_name not in library.load().env.ENV_NAMES:
             raise Failure(f"this engine has no game named {settings.env_name!r} in its ENV_NAMES.")
@@ -98,9 +111,15 @@ class Engine(Games):
         if min(values) < 0 or max(values) >= NUM_ACTIONS:  # The engine treats -1 as a reset.
             bad = next(value for value in values if value not in range(NUM_ACTIONS))
             raise RuleBroken(f"action {bad} is outside 0..{NUM_ACTIONS - 1}.")
+        self._check_not_forked()
         self._engine.act(actions)
 
+    def _check_not_forked(self) -> None:
+        if self._engine.lost_threads:
+            raise Failure("this env was opened before a fork. Open one in each process instead.")
+
     def _receive(self) -> StepResult:
+        self._check_not_forked()
         rewards, observation, ends = self._engine.observe()
         return StepResult(observation["rgb"], rewards.copy(), ends.copy())
 

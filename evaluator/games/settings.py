@@ -84,7 +84,7 @@ class GameSettings(Settings):
     def levels(self) -> str:
         """A description of the level set, such as "levels 0 to 199"."""
         if self.num_levels == 0:
-            return "all levels"
+            return f"levels {self.start_level:,} and above" if self.start_level else "all levels"
         return f"levels {self.start_level:,} to {self.start_level + self.num_levels - 1:,}"
 
 

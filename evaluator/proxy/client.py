@@ -3,6 +3,7 @@
 It needs NumPy, Gymnasium, pydantic and PyYAML, but no deep learning library.
 """
 
+import warnings
 from contextlib import closing
 from typing import Any
 
@@ -16,7 +17,7 @@ from evaluator.games.settings import GameSettings
 from evaluator.proxy.protocol import MessageKind, Terms
 from evaluator.proxy.remote import RemoteGames, RemoteSource
 
-__all__ = ["BudgetSpent", "RuleBroken", "budget", "make", "make_vec", "terms"]
+__all__ = ["BudgetSpent", "EpisodeStatistics", "RuleBroken", "budget", "make", "make_vec", "terms"]
 
 Frames = NDArray[np.uint8]
 
@@ -69,6 +70,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         return self._games.live.copy()
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Frames, dict[str, Any]]:
+        if seed is not None or options:
+            why = "the judge chooses the levels, so reset's seed and options do not affect them."
+            warnings.warn(why, stacklevel=2)
+        if seed is not None:
+            super().reset(seed=int(np.ravel(seed)[0]))
         return self._games.reset().copy(), {}
 
     def step(self, actions: ArrayLike) -> tuple[Frames, Any, Any, Any, dict[str, Any]]:
@@ -88,6 +94,32 @@ class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         self._source.close()
 
 
+class EpisodeStatistics(gymnasium.vector.VectorWrapper):
+    """Reports finished episodes in `info`, as Gymnasium's vector `RecordEpisodeStatistics` does.
+
+    Gymnasium 1.2.2's wrapper assumes that the step after an episode's end only resets the env. Here
+    it is the next episode's first, so that wrapper would lose the step and its reward.
+    """
+
+    def __init__(self, env: gymnasium.vector.VectorEnv[Any, Any, Any]) -> None:
+        super().__init__(env)
+        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+
+    @property
+    def live(self) -> NDArray[np.bool_]:
+        return self.unwrapped.live
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        frames, rewards, terminated, truncated, info = self.env.step(actions)
+        self._returns += rewards
+        self._lengths += 1
+        if (ends := terminated | truncated).any():
+            episodes = {"r": self._returns * ends, "l": self._lengths * ends}
+            info = info | {"episode": episodes, "_episode": ends}
+            self._returns[ends] = self._lengths[ends] = 0
+        return frames, rewards, terminated, truncated, info
+
+
 class Env(gymnasium.Env[Frames, int]):
     """One env. A terminal step returns the next episode's first frame, which `reset` repeats."""
 
@@ -102,7 +134,7 @@ class Env(gymnasium.Env[Frames, int]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Frames, Any]:
         super().reset(seed=seed)
-        return self._batch.reset()[0][0], {}
+        return self._batch.reset(seed=seed, options=options)[0][0], {}
 
     def step(self, action: int) -> tuple[Frames, float, bool, bool, dict[str, Any]]:
         frames, rewards, ends, _, info = self._batch.step([action])

@@ -8,7 +8,7 @@ import pytest
 from evaluator.games import library
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import BudgetSpent, RuleBroken
-from evaluator.games.settings import GAMES_BY_MODE, GameSettings
+from evaluator.games.settings import GAMES_BY_MODE, MAX_LEVELS, GameSettings
 from evaluator.rules.ranges import GAMES
 
 
@@ -111,3 +111,34 @@ def test_a_user_installed_procgen_is_preferred(root, tmp_path):
     path = {"PYTHONPATH": f"{tmp_path}:{root}"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=path, text=True)
     assert printed.startswith("ba7816bf8f01cfea")  # The SHA-256 of "abc".
+
+
+def test_start_level_applies_when_num_levels_is_0():
+    def first_frames(**levels):
+        settings = GameSettings(env_name="maze", start_level=MAX_LEVELS - 2, **levels)
+        games = LocalSource(np.random.SeedSequence(0)).open(settings, 16)
+        return {frame.tobytes() for frame in games.frames}
+
+    assert len(first_frames()) == 2 and first_frames() == first_frames(num_levels=2)
+
+
+FORKED = """\
+import os, numpy as np
+from evaluator.documents.errors import Failure
+from evaluator.games.engine import LocalSource
+from evaluator.games.settings import GameSettings
+
+games = LocalSource(np.random.SeedSequence(0), threads=2).open(GameSettings(env_name="maze"), 16)
+if os.fork():
+    os.wait()
+try:
+    print(len(games.step([4] * 16).ends), flush=True)
+except Failure as failure:
+    print(failure, flush=True)
+games.close()
+"""
+
+
+def test_a_threaded_engine_refuses_a_forked_child_and_lets_it_exit(root):
+    printed = subprocess.check_output([sys.executable, "-c", FORKED], cwd=root, timeout=120)
+    assert printed.startswith(b"this env was opened before a fork") and printed.endswith(b"\n16\n")

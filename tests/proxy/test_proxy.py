@@ -259,3 +259,19 @@ def test_the_ledger_is_never_behind_the_steps_and_is_exact_after_a_clean_exit(se
     with pytest.raises(client.RuleBroken):
         client.make_vec(1).step([15])
     assert read_ledger(ledger).violation
+
+
+def test_episode_statistics_count_every_step_and_reward(serve):
+    local = local_games(2, env_name="starpilot")
+    serve()
+    envs = client.EpisodeStatistics(client.make_vec(2))
+    with pytest.warns(UserWarning, match="the judge chooses the levels"):
+        envs.reset(seed=1)
+    reported = []
+    for actions in np.random.default_rng(0).integers(15, size=(600, 2)):
+        local.step(actions)
+        info = envs.step(actions)[-1]
+        for slot in np.flatnonzero(info.get("_episode", [])):
+            reported.append((slot, info["episode"]["r"][slot], info["episode"]["l"][slot]))
+    played = [(each.slot, each.raw_return, each.steps) for each in local._source.take_episodes()]
+    assert len(played) > 4 and reported == played and envs.live.all()
