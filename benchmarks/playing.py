@@ -26,8 +26,9 @@ from evaluator.proxy.remote import RemoteSource
 from evaluator.proxy.server_process import ServerProcess
 from evaluator.rules.ranges import GAMES
 from procgen_kit.experiment.settings import EnvConfig
+from procgen_kit.learning.columns import count_rows
 from procgen_kit.learning.execution.hardware import prepare_process
-from procgen_kit.learning.network import Columns, Network, count_rows
+from procgen_kit.learning.network import Columns, Network
 from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.sampling.batched import BatchedProcgen
 from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS, play_episodes

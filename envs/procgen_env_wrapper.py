@@ -25,9 +25,11 @@ class ProcgenEnvWrapper(gym.Env):
         self.env = ProcgenEnv(config)
         self.observation_space = gym.spaces.Box(0, 255, self.env.observation_space.shape, np.uint8)
         self.action_space = gym.spaces.Discrete(15)
+        self.env_name = config.get("env_name")
+        self.np_random = self.env.np_random
 
-    def reset(self) -> Frame:
-        return self.env.reset()[0]
+    def reset(self, *, seed: int | None = None) -> Frame:
+        return self.env.reset(seed=seed)[0]
 
     def step(self, action: int) -> tuple[Frame, float, bool, dict[str, Any]]:
         frame, reward, ended, _, info = self.env.step(action)

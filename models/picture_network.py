@@ -10,6 +10,7 @@ from torch.nn import functional
 from models.conventions import Conventions, is_policy
 from models.inputs import Inputs
 from models.lstm import LSTM
+from procgen_kit.learning.heads import policy_head, value_head
 
 
 class HeadOptions(Conventions):
@@ -40,7 +41,8 @@ class PictureNetwork(nn.Module):
         self.lstm = LSTM(options.hidden_size, options.lstm_size) if options.lstm_size else None
         self.state_size = self.lstm.state_size if self.lstm else 0
         size = options.hidden_size + (options.lstm_size or 0)
-        self.policy_head, self.value_head = nn.Linear(size, num_actions), nn.Linear(size, 1)
+        self.policy_head = policy_head(nn.Linear(size, num_actions))
+        self.value_head = value_head(nn.Linear(size, 1))
 
         for layer in self.train().modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):

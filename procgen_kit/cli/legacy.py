@@ -11,13 +11,41 @@ from evaluator.documents.errors import InputError
 from evaluator.documents.parser import parse_json
 from procgen_kit.cli import arguments
 
-_NO_EFFECT = ("--ray-memory", "--ray-object-store-memory", "--upload-dir")
-_NO_EFFECT_SWITCHES = ("-v", "-vv", "--eager")
-_EXPERIMENT_KEYS = ("run", "env", "stop", "config", "checkpoint_freq")
+_NO_EFFECT = (
+    *("--ray-memory", "--ray-object-store-memory", "--ray-redis-max-memory", "--upload-dir"),
+    *("--resources-per-trial", "--max-failures", "--checkpoint-score-attr"),
+)
+_NO_EFFECT_SWITCHES = (
+    *("-v", "-vv", "--eager", "--trace", "--queue-trials", "--no-ray-ui"),
+    *("--checkpoint-at-end", "--sync-on-checkpoint"),
+)
+_SWEEP = "Use ./run.sh sweep with"
+_REPLACED_IN_TRAINING = {
+    "--num-samples": f"{_SWEEP} --seeds or --samples.",
+    "--scheduler": f"{_SWEEP} --method.",
+    "--scheduler-config": f"{_SWEEP} the experiment's `sweep` keys.",
+    "--local-mode": "Use --debug.",
+    "--ray-num-nodes": "Start a Ray cluster, and use --ray-address.",
+    "--export-formats": "Read the weights with Checkpoint.open (docs/formats.md).",
+}
+_REPLACED_IN_ROLLOUT = {
+    "--monitor": "Use --video-dir DIR.",
+    "--save-info": "Steps have no info. --out FILE saves each episode's return and length.",
+    "--use-shelve": "--out FILE saves each episode's return and length, as JSON.",
+}
+_EXPERIMENT_KEYS = ("run", "env", "stop", "config", "checkpoint_freq", "keep_checkpoints_num")
+
+
+class _Replaced(argparse.Action):
+    """Refuses a flag, and names what replaces it."""
+
+    def __call__(self, parser: Any, options: Any, values: Any, flag: str | None = None) -> None:
+        parser.exit(InputError.exit_status, f"{flag} is from the 2020 kit. {self.const}\n")
 
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
-    group = _add_shared(parser)
+    group = _add_shared(parser, _REPLACED_IN_TRAINING)
+    group.add_argument("--keep-checkpoints-num", type=arguments.positive, metavar="N")
     group.add_argument("--stop", metavar="JSON", help="the experiment's stopping conditions")
     group.add_argument("--checkpoint-freq", type=arguments.whole, metavar="N", help="in batches")
     group.add_argument("--torch", action="store_true", help="sets config.framework to torch")
@@ -30,7 +58,8 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_rollout_arguments(parser: argparse.ArgumentParser) -> None:
-    group = _add_shared(parser)
+    group = _add_shared(parser, _REPLACED_IN_ROLLOUT)
+    group.add_argument("--track-progress", action="store_true", help="no effect: always on")
     group.add_argument("--no-render", action="store_true", help="no effect: no window ever opens")
 
 
@@ -66,11 +95,15 @@ def apply_rollout_arguments(options: argparse.Namespace) -> None:
     options.overrides = [*_as_overrides(given), *options.overrides]
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+def _add_shared(
+    parser: argparse.ArgumentParser, replaced: dict[str, str]
+) -> "argparse._ArgumentGroup":
     group = parser.add_argument_group("flags from the 2020 kit (see docs/from-2020.md)")
     group.add_argument("--run", metavar="NAME", help="the algorithm's registered name")
     group.add_argument("--env", metavar="NAME", help="the env's registered name")
     group.add_argument("--config", metavar="JSON", help="keys to set in the experiment's config")
+    for flag, advice in replaced.items():
+        group.add_argument(flag, action=_Replaced, nargs="?", const=advice, help=argparse.SUPPRESS)
     return group
 
 

@@ -68,12 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--episodes",
-        type=arguments.positive,
+        type=_episode_count,
         metavar="N",
         help=f"episodes to play (default: $EPISODES, or {_DEFAULT_EPISODES}; the rules play 1,000)",
     )
     parser.add_argument(
-        "--steps", type=arguments.positive, metavar="N", help="stop early, after this many steps"
+        "--steps", type=arguments.whole, metavar="N", help="stop after N steps; 0 sets no limit"
     )
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="the JSON result (default: in the run's rollouts/)"
@@ -97,6 +97,15 @@ def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
     )
 
 
+def _episode_count(text: str) -> int:
+    if text == "0":  # In 2020 this played until --steps, which favours short episodes.
+        raise argparse.ArgumentTypeError(
+            "should be a whole number, 1 or more: a rollout plays a set number of episodes, such "
+            "as 100, and no longer runs until --steps"
+        )
+    return arguments.positive(text)
+
+
 def first_play_argument(options: argparse.Namespace) -> str | None:
     names = ("episodes", "steps", "out", "video_dir", "temperature")
     given = (name for name in names if getattr(options, name) is not None)
@@ -106,7 +115,7 @@ def first_play_argument(options: argparse.Namespace) -> str | None:
 def check_play_arguments(options: argparse.Namespace) -> None:
     """Fill in the defaults, and report any mistake now rather than after hours of training."""
     try:
-        options.episodes = options.episodes or arguments.positive(
+        options.episodes = options.episodes or _episode_count(
             os.environ.get("EPISODES") or str(_DEFAULT_EPISODES)
         )
     except argparse.ArgumentTypeError as error:

@@ -163,6 +163,8 @@ def _conclude(progress: Progress, spec: RunSpec) -> None:
         print(f"Interrupted {where}. To continue: ./run.sh --train --resume {folder}")
     elif spec.checkpoint and progress.steps == spec.checkpoint.steps:
         print(f"Already at stop.{progress.reason}. To continue, raise it by a batch or more.")
+    elif not progress.steps and not under_judge():  # The judge can still score the checkpoint.
+        raise Failure(f"Training took no step: stop.{progress.reason} came first. Raise it.")
     else:
         print(f"Reached stop.{progress.reason} {where}.")
     print(f"Checkpoint: {display_path(spec.run.checkpoints()[-1])}", flush=True)

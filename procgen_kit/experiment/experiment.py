@@ -1,7 +1,5 @@
 """The typed `Experiment`, and `check_experiment`, which builds one from a parsed YAML document."""
 
-import difflib
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
@@ -13,8 +11,9 @@ from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.settings import Settings
 from evaluator.games.settings import GameSettings
 from procgen_kit.experiment import listed
-from procgen_kit.experiment.framework import check_framework, with_framework
+from procgen_kit.experiment.framework import check_framework, check_model_class, with_framework
 from procgen_kit.experiment.legacy import Translation
+from procgen_kit.experiment.notes import schedule_ends, setting_notes, unused_model_options
 from procgen_kit.experiment.options import declared_options
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EnvConfig, ModelConfig
 from procgen_kit.experiment.space import is_sweep
@@ -100,7 +99,7 @@ class Experiment:
             "keep_checkpoints_num": self.keep_checkpoints_num,
             "rollout": self.rollout.model_dump(mode="json"),
             "wandb": self.wandb and self.wandb.model_dump(mode="json"),
-            "config": self.config.model_dump(mode="json"),
+            "config": self.config.model_dump(mode="json", warnings=False),
         }
 
 
@@ -132,6 +131,7 @@ def check_experiment(name: str, document: Document, registry: PluginRegistry) ->
     translation.translate_config(algorithm.Settings.key_names(), option_keys)
     document = translation.document
     check_framework(document, model, algorithm)
+    check_model_class(document, model)
     section = document.section("config")
     settings = section.read_as(algorithm.Settings)
     section = _with_declared_options(section, settings, top_level.env, registry)
@@ -154,9 +154,9 @@ def check_experiment(name: str, document: Document, registry: PluginRegistry) ->
         top_level.wandb,
         config,
     )
-    notes = [*translation.notice(), *_likely_typos(section, config.env_config)]
-    notes += _overridden_by_schedules(section, config)
-    notes += _likely_fractions(section, config)
+    limits = {"steps": limit, "seconds": top_level.stop.time_total_s, "budget": 1}
+    notes = [*translation.notice(), *setting_notes(section, config, limits[config.schedule_by])]
+    notes += unused_model_options(section, config, model)
     return replace(experiment, notes=(*notes, *algorithm.notes(experiment, registry)))
 
 
@@ -168,44 +168,13 @@ def _check_schedule_unit(document: Document, settings: AlgorithmSettings, stop: 
             f"{document.where('config', 'schedule_by')}: schedule_by is budget, but the run has no "
             "limit. Set stop.timesteps_total or stop.time_total_s, or use `schedule_by: steps`."
         )
-    for key, end in _schedule_ends(settings):
+    for key, end in schedule_ends(settings):
         if end > 1:
             raise InputError(
                 f"{document.where('config', key)}: {key} has the time {end:,.12g}, but "
                 "under `schedule_by: budget` a time is a fraction of the run. Use times from 0 to "
                 "1, or set `schedule_by: steps`."
             )
-
-
-def _likely_fractions(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
-    for key, end in _schedule_ends(settings):
-        if 0 < end <= 1 and settings.schedule_by != "budget":
-            yield (
-                f"{config.where(key)}: {key} ends at {end:g} {settings.schedule_by}. If its times "
-                "are fractions of the run, set `schedule_by: budget`."
-            )
-
-
-def _schedule_ends(settings: AlgorithmSettings) -> Iterator[tuple[str, float]]:
-    """Yield each schedule's key, and the time of its last point."""
-    for key, points in settings:
-        if key.endswith("_schedule") and isinstance(points, tuple):
-            yield key, points[-1][0]
-
-
-def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
-    """Warn of near misses: a custom env accepts any key, so `num_level: 200` would be ignored."""
-    for key in env_config.own_options:
-        for intended in difflib.get_close_matches(key, GameSettings.model_fields, n=1, cutoff=0.9):
-            place = config.where("env_config", key)
-            yield f"{place}: {key!r} goes to your env, not the game. Did you mean {intended!r}?"
-
-
-def _overridden_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
-    for key in settings.key_names():
-        if config.section(key).data is not None and config.section(f"{key}_schedule").data:
-            place = config.where(key)
-            yield f"{place}: {key} has no effect when {key}_schedule is set. Remove one."
 
 
 def _with_plugins_resolved(

@@ -52,6 +52,20 @@ def check_framework(document: Document, model: Any, algorithm: Any) -> None:
         )
 
 
+def check_model_class(document: Document, model: Any) -> None:
+    name = document.section("config", "model", "custom_model")
+    if "ModelV2" not in {each.__name__ for each in getattr(model, "__mro__", ())}:
+        raise InputError(
+            f"{name.origin}: what is registered as {name.data!r} is not an RLlib model class. "
+            "Register a subclass of ActorCritic whose build() returns it (docs/models.md)."
+        )
+    if model.forward.__qualname__ == "ModelV2.forward":
+        raise InputError(
+            f"{name.origin}: the model {name.data!r} has no forward method. Add forward(self, "
+            f"input_dict, state, seq_lens) to the class {model.__name__} in {model.__module__}."
+        )
+
+
 def _mismatch(document: Document, framework: str) -> InputError:
     model = document.section("config", "model", "custom_model")
     return InputError(

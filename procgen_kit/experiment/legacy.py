@@ -63,6 +63,12 @@ _MODEL_KEYS = """
     grayscale lstm_cell_size lstm_use_prev_action_reward no_final_linear state_shape use_lstm
     vf_share_layers zero_mean
 """.split()  # noqa: SIM905
+_TORCH_IN_2020 = {
+    "initializer": "torch",
+    "bias": "random",
+    "padding": "symmetric",
+    "flatten": "channels_first",
+}
 
 
 def _defaults(workers: int, fragment: int, batch: int, **more: Any) -> dict[str, Any]:
@@ -119,6 +125,8 @@ class Translation:
         for key in old & {*_NO_EFFECT, *_LAYOUT, *(_NO_EFFECT_IN_2020 if self._is_2020 else ())}:
             self._ignore("config", key)
         self._translate_model(options)
+        if self._is_2020:
+            self._compare_network()
 
     def notice(self) -> list[str]:
         """Return a list with one note that describes the translation, or an empty list."""
@@ -137,6 +145,9 @@ class Translation:
         for keys in (("config", "callbacks"), (*model, "custom_action_dist")):
             if self._is_2020 and not self._value(*keys):
                 self._ignore(*keys)
+        if self._value(*model, "custom_model") is None:  # In 2020, null meant no custom model.
+            self._pop(*model, "custom_model")
+        self._names_model = self._value(*model, "custom_model") is not None
         if self._value("num_samples") == 1:
             self._ignore("num_samples")
         self._move((*model, "custom_options"), (*model, "custom_model_config"))
@@ -184,7 +195,7 @@ class Translation:
 
     def _translate_beta(self) -> None:
         place = self.document.where("config", "final_prioritized_replay_beta")
-        first = self._value("config", "prioritized_replay_beta")
+        first = self._pop("config", "prioritized_replay_beta")
         last = self._pop("config", "final_prioritized_replay_beta")
         steps = self._pop("config", "prioritized_replay_beta_annealing_timesteps") or 20_000
         points = [[0, 0.4 if first is None else first], [steps, last]]
@@ -286,6 +297,24 @@ class Translation:
             names = ", ".join(sorted(keys[-1] for keys in unsupported))
             model = self._value("config", "model", "custom_model")
             self._remarks.append(f"{model} lacks these options, which are ignored: {names}.")
+
+    def _compare_network(self) -> None:
+        """Say how the network differs from the one that this file had in 2020."""
+        model = self._value("config", "model", "custom_model")
+        given = _keys(self.document, "config", "model", "custom_model_config")
+        missing = [f"{key}: {value}" for key, value in _TORCH_IN_2020.items() if key not in given]
+        if not self._names_model:
+            self._remarks.append(
+                "With no custom_model, 2020 built RLlib's own network from conv_filters, in "
+                f"TensorFlow unless use_pytorch was set. This run uses {model}, a different "
+                "network. nature_cnn is the closest to RLlib's."
+            )
+        elif model == "impala_cnn_torch" and missing:
+            self._remarks.append(
+                "impala_cnn_torch now has TensorFlow's initialisation and padding, and a "
+                "near-uniform first policy. For 2020's layers, which used torch's defaults, add "
+                f"{{{', '.join(missing)}}} to custom_model_config."
+            )
 
     def _value(self, *keys: str) -> Any:
         return self.document.section(*keys).data

@@ -1,5 +1,6 @@
 """The `config` keys that all algorithms share. Keys that RLlib also has use RLlib's names."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -72,6 +73,12 @@ class AlgorithmSettings(Settings):
     PERIODS: ClassVar[tuple[str, ...]] = ()
     """Keys that schedule extra work every N batches. `fit` sets them to 1 to measure that work."""
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """Keep the keys that each base fixes, so that settings classes can be combined."""
+        super().__init_subclass__(**keywords)
+        lists = (vars(base).get("FIXED_ON_RESUME", ()) for base in reversed(cls.__mro__))
+        cls.FIXED_ON_RESUME = tuple(dict.fromkeys(key for keys in lists for key in keys))
+
     env_config: EnvConfig
     wrappers: Wrappers = ()
     reward_transforms: RewardTransforms = ()
@@ -118,6 +125,20 @@ class AlgorithmSettings(Settings):
     @property
     def batch_size(self) -> int:
         return self.num_envs * self.rollout_fragment_length * self.fragments
+
+    @property
+    def lr_end(self) -> float | None:
+        """The time at which `lr_schedule` falls to 0 for good, or None if it never does."""
+        # A subclass may give the key another type, as ports from 2020 do.
+        points = self.lr_schedule if isinstance(self.lr_schedule, tuple) else ()
+        last_positive = max((time for time, rate in points if rate), default=math.inf)
+        return next((time for time, _ in points if time > last_positive), None)
+
+    def unused_keys(self) -> dict[str, str]:
+        """Map each key that other settings make idle to the reason. Setting it prints a note."""
+        if self.normalize_rewards:
+            return {}
+        return {"reward_norm_gamma": "normalize_rewards is false"}
 
     @model_validator(mode="before")
     @classmethod

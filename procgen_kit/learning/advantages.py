@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from procgen_kit.learning.shapes import check_no_expansion
+
 
 def advantages(rewards: Tensor, values: Tensor, discounts: Tensor, lam: float) -> Tensor:
     """Generalised advantage estimates (Schulman et al., 2016), shaped [T, N].
@@ -11,6 +13,7 @@ def advantages(rewards: Tensor, values: Tensor, discounts: Tensor, lam: float) -
 
     `values` is [T + 1, N]: its last row bootstraps. `discounts` is 0 where an episode ended.
     """
+    check_no_expansion(rewards=rewards, values=values[1:], discounts=discounts)
     estimates = rewards + discounts * values[1:] - values[:-1]
     for t in reversed(range(len(estimates) - 1)):
         estimates[t] += discounts[t] * lam * estimates[t + 1]
@@ -24,5 +27,6 @@ def standardized(values: Tensor) -> Tensor:
 
 def explained_variance(predictions: Tensor, targets: Tensor) -> Tensor:
     """Return 1 - Var(targets - predictions) / Var(targets), or 0 if the targets are constant."""
+    check_no_expansion(predictions=predictions, targets=targets)
     variance = targets.var(correction=0)
     return torch.where(variance > 0, 1 - (targets - predictions).var(correction=0) / variance, 0)

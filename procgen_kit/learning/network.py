@@ -5,8 +5,8 @@ The policy defines the loss. This module only decides how the loss is computed e
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,64 +14,25 @@ import tree
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from procgen_kit.learning.execution.config import DTYPES, ExecutionConfig
+from evaluator.documents.errors import Failure
+from procgen_kit.learning import objective, shapes
+from procgen_kit.learning.columns import (
+    Columns,
+    Recurrence,
+    count_rows,
+    gather_rows,
+    round_to_sequences,
+    select_rows,
+)
+from procgen_kit.learning.execution.config import ExecutionConfig
+from procgen_kit.learning.execution.executor import Executor, Forward, Outputs, first_line
 from procgen_kit.learning.execution.gpu import CudaGraph, LossScaler, to_device
-from procgen_kit.learning.execution.kernels.library import KernelError, load_library
-from procgen_kit.learning.execution.kernels.recorder import OperationRecorder
-from procgen_kit.learning.execution.self_check import relative_error
+from procgen_kit.learning.execution.kernels.library import KernelError
+from procgen_kit.learning.execution.self_check import preserve_state
 
+__all__ = ["Columns", "Network", "Outputs", "averaged", "clip_gradients", "gather_rows"]
 
-@dataclass(frozen=True)
-class Recurrence:
-    state_size: int
-    envs: int
-    longest_sequence: int
-
-    def sequence_length(self, steps: int) -> int:
-        """Return the longest allowed length that divides `steps`, so that no padding is needed."""
-        return max(n for n in range(1, min(steps, self.longest_sequence) + 1) if steps % n == 0)
-
-    def sequences(self, column: Tensor) -> Tensor:
-        """Reshape a batch's flat [T × N] column to [sequences, length].
-
-        A sequence is consecutive steps of one env. At an episode start in it, the state is reset.
-        """
-        by_env = column.reshape(-1, self.envs).T
-        return by_env.reshape(-1, self.sequence_length(by_env.shape[1]))
-
-
-Columns = dict[str, Any]
-"""A batch as named tensors, each with one row per step. `Dict` observations are nested dicts."""
-Forward = Callable[[Columns], tuple[Tensor, ...]]
-"""Maps a batch to logits, values and, for a recurrent model, each sequence's final state."""
 Loss = Callable[[Columns], Mapping[str, Tensor]]
-
-# The relative error against plain fp32 that `Network._self_check` allows: well above rounding.
-_TOLERANCES = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.3}
-_FRAMES_CHECKED = 16
-
-
-def select_rows(columns: Any, index: Any) -> Any:
-    """Index every array in a nested structure by `index`. Plain integers are passed through."""
-    return tree.map_structure(lambda c: c if isinstance(c, int) else c[index], columns)
-
-
-def gather_rows(columns: Columns, rows: Tensor) -> Columns:
-    """Do as `select_rows` does, but copy each tensor's rows whole and not element by element."""
-    return tree.map_structure(
-        lambda c: c.index_select(0, rows) if isinstance(c, Tensor) else select_rows(c, rows),
-        columns,
-    )
-
-
-def count_rows(columns: Any) -> int:
-    return len(next(each for each in tree.flatten(columns) if not isinstance(each, int)))
-
-
-def _round_to_sequences(count: int, columns: Columns) -> int:
-    """Round a row count down to a whole number of sequences, with a minimum of one sequence."""
-    length: int = columns.get("sequence_length", 1)
-    return max(1, count // length) * length
 
 
 class Network:
@@ -83,25 +44,39 @@ class Network:
         execution: ExecutionConfig,
         recurrence: Recurrence | None = None,
     ) -> None:
-        self.model, self.device = model, device
-        self.execution, self.recurrence = execution, recurrence
+        self.model, self.device, self.recurrence = model, device, recurrence
         self.on_progress: Callable[[float], None] = lambda fraction: None
         """Called after each micro-batch with the fraction of the update done. May raise to stop."""
-        self._forward = forward
+        self._executor = Executor(model, forward, device, execution)
         self._rows_done, self._rows_total = 0.0, 1.0
         self._expecting = False
-        self._checked_modes: set[tuple[bool, bool]] = set()
         self._scaler = LossScaler(model, device, enabled=execution.precision == "fp16")
-        self._graph: CudaGraph | None = None
-        if execution.channels_last:
-            for weight in model.parameters():
-                if weight.dim() == 4:
-                    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        self._graph: tuple[ExecutionConfig, CudaGraph] | None = None
+        self._losses_run: set[object] = set()
+        self._square_terms_allowed: set[str] = set()
+        self._first_extras: Columns | None = None  # Of a loss's first pass that has gradients.
+
+    @property
+    def execution(self) -> ExecutionConfig:
+        return self._executor.config
+
+    @property
+    def skipped_model_losses(self) -> bool:
+        """Whether the model has losses of its own, but `backward`, which adds them, never ran."""
+        auxiliary = objective.auxiliary_losses(self._first_extras or {})
+        own = bool(auxiliary) or objective.overrides(self.model, "custom_loss")
+        return own and not self._losses_run
 
     def __call__(self, columns: Columns) -> tuple[Tensor, Tensor]:
         """Return logits [B, A] and values [B], as fp32 whatever precision the model ran in."""
-        logits, values, *_ = self._outputs(columns)
-        return logits, values
+        return self.outputs(columns)[:2]
+
+    def outputs(self, columns: Columns) -> Outputs:
+        """Return all that the model computes, including its named extra outputs."""
+        outputs = self._executor.run(columns)
+        if self._first_extras is None and torch.is_grad_enabled():
+            self._first_extras = outputs.extras
+        return outputs
 
     def load(self, arrays: Mapping[str, Any]) -> Columns:
         """Convert NumPy arrays to tensors on the network's device, keeping their dtypes."""
@@ -116,10 +91,8 @@ class Network:
         state_size = self.recurrence.state_size if self.recurrence else 0
         if state_size and "state" not in columns:
             columns["state"] = torch.zeros(count_rows(columns), state_size, device=self.device)
-        if self.execution.cuda_graphs and not self._graph and not is_in_torch_dispatch_mode():
-            self._capture_graph(columns)
-        if self._graph and self._graph.accepts(columns):
-            stacked = self._graph.replay(columns)
+        if (graph := self._cuda_graph(columns)) and graph.accepts(columns):
+            stacked = graph.replay(columns)
         else:
             stacked = self._stacked_outputs(columns)
         actions = stacked.shape[1] - 1 - state_size
@@ -151,7 +124,7 @@ class Network:
         if self.recurrence:
             sequences = self.recurrence.sequences(sequences)
             batch = batch | {"sequence_length": sequences.shape[1]}
-        per_epoch = -(-count // _round_to_sequences(size, batch))
+        per_epoch = -(-count // round_to_sequences(size, batch))
         for epoch in range(epochs):
             if shuffle or epoch == 0:
                 order = torch.randperm(len(sequences), device=self.device)
@@ -167,100 +140,112 @@ class Network:
         finally:
             self._expecting = False
 
-    def backward(self, loss: Loss, minibatch: Columns) -> dict[str, Tensor]:
+    def backward(
+        self, loss: Loss, minibatch: Columns, model_losses: bool = True
+    ) -> dict[str, Tensor]:
         """Set the gradients to those of the mean of `loss(minibatch)["total_loss"]`.
 
         `loss` returns named tensors with one value per row; this method returns their means.
-        `loss` is called on micro-batches, so no row's value may depend on another row.
+        `loss` is called on micro-batches, so no row's value may depend on another row. A column
+        named `loss_weights` weights the rows. `model_losses` adds the model's own losses.
         """
-        try:
-            return self._backward(loss, minibatch)
-        except KernelError as why:
-            self._fall_back(str(why))
-            return self._backward(loss, minibatch)
 
-    def _backward(self, loss: Loss, minibatch: Columns) -> dict[str, Tensor]:
+        def means(steps: Columns) -> objective.Scalars:
+            return self._mean_terms(loss, steps, model_losses)
+
+        function = getattr(loss, "func", loss)  # A closure or a partial is new at each call.
+        identity = getattr(function, "__code__", type(function))
+        first = identity not in self._losses_run
+        self._losses_run.add(identity)
         self.model.train()
+        if first:
+            self._executor.check_loss(means, next(self._micro_batches(minibatch)))
+        try:
+            return self._accumulate_gradients(means, minibatch)
+        except Exception as error:
+            if not (first or isinstance(error, KernelError)) or not self._executor.recover(error):
+                raise
+        return self._accumulate_gradients(means, minibatch)
+
+    def _accumulate_gradients(
+        self, mean_terms: Callable[[Columns], objective.Scalars], minibatch: Columns
+    ) -> dict[str, Tensor]:
         self.model.zero_grad()
         count = count_rows(minibatch)
         means: dict[str, Any] = defaultdict(float)
         for micro_batch in self._micro_batches(minibatch):
             share = count_rows(micro_batch) / count
-            terms = loss(micro_batch)
-            self._scaler.scale(terms["total_loss"].mean() * share).backward()
+            terms = mean_terms(micro_batch)
+            self._scaler.scale(terms["total_loss"] * share).backward()
             for name, term in terms.items():
-                means[name] += term.detach().float().mean() * share
+                means[name] += term.detach() * share
             self._report_progress(count_rows(micro_batch))
+        if self.execution.cpu_kernels and means["total_loss"].isnan():
+            raise KernelError("the loss is NaN")  # As it is if a placeholder was read too early.
         self._scaler.unscale_gradients()
         return dict(means)
+
+    def _mean_terms(self, loss: Loss, steps: Columns, model_losses: bool) -> objective.Scalars:
+        self._first_extras = None
+        terms, weights = loss(steps), steps.get("loss_weights")
+        means = objective.mean_terms(terms, weights)
+        if self._refuse_broadcast_terms(loss, steps, terms):  # That pass replaced the outputs.
+            return self._mean_terms(loss, steps, model_losses)
+        if not model_losses:
+            return means
+        auxiliary = objective.auxiliary_losses(self._first_extras or {})
+        means = objective.with_model_losses(
+            means, objective.row_means(auxiliary, weights), self.model, steps
+        )
+        return means | objective.as_scalars(objective.model_metrics(self.model), self.device)
+
+    def _refuse_broadcast_terms(
+        self, loss: Loss, steps: Columns, terms: Mapping[str, Tensor]
+    ) -> bool:
+        """Refuse a [B, B] term. Return whether `loss` had to be called again to be sure of it."""
+        rows = count_rows(steps)
+        square = {name for name, term in terms.items() if term.shape == (rows, rows)}
+        fewer = round_to_sequences(rows // 2, steps)
+        if square <= self._square_terms_allowed or not 1 < fewer < rows:
+            return False
+        with preserve_state(self.model):  # A [B, K] term is square too, if K happens to equal B.
+            again = loss(select_rows(steps, slice(fewer)))
+        for name in sorted(square):
+            if again[name].shape == (fewer, fewer):
+                raise Failure(
+                    f"the loss term {name!r} is [B, B], not one value per row. {shapes.FIX}"
+                )
+        self._square_terms_allowed |= square
+        return True
 
     def _report_progress(self, count: float) -> None:
         self._rows_done += count
         self.on_progress(min(1.0, self._rows_done / self._rows_total))
 
-    def _outputs(self, columns: Columns) -> tuple[Tensor, ...]:
-        if is_in_torch_dispatch_mode():  # Skip the C kernels, which a FLOP counter cannot see.
-            return self._run(columns, replace(self.execution, cpu_kernels=False))
-        mode = self.model.training, torch.is_grad_enabled()
-        if self.execution.fallback and mode not in self._checked_modes:
-            self._checked_modes.add(mode)
-            rows = _round_to_sequences(_FRAMES_CHECKED, columns)
-            self._self_check(select_rows(columns, slice(rows)))
-        return self._run(columns, self.execution)
-
-    def _run(
-        self, columns: Columns, execution: ExecutionConfig, poison: bool = False
-    ) -> tuple[Tensor, ...]:
-        with ExitStack() as stack:
-            if execution.cpu_kernels:
-                stack.enter_context(OperationRecorder(load_library(), poison))
-            elif execution.precision != "fp32":
-                # Autocast's cache is off, because a CUDA graph would keep casts of old weights.
-                dtype = DTYPES[execution.precision]
-                stack.enter_context(torch.autocast(self.device.type, dtype, cache_enabled=False))
-            outputs = self._forward(columns)
-        return tuple(each.float() for each in outputs)
-
     def _stacked_outputs(self, columns: Columns) -> Tensor:
         """Return all outputs as the columns of one tensor, so that one transfer fetches them."""
-        micro_batches = self._micro_batches(columns)
-        return torch.cat([torch.column_stack(self._outputs(each)) for each in micro_batches])
+        outputs = map(self._executor.run, self._micro_batches(columns))
+        return torch.cat([torch.column_stack(each.for_acting) for each in outputs])
 
-    def _self_check(self, columns: Columns) -> None:
-        try:
-            error = relative_error(
-                self.model,
-                lambda: self._run(columns, self.execution, poison=True),
-                lambda: self._run(columns, ExecutionConfig()),
-            )
-        except Exception as failure:  # A bug in the model itself is raised again by the next pass.
-            self._fall_back(f"the self-check raised an error: {_first_line(failure)}")
-        else:
-            if error > _TOLERANCES[self.execution.precision]:
-                self._fall_back(f"the model's results differ from plain fp32's by {error:.0%}")
-
-    def _capture_graph(self, columns: Columns) -> None:
-        """Capture a CUDA graph for this input shape. Other shapes run without the graph."""
-        try:
-            self._graph = CudaGraph(self._stacked_outputs, columns)
-        except RuntimeError as error:
-            self.execution = replace(self.execution, cuda_graphs=False)
-            print(f"Note: acting without a CUDA graph: {_first_line(error)}")
-
-    def _fall_back(self, why: str) -> None:
-        assert self.execution.fallback
-        print(f"Note: switching from {self.execution} to {self.execution.fallback}, since {why}.")
-        self.execution, self._graph = self.execution.fallback, None
+    def _cuda_graph(self, columns: Columns) -> CudaGraph | None:
+        """Return the acting graph, captured for the first input shape. Others run without it."""
+        if not self.execution.cuda_graphs or is_in_torch_dispatch_mode():
+            return None
+        if not self._graph or self._graph[0] != self.execution:
+            try:
+                graph = CudaGraph(self._stacked_outputs, columns)
+            except RuntimeError as error:
+                self._executor.config = replace(self.execution, cuda_graphs=False)
+                print(f"Note: acting without a CUDA graph: {first_line(error)}")
+                return None
+            self._graph = self.execution, graph
+        return self._graph[1]
 
     def _micro_batches(self, columns: Columns) -> Iterator[Columns]:
         count = count_rows(columns)
-        size = _round_to_sequences(self.execution.micro_batch_size or count, columns)
+        size = round_to_sequences(self.execution.micro_batch_size or count, columns)
         for start in range(0, count, size):
             yield select_rows(columns, slice(start, start + size))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def clip_gradients(model: nn.Module, most: float | None) -> Tensor:

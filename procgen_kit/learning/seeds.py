@@ -14,10 +14,17 @@ class Stream(IntEnum):
     TESTS = 2
     ROLLOUT = 3
     RUNNERS = 4
+    WRAPPERS = 5
 
 
 def seed_sequence(seed: int, stream: Stream, step: int = 0) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(stream, step))
+
+
+def wrapper_seeds(levels: np.random.SeedSequence) -> np.random.Generator:
+    """Return a source of seeds for the wrappers of the envs whose levels come from `levels`."""
+    key = (*levels.spawn_key, Stream.WRAPPERS, 0)
+    return np.random.default_rng(np.random.SeedSequence(levels.entropy, spawn_key=key))
 
 
 def seed_all(sequence: np.random.SeedSequence) -> None:

@@ -5,14 +5,14 @@ import os
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError, suggestion
-from procgen_kit.plugins import legacy, scan
+from procgen_kit.plugins import aliases, legacy, scan
 from procgen_kit.plugins.libraries import tensorflow_in_use, without_garbage_collection
-from procgen_kit.plugins.scan import PLUGIN_FOLDERS, PluginKind, imports_tensorflow, locate_error
+from procgen_kit.plugins.scan import PluginKind, imports_tensorflow, locate_error
 
 # The plugin kinds that Ray Tune's registry cannot hold, so the kit stores them here.
 _KIT_REGISTRY: dict[PluginKind, dict[str, Any]] = {
@@ -22,6 +22,9 @@ _KIT_REGISTRY: dict[PluginKind, dict[str, Any]] = {
     PluginKind.REWARD_TRANSFORM: {},
 }
 _WRAPPER_LIBRARIES = ("gym.wrappers", "gymnasium.wrappers")
+
+# At import, because a Ray worker imports plugins as it unpickles a run, before it has a registry.
+aliases.install()
 
 
 def register_callbacks(name: str, callbacks: type) -> None:
@@ -81,7 +84,10 @@ class PluginRegistry:
         names = _registered_names(kind)
         if registered := _match(name, names):
             return registered
-        hint = suggestion(name, sorted({*names, *self._scanned[kind]}))
+        known = sorted({*names, *self._scanned[kind]})
+        hint = suggestion(name, known)
+        if longer := [each for each in known if each.lower().endswith(name.lower())]:
+            hint = f"Did you mean {longer[0]!r}?"
         lines = [f"no {kind} named {name!r}. {hint}"]
         for other in PluginKind:
             if other is not kind and name in self._scanned[other]:
@@ -103,30 +109,23 @@ class PluginRegistry:
     def _import(self, path: Path) -> str | None:
         """Import `path`. Return an error message if that fails or the code is outdated."""
         legacy.patch_gym()
-        if problem := self._porting_advice([path], legacy.old_try_import_tf):
-            return problem
-        parts = path.relative_to(self.submission).with_suffix("").parts
-        before = set(sys.modules)
+        relative = path.relative_to(self.submission)
+        if (path.with_suffix("") / "__init__.py").exists():
+            folder = relative.with_suffix("")
+            return f"{relative}: the package {folder}/ hides this file. Delete or rename one."
         try:
             with without_garbage_collection():
-                importlib.import_module(".".join(parts).removesuffix(".__init__"))
+                module = ".".join(relative.with_suffix("").parts).removesuffix(".__init__")
+                importlib.import_module(module)
         except (Exception, SystemExit) as error:
-            files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
-            finders = [legacy.removed_imports] if isinstance(error, ImportError) else []
-            advice = self._porting_advice(files[::-1], *finders, legacy.old_try_import_tf)
+            advice = self._removed_import(error) if isinstance(error, ImportError) else None
             return advice or locate_error(error, self.submission)
-        new = [
-            vars(sys.modules[name]).get("__file__")
-            for name in sys.modules.keys() - before
-            if name.partition(".")[0] in PLUGIN_FOLDERS
-        ]
-        return self._porting_advice(map(Path, filter(None, new)), legacy.old_try_import_tf)
+        return None
 
-    def _porting_advice(
-        self, paths: Iterable[Path], *finders: Callable[[Path], Iterable[tuple[int, str]]]
-    ) -> str | None:
-        for path in (each for each in paths if each in self._files):
-            for line, advice in (found for finder in finders for found in finder(path)):
+    def _removed_import(self, error: ImportError) -> str | None:
+        files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+        for path in (each for each in reversed(files) if each in self._files):
+            for line, advice in legacy.removed_imports(path):
                 return f"{os.path.relpath(path, self.submission)}:{line}: {advice}"
         return None
 

@@ -1,6 +1,5 @@
-"""Support for plugins from 2020: compatibility patches, and porting advice for removed APIs."""
+"""Support for 2020's algorithms and `gym` wrappers. aliases.py has the names that have moved."""
 
-import ast
 import functools
 import sys
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.games.library import import_quietly
+from procgen_kit.plugins.aliases import has_alias
 from procgen_kit.plugins.scan import imported_names, syntax_nodes
 
 _PORT_HINT = "Subclass BatchedAlgorithm, as algorithms/batched_ppo.py does (docs/from-2020.md)."
@@ -22,23 +22,11 @@ _REPLACEMENTS = {
 def removed_imports(path: Path) -> Iterator[tuple[int, str]]:
     """Yield the line number and porting advice for each import of a removed RLlib API."""
     for node in syntax_nodes(path):
-        names = [f".{name}." for name in imported_names(node)]
+        names = [f".{name}." for name in imported_names(node) if not has_alias(name)]
         for removed, advice in _REPLACEMENTS.items():
             if any(f".{removed}." in name for name in names):
                 yield getattr(node, "lineno", 1), advice
                 break
-
-
-def old_try_import_tf(path: Path) -> Iterator[tuple[int, str]]:
-    """Find uses of `tf = try_import_tf()`, which would fail only later, when a model is built."""
-    nodes = syntax_nodes(path)
-    used = {getattr(node.value, "id", "") for node in nodes if isinstance(node, ast.Attribute)}
-    for node in nodes:
-        match node:
-            case ast.Assign([ast.Name(name)], ast.Call(function)) if name in used:
-                if ast.unparse(function).endswith("try_import_tf"):
-                    advice = f"Write `import tensorflow as {name}` instead."
-                    yield node.lineno, f"try_import_tf() now returns three values. {advice}"
 
 
 def register_custom_algorithms() -> None:

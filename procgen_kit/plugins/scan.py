@@ -9,6 +9,7 @@ from enum import Enum
 from pathlib import Path
 
 from evaluator.documents.errors import Failure
+from procgen_kit.plugins.advice import porting_advice
 
 PLUGIN_FOLDERS = ("models", "envs", "algorithms")
 
@@ -84,6 +85,8 @@ def locate_error(error: BaseException, submission: Path) -> str:
         message = error.msg
     if not isinstance(error, Failure):
         message = f"{type(error).__name__}: {message}"
+        if advice := porting_advice(message):
+            message += f"\n  {advice}"
     location = plugin_location(reversed(frames), submission)
     return f"{location}: {message}" if location else message
 

@@ -31,27 +31,31 @@ from procgen_kit.learning.seeds import (
     load_generator_states,
     seed_all,
     seed_sequence,
+    wrapper_seeds,
 )
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import PluginKind
 from procgen_kit.rllib.config import rllib_config
 from procgen_kit.rllib.env_runners import EnvRunnerGroup
+from procgen_kit.rllib.plugin_notes import PluginNotes
 from procgen_kit.runs.callbacks import Callbacks
-from procgen_kit.runs.monitor import Counters, Progress, StopMonitor, Stopped, summarise_episodes
+from procgen_kit.runs.checkpoints import passes_each_model_option, schedule_time
+from procgen_kit.runs.monitor import (
+    INTERRUPTED,
+    Counters,
+    Progress,
+    StopMonitor,
+    Stopped,
+    summarise_episodes,
+)
 from procgen_kit.runs.recorder import Recorder, WandbLogger
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.sampling.episodes import play_unseen_levels
 from procgen_kit.sampling.games import game_source
-from procgen_kit.sampling.make_env import (
-    EnvFactory,
-    WrapperStates,
-    describe_path,
-    load_wrapper_states,
-    make_training_env,
-    wrapper_states,
-)
+from procgen_kit.sampling.make_env import EnvFactory, describe_path, make_training_env
 from procgen_kit.sampling.sampler import Sampler
 from procgen_kit.sampling.trajectories import transformed_rewards
+from procgen_kit.sampling.wrapper_state import WrapperStates, load_wrapper_states, wrapper_states
 
 
 class KitAlgorithm(Algorithm):
@@ -71,13 +75,17 @@ class KitAlgorithm(Algorithm):
         self._make_envs(saved.get("tally", {}))
         sized = self.settings.model_copy(update={"rollout_fragment_length": self.fragment_length})
         experiment = dataclasses.replace(spec.experiment, config=sized)
-        config = rllib_config(type(self), experiment, spec.registry, self.env, self._gpus)
+        self._each_model_option = not saved or passes_each_model_option(saved)
+        config = rllib_config(
+            type(self), experiment, spec.registry, self.env, self._gpus, self._each_model_option
+        )
         # Mock Ray, or RLlib would start it to put its config in the object store, with no workers.
         with mock.patch.object(env_runner_group, "ray"):
             super().__init__(config)
         name = self.settings.callbacks
         self.hooks = (spec.registry.load(PluginKind.CALLBACKS, name) if name else Callbacks)(self)
         if saved:
+            self.get_policy().now = schedule_time(saved, self.settings)
             self.load_state_dict(saved)
         self._recorder = Recorder(spec.run, spec.experiment, self.counters, self.hooks)
         wandb = spec.experiment.wandb
@@ -87,6 +95,7 @@ class KitAlgorithm(Algorithm):
         )
         print(f"Sampling: {describe_path(self.env, self.settings)}")
         print(f"Network: {self.get_policy().describe()}")
+        self._plugin_notes = PluginNotes(self.get_policy(), self.hooks, self.env)
 
     @classmethod
     def configure(cls, config: Any) -> Any:
@@ -106,7 +115,12 @@ class KitAlgorithm(Algorithm):
         if self.settings.num_env_runners:
             spec = dataclasses.replace(self.spec, threads=self._threads)
             self._runners = EnvRunnerGroup(
-                spec, self.get_policy(), self._source, self.counters.steps, self.heartbeat
+                spec,
+                self.get_policy(),
+                self._source,
+                self.counters.steps,
+                self.heartbeat,
+                self._each_model_option,
             )
 
     def step(self) -> dict[str, Any]:
@@ -121,10 +135,18 @@ class KitAlgorithm(Algorithm):
             row = self._recorder.write_row(self._batch_steps, seconds, sections)
             if self._wandb:
                 self._wandb.log(row)
+            self._plugin_notes.after_batch(row)
+        elif not reason:
+            raise Failure(
+                "a whole batch took no step of the game, so training would never end. Each "
+                "wrapper's step() must call its env's step()."
+            )
         reason = reason or self._stop_monitor.reason_to_stop(self._batch_steps)
         if reason or self._recorder.checkpoint_due:
             self._stop_monitor.note_save_time(self._recorder.write_checkpoint(self.state_dict))
         if reason:
+            if reason != INTERRUPTED:
+                self._plugin_notes.after_training()
             self._stop_monitor.report("stopped", reason=reason)
             self._close_logs()
         return row | {"done": reason is not None}
@@ -160,6 +182,8 @@ class KitAlgorithm(Algorithm):
             "callbacks": {self.settings.callbacks: self.hooks.state_dict()},
             "tally": self.counters.state_dict(),  # The key is part of the checkpoint format.
             "generators": generator_states(),
+            "budget_used": self._stop_monitor.budget_used(self.spec.budget_share),
+            "each_model_option": self._each_model_option,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -191,25 +215,28 @@ class KitAlgorithm(Algorithm):
     def _make_envs(self, saved_counters: dict[str, Any]) -> None:
         settings, spec = self.settings, self.spec
         if not spec.same_run:  # `--restore` may change the game, so drop the recent episodes.
-            saved_counters = saved_counters | {"recent": ()}
+            saved_counters = saved_counters | {"recent": (), "balanced_return": None}
         steps = saved_counters.get("steps", 0)
         left = (spec.experiment.stop.timesteps_total or math.inf) - steps
         # The seed depends on the step, or each resume would replay the run's first levels.
         levels = seed_sequence(spec.seed, Stream.LEVELS, steps)
         self._source = game_source(levels, left, settings.num_envs, self._threads)
-        window = settings.metrics_num_episodes_for_smoothing
-        self.counters = Counters(self._source, spec.started, window, saved_counters)
+        self.counters = Counters(self._source, spec.started, settings, saved_counters)
         # training/watchdog.py needs the elapsed time even if a wrapper hangs before the first step.
         Progress(steps=steps, seconds=self.counters.seconds).write(spec.run)
         self._env_factory = EnvFactory.of(spec.experiment, spec.registry)
         # With env runners, this process needs just one env, to read the spaces from.
         local_envs = 1 if settings.num_env_runners else settings.num_envs
-        self.env = make_training_env(self._env_factory, settings, self._source, local_envs)
+        self.env = make_training_env(
+            self._env_factory, settings, self._source, local_envs, wrapper_seeds(levels)
+        )
         fragments = settings.num_envs * settings.fragments
         self.fragment_length = settings.rollout_fragment_length
+        self._batch_steps = settings.batch_size
         if steps + left < settings.batch_size:  # A limit below one batch gets one short batch.
             self.fragment_length = max(1, int(left // fragments))
-        self._batch_steps = self.fragment_length * fragments
+            whole_rounds = max(1, int(left // settings.num_envs)) * settings.num_envs
+            self._batch_steps = min(self.fragment_length * fragments, whole_rounds)
 
     def _train_one_batch(self) -> tuple[str | None, dict[str, Any]]:
         """Return the reason to stop (or None), and the `learner` and `evaluation` metrics."""
@@ -239,14 +266,19 @@ class KitAlgorithm(Algorithm):
         return self.counters.steps if by_steps else self.counters.seconds
 
     def _test_on_unseen_levels(self) -> dict[str, Any]:
-        episodes = play_unseen_levels(
-            self._env_factory,
-            self.settings,
-            self._wrapper_states(),
-            self.get_policy().act,
-            seed_sequence(self.spec.seed, Stream.TESTS, self.counters.steps),
-            lambda done: self.heartbeat("testing", done),
-        )
+        policy = self.get_policy()
+        policy.exploring = False
+        try:
+            episodes = play_unseen_levels(
+                self._env_factory,
+                self.settings,
+                self._wrapper_states(),
+                policy.act,
+                seed_sequence(self.spec.seed, Stream.TESTS, self.counters.steps),
+                lambda done: self.heartbeat("testing", done),
+            )
+        finally:
+            policy.exploring = True
         return summarise_episodes(episodes, self.settings.env_config.score_range)
 
     def _check_finite(self, stats: dict[str, float]) -> None:

@@ -6,17 +6,24 @@ from typing import Any
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import PluginKind
+from procgen_kit.rllib.model_options import with_options
 from procgen_kit.sampling.batched import BatchedEnv
 
 
 def rllib_config(
-    algorithm: Any, experiment: Experiment, registry: PluginRegistry, env: BatchedEnv, gpus: float
+    algorithm: Any,
+    experiment: Experiment,
+    registry: PluginRegistry,
+    env: BatchedEnv,
+    gpus: float,
+    each_model_option: bool = True,
 ) -> Any:
     """Build the config. It has no env and no seed, because the kit samples and seeds by itself."""
     settings = experiment.config
     options = settings.model.custom_model_config
+    model_class = registry.load(PluginKind.MODEL, settings.model.custom_model)
     model = copy.deepcopy(settings.model.rllib_options) | {
-        "custom_model": registry.load(PluginKind.MODEL, settings.model.custom_model),
+        "custom_model": with_options(model_class, each_model_option),
         "custom_model_config": copy.deepcopy(options),
         "custom_options": copy.deepcopy(options),  # The key that models from 2020 read.
         "max_seq_len": settings.model.max_seq_len,
@@ -40,11 +47,15 @@ def rllib_config(
 
 
 def build_policy(
-    experiment: Experiment, registry: PluginRegistry, env: BatchedEnv, gpus: float
+    experiment: Experiment,
+    registry: PluginRegistry,
+    env: BatchedEnv,
+    gpus: float,
+    each_model_option: bool = True,
 ) -> Any:
     """Build the experiment's policy without an algorithm, ready to have weights loaded into it."""
     algorithm = registry.load(PluginKind.ALGORITHM, experiment.run)
-    config = rllib_config(algorithm, experiment, registry, env, gpus)
+    config = rllib_config(algorithm, experiment, registry, env, gpus, each_model_option)
     policy_class = algorithm.get_default_policy_class(config)
     return policy_class(env.observation_space, env.action_space, config.to_dict())
 

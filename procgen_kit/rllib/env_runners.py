@@ -9,26 +9,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import ray
+import torch
 import tree
 from numpy.typing import NDArray
 
 from evaluator.documents.errors import Failure
 from evaluator.games.interface import BudgetSpent, Episode, GameSource
+from procgen_kit.learning.columns import Columns, count_rows, select_rows
 from procgen_kit.learning.execution.hardware import prepare_process
-from procgen_kit.learning.network import Columns, count_rows, select_rows
-from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence
+from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence, wrapper_seeds
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.rllib.config import build_policy
+from procgen_kit.rllib.plugin_notes import defines
 from procgen_kit.runs.spec import RunSpec
+from procgen_kit.runs.unsaved import UnsavedState
 from procgen_kit.sampling.games import game_source
-from procgen_kit.sampling.make_env import (
-    EnvFactory,
+from procgen_kit.sampling.make_env import EnvFactory, make_training_env
+from procgen_kit.sampling.sampler import BatchBuffer, Sampler, with_bootstrap_values
+from procgen_kit.sampling.wrapper_state import (
     WrapperStates,
     load_wrapper_states,
-    make_training_env,
+    stateless_wrappers,
     wrapper_states,
 )
-from procgen_kit.sampling.sampler import BatchBuffer, Sampler, with_bootstrap_values
 from procgen_kit.streams import enable_stack_dumps, redirect
 
 # About how much all the runners together send per call. Chunks this small fit in Ray's object
@@ -60,7 +63,12 @@ class EnvRunner:
             return Failure(locate_error(error, self._spec.registry.submission))
 
     def start(
-        self, steps_done: int, step_limit: float, states: WrapperStates, learner_gpus: float
+        self,
+        steps_done: int,
+        step_limit: float,
+        states: WrapperStates,
+        learner_gpus: float,
+        each_model_option: bool,
     ) -> None:
         spec, settings = self._spec, self._spec.experiment.config
         seed = seed_sequence(spec.seed, Stream.RUNNERS, steps_done).spawn(self._index + 1)[-1]
@@ -70,17 +78,23 @@ class EnvRunner:
         envs = settings.num_envs_per_env_runner
         self._source = game_source(level_seed, step_limit, envs, self._threads)
         factory = EnvFactory.of(spec.experiment, spec.registry)
-        self._env = make_training_env(factory, settings, self._source, envs)
+        self._env = make_training_env(
+            factory, settings, self._source, envs, wrapper_seeds(level_seed)
+        )
+        self._unsaved = UnsavedState([] if self._index else stateless_wrappers(self._env), envs)
         if states:
             load_wrapper_states(self._env, states, self._index)
         if learner_gpus and settings.precision != "fp32":  # 16-bit floats were meant for the GPU.
             settings = settings.model_copy(update={"precision": "auto"})
         experiment = dataclasses.replace(spec.experiment, config=settings)
-        self._policy = build_policy(experiment, spec.registry, self._env, gpus=0)
+        self._policy = build_policy(experiment, spec.registry, self._env, 0, each_model_option)
         self._policy.runner = self._index  # With `epsilon_per_env`, DQN's epsilons depend on it.
         self._sampler = Sampler(self._env, self._policy.act, lambda done: None)
 
-    def load(self, weights: Any, now: float) -> None:
+    def load(self, weights: Any, own_state: dict[str, Any], now: float) -> None:
+        self._own_state = own_state
+        if own_state:
+            self._policy.load_state_dict(self._policy.state_dict() | copy.deepcopy(own_state))
         self._policy.set_weights(copy.deepcopy(weights))  # Arrays from Ray are read-only.
         self._policy.now = now
 
@@ -99,10 +113,29 @@ class EnvRunner:
 
     def finish(self) -> tuple[NDArray[np.float32], WrapperStates]:
         """The batch's bootstrap values, and the wrapper states for a checkpoint."""
+        self._unsaved.report()
+        if not _same_state(_own_state(self._policy), self._own_state):
+            raise Failure(
+                "the policy's act() changes its saved state, which an env runner cannot return to "
+                "the learner. Change it in learn_on_batch, or set num_env_runners: 0."
+            )
         return self._sampler.bootstrap_values(), wrapper_states(self._env)
 
     def close(self) -> None:
         self._source.close()
+
+
+def _own_state(policy: Any) -> dict[str, Any]:
+    """Return, on the CPU, what a user's policy adds to a checkpoint, if its `act` may read that."""
+    if not (defines(policy, "state_dict") and defines(policy, "act")):
+        return {}
+    own = {k: v for k, v in policy.state_dict().items() if k not in ("model", "optimizers")}
+    return tree.map_structure(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, own)
+
+
+def _same_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    ours, theirs = ([np.asarray(x).tobytes() for x in tree.flatten(s)] for s in (first, second))
+    return ours == theirs
 
 
 class EnvRunnerGroup:
@@ -113,12 +146,14 @@ class EnvRunnerGroup:
         source: GameSource,
         steps_done: int,
         heartbeat: Callable[[str, float], None],
+        each_model_option: bool,
     ) -> None:
         """Spawn the env runners. Their steps and episodes will be added to `source`'s counts."""
         self.wrapper_states: WrapperStates = {}
         """The wrapper states of all the runners, in order, at the end of the last batch."""
         self._spec, self._policy, self._source = spec, policy, source
         self._steps_done, self._heartbeat = steps_done, heartbeat
+        self._each_model_option = each_model_option
         settings = spec.experiment.config
         self._envs_each = settings.num_envs_per_env_runner
         self._buffers = BatchBuffer(settings.num_envs)
@@ -130,9 +165,13 @@ class EnvRunnerGroup:
         if not self._started:
             share = self._source.budget().steps / len(self._runners)
             gpus = self._policy.config["num_gpus"]
-            self._call_all("start", self._steps_done, share, self.wrapper_states, gpus)
+            self._call_all(
+                "start", self._steps_done, share, self.wrapper_states, gpus, self._each_model_option
+            )
             self._started = True
-        self._call_all("load", self._policy.get_weights(), self._policy.now)
+        self._call_all(
+            "load", self._policy.get_weights(), _own_state(self._policy), self._policy.now
+        )
         self._buffers.reserve(length)
         taken = 0
         while taken < length:

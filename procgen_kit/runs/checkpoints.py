@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.storage import Format, atomic_file
 from procgen_kit.experiment.experiment import RolloutSettings
+from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.runs.folder import RunFolder, steps_of
 from procgen_kit.runs.metrics import read_metrics
 
@@ -55,6 +56,16 @@ class Checkpoint:
         except (KeyError, ValueError) as error:
             raise InputError(f"{self.path}: damaged checkpoint ({error}).") from None
         return state
+
+
+def schedule_time(state: dict[str, Any], settings: AlgorithmSettings) -> float:
+    """Return a checkpoint's position in its schedules, in the unit that `schedule_by` names."""
+    return float((state["tally"] | {"budget": state.get("budget_used", 1)})[settings.schedule_by])
+
+
+def passes_each_model_option(state: dict[str, Any]) -> bool:
+    """Whether a checkpoint's model was given each option that it accepts, or else all or none."""
+    return bool(state.get("each_model_option"))
 
 
 def write_checkpoint(
@@ -132,9 +143,10 @@ def _decode(value: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
 
 
 class CheckpointRanking:
-    """Ranks checkpoints by the mean return of the latest training episodes when each was saved.
+    """Ranks checkpoints by `balanced_reward_mean` when each was saved. One without it ranks last.
 
-    A mean over fewer than `window` episodes may be luck, so it ranks below any full window's.
+    Rows that lack that key have only `episode_reward_mean`. There, a mean over fewer than `window`
+    episodes may be luck, so it ranks below any full window's.
     """
 
     def __init__(self, window: int, rows: Iterable[dict[str, Any]]) -> None:
@@ -144,7 +156,10 @@ class CheckpointRanking:
             self.add(row)
 
     def add(self, row: dict[str, Any]) -> None:
-        if (mean := row["episode_reward_mean"]) is not None:
+        if "balanced_reward_mean" in row:
+            if (mean := row["balanced_reward_mean"]) is not None:
+                self._ranks[row["timesteps_total"]] = True, mean
+        elif (mean := row["episode_reward_mean"]) is not None:
             self._ranks[row["timesteps_total"]] = row["episodes_total"] >= self._window, mean
 
     def worst_first(self, checkpoints: Iterable[Path]) -> list[Path]:

@@ -14,6 +14,7 @@ from evaluator.documents.storage import Format
 from evaluator.games.interface import Episode, GameSource
 from evaluator.rules.ranges import ScoreRange
 from procgen_kit.experiment.experiment import Stop
+from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.runs.folder import RunFolder
 
 PROGRESS = Format("procgen-kit progress", 1)
@@ -65,12 +66,15 @@ def fail_run(run: RunFolder, reason: str, kind: type[TrainingFailed] = TrainingF
 
 class Counters:
     def __init__(
-        self, source: GameSource, started: float, window: int, saved: dict[str, Any]
+        self, source: GameSource, started: float, settings: AlgorithmSettings, saved: dict[str, Any]
     ) -> None:
         """Count on from `saved`. The clock runs from `started`, the command's Unix start time."""
         self.iteration: int = saved.get("iteration", 0)
         self.episodes: int = saved.get("episodes", 0)
         self._steps_before: int = saved.get("steps", 0)
+        window, envs = settings.metrics_num_episodes_for_smoothing, settings.num_envs
+        self._returns_by_env = [deque[float](maxlen=math.ceil(window / envs)) for _ in range(envs)]
+        self._saved_balanced_return: float | None = saved.get("balanced_return")
         self.recent = deque((Episode(*each) for each in saved.get("recent", ())), maxlen=window)
         self._source = source
         self._zero: float = time.monotonic() - (time.time() - started) - saved.get("seconds", 0.0)
@@ -87,9 +91,28 @@ class Counters:
     def mean_return(self) -> float | None:
         return statistics.fmean(e.raw_return for e in self.recent) if self.recent else None
 
+    @property
+    def balanced_return(self) -> float | None:
+        """The mean return of equally many latest episodes from each env, once each has that many.
+
+        All envs start together, at a resume too, so the first episodes to end are the short ones.
+        `mean_return` is biased by them for a while, and so must not decide anything.
+        """
+        if any(len(returns) != returns.maxlen for returns in self._returns_by_env):
+            return None
+        return statistics.fmean(each for returns in self._returns_by_env for each in returns)
+
+    @property
+    def latest_balanced_return(self) -> float | None:
+        """`balanced_return`, or the checkpoint's until a resumed run has its own."""
+        own = self.balanced_return
+        return self._saved_balanced_return if own is None else own
+
     def add(self, episodes: Sequence[Episode]) -> None:
         self.episodes += len(episodes)
         self.recent.extend(episodes)
+        for episode in episodes:
+            self._returns_by_env[episode.slot].append(episode.raw_return)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -98,6 +121,7 @@ class Counters:
             "iteration": self.iteration,
             "episodes": self.episodes,
             "recent": [(each.slot, each.raw_return, each.steps) for each in self.recent],
+            "balanced_return": self.latest_balanced_return,
         }
 
 
@@ -156,15 +180,13 @@ class StopMonitor:
 
     def reason_to_stop(self, batch_steps: int) -> str | None:
         """The limit that forbids another batch of `batch_steps`, or None."""
-        stop, mean = self._stop, self._counters.mean_return
+        stop, mean = self._stop, self._counters.latest_balanced_return
         if batch_steps > self._source.budget().steps:
             return "timesteps_total"
         if self._counters.iteration >= (stop.training_iteration or math.inf):
             return "training_iteration"
-        # A mean over the first few episodes could meet the target by luck.
-        enough = len(self._counters.recent) == self._counters.recent.maxlen
         target = stop.episode_reward_mean
-        if enough and mean is not None and target is not None and mean >= target:
+        if mean is not None and target is not None and mean >= target:
             return "episode_reward_mean"
         return self._reason_to_stop_now()
 

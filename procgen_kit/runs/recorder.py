@@ -45,6 +45,7 @@ class Recorder:
             "steps_per_second": steps / seconds,
             "episodes_total": counters.episodes,
             **summarise_episodes(counters.recent, self._experiment.config.env_config.score_range),
+            "balanced_reward_mean": counters.balanced_return,
             **sections,
         }
         self._custom.add(self._hooks.on_result(row | {"custom_metrics": self._custom.means()}))

@@ -51,7 +51,7 @@ class Rollout(Settings):
         if len(self.returns) < self.episodes_wanted:
             played = f"{len(self.returns)} of {self.episodes_wanted} episodes"
             caveats.append(f"cut short at {played}, which favours short episodes")
-        if game.num_levels:
+        if game.num_levels or game.start_level:
             caveats.append(f"{game.levels} only")
         standard = GameSettings(env_name=game.env_name, private_range=game.private_range)
         caveats += [

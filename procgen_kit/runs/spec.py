@@ -10,13 +10,14 @@ from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import fold_case
+from evaluator.games.library import under_judge
 from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.judged import apply_judge_rules
 from procgen_kit.install.environment import require_extra
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.checkpoints import Checkpoint, schedule_time
 from procgen_kit.runs.folder import RunFolder, find_checkpoint
 from procgen_kit.runs.monitor import Progress
 from procgen_kit.sampling.games import engine_sha256
@@ -83,6 +84,7 @@ def new_run(
         before = checkpoint.experiment
         changes = allowed_changes(before, experiment, document, registry, same_run=False)
         _check_steps_remain(checkpoint, experiment, document)
+        _check_lr_remains(checkpoint, experiment, document)
     run = RunFolder.create(outputs / file.name, experiment.config.env_config.env_name)
     seed = secrets.randbits(31) if experiment.config.seed is None else experiment.config.seed
     return RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
@@ -100,6 +102,8 @@ def resumed_run(
     # A run with no checkpoint of its own restarts from its `--restore` checkpoint, if it had one.
     path = run.checkpoints()[-1] if run.checkpoints() else record["started_from"]
     checkpoint = Checkpoint.open(Path(path)) if path else None
+    if checkpoint and any(change.startswith("stop.") for change in changes) and not under_judge():
+        _check_lr_remains(checkpoint, experiment, document)
     seed = record["seed"]
     return RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
 
@@ -136,6 +140,18 @@ def _check(name: str, document: Document, registry: PluginRegistry) -> Experimen
     if experiment.wandb:
         require_extra("wandb", registry.submission)
     return replace(experiment, notes=(*experiment.notes, *notes))
+
+
+def _check_lr_remains(checkpoint: Checkpoint, experiment: Experiment, document: Document) -> None:
+    config = experiment.config
+    if (end := config.lr_end) is None or config.schedule_by == "budget":
+        return
+    if (now := schedule_time(checkpoint.state(), config)) >= end:
+        raise InputError(
+            f"{document.where('config', 'lr_schedule')}: lr_schedule is 0 from {end:,.12g} "
+            f"{config.schedule_by} on, and the checkpoint is at {now:,.0f}, so nothing would be "
+            "learnt. Extend the schedule, or give a constant rate with --set config.lr=1e-4."
+        )
 
 
 def _check_steps_remain(checkpoint: Checkpoint, experiment: Experiment, document: Document) -> None:

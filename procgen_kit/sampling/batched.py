@@ -1,7 +1,7 @@
 """Base classes for vectorised envs and wrappers, which step N envs in one call (the fast path)."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS
+from procgen_kit.sampling.env_seeds import next_seed, seed_generators
 from procgen_kit.sampling.games import open_games
 
 Observations = Any
@@ -28,6 +29,21 @@ class BatchedEnv(ABC):
     action_space: Discrete[np.int64]
     idle_action: int | None = 4
     """The index of the no-op action. A wrapper that renumbers the actions must update it."""
+    _np_random: np.random.Generator | None = None
+
+    @property
+    def np_random(self) -> np.random.Generator:
+        """A generator of this env's or wrapper's own, which the run's seed determines."""
+        if self._np_random is None:
+            self._np_random = np.random.default_rng(next_seed())
+        return self._np_random
+
+    @np_random.setter
+    def np_random(self, generator: np.random.Generator) -> None:
+        self._np_random = generator
+
+    def wrapped_envs(self) -> list[Any]:
+        return _wrapped_env(self)
 
     @abstractmethod
     def reset(self) -> Observations:
@@ -49,6 +65,7 @@ class BatchedProcgen(BatchedEnv):
         self.num_envs = self._games.count
         self.observation_space = Box(0, 255, FRAME_SHAPE, np.uint8)
         self.action_space = Discrete(NUM_ACTIONS)
+        seed_generators(self)
 
     def reset(self) -> Observations:
         return self._games.reset().copy()
@@ -93,6 +110,18 @@ class RewardShaping(BatchedWrapper):
         if shaped.shape != ends.shape:
             raise InputError(f"{type(self).__name__}.shape() should return one reward per env.")
         return observations, shaped, ends
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """Yield `env` and every wrapper and env inside it, outermost first."""
+    yield env
+    for inner in env.wrapped_envs() if isinstance(env, BatchedEnv) else _wrapped_env(env):
+        yield from layers_of(inner)
+
+
+def _wrapped_env(env: Any) -> list[Any]:
+    inner = vars(env).get("env")
+    return [] if inner is None else [inner]
 
 
 def image_space(env: BatchedEnv, dtype: type | None = None) -> Box:

@@ -21,11 +21,13 @@ from evaluator.games.interface import (
 )
 from evaluator.games.settings import MAX_LEVELS
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
-from procgen_kit.learning.network import Columns, select_rows
+from procgen_kit.learning.columns import Columns, select_rows
+from procgen_kit.learning.seeds import wrapper_seeds
 from procgen_kit.sampling.batched import BatchedEnv
-from procgen_kit.sampling.make_env import EnvFactory, WrapperStates, load_wrapper_states, make_env
+from procgen_kit.sampling.make_env import EnvFactory, make_env
 from procgen_kit.sampling.repeats import RepeatCounter
-from procgen_kit.sampling.sampler import Act, EnvState, sample_actions
+from procgen_kit.sampling.sampler import Act, EnvState, checked_act, sample_actions
+from procgen_kit.sampling.wrapper_state import WrapperStates, load_wrapper_states
 
 MAX_ROLLOUT_ENVS = 64
 MAX_VIDEOS = 8
@@ -51,7 +53,7 @@ def play_episodes(
     while remaining.any():
         active = remaining > 0
         inputs = env_state.inputs if active.all() else select_rows(env_state.inputs, active)
-        logits, _, *state = act(inputs)
+        logits, _, *state = checked_act(act, inputs)
         if state:
             env_state.remember(state[0], active)
         if repeats:
@@ -75,10 +77,11 @@ def play_episodes(
 
 def unseen_levels(config: EnvConfig) -> EnvConfig:
     """Return `config` set to the levels above or below the training range, whichever are more."""
-    first, end = config.start_level, config.start_level + config.num_levels
+    first = config.start_level
+    end = first + config.num_levels if config.num_levels else MAX_LEVELS
     start, count = (end, MAX_LEVELS - end) if MAX_LEVELS - end >= first else (0, first)
-    # If training uses all levels (num_levels is 0), none is held out, so evaluate on all of them.
-    levels = {"start_level": start, "num_levels": count} if config.num_levels else {}
+    # If training uses all levels, none is held out, so evaluate on all of them.
+    levels = {"start_level": start, "num_levels": count} if count else {}
     return config.model_copy(update=levels | {"use_sequential_levels": False})
 
 
@@ -94,7 +97,8 @@ def play_unseen_levels(
     count = settings.evaluation_duration
     with closing(LocalSource(seed)) as source:
         config = unseen_levels(settings.env_config)
-        env = make_env(factory, config, source, min(count, MAX_ROLLOUT_ENVS), rollout=True)
+        envs = min(count, MAX_ROLLOUT_ENVS)
+        env = make_env(factory, config, source, envs, rollout=True, seeds=wrapper_seeds(seed))
         load_wrapper_states(env, wrapper_states)
         return play_episodes(
             env, source, act, count, seed=seed, on_progress=lambda done: on_progress(done / count)

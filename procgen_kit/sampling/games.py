@@ -1,21 +1,34 @@
 """Open envs from the engine in this process or, under the judge (docs/judge.md), remotely."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evaluator.documents.document import Document
+from evaluator.documents.errors import suggestion
+from evaluator.documents.settings import fold_case
 from evaluator.games import library
 from evaluator.games.engine import LocalSource
-from evaluator.games.interface import FRAME_SHAPE, Games, GameSource, StepResult
+from evaluator.games.interface import FRAME_SHAPE, Games, GameSource, RuleBroken, StepResult
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
+from procgen_kit.experiment.settings import EnvConfig
 
-_ACTIVE_SOURCE: ContextVar[tuple[GameSource, int] | None] = ContextVar("source", default=None)
+
+class _CreatorCall(NamedTuple):
+    source: GameSource
+    envs: int
+    keys: Collection[str]
+    """The keys of the `env_config` that the creator was given. Some may be its own options."""
+
+
+_CREATOR_CALL: ContextVar[_CreatorCall | None] = ContextVar("creator_call", default=None)
+_IN_AGENT_STEP = ContextVar("in_agent_step", default=False)
 
 
 def game_source(
@@ -35,20 +48,62 @@ def engine_sha256() -> str:
 
 
 @contextmanager
-def use_source(source: GameSource, count: int) -> Iterator[None]:
+def use_source(source: GameSource, count: int, keys: Collection[str]) -> Iterator[None]:
     """Within this context, env creators open `count` envs from `source` (see `open_games`)."""
-    token = _ACTIVE_SOURCE.set((source, count))
+    token = _CREATOR_CALL.set(_CreatorCall(source, count, keys))
     try:
         yield
     finally:
-        _ACTIVE_SOURCE.reset(token)
+        _CREATOR_CALL.reset(token)
+
+
+def in_env_creator() -> bool:
+    return _CREATOR_CALL.get() is not None
+
+
+def agent_step(env: Any, actions: Any) -> Any:
+    """Return `env.step(actions)`, during which only games that the run counts may be stepped."""
+    token = _IN_AGENT_STEP.set(True)
+    try:
+        return env.step(actions)
+    finally:
+        _IN_AGENT_STEP.reset(token)
 
 
 def open_games(config: Mapping[str, Any], count: int | None = None) -> Games:
     """Open `count` envs. The default is the count given to `use_source`, otherwise 1."""
-    source, default_count = _ACTIVE_SOURCE.get() or (LocalSource(np.random.SeedSequence()), 1)
-    given = {key: value for key, value in config.items() if key in GameSettings.model_fields}
-    return source.open(Document(given, "env_config").read_as(GameSettings), count or default_count)
+    call = _CREATOR_CALL.get() or _CreatorCall(standalone_source(None), 1, EnvConfig.FILLED_IN)
+    known = GameSettings.key_names()
+    given = {key: value for key, value in config.items() if fold_case(key) in known}
+    for key in config.keys() - given.keys() - set(call.keys):
+        _report_unknown_option(str(key))
+    settings = Document(given, "env_config").read_as(GameSettings)
+    return call.source.open(settings, count or call.envs)
+
+
+def standalone_source(seed: int | None) -> GameSource:
+    """Return a source for envs that belong to no run, as in a notebook or a callback."""
+    source = LocalSource(np.random.SeedSequence(seed))
+    source.on_step = _refuse_uncounted_step
+    return source
+
+
+def _refuse_uncounted_step(games: Games, step: StepResult) -> None:
+    if _IN_AGENT_STEP.get():
+        raise RuleBroken(
+            "this env was opened after the env creator returned, so its steps would not be "
+            "counted. Open it in the creator, and keep it: it starts each new episode by itself."
+        )
+
+
+def _report_unknown_option(key: str) -> None:
+    hint = suggestion(key, set(GameSettings.key_names()) - {"private_range"})
+    message = f"the game has no option {key!r}, so it is ignored. {hint}"
+    if call := _CREATOR_CALL.get():
+        if not call.source.slots:  # Say so for the first env only.
+            print(f"Note: {message}")
+    else:
+        warnings.warn(message, stacklevel=4)
 
 
 class BlankSource(GameSource):

@@ -1,10 +1,11 @@
-"""Build an experiment's env from its creator and its wrappers, and save and load wrapper state."""
+"""Build an experiment's env from its creator and its wrappers."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
+
+from numpy.random import Generator
 
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import GameSource
@@ -13,14 +14,15 @@ from procgen_kit.experiment.listed import load_listed
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import PluginKind
-from procgen_kit.sampling.batched import BatchedEnv
+from procgen_kit.sampling.batched import BatchedEnv, layers_of
+from procgen_kit.sampling.env_seeds import call_old_seed_method, seed_generators, seeds_from
 from procgen_kit.sampling.games import use_source
 from procgen_kit.sampling.rewards import with_training_rewards
 from procgen_kit.sampling.sampler import DoubleBufferedEnvs
 from procgen_kit.sampling.single import EnvLoop, Wrapper, apply_wrapper, is_batched
+from procgen_kit.sampling.wrapper_state import check_wrappers_can_load
 
 EnvCreator = Callable[[dict[str, Any]], Any]
-WrapperStates = dict[str, list[Any]]
 
 
 class EnvFactory(NamedTuple):
@@ -40,9 +42,27 @@ class EnvFactory(NamedTuple):
 
 
 def make_env(
+    factory: EnvFactory,
+    config: EnvConfig,
+    source: GameSource,
+    count: int,
+    rollout: bool,
+    seeds: Generator | None = None,
+) -> BatchedEnv:
+    """Build `count` envs. `seeds` seeds the generators of their wrappers and spaces."""
+    with seeds_from(seeds):
+        env = _wrapped_envs(factory, config, source, count, rollout)
+        for layer in layers_of(env):
+            seed_generators(layer)
+            call_old_seed_method(layer)
+    check_wrappers_can_load(env)
+    return env
+
+
+def _wrapped_envs(
     factory: EnvFactory, config: EnvConfig, source: GameSource, count: int, rollout: bool
 ) -> BatchedEnv:
-    """Build `count` envs. Wrappers up to the last single-env wrapper are created once per env."""
+    """Wrappers up to the last single-env wrapper are created once per env."""
     env_config = config.model_dump() | asdict(config.score_range) | {"rollout": rollout}
     wrappers = factory.wrappers_in(rollout)
     unbatched = max((i + 1 for i, each in enumerate(wrappers) if not is_batched(each)), default=0)
@@ -63,7 +83,7 @@ def make_env(
 def _create(creator: EnvCreator, config: dict[str, Any], source: GameSource, n: int) -> BatchedEnv:
     """Create `n` envs. Call `creator` once if it returns a batch, otherwise once per env."""
     before = source.slots
-    with use_source(source, n):
+    with use_source(source, n, config.keys()):
         env = creator(copy.deepcopy(config))
         if not isinstance(env, BatchedEnv) and source.slots == before + 1:
             env = EnvLoop([env, *(creator(copy.deepcopy(config)) for _ in range(n - 1))])
@@ -78,10 +98,14 @@ def _create(creator: EnvCreator, config: dict[str, Any], source: GameSource, n: 
 
 
 def make_training_env(
-    factory: EnvFactory, settings: AlgorithmSettings, source: GameSource, count: int
+    factory: EnvFactory,
+    settings: AlgorithmSettings,
+    source: GameSource,
+    count: int,
+    seeds: Generator,
 ) -> BatchedEnv:
     def build(size: int) -> BatchedEnv:
-        env = make_env(factory, settings.env_config, source, size, rollout=False)
+        env = make_env(factory, settings.env_config, source, size, rollout=False, seeds=seeds)
         return with_training_rewards(env, settings)
 
     if settings.overlap_sampling and count > 1:
@@ -91,42 +115,10 @@ def make_training_env(
 
 def describe_path(env: BatchedEnv, settings: AlgorithmSettings) -> str:
     """Return the log line that says how envs are stepped: batched, or in a slower Python loop."""
-    if any(isinstance(layer, EnvLoop) for layer in _layers(env)):
+    if any(isinstance(layer, EnvLoop) for layer in layers_of(env)):
         how = "with one engine each, in a Python loop (the slower path)"
     else:
         how = "in one engine call (the batched path)"
     runners = f"{settings.num_env_runners} runners, each with " if settings.num_env_runners else ""
     overlap = ", in two groups that step alternately" if settings.overlap_sampling else ""
     return f"{runners}{settings.num_envs_per_env_runner} envs {how}{overlap}"
-
-
-def wrapper_states(env: BatchedEnv) -> WrapperStates:
-    """Return the `state_dict()` of every stateful wrapper, grouped by class name."""
-    return {name: [each.state_dict() for each in layers] for name, layers in _stateful(env).items()}
-
-
-def load_wrapper_states(env: BatchedEnv, states: WrapperStates, runner: int = 0) -> None:
-    """Restore this env runner's slice of `states`, cycling through them if there are too few."""
-    for name, layers in _stateful(env).items():
-        if not (saved := states.get(name)):
-            print(f"Note: the checkpoint has no state for the wrapper {name}. It starts fresh.")
-            continue
-        for i, layer in enumerate(layers, runner * len(layers)):
-            layer.load_state_dict(copy.deepcopy(saved[i % len(saved)]))
-
-
-def _stateful(env: BatchedEnv) -> dict[str, list[Any]]:
-    by_name = defaultdict(list)
-    for layer in _layers(env):
-        if hasattr(type(layer), "state_dict"):  # Check the class: gym wrappers forward attributes.
-            by_name[type(layer).__name__].append(layer)
-    return by_name
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    yield env
-    if isinstance(env, EnvLoop | DoubleBufferedEnvs):
-        for inner in env.envs:
-            yield from _layers(inner)
-    elif (inner := vars(env).get("env")) is not None:
-        yield from _layers(inner)

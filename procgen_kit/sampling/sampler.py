@@ -11,10 +11,11 @@ import tree
 from numpy.typing import NDArray
 from torch import Tensor
 
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import Failure, InputError
 from evaluator.games.interface import BudgetSpent
-from procgen_kit.learning.network import Columns, select_rows
+from procgen_kit.learning.columns import Columns, select_rows
 from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition
+from procgen_kit.sampling.games import agent_step
 
 Act = Callable[[Columns], tuple[Tensor, ...]]
 """A function from network inputs to logits, values and, for a recurrent network, the next state."""
@@ -31,6 +32,23 @@ def sample_actions(
     return (logits + temperature * noise).argmax(-1)
 
 
+def checked_act(act: Act, inputs: Columns) -> tuple[Tensor, ...]:
+    """Return `act(inputs)`. Refuse results that would be broadcast, or sampled as action 0."""
+    outputs, rows = act(inputs), len(inputs["episode_starts"])
+    logits, values = outputs[:2]
+    if logits.shape[:-1] != (rows,) or values.shape != (rows,):
+        raise Failure(
+            f"the policy's act() returned logits {list(logits.shape)} and values "
+            f"{list(values.shape)} for {rows} envs. Return [{rows}, actions] and [{rows}]."
+        )
+    if np.isnan(logits.numpy()).any():
+        raise Failure(
+            "NaN or infinity in the policy's logits. Try a lower lr or `precision: fp32`, and "
+            "check what your wrappers and your act() return."
+        )
+    return outputs
+
+
 class DoubleBufferedEnvs(BatchedEnv):
     """Two groups of envs that `Sampler` steps alternately. Other code sees one batched env."""
 
@@ -39,6 +57,9 @@ class DoubleBufferedEnvs(BatchedEnv):
         self.parts = [(slice(first.num_envs), first), (slice(first.num_envs, None), second)]
         self.num_envs = first.num_envs + second.num_envs
         self.observation_space, self.action_space = first.observation_space, first.action_space
+
+    def wrapped_envs(self) -> list[Any]:
+        return list(self.envs)
 
     def reset(self) -> Observations:
         return _concatenate([env.reset() for env in self.envs])
@@ -112,7 +133,7 @@ class EnvState:
 
     def advance(self, actions: Actions) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """Step the envs and update `inputs`. Return the rewards and the done flags."""
-        observations, rewards, ends = self._env.step(actions.copy())
+        observations, rewards, ends = agent_step(self._env, actions.copy())
         ends = np.asarray(ends, bool)
         self.inputs = self.inputs | {
             "obs": observations,
@@ -188,7 +209,7 @@ class Sampler:
 
     def _choose_actions(self, part: int, t: int) -> Actions:
         slots, env_state = self._parts[part]
-        logits, values, *state = self._act(env_state.inputs)
+        logits, values, *state = checked_act(self._act, env_state.inputs)
         inputs = env_state.remember(state[0]) if state else env_state.inputs
         actions = sample_actions(logits).numpy()
         outputs = {"action_dist_inputs": logits.numpy(), "vf_preds": values.numpy()}

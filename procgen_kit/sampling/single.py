@@ -1,9 +1,11 @@
 """Adapters that run single-env `gym` and Gymnasium wrappers in a Python loop (the slower path)."""
 
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
-from functools import partial
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import gymnasium
@@ -15,8 +17,9 @@ from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, RuleBroken
 from evaluator.games.library import import_quietly
 from procgen_kit.experiment.listed import ENV_CONFIG_PARAMETER
-from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition
-from procgen_kit.sampling.games import open_games
+from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition, layers_of
+from procgen_kit.sampling.env_seeds import next_seed, seed_generators
+from procgen_kit.sampling.games import in_env_creator, open_games, standalone_source
 
 Frame = NDArray[np.uint8]
 Wrapper = partial[Any]
@@ -27,23 +30,39 @@ class ProcgenEnv(gymnasium.Env[Frame, int]):
     """A single Procgen env with the Gymnasium API.
 
     There is no terminal frame: the frame returned with `terminated` is the next episode's first,
-    and `reset` returns it again. The experiment's seed chooses the levels, not the `reset` seed.
+    and `reset` returns it again. In a run, the experiment's seed chooses the levels. Outside one,
+    `reset(seed=n)` starts the sequence of levels that belongs to `n`.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._games = open_games(config, count=1)
         self.observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
+        self._in_run, self._has_stepped = in_env_creator(), False
+        seed_generators(self)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Frame, dict[str, Any]]:
         super().reset(seed=seed)
+        if options:
+            warnings.warn(f"reset() has no options, so it ignores {list(options)}.", stacklevel=2)
+        if seed is not None and not self._in_run:
+            self._games.close()
+            self._games = standalone_source(seed).open(self._games.settings, 1)
+        elif seed is not None and self._has_stepped:
+            _note_seed_ignored()
         return self._games.reset()[0].copy(), {}
 
     def step(self, action: int) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
+        self._has_stepped = True
         frames, rewards, ends = self._games.step([action])
         return frames[0].copy(), rewards.item(), ends.item(), False, {}
+
+
+@cache
+def _note_seed_ignored() -> None:
+    print("Note: in a run, config.seed chooses the levels. A wrapper's reset(seed=...) does not.")
 
 
 class OneEnv(gymnasium.Env[Any, int]):
@@ -54,7 +73,8 @@ class OneEnv(gymnasium.Env[Any, int]):
         self.observation_space: Any = env.observation_space
         self.action_space = gymnasium.spaces.Discrete(int(env.action_space.n))
         self._latest: Observations = None
-        self._mid_episode = False
+        self._mid_episode = self._has_stepped = False
+        seed_generators(self)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -67,11 +87,13 @@ class OneEnv(gymnasium.Env[Any, int]):
                 "a wrapper ended an episode before the game did, which the rules forbid. "
                 "Remove that wrapper, which may be a time limit."
             )
+        elif seed is not None and self._has_stepped:
+            _note_seed_ignored()
         return self._observation(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._latest, rewards, ends = self.env.step(np.array([action], np.int64))
-        self._mid_episode = not ends.item()
+        self._mid_episode, self._has_stepped = not ends.item(), True
         return self._observation(), rewards.item(), ends.item(), False, {}
 
     def _observation(self) -> Any:
@@ -88,9 +110,13 @@ class EnvLoop(BatchedEnv):
         self.action_space = gymnasium.spaces.Discrete(envs[0].action_space.n)
         default = self.idle_action if self.action_space.n == NUM_ACTIONS else None
         self.idle_action = getattr(envs[0], "idle_action", default)
+        self._seeds = [next_seed() if _reset_takes_seed(env) else None for env in envs]
+
+    def wrapped_envs(self) -> list[Any]:
+        return list(self.envs)
 
     def reset(self) -> Observations:
-        return _stack(self.observation_space, [_reset(env) for env in self.envs])
+        return _stack(self.observation_space, list(map(_reset, self.envs, self._seeds)))
 
     def step(self, actions: Actions) -> Transition:
         observations = []
@@ -108,8 +134,17 @@ def _stack(space: gymnasium.Space[Any], observations: list[Any]) -> Observations
     return np.stack(observations)
 
 
-def _reset(env: Any) -> Any:
-    match env.reset():
+def _reset_takes_seed(env: Any) -> bool:
+    """Whether a seed can pass through every wrapper. In the old `gym` API, `reset` took none."""
+    for layer in takewhile(lambda each: not isinstance(each, BatchedEnv), layers_of(env)):
+        parameters = inspect.signature(layer.reset).parameters.values()
+        if not any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters):
+            return False
+    return True
+
+
+def _reset(env: Any, seed: int | None = None) -> Any:
+    match env.reset() if seed is None else env.reset(seed=seed):
         case tuple((observation, dict())):
             return observation
         case observation:
@@ -160,6 +195,7 @@ def _gym_env(env: BatchedEnv, old_api: bool) -> Any:
             self.env = OneEnv(env)
             self.observation_space = convert_space(gym, env.observation_space)
             self.action_space = convert_space(gym, env.action_space)
+            seed_generators(self)
 
         def reset(self, **kwargs: Any) -> Any:
             observation, info = self.env.reset(**kwargs)

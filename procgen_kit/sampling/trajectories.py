@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluator.documents.errors import Failure
-from procgen_kit.learning.network import Columns, select_rows
+from procgen_kit.learning.columns import Columns, select_rows
 
 
 @dataclass(frozen=True)

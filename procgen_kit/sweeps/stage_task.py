@@ -190,12 +190,20 @@ def _make_spec(task: StageTask, run: RunFolder, registry: PluginRegistry, cpus: 
 
 
 def _latest_score(spec: RunSpec) -> float:
-    """Return the latest test score, else the training score, else the game's lowest score."""
-    rows = read_metrics(spec.run.path)
-    scored = [row["evaluation"] for row in rows if "evaluation" in row] or rows
-    score = scored[-1]["score"] if scored else None
-    score_range = spec.experiment.config.env_config.score_range
-    return score_range.score(score_range.return_min) if score is None else float(score)
+    """Return the latest test score, else the score of `balanced_reward_mean`, else of a rollout."""
+    rows, config = read_metrics(spec.run.path), spec.experiment.config
+    if tests := [row["evaluation"] for row in rows if "evaluation" in row]:
+        return float(tests[-1]["score"])
+    if rows and (mean := rows[-1].get("balanced_reward_mean")) is not None:
+        return config.env_config.score_range.score(float(mean))
+    from procgen_kit.training.rollout import RolloutOptions, run_rollout
+
+    # Too few episodes have ended, so play some as training does: on its levels, at temperature 1.
+    keys = ("num_levels", "start_level", "use_sequential_levels")
+    levels = [f"config.env_config.{key}={getattr(config.env_config, key)}" for key in keys]
+    options = RolloutOptions(config.evaluation_duration, spec.seed)
+    latest = Checkpoint.open(spec.run.checkpoints()[-1])
+    return run_rollout([latest], levels, spec.registry, options).score.mean
 
 
 def _roll_out(spec: RunSpec, episodes: int) -> float:

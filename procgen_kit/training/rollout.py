@@ -20,15 +20,16 @@ from procgen_kit.learning.execution.hardware import (
     local_hardware,
     prepare_process,
 )
-from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence
+from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence, wrapper_seeds
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.rllib.config import build_policy
-from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.checkpoints import Checkpoint, passes_each_model_option, schedule_time
 from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS, Ensemble, VideoRecorder, play_episodes
 from procgen_kit.sampling.games import engine_sha256, game_source
-from procgen_kit.sampling.make_env import EnvFactory, load_wrapper_states, make_env
+from procgen_kit.sampling.make_env import EnvFactory, make_env
 from procgen_kit.sampling.sampler import Act
+from procgen_kit.sampling.wrapper_state import load_wrapper_states
 
 _ALL_LEVELS = [
     "config.env_config.num_levels=0",
@@ -113,11 +114,12 @@ def _play(
         if options.video_folder:
             source.on_step = VideoRecorder(options.video_folder, env_config.env_name)
         factory = EnvFactory.of(experiment, registry)
-        env = make_env(factory, env_config, source, envs, rollout=True)
+        env = make_env(factory, env_config, source, envs, rollout=True, seeds=wrapper_seeds(seed))
         acts: list[Act] = []
         for checkpoint, own in members:
             state = checkpoint.state()
-            policy = build_policy(own, registry, env, gpus)
+            policy = build_policy(own, registry, env, gpus, passes_each_model_option(state))
+            policy.now, policy.exploring = schedule_time(state, own.config), False
             if not acts:
                 load_wrapper_states(env, state["wrappers"])
             policy.load_state_dict(state["policy"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import gym
@@ -137,6 +138,44 @@ def test_use_lstm_is_translated_and_unsupported_model_options_are_listed(build):
     assert "are ignored: dim, framestack" in notice and "preprocessors are now wrappers" in notice
 
 
+def test_a_network_that_differs_from_2020_s_gets_a_note_with_the_edit(experiment_from):
+    (notice,) = experiment_from().notes
+    edit = re.search(r"add (\{.*\}) to custom_model_config", notice)[1]
+    assert edit == "{initializer: torch, bias: random, padding: symmetric, flatten: channels_first}"
+    edited = experiment_from(f"config.model.custom_model_config={edit}")
+    assert "2020's layers" not in edited.notes[0]
+    for model in ("{custom_model: null}", "{conv_filters: [[8, [8, 8], 4]]}"):
+        (notice,) = experiment_from(f"config.model={model}").notes
+        assert "This run uses impala_cnn_torch, a different network" in notice
+
+
+def test_both_keys_of_the_beta_annealing_are_used_without_a_false_note(experiment_from, tiny):
+    tiny.write_text("\n".join(x for x in OLD.splitlines() if "sgd" not in x and "vf_" not in x))
+    betas = "config.prioritized_replay_beta=0.7", "config.final_prioritized_replay_beta=1"
+    experiment = experiment_from("run=DQN", *betas)
+    assert experiment.config.prioritized_replay_beta_schedule == ((0, 0.7), (20_000, 1))
+    assert not any("Remove one" in note for note in experiment.notes)
+
+
+def test_ppg_is_pointed_to_the_kit_s_ppg(experiment_from):
+    with pytest.raises(InputError, match="Did you mean 'BatchedPPG'"):
+        experiment_from("run=PPG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["train", "--scheduler", "PBT"], "sweep with --method"),
+        (["train", "--local-mode"], "Use --debug"),
+        (["rollout", "--save-info"], "--out FILE"),
+        (["rollout", "--episodes", "0"], "set number of episodes"),
+    ],
+)
+def test_a_flag_that_is_gone_names_its_replacement(cli, arguments, advice):
+    status, printed = cli(*arguments)
+    assert status == 2 and advice in printed
+
+
 def test_clip_rewards_true_uses_the_sign_of_rewards(build):
     rewards = build("config.clip_rewards=true", "config.wrappers=[time_bonus]").sample()["rewards"]
     assert set(rewards) <= {0, 1} and rewards.any()
@@ -202,8 +241,12 @@ def test_2020_envs_and_models_still_work(train, env):
             ":1: build_trainer was removed",
         ),
         (
-            "from ray.rllib.utils import try_import_tf\n\ntf = try_import_tf()\nf = lambda: tf.nn",
-            ":3: try_import_tf() now returns three values. Write `import tensorflow as tf`",
+            "from ray.rllib.agents.dqn.dqn_torch_model import *\nfrom ray.rllib.agents import a3c",
+            ":2: ray.rllib.agents is now",
+        ),
+        (
+            "from models.impala_cnn_torch import ConvSequence",
+            ":1: ImportError: cannot import name 'ConvSequence'",
         ),
     ],
 )
@@ -247,13 +290,16 @@ def test_the_old_flags_train_and_roll_out(cli, tmp_path):
             "--debug",
         ),
         *("--ray-num-gpus", "0", "--ray-memory", "1500000000", "--upload-dir", "s3://mine"),
+        *("--checkpoint-at-end", "--keep-checkpoints-num", "2"),
     )
     assert (
-        status == 0 and "no effect: --ray-memory, --upload-dir, -vv. Nothing is uploaded" in printed
+        status == 0
+        and "no effect: --ray-memory, --upload-dir, -vv, --checkpoint-at-end. Nothing" in printed
     )
     first, last = sorted(tmp_path.glob("outputs/default/*/checkpoints/*"))
     status, printed = cli(
         *("rollout", last, "--run", "PPO", "--env", "procgen_env_wrapper", "--episodes", "1"),
+        *("--steps", "0", "--track-progress"),
         *("--no-render", "--config", '{"env_config": {"num_levels": 3}, "num_workers": 0}'),
     )
     assert status == 0 and "levels 0 to 2" in printed and first.name == "step-000000032.npz"

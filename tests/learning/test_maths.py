@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evaluator.documents.errors import Failure
 from procgen_kit.learning import losses
 from procgen_kit.learning.advantages import advantages, explained_variance, standardized
 from procgen_kit.learning.schedules import scheduled
@@ -91,3 +92,30 @@ def test_action_sampling_follows_the_temperature(temperature, share):
     logits = torch.tensor([0.25, 0.75]).log().expand(20_000, 2)
     actions = sample_actions(logits, temperature, torch.Generator().manual_seed(0))
     assert actions.float().mean().item() == pytest.approx(share, abs=0.01)
+
+
+def test_an_action_masked_with_minus_infinity_adds_nothing_to_entropy_kl_or_their_gradients():
+    def results(masked):
+        logits = torch.tensor([[0.5, -1.0]], requires_grad=True)
+        new, old = (
+            torch.cat([x, torch.full((1, masked), -math.inf)], 1) for x in (logits, -logits)
+        )
+        terms = torch.cat([losses.entropy(new), losses.kl_divergence(old.detach(), new)])
+        return terms, torch.autograd.grad(65536 * terms.sum(), logits)  # As fp16's loss scale does.
+
+    torch.testing.assert_close(results(masked=2), results(masked=0))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda row, column: losses.clipped_policy_loss(row, column, 0.2),
+        lambda row, column: losses.clipped_squared_error(column, row, row, None),
+        lambda row, column: losses.clipped_squared_error(row, column, row, 0.2),
+        lambda row, column: explained_variance(column, row),
+        lambda row, column: advantages(row, torch.ones(4, 1), row, 0.9),
+    ],
+)
+def test_a_column_is_not_broadcast_against_a_row(call):
+    with pytest.raises(Failure, match=r"would broadcast to \[3, 3\]"):
+        call(torch.ones(3), torch.ones(3, 1))

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
 from models.inputs import Inputs
-from procgen_kit.learning.network import select_rows
+from procgen_kit.learning.columns import select_rows
 from procgen_kit.sampling.sampler import EnvState
 
 OPTIONS = "config.model.custom_model_config"

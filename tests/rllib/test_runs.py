@@ -307,3 +307,20 @@ def test_a_plain_model_v2_trains_on_uint8_dict_observations(train, run):
     assert model.layers[0].num_batches_tracked >= 16
     if run == "run=BatchedPPO":
         assert model.seen == {(torch.uint8, False, False), (torch.uint8, True, True)}
+
+
+def test_training_on_past_the_end_of_the_learning_rate_is_refused(
+    train, build, tiny, experiment_from
+):
+    tiny.write_text(f"{tiny.read_text()}    lr_schedule: [[0, 1e-3], [256, 0]]\n")
+    run, longer = train().spec.run, "stop.timesteps_total=512"
+    for how in ({"resume": True}, {"restore": run.path}):
+        with pytest.raises(InputError, match=r"tiny.yaml:17: lr_schedule is 0 from 256 steps on"):
+            build(longer, **how)
+    assert "Nothing is learnt in between" in experiment_from(longer).notes[0]
+    assert train(longer, "config.lr=1e-4", restore=run.path).counters.steps == 512
+
+
+def test_a_run_that_takes_no_step_fails(cli, tiny):
+    status, printed = cli("train", "-f", tiny, "--debug", "--set=stop.time_total_s=1e-3")
+    assert status == 1 and "took no step: stop.time_total_s came first" in printed

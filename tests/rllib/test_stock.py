@@ -192,3 +192,40 @@ def test_first_adam_step_when_the_gradient_equals_epsilon(style, expected):
     weight.grad = torch.full((1,), 1e-5)
     Adam([weight], 1e-5, style).step()
     assert weight.item() == pytest.approx(-1e-3 * expected, rel=1e-4)
+
+
+def test_the_target_network_is_updated_on_time_across_resumes(train, tiny):
+    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+    flags = (*DQN, "config.target_network_update_freq=160")
+    policies = [
+        train(*flags, f"stop.timesteps_total={limit}", resume=limit > 64).get_policy().state_dict()
+        for limit in (64, 128, 192)
+    ]
+    first, second, third = (each["targets"][0] for each in policies)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not all(map(torch.equal, second.values(), third.values()))
+
+
+@pytest.mark.parametrize("run", ["DQN", "PPO", "IMPALA"])
+def test_a_limit_below_one_step_for_each_fragment_is_still_spent(train, tiny, run):
+    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+    flags = f"run={run}", "config.fragments_per_batch=16", "stop.timesteps_total=34"
+    algorithm = train(*flags)
+    assert algorithm.counters.steps == 32
+    assert any("will make no update" in x for x in algorithm.spec.experiment.notes) == (
+        run == "DQN"
+    )
+
+
+@pytest.mark.parametrize("run", [("run=IMPALA",), ("run=APPO",), DQN])
+def test_grad_gnorm_is_the_norm_before_clipping(train, tiny, run):
+    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+    algorithm = train(*run, "config.grad_clip=1e-5", "stop.timesteps_total=64")
+    assert read_metrics(algorithm.spec.run.path)[-1]["learner"]["grad_gnorm"] > 1e-3
+
+
+def test_dqn_is_tested_at_the_epsilon_of_its_rollouts(build, tiny):
+    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+    policy = build(*DQN, "config.epsilon_per_env=true").get_policy()
+    policy.exploring = False
+    assert policy.epsilons(2).tolist() == pytest.approx([0.02, 0.02])

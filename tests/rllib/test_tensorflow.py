@@ -162,3 +162,64 @@ def test_2020_model_saves_each_variable_once_and_never_acts_on_a_batch_of_one(su
     saved = Checkpoint.open(path).state()["policy"]["model"]
     assert sorted(each.size for each in saved) == [1, 3, 5, 5, 15, 15, 75]
     assert next(each for each in saved if each.size == 3).tolist() != [1, 1, 1]
+
+
+WITH_HOOKS = """\
+import tensorflow as tf
+from ray.rllib.models import ModelCatalog
+from ray.rllib.models.tf.tf_modelv2 import TFModelV2
+
+
+class Hooked(TFModelV2):
+    def __init__(self, obs_space, action_space, num_outputs, model_config, name, start=0.0):
+        super().__init__(obs_space, action_space, num_outputs, model_config, name)
+        self.dense = tf.keras.Sequential([tf.keras.layers.Dense(num_outputs + 1, input_dim=3)])
+        self.decayed = tf.Variable([start] * 7)
+
+    def forward(self, input_dict, state, seq_lens):
+        self.both = self.dense(tf.reduce_mean(tf.cast(input_dict["obs"], tf.float32), (1, 2)) / 255)
+        masked = tf.range(self.num_outputs) == 0
+        return tf.where(masked, float("-inf"), self.both[:, 1:]), state
+
+    def value_function(self):
+        return self.both[:, 0]
+
+    def custom_loss(self, policy_loss, loss_inputs):
+        return policy_loss + tf.reduce_sum(tf.square(self.decayed))
+
+    def metrics(self):
+        return {"decayed": self.decayed}
+
+
+ModelCatalog.register_custom_model("hooked", Hooked)
+"""
+
+
+def test_each_algorithm_obeys_a_model_s_hooks_options_and_mask_and_clips_the_global_norm(
+    submission,
+):
+    submission.write("models/hooked.py", WITH_HOOKS)
+    file = submission.path / "experiments/tiny.yaml"
+    file.write_text(file.read_text().replace("    num_epochs: 2\n", ""))
+    shared = ["model={custom_model: hooked, custom_model_config: {start: 2.0, spare: 1}}"]
+    shared += ["grad_clip=1e-3", "minibatch_size=64", "fragments_per_batch=1"]
+    dqn = ["learning_starts=0", "training_intensity=1", "hiddens=[]", "dueling=false"]
+    runs = {"PPO": ["num_epochs=1"], "IMPALA": [], "APPO": [], "DQN": dqn}
+    commands = [
+        [
+            *("train", "--debug", f"--local-dir={run}", f"--set=run={run}"),
+            *("--set=stop.timesteps_total=64", *(f"--set=config.{x}" for x in shared + own)),
+        ]
+        for run, own in runs.items()
+    ]
+    results = run_in_one_process(submission.path, commands)
+    for run, (status, printed) in zip(runs, results, strict=True):
+        assert status == 0, printed
+        (folder,) = submission.path.glob(f"{run}/tiny/*")
+        stats = read_metrics(folder)[-1]["learner"]
+        assert stats["model_decayed"] == 2 and stats["grad_gnorm"] >= 4 * 7**0.5, run
+        saved = Checkpoint.open(*folder.glob("checkpoints/*")).state()["policy"]
+        assert next(each for each in saved["model"] if each.size == 7).max() < 2, run
+        updates, *moments = saved["optimizers"]
+        norm = np.sqrt(sum(np.square(each, dtype=float).sum() for each in moments)) / (1 - 0.9)
+        assert updates == 1 and norm == pytest.approx(1e-3, rel=0.01), run

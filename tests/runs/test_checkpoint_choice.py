@@ -37,8 +37,8 @@ def test_a_lucky_first_few_episodes_do_not_make_a_checkpoint_the_best():
 def test_the_best_checkpoint_outlasts_pruning_and_resuming_and_can_be_played(train, played):
     train(*LONG, "keep_checkpoints_num=1")
     run = train("stop.timesteps_total=1920", resume=True).spec.run
-    rows = [row for row in read_metrics(run.path) if row["episodes_total"] >= 2]
-    best = max(reversed(rows), key=lambda row: row["episode_reward_mean"])["timesteps_total"]
+    rows = [row for row in read_metrics(run.path) if row["balanced_reward_mean"] is not None]
+    best = max(reversed(rows), key=lambda row: row["balanced_reward_mean"])["timesteps_total"]
     assert best < 1920
     assert sorted(map(steps_of, (run.path / "checkpoints").iterdir())) == [best, 1920]
     assert played(run.path).trained_steps == 1920

@@ -12,20 +12,19 @@ from evaluator.games.engine import LocalSource
 from evaluator.games.interface import BudgetSpent
 from evaluator.games.settings import MAX_LEVELS
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
-from procgen_kit.learning.network import count_rows
+from procgen_kit.learning.columns import count_rows
 from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
 from procgen_kit.sampling.episodes import play_episodes, unseen_levels
 from procgen_kit.sampling.make_env import (
     EnvFactory,
     describe_path,
-    load_wrapper_states,
     make_env,
-    wrapper_states,
 )
 from procgen_kit.sampling.repeats import RepeatCounter
 from procgen_kit.sampling.rewards import ClipRewards, NormalizeRewards
 from procgen_kit.sampling.sampler import Sampler
 from procgen_kit.sampling.single import ProcgenEnv
+from procgen_kit.sampling.wrapper_state import load_wrapper_states, wrapper_states
 
 SEED = 3
 

@@ -8,6 +8,7 @@ from torch import nn
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.execution.kernels.library import KernelError, load_library
 from procgen_kit.learning.execution.kernels.recorder import supports_weight
+from procgen_kit.learning.objective import overrides
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FRAMES_PER_THREAD = {False: 64, True: 128}  # Per micro-batch, without and with the CPU kernels.
@@ -43,12 +44,16 @@ def choose_execution(
     def micro_size(kernels: bool) -> int | None:
         if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
             return None  # Splitting a minibatch would change batch norm's statistics.
+        if overrides(model, "custom_loss"):
+            return None  # RLlib gives it the whole minibatch, and its term may relate the rows.
         if settings.micro_batch_size != "auto":
             return settings.micro_batch_size
         return _FRAMES_PER_THREAD[kernels] * torch.get_num_threads() if on_cpu else None
 
     on_cpu, auto = device.type == "cpu", settings.precision == "auto"
     precision = fastest_precision(device) if auto else settings.precision
+    if auto and overrides(model, "custom_loss"):  # It runs outside autocast, on stored tensors.
+        precision = "fp32"
     plain = ExecutionConfig(precision, micro_size(False), settings.channels_last)
     if not on_cpu:
         plain = replace(plain, cuda_graphs=settings.cuda_graphs)

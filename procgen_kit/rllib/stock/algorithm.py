@@ -1,7 +1,6 @@
 """The base settings, algorithm and policy mixins that all of RLlib's built-in algorithms share."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
@@ -12,15 +11,17 @@ import tree
 from pydantic import PositiveFloat, PositiveInt
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 
-from evaluator.documents.errors import InputError
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.experiment.settings import AlgorithmSettings, EpsilonStyle, Fraction
 from procgen_kit.learning.adam import Adam
 from procgen_kit.learning.losses import log_probability
-from procgen_kit.learning.network import Columns
+from procgen_kit.learning.network import Columns, clip_gradients
+from procgen_kit.learning.objective import as_scalars, model_metrics
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.rllib.algorithm import KitAlgorithm
-from procgen_kit.rllib.policy import TorchPolicyMixin, make_network, set_learning_rate
+from procgen_kit.rllib.model import make_network
+from procgen_kit.rllib.policy import TorchPolicyMixin, set_learning_rate
+from procgen_kit.rllib.stock.model import adapt_model
 
 Space = gymnasium.Space[Any]
 
@@ -45,12 +46,15 @@ class StockAlgorithm(KitAlgorithm):
     """Adapts a built-in RLlib algorithm. List this class before that algorithm in the bases."""
 
     SUPPORTS_RECURRENCE: ClassVar = False
+    LOSS_IS_SUM: ClassVar = False
+    """Whether RLlib's loss is a sum over the steps, not a mean."""
 
     @classmethod
     def configure(cls, config: Any) -> Any:
         settings = config.settings
         recurrent = cls.SUPPORTS_RECURRENCE and settings.framework == "torch"
-        config.model["custom_model"] = _adapt_model(config.model["custom_model"], recurrent)
+        model = config.model["custom_model"]
+        config.model["custom_model"] = adapt_model(model, recurrent, cls.LOSS_IS_SUM)
         config.simple_optimizer = True  # The multi-GPU optimiser would skip `_before_minibatch`.
         config.reporting(min_time_s_per_iteration=None, min_sample_timesteps_per_iteration=0)
         config.env_runners(
@@ -92,29 +96,6 @@ class StockAlgorithm(KitAlgorithm):
         self._rows_learnt += count
 
 
-@functools.cache
-def _adapt_model(model: Any, allow_recurrent: bool) -> type:
-    def get_initial_state(self: Any) -> Any:
-        if (state := model.get_initial_state(self)) and not allow_recurrent:
-            raise InputError(
-                "only PPO, BatchedPPO and BatchedPPG can train a recurrent model, and only in "
-                "torch. Use one of those, or stack frames instead."
-            )
-        return state
-
-    def forward(self: Any, input_dict: Any, state: Any, seq_lens: Any) -> Any:
-        """Restore `is_training`, which RLlib drops before calling the model and DQN never sets."""
-        learning = getattr(self, "training", False)
-        if isinstance(input_dict, SampleBatch):
-            input_dict.set_training(learning)
-        else:
-            input_dict["is_training"] = learning
-        return model.forward(self, input_dict, state, seq_lens)
-
-    methods = {"forward": forward, "get_initial_state": get_initial_state}
-    return type(model.__name__, (model,), methods)
-
-
 def copy_settings(config: Any, *keys: str) -> Any:
     """Copy `keys` from the experiment's settings to RLlib's `config`, and return the config."""
     return config.training(**{key: getattr(config.settings, key) for key in keys})
@@ -143,7 +124,7 @@ class StockPolicy:
 
     def __init__(self, observation_space: Space, action_space: Space, config: Any) -> None:
         self.settings = config["settings"]
-        self.now = math.inf  # Only training sets this, so a rollout uses the schedules' end values.
+        self.now, self.exploring = 0.0, True
         self.on_learning: Callable[[int], None] = lambda rows: None
         super().__init__(observation_space, action_space, config)  # type: ignore[call-arg]
 
@@ -177,6 +158,12 @@ class TorchAdapter(TorchPolicyMixin, StockPolicy):
     def set_rates(self, lr: float, entropy_coeff: float | None) -> None:
         set_learning_rate(self._optimizers[0], lr)
         self.cur_lr, self.entropy_coeff = lr, entropy_coeff
+
+    def extra_grad_process(self, optimizer: Any, loss: torch.Tensor) -> dict[str, float]:
+        """Clip the gradients, and return their norm before clipping and the model's metrics."""
+        stats = as_scalars(model_metrics(self.model), loss.device)
+        stats["grad_gnorm"] = clip_gradients(self.model, self.settings.grad_clip)
+        return self.model.auxiliary_means | {name: value.item() for name, value in stats.items()}
 
     def state_dict(self) -> dict[str, Any]:
         targets = [target.state_dict() for target in self._targets()]

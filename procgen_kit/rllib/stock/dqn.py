@@ -13,6 +13,7 @@ from ray.rllib.algorithms.dqn.dqn_torch_policy import compute_q_values
 from ray.rllib.models.torch.modules.noisy_layer import NoisyLayer
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils import replay_buffers
+from ray.rllib.utils.metrics import LAST_TARGET_UPDATE_TS, NUM_ENV_STEPS_SAMPLED
 from ray.rllib.utils.metrics.learner_info import LearnerInfoBuilder
 from torch import Tensor
 from torch.nn import functional
@@ -21,7 +22,7 @@ from evaluator.documents.errors import InputError
 from evaluator.limits.memory import GIB
 from evaluator.rules.rules import load_rules
 from procgen_kit.experiment.experiment import Experiment
-from procgen_kit.learning.network import Columns, select_rows
+from procgen_kit.learning.columns import Columns, select_rows
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
@@ -32,6 +33,7 @@ from procgen_kit.rllib.stock.algorithm import (
     copy_settings,
     policy_class,
 )
+from procgen_kit.rllib.stock.model import MASKED_LOGIT
 from procgen_kit.sampling.games import BlankSource
 from procgen_kit.sampling.make_env import EnvFactory, make_env
 
@@ -61,6 +63,7 @@ class EpsilonGreedy:
 
     settings: Any
     now: float
+    exploring: bool
     runner = 0
 
     def act(self, inputs: Columns) -> tuple[Tensor, ...]:
@@ -68,11 +71,15 @@ class EpsilonGreedy:
         count, actions = q_values.shape
         epsilon = self.epsilons(count)[:, None]
         best = functional.one_hot(q_values.argmax(1), actions)
-        return (best * (1 - epsilon) + epsilon / actions).clamp(min=1e-30).log(), values
+        allowed = q_values > MASKED_LOGIT
+        uniform = allowed / allowed.sum(1, keepdim=True)
+        return (best * (1 - epsilon) + epsilon * uniform).clamp(min=1e-30).log(), values
 
     def epsilons(self, count: int) -> Tensor:
         s = self.settings
-        if s.epsilon_per_env and self.now < math.inf:  # As in Ape-X (Horgan et al., 2018).
+        if not self.exploring:
+            return torch.full((count,), s.final_epsilon)
+        if s.epsilon_per_env:  # As in Ape-X (Horgan et al., 2018).
             positions = (self.runner + (torch.arange(count) + 0.5) / count) / max(
                 1, s.num_env_runners
             )
@@ -93,11 +100,19 @@ class StockDQN(StockAlgorithm, dqn.DQN):
 
     @classmethod
     def notes(cls, experiment: Experiment, registry: PluginRegistry) -> list[str]:
-        return [replay_note(experiment, registry)]
+        s: Any = experiment.config
+        notes = [replay_note(experiment, registry)]
+        if s.learning_starts >= (limit := experiment.stop.timesteps_total or math.inf):
+            notes.append(
+                f"this run will make no update: learning_starts is {s.learning_starts:,}, and the "
+                f"step limit is {limit:,}. Lower learning_starts."
+            )
+        return notes
 
     @classmethod
     def configure(cls, config: Any) -> Any:
         s, config = config.settings, super().configure(config)
+        config.model["custom_model_config"] = {}  # RLlib would pass these to DQN's own layers.
         # A placeholder: `_create_local_replay_buffer_if_necessary` builds the real buffer.
         config.replay_buffer_config = {"type": replay_buffers.MultiAgentReplayBuffer}
         config.env_runners(num_envs_per_env_runner=1, rollout_fragment_length=s.n_step)
@@ -113,6 +128,21 @@ class StockDQN(StockAlgorithm, dqn.DQN):
     def setup(self, config: Any) -> None:
         super().setup(config)
         self._pending: Columns | None = None  # The last n steps, awaiting their n-step returns.
+
+    def state_dict(self) -> dict[str, Any]:
+        since = self._counters[NUM_ENV_STEPS_SAMPLED] - self._counters[LAST_TARGET_UPDATE_TS]
+        return super().state_dict() | {"steps_since_target_update": since}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """RLlib's step counter restarts at 0, so that the replay buffer is filled again first."""
+        super().load_state_dict(state)
+        s = self.settings
+        estimate = state["tally"]["steps"] % s.target_network_update_freq
+        self._counters[LAST_TARGET_UPDATE_TS] = -state.get("steps_since_target_update", estimate)
+        print(
+            "Note: checkpoints do not hold the replay buffer, so updates begin again after "
+            f"learning_starts ({s.learning_starts:,}) new steps."
+        )
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
         """Build the replay buffer. RLlib's version fails on the old API stack for every type."""

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from ray.rllib.algorithms import ppo
 from ray.rllib.policy.sample_batch import SampleBatch
-from ray.rllib.utils.torch_utils import sequence_mask
 from torch import Tensor
 
 from procgen_kit.learning.advantages import advantages
 from procgen_kit.learning.losses import clipped_squared_error
-from procgen_kit.learning.network import Columns, clip_gradients
+from procgen_kit.learning.network import Columns
 from procgen_kit.rllib.stock.algorithm import (
     AdaptiveKL,
     StockAlgorithm,
@@ -24,6 +23,7 @@ from procgen_kit.rllib.stock.algorithm import (
     copy_settings,
     policy_class,
 )
+from procgen_kit.rllib.stock.model import unpadded_rows
 
 
 class PPOLoss:
@@ -35,10 +35,7 @@ class PPOLoss:
     def loss(self, model: Any, dist_class: Any, train_batch: Any) -> Tensor:
         total: Tensor = super().loss(model, dist_class, train_batch)  # type: ignore[misc]
         stats, settings = model.tower_stats, self.settings
-        unpadded: Any = slice(None)
-        if model.get_initial_state():  # RLlib pads a recurrent model's sequences.
-            lengths = train_batch["seq_lens"]
-            unpadded = sequence_mask(lengths, len(train_batch["actions"]) // len(lengths)).flatten()
+        unpadded = unpadded_rows(model, train_batch)
         vf_loss = clipped_squared_error(
             model.value_function(),
             train_batch["vf_preds"],
@@ -51,10 +48,6 @@ class PPOLoss:
         stats["clip_fraction"] = ((ratios - 1).abs() > settings.clip_param).float().mean()
         stats["mean_vf_loss"], stats["total_loss"] = vf_loss, total
         return total
-
-    def extra_grad_process(self, optimizer: Any, loss: Tensor) -> dict[str, float]:
-        """Clip the gradients and report their norm before clipping (RLlib reports it after)."""
-        return {"grad_gnorm": clip_gradients(self.model, self.settings.grad_clip).item()}
 
     def stats_fn(self, train_batch: Any) -> dict[str, Any]:
         extra = {"clip_fraction": self.model.tower_stats["clip_fraction"].item()}

@@ -11,7 +11,8 @@ from ray.rllib.algorithms.dqn.dqn_tf_policy import compute_q_values
 from ray.rllib.models.tf.tf_modelv2 import TFModelV2
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from procgen_kit.learning.network import Columns, count_rows, select_rows
+from procgen_kit.learning.columns import Columns, count_rows, select_rows
+from procgen_kit.learning.objective import model_metrics
 from procgen_kit.rllib.policy import checkpoint_mismatch
 from procgen_kit.rllib.stock.algorithm import Space, StockPolicy
 
@@ -52,6 +53,9 @@ class Adam(tf.keras.optimizers.Adam):
 class TensorFlowAdapter(StockPolicy):
     entropy_coeff: Any
     cur_lr: Any
+    dist_class: Any
+    loss: Any
+    _stats: Any
 
     def __init__(self, observation_space: Space, action_space: Space, config: Any) -> None:
         with contextlib.suppress(RuntimeError):  # Raised if a policy has already been built.
@@ -62,7 +66,8 @@ class TensorFlowAdapter(StockPolicy):
             print("Note: TensorFlow finds no GPU. Put tensorflow[and-cuda] in requirements.txt.")
             config = config | {"num_gpus": 0}
         tf.random.set_seed(np.random.randint(2**31))
-        super().__init__(observation_space, action_space, config)
+        one_loss = {"_tf_policy_handles_more_than_one_loss": False}  # IMPALA's default is true.
+        super().__init__(observation_space, action_space, config | one_loss)
         self._optimizer = Adam(self.settings.adam_epsilon, self.settings.adam_epsilon_style)
         self._optimizer.build(self.model.trainable_variables())
         self._optimizers = [self._optimizer]
@@ -75,6 +80,26 @@ class TensorFlowAdapter(StockPolicy):
             return super().learn_on_batch(minibatch)
         finally:
             self.model.training = False
+
+    def _compute_gradients_helper(self, samples: Any) -> tuple[Any, ...]:
+        """Replace RLlib's, which skips `custom_loss`, and may clip each tensor by itself."""
+        variables = self.model.trainable_variables()
+        with tf.GradientTape() as tape:
+            loss = self.model.custom_loss(self._policy_loss(samples), samples)
+        gradients = tape.gradient(loss, variables)
+        norm = tf.linalg.global_norm(gradients)
+        if self.settings.grad_clip:
+            gradients, _ = tf.clip_by_global_norm(gradients, self.settings.grad_clip, norm)
+        stats = self._policy_stats(samples, gradients)
+        metrics = {name: tf.reduce_mean(x) for name, x in model_metrics(self.model).items()}
+        stats["learner_stats"] |= metrics | {"grad_gnorm": norm}
+        return list(zip(gradients, variables, strict=True)), gradients, stats
+
+    def _policy_loss(self, samples: Any) -> Any:
+        return self.loss(self.model, self.dist_class, samples)
+
+    def _policy_stats(self, samples: Any, gradients: Any) -> Any:
+        return self._stats(samples, gradients)
 
     def _outputs(self, inputs: Columns) -> tuple[Any, Any]:
         batch = SampleBatch(inputs)
@@ -124,7 +149,7 @@ class TensorFlowAdapter(StockPolicy):
 
 
 class PPOLoss:
-    """`ppo.PPOLoss` for TensorFlow. Also applies `grad_clip` and `custom_loss`; RLlib does not."""
+    """`ppo.PPOLoss` for TensorFlow."""
 
     settings: Any
     model: Any
@@ -144,23 +169,26 @@ class PPOLoss:
         clipped = tf.abs(tf.exp(logp - train_batch["action_logp"]) - 1) > s.clip_param
         self._clip_fraction = tf.reduce_mean(tf.cast(clipped, tf.float32))
         self._mean_vf_loss, self._total_loss = vf_loss, total
-        return model.custom_loss(total, train_batch)
-
-    def compute_gradients_fn(self, optimizer: Any, loss: Any) -> list[tuple[Any, Any]]:
-        pairs = optimizer.compute_gradients(loss, self.model.trainable_variables())
-        gradients, variables = zip(*pairs, strict=True)
-        self._norm = tf.linalg.global_norm(gradients)
-        if self.settings.grad_clip:
-            gradients, _ = tf.clip_by_global_norm(gradients, self.settings.grad_clip, self._norm)
-        return list(zip(gradients, variables, strict=True))
+        return total
 
     def stats_fn(self, train_batch: Any) -> dict[str, Any]:
-        extra = {"clip_fraction": self._clip_fraction, "grad_gnorm": getattr(self, "_norm", 0.0)}
+        extra = {"clip_fraction": self._clip_fraction}
         return super().stats_fn(train_batch) | extra  # type: ignore[misc]
 
 
 class QValues:
+    """Adapts DQN's policy, which RLlib builds from an older template than its other policies."""
+
     model: Any
+    dist_class: Any
+    _loss: Any
+    _stats: Any
+
+    def _policy_loss(self, samples: Any) -> Any:
+        return self._loss(self, self.model, self.dist_class, samples)
+
+    def _policy_stats(self, samples: Any, gradients: Any) -> Any:
+        return self._stats(self, samples, gradients)
 
     def outputs(self, inputs: Columns) -> tuple[Any, Any]:
         batch = SampleBatch(obs=inputs["obs"])

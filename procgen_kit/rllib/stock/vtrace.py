@@ -61,6 +61,8 @@ class _VTrace(StockAlgorithm):
 
 
 class StockIMPALA(_VTrace, impala.IMPALA):
+    LOSS_IS_SUM = True
+
     @classmethod
     def get_default_policy_class(cls, config: Any) -> type:
         return policy_class(_adapter_for(config), impala.IMPALA.get_default_policy_class(config))

@@ -55,7 +55,10 @@ class Placeholder(torch.autograd.Function):
 
 class OperationRecorder(TorchFunctionMode):
     def __init__(self, library: ctypes.CDLL, poison: bool = False) -> None:
-        """With `poison`, placeholders start as NaN, which exposes code that reads one too early."""
+        """A placeholder's first value is NaN, which exposes code that reads it too early.
+
+        With `poison`, all its values are, which takes longer.
+        """
         super().__init__()
         self._library, self._poison = library, poison
         self._reset()
@@ -193,6 +196,7 @@ class OperationRecorder(TorchFunctionMode):
         result = empty(self._frames, tuple(shape)) if into is None else into
         if self._poison:
             result.data.fill_(torch.nan)
+        ctypes.c_float.from_address(result.data_ptr()).value = torch.nan
         trainable = next((each for each in self._inputs.values() if each.requires_grad), None)
         differentiable = self._grad_enabled and op is not OpType.NORMALISE
         if differentiable and trainable is not None and not result.requires_grad:

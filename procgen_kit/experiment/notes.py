@@ -1,0 +1,94 @@
+"""Warnings about an experiment's settings that are valid, but will not do what they seem to."""
+
+import difflib
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+
+from evaluator.documents.document import Document
+from evaluator.games.settings import GameSettings
+from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
+
+# Options of OpenAI's engine that the kit sets by itself.
+_ENGINE_OPTIONS = ("rand_seed", "num_threads", "render_mode", "num_envs", "debug_mode")
+
+
+def setting_notes(
+    config: Document, settings: AlgorithmSettings, limit: float | None
+) -> Iterator[str]:
+    """`limit` is the end of the run, in the unit that `schedule_by` names."""
+    yield from _likely_typos(config, settings.env_config)
+    yield from _overridden_by_schedules(config, settings)
+    yield from _likely_fractions(config, settings)
+    fields = type(settings).model_fields
+    for key, why in settings.unused_keys().items():
+        if getattr(settings, key) != fields[key].default:
+            yield f"{config.where(key)}: {key} has no effect, because {why}."
+    game = settings.env_config
+    if game.distribution_mode == "exploration" and (game.num_levels or game.start_level):
+        yield (
+            f"{config.where('env_config')}: num_levels and start_level have no effect, because "
+            "the exploration mode has one fixed level."
+        )
+    if limit and (end := settings.lr_end) is not None and end < limit:
+        yield (
+            f"{config.where('lr_schedule')}: lr_schedule is 0 from {end:,.12g} on, but the run's "
+            f"limit is {limit:,.12g}. Nothing is learnt in between."
+        )
+
+
+def unused_model_options(
+    config: Document, settings: AlgorithmSettings, model: type
+) -> Iterator[str]:
+    """Name each option that a model neither takes as a keyword nor can read from its config."""
+    parameters = inspect.signature(model).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) or _reads_config(model):
+        return
+    for key in settings.model.custom_model_config:
+        if key not in parameters:
+            place = config.where("model", "custom_model_config", key)
+            yield f"{place}: {key} has no effect, because {model.__name__} does not take it."
+
+
+def _reads_config(model: type) -> bool:
+    own = (each for each in model.__mro__ if not each.__module__.startswith(("ray.", "torch.")))
+    for module in filter(None, map(inspect.getmodule, own)):
+        with suppress(OSError, TypeError):  # A built-in module has no source.
+            source = inspect.getsource(module)
+            if "custom_options" in source or "custom_model_config" in source:
+                return True
+    return False
+
+
+def schedule_ends(settings: AlgorithmSettings) -> Iterator[tuple[str, float]]:
+    """Yield each schedule's key, and the time of its last point."""
+    for key, points in settings:
+        if key.endswith("_schedule") and isinstance(points, tuple):
+            yield key, points[-1][0]
+
+
+def _likely_fractions(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
+    for key, end in schedule_ends(settings):
+        if 0 < end <= 1 and settings.schedule_by != "budget":
+            yield (
+                f"{config.where(key)}: {key} ends at {end:g} {settings.schedule_by}. If its times "
+                "are fractions of the run, set `schedule_by: budget`."
+            )
+
+
+def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
+    """Warn of near misses: a custom env accepts any key, so `num_level: 200` would be ignored."""
+    for key in env_config.own_options:
+        if key in _ENGINE_OPTIONS:
+            place = config.where("env_config", key)
+            yield f"{place}: {key!r} goes to your env, not the game. The kit sets the engine's."
+        for intended in difflib.get_close_matches(key, GameSettings.model_fields, n=1, cutoff=0.9):
+            place = config.where("env_config", key)
+            yield f"{place}: {key!r} goes to your env, not the game. Did you mean {intended!r}?"
+
+
+def _overridden_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
+    for key in settings.key_names():
+        if config.section(key).data is not None and config.section(f"{key}_schedule").data:
+            place = config.where(key)
+            yield f"{place}: {key} has no effect when {key}_schedule is set. Remove one."

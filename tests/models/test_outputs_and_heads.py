@@ -1,0 +1,243 @@
+"""A model's heads, extra outputs, own losses and options are obeyed by every torch algorithm."""
+
+import json
+import math
+import zipfile
+
+import pytest
+import torch
+from ray.rllib.models import ModelCatalog
+from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
+from torch import nn
+
+from algorithms.heads import trunk_matrices
+from evaluator.documents.errors import Failure, InputError
+from procgen_kit.learning.heads import policy_head, value_head
+from procgen_kit.rllib.policy import ActorCritic
+from procgen_kit.runs.metrics import read_metrics
+
+DQN = ("config.fragments_per_batch=1", "config.learning_starts=0", "config.training_intensity=1")
+ALGORITHMS = {
+    **dict.fromkeys(("BatchedPPO", "PrioritizedPPO", "PQN", "PPO", "IMPALA", "APPO"), ()),
+    "BatchedPPG": ("config.aux_interval=2", "config.aux_epochs=1"),
+    "DQN": DQN,
+}
+every_algorithm = pytest.mark.parametrize("run", ALGORITHMS)
+
+
+def pixels(frames):
+    return frames[:, ::32, ::32].flatten(1) / 255
+
+
+class Net(nn.Module):
+    """Has a two-layer critic, and a gate that is as narrow as a value head."""
+
+    def __init__(self, outputs, marked=True, extras=False, masked=False, state_size=0, wide=False):
+        super().__init__()
+        self.trunk, self.gate = nn.Linear(12, 8), nn.Linear(8, 1)
+        self.policy = nn.Linear(8, outputs)
+        self.critic = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1 + wide))
+        if marked:
+            policy_head(self.policy), value_head(self.critic)
+        self.decayed = nn.Parameter(torch.ones(()))
+        self.extras, self.masked, self.state_size = extras, masked, state_size
+
+    def forward(self, frames, state=None):
+        x = self.trunk(pixels(frames))
+        x = x * self.gate(x).sigmoid()
+        logits = self.policy(x)
+        if self.masked:
+            logits = logits.masked_fill(torch.arange(logits.shape[1]) >= 4, -torch.inf)
+        outputs = [logits, self.critic(x), *([] if state is None else [state + 1])]
+        if self.extras:
+            losses = self.decayed.square().expand(len(x))
+            outputs.append({"pixels": pixels(frames), "decay_loss": losses})
+        return tuple(outputs)
+
+
+class Model(ActorCritic):
+    def build(self, observation_space, num_actions, **options):
+        return Net(num_actions, **options)
+
+
+class WithCustomLoss(Model):
+    def custom_loss(self, policy_loss, loss_inputs):
+        assert len(loss_inputs["actions"]) == len(self.value_function())
+        return [each + self.network.decayed.square() for each in policy_loss]
+
+    def metrics(self):
+        return {"decayed": self.network.decayed.item()}
+
+
+class Keywords(TorchModelV2, nn.Module):
+    def __init__(self, space, actions, outputs, config, name, width=2):
+        TorchModelV2.__init__(self, space, actions, outputs, config, name)
+        nn.Module.__init__(self)
+        self.hidden, self.last = nn.Linear(12, width), nn.Linear(width, outputs + 1)
+
+    def forward(self, input_dict, state, seq_lens):
+        self.both = self.last(self.hidden(pixels(input_dict["obs"])))
+        return self.both[:, 1:], state
+
+    def value_function(self):
+        return self.both[:, 0]
+
+
+class Forwarding(Keywords):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _models():
+    for model in (Model, WithCustomLoss, Keywords, Forwarding, Net):
+        ModelCatalog.register_custom_model(f"own_{model.__name__}", model)
+
+
+@pytest.fixture
+def tiny(tiny):
+    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", "").replace("256", "128"))
+    return tiny
+
+
+def setting(run, model="Model", **options):
+    chosen = json.dumps({"custom_model": f"own_{model}", "custom_model_config": options})
+    epochs = ["config.num_epochs=1"] if run != "DQN" else []
+    return f"run={run}", *ALGORITHMS[run], *epochs, f"config.model={chosen}", "config.lr=0.01"
+
+
+def last_stats(algorithm):
+    return read_metrics(algorithm.spec.run.path)[-1]["learner"]
+
+
+def test_under_ppg_the_value_loss_trains_the_whole_marked_head_and_nothing_else(train):
+    def trained(coefficient):
+        flags = (f"config.vf_loss_coeff={coefficient}", "config.grad_clip=null")
+        algorithm = train(*setting("BatchedPPG"), *flags, "stop.timesteps_total=64")
+        return dict(algorithm.get_policy().model.network.named_parameters())
+
+    without, with_loss = trained(0), trained(1)
+    changed = {name for name in without if not torch.equal(without[name], with_loss[name])}
+    assert changed == {f"critic.{i}.{part}" for i in (0, 2) for part in ("weight", "bias")}
+
+
+def test_a_gate_with_one_output_is_in_the_trunk_if_the_heads_are_marked():
+    net = Net(15)
+    names = {weight: name for name, weight in net.named_parameters()}
+    found = [names[each] for each in trunk_matrices(net, 15)]
+    assert found == ["trunk.weight", "gate.weight", "critic.0.weight"]
+
+
+@pytest.mark.parametrize(
+    ("run", "marked", "noted"),
+    [("BatchedPPG", False, True), ("BatchedPPG", True, False), ("BatchedPPO", False, False)],
+)
+def test_a_doubtful_guess_of_the_heads_is_noted_if_it_is_used(train, capsys, run, marked, noted):
+    train(*setting(run, marked=marked))
+    note = "may be wrong: policy [network.policy], value [network.gate, network.critic.2]"
+    assert capsys.readouterr().out.count(note) == noted
+
+
+def test_a_guess_of_two_layers_that_read_the_same_features_is_not_doubted(capsys):
+    model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 15), nn.Linear(4, 1)])
+    assert len(trunk_matrices(model, 15)) == 1
+    for _ in range(2):
+        features = model[0](torch.zeros(2, 4))
+        model[1](features), model[2](features)
+    assert not capsys.readouterr().out and not model[1]._forward_pre_hooks
+
+
+@pytest.mark.parametrize("state_size", [0, 2])
+def test_a_policy_receives_the_extra_outputs_in_the_order_of_the_rows(build, state_size):
+    algorithm = build(*setting("BatchedPPO", extras=True, state_size=state_size))
+    network = algorithm.get_policy().network
+    steps = next(network.minibatches(network.load(algorithm.sample()), 32, epochs=1))
+    assert torch.equal(network.outputs(steps).extras["pixels"], pixels(steps["obs"]))
+    assert len(network(steps)) == 2
+
+
+@every_algorithm
+def test_an_extra_output_named_as_a_loss_is_trained_and_logged(train, run):
+    algorithm = train(*setting(run, extras=True))
+    decayed = algorithm.get_policy().model.network.decayed.item()
+    assert decayed < 0.99 and decayed**2 < last_stats(algorithm)["model_decay_loss"] < 1.1
+
+
+@pytest.mark.parametrize(("run", "gradient"), [("BatchedPPO", 2), ("APPO", 2), ("IMPALA", 2 * 32)])
+def test_an_auxiliary_loss_is_reduced_as_the_algorithm_s_own_loss_is(train, run, gradient):
+    algorithm = train(*setting(run, extras=True), "config.lr=0", "config.grad_clip=null")
+    assert algorithm.get_policy().model.network.decayed.grad.item() == pytest.approx(gradient)
+
+
+@every_algorithm
+def test_custom_loss_and_metrics_are_called(train, run):
+    algorithm = train(*setting(run, "WithCustomLoss"))
+    decayed = algorithm.get_policy().model.network.decayed.item()
+    assert decayed < last_stats(algorithm)["model_decayed"] < 1
+
+
+def test_custom_loss_is_refused_where_it_would_see_one_time_step(build):
+    with pytest.raises(InputError, match="custom_loss would see only the last"):
+        build(*setting("BatchedPPO", "WithCustomLoss", state_size=2))
+
+
+@every_algorithm
+def test_actions_masked_with_minus_infinity_are_never_taken_and_cause_no_nan(train, run):
+    direct = ("config.hiddens=[]", "config.dueling=false") if run == "DQN" else ()
+    algorithm = train(*setting(run, masked=True), *direct, "stop.timesteps_total=192")
+    stats = last_stats(algorithm)
+    assert None not in stats.values() and 0 <= stats.get("entropy", 0) < 1.2 * math.log(4)
+    algorithm._source._step_limit = math.inf
+    assert algorithm.sample_fragment()["actions"].max() == 3
+
+
+@pytest.mark.parametrize("run", ["BatchedPPO", "PPO", "DQN"])
+@pytest.mark.parametrize("model", ["Keywords", "Forwarding"])
+def test_an_option_that_a_model_rejects_does_not_cost_it_the_others(build, run, model):
+    algorithm = build(*setting(run, model, width=5, spare=1, dueling=False))
+    built = algorithm.get_policy().model
+    assert built.hidden.out_features == 5 and getattr(built, "dueling", True)
+
+
+def test_an_option_that_a_model_cannot_see_is_named(submission):
+    submission.write(
+        "models/plain.py",
+        "from ray.rllib.models import ModelCatalog\n"
+        "from ray.rllib.models.torch.torch_modelv2 import TorchModelV2\n"
+        "class Plain(TorchModelV2):\n"
+        "    def __init__(self, *given, channels=1): pass\n"
+        "    def forward(self, *given): pass\n"
+        "ModelCatalog.register_custom_model('plain', Plain)\n",
+    )
+    status, printed = submission.run_warm("validate", "--set=config.model.custom_model=plain")
+    assert status == 0 and printed.count("has no effect") == 1
+    assert "tiny.yaml:10: hidden_size has no effect, because Plain does not take it" in printed
+
+
+def test_a_run_whose_model_got_no_options_keeps_that_network(train, cli):
+    """The first release's checkpoints lack `each_model_option`, and built this model 2 wide."""
+    run = train(*setting("BatchedPPO", "Keywords")).spec.run
+    options = {"width": 5, "spare": 1}
+    record = json.loads((run.path / "run.json").read_text())
+    record["experiment"]["config"]["model"]["custom_model_config"] = options
+    (run.path / "run.json").write_text(json.dumps(record))
+    with zipfile.ZipFile(path := run.checkpoints()[-1]) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    index = json.loads(members["index.json"])
+    index["experiment"] = record["experiment"]
+    index["state"]["dict"].remove(["each_model_option", True])
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {"index.json": json.dumps(index)}).items():
+            archive.writestr(name, content)
+
+    assert cli("rollout", path, "--episodes=1")[0] == 0
+    for limit in (192, 256):
+        flags = *setting("BatchedPPO", "Keywords", **options), f"stop.timesteps_total={limit}"
+        assert train(*flags, resume=True).get_policy().model.hidden.out_features == 2
+
+
+def test_a_model_of_the_wrong_kind_or_shape_is_refused(experiment_from, train):
+    with pytest.raises(InputError, match="Register a subclass of ActorCritic"):
+        experiment_from(*setting("BatchedPPO", "Net"))
+    with pytest.raises(Failure, match=r"'values' is \[8\] for 4 observations"):
+        train(*setting("BatchedPPO", wide=True))
