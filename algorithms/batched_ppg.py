@@ -9,17 +9,19 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import tree
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.tune.registry import register_trainable
 from torch import Tensor
 
 from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
-from algorithms.heads import heads
+from algorithms.optimizers import Optimizers, descend, make_optimizers
 from algorithms.replay import Replay
 from procgen_kit.experiment.listed import Augmentations
 from procgen_kit.experiment.settings import Schedule
 from procgen_kit.learning import losses
+from procgen_kit.learning.heads import find_heads
 from procgen_kit.learning.network import Columns, averaged
 from procgen_kit.learning.schedules import scheduled
 
@@ -43,18 +45,18 @@ class PPGSettings(PPOSettings):
 class PPGPolicy(PPOPolicy):
     settings: PPGSettings
 
-    def optimizer(self) -> list[torch.optim.Optimizer]:
+    def optimizer(self) -> Optimizers:
         """Create separate optimisers for the two phases, whose gradients have little in common."""
         self.replay = Replay()  # Too large to checkpoint, so it is empty after a resume.
-        all_heads = heads(self.model, self.action_space.n)
-        self.value_heads = [head for head in all_heads if head.out_features == 1]
-        if self.settings.detach_value_head and not self.value_heads:
+        s, num_actions = self.settings, self.action_space.n
+        self.detached = find_heads(self.model, num_actions).value if s.detach_value_head else []
+        if s.detach_value_head and not self.detached:
             raise ValueError(
-                "detach_value_head needs the value to come from an nn.Linear with one output. "
-                "Add such a layer to your model, or set detach_value_head: false."
+                "detach_value_head needs to know the value head. Mark it with value_head() "
+                "(docs/models.md), or set detach_value_head: false."
             )
-        self.aux_augment = self.augmenter(self.settings.aux_augmentations)
-        self.aux_optimizers = self.new_optimizers()
+        self.aux_augment = self.augmenter(s.aux_augmentations)
+        self.aux_optimizers = make_optimizers(self.model, num_actions, s)
         return super().optimizer() + self.aux_optimizers
 
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
@@ -78,8 +80,9 @@ class PPGPolicy(PPOPolicy):
     def value_detached(self) -> Iterator[None]:
         """Within this context, `detach_value_head` stops value gradients reaching the trunk."""
         with ExitStack() as stack:
-            for head in self.value_heads if self.settings.detach_value_head else ():
-                stack.enter_context(head.register_forward_pre_hook(lambda _, x: x[0].detach()))
+            for head in self.detached:
+                hook = head.register_forward_pre_hook(_detach_inputs, with_kwargs=True)
+                stack.enter_context(hook)
             yield
 
     def auxiliary_phase(self) -> dict[str, Any]:
@@ -92,9 +95,11 @@ class PPGPolicy(PPOPolicy):
         lr = scheduled(s.aux_lr, s.aux_lr_schedule, self.now)
         history = []
         for minibatch in self.network.minibatches(table, s.aux_minibatch_size, s.aux_epochs):
-            stats = self.network.backward(self.aux_losses, self.replay.with_observations(minibatch))
+            steps = self.replay.with_observations(minibatch)
+            # The replay lacks the actions and rewards that a model's own losses may read.
+            stats = self.network.backward(self.aux_losses, steps, model_losses=False)
             history.append({"aux_loss": stats["total_loss"]})
-            self.descend(self.aux_optimizers, lr)
+            descend(self.model, self.aux_optimizers, lr, s.grad_clip)
 
         # Measure the phase's effect on a sample of steps, in eval mode and without augmentation.
         steps = next(self.network.minibatches(table, 2 * s.aux_minibatch_size, epochs=1))
@@ -122,9 +127,21 @@ class PPGPolicy(PPOPolicy):
         return {"total_loss": vf_loss + self.settings.aux_kl_coeff * kl}
 
 
+def _detach_inputs(head: Any, arguments: Any, keywords: Any) -> Any:
+    inputs = arguments, keywords
+    return tree.map_structure(lambda x: x.detach() if isinstance(x, Tensor) else x, inputs)
+
+
 class BatchedPPG(BatchedPPO):
     Settings = PPGSettings
     Policy = PPGPolicy
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        print(
+            "Note: checkpoints do not hold the replay buffer, so the next auxiliary phase is after "
+            f"aux_interval ({self.settings.aux_interval}) new batches."
+        )
 
 
 register_trainable("BatchedPPG", BatchedPPG)

@@ -1,4 +1,4 @@
-"""Find the output heads and the trunk of any network by its layers' shapes, and add more heads."""
+"""Tell a network's trunk from its heads, and add heads for auxiliary losses."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from procgen_kit.learning.heads import find_heads
+
 _UNSUITABLE_MODEL = (
-    "{0}_coeff needs the logits to come from an nn.Linear with one output per action "
-    "and one input row per step. Add such a layer to your model, or set {0}_coeff: 0."
+    "{0}_coeff needs a policy head that begins with an nn.Linear and has one input row per step. "
+    "Mark one with policy_head() (docs/models.md), or set {0}_coeff: 0."
 )
 
 
@@ -18,22 +20,22 @@ class AuxiliaryHead(nn.Linear):
 
 
 def heads(model: nn.Module, num_actions: int) -> list[nn.Linear]:
-    """Return the linear layers with one output (value heads) or one per action (policy heads)."""
-    layers = (layer for layer in _own_layers(model) if isinstance(layer, nn.Linear))
-    return [layer for layer in layers if layer.out_features in (1, num_actions)]
+    """Return the last linear layer of each policy head and value head."""
+    policy, value = find_heads(model, num_actions)
+    return [layer for head in (*policy, *value) for layer in _linear_layers(head)[-1:]]
 
 
 def trunk_matrices(model: nn.Module, num_actions: int) -> list[Tensor]:
-    """Return the weights of every linear, convolutional and recurrent layer that is not a head."""
+    """Return the weights of every linear, convolutional and recurrent layer but the `heads`."""
     kinds = (nn.Linear, nn.Conv2d, nn.RNNCellBase, nn.RNNBase)
     excluded = heads(model, num_actions)
-    layers = (each for each in _own_layers(model) if isinstance(each, kinds))
-    trunk = (layer for layer in layers if layer not in excluded)
+    layers = (each for each in model.modules() if isinstance(each, kinds))
+    trunk = (each for each in layers if each not in excluded and type(each) is not AuxiliaryHead)
     return [w for layer in trunk for w in layer.parameters(recurse=False) if w.dim() > 1]
 
 
-def _own_layers(model: nn.Module) -> Iterator[nn.Module]:
-    return (layer for layer in model.modules() if not isinstance(layer, AuxiliaryHead))
+def _linear_layers(module: nn.Module) -> list[nn.Linear]:
+    return [each for each in module.modules() if isinstance(each, nn.Linear)]
 
 
 class AuxiliaryLoss:
@@ -46,10 +48,10 @@ class AuxiliaryLoss:
     def __init__(self, name: str, model: nn.Module, num_actions: int, outputs: int) -> None:
         self.name = name
         self.layers = {
-            head: AuxiliaryHead(head.in_features, outputs).to(head.weight.device)
-            for head in heads(model, num_actions)
-            # A lazy layer has no in_features yet, so it is skipped.
-            if head.out_features == num_actions and head.in_features
+            first: AuxiliaryHead(first.in_features, outputs).to(first.weight.device)
+            for head in find_heads(model, num_actions).policy
+            for first in _linear_layers(head)[:1]
+            if first.in_features  # A lazy layer has none yet, so it is skipped.
         }
         if not self.layers:
             raise ValueError(_UNSUITABLE_MODEL.format(name))
@@ -70,7 +72,7 @@ class AuxiliaryLoss:
         """Return each head's outputs [rows, outputs] for the forward pass that was watched."""
         outputs = []
         for head, inputs in self._inputs.items():
-            # Recurrent models may run once per step. Skip earlier calls by `Network._self_check`.
+            # Recurrent models may run once per step. Skip earlier calls by the self-check.
             calls = rows // len(inputs[-1])
             last = inputs[-calls:]
             if all(x.dim() == 2 and len(x) * len(last) == rows for x in last):

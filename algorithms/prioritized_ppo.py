@@ -50,7 +50,8 @@ class PrioritizedPolicy(PPOPolicy):
         count = max(1, round(s.sample_fraction * len(raw)))
         floor = s.priority_floor**2 * raw.square().mean() + 1e-20
         chances = inclusion_probabilities((raw.square() + floor).sqrt(), count)
-        batch = batch | {"importance_weights": count / len(raw) / chances}
+        # `Network.backward` multiplies each row's loss by this column.
+        batch = batch | {"loss_weights": count / len(raw) / chances}
         if s.standardize_advantages:
             # A batch with no reward has only the critic's noise, which must not be scaled up.
             batch["advantages"] = (raw - raw.mean()) / (self.advantage_std(raw) + 1e-8)
@@ -63,10 +64,6 @@ class PrioritizedPolicy(PPOPolicy):
                 sample = {"rows": systematic_sample(chances, count)}
                 for part in self.network.minibatches(sample, s.minibatch_size, epochs=1):
                     yield gather_rows(batch, part["rows"])
-
-    def losses(self, steps: Columns) -> dict[str, Tensor]:
-        weights = steps["importance_weights"]
-        return {name: term * weights for name, term in super().losses(steps).items()}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"advantage_std": self.advantage_std.state_dict()}

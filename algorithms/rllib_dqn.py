@@ -65,6 +65,20 @@ class DQNSettings(StockSettings):
             raise ValueError(f"v_min is {self.v_min:g}, and must be below v_max, {self.v_max:g}.")
         return self
 
+    def unused_keys(self) -> dict[str, str]:
+        unused = super().unused_keys()
+        if not self.noisy:
+            unused["sigma0"] = "noisy is false"
+        if self.num_atoms == 1:
+            unused |= dict.fromkeys(["v_min", "v_max"], "num_atoms is 1")
+        if self.epsilon_per_env:
+            keys = ["initial_epsilon", "epsilon_timesteps"]
+            unused |= dict.fromkeys(keys, "epsilon_per_env is true")
+        if not self.prioritized_replay:
+            keys = [key for key in self.key_names() if key.startswith("prioritized_replay_")]
+            unused |= dict.fromkeys(keys, "prioritized_replay is false")
+        return unused
+
 
 class APEXSettings(DQNSettings):
     num_env_runners: NonNegativeInt = 2

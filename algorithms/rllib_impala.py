@@ -25,6 +25,12 @@ class APPOSettings(IMPALASettings):
     kl_coeff: NonNegativeFloat = 1.0
     kl_target: PositiveFloat = 0.01
 
+    def unused_keys(self) -> dict[str, str]:
+        unused = super().unused_keys()
+        if not self.use_kl_loss:
+            unused |= dict.fromkeys(["kl_coeff", "kl_target"], "use_kl_loss is false")
+        return unused
+
 
 class IMPALA(StockIMPALA):
     Settings = IMPALASettings

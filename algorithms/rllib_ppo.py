@@ -24,6 +24,12 @@ class StockPPOSettings(StockSettings):
     kl_target: PositiveFloat = 0.01
     grad_clip: PositiveFloat | None = None
 
+    def unused_keys(self) -> dict[str, str]:
+        unused = super().unused_keys()
+        if not self.kl_coeff:
+            unused["kl_target"] = "kl_coeff is 0"
+        return unused
+
 
 class PPO(StockPPO):
     Settings = StockPPOSettings

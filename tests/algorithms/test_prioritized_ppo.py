@@ -48,8 +48,8 @@ def test_the_weighted_sample_has_the_whole_batchs_mean_loss(build):
     assert [len(each["actions"]) for each in minibatches] == [32] * 150
 
     policy.entropy_coeff = 0
-    with torch.no_grad():
-        losses = torch.cat([policy.losses(each)["policy_loss"] for each in minibatches])
+    backward = policy.network.backward
+    losses = torch.stack([backward(policy.losses, each)["policy_loss"] for each in minibatches])
     mean = batch["advantages"].mean().item()
     assert torch.cat([each["advantages"] for each in minibatches]).mean() > 1.4 * mean
     assert -losses.mean().item() == pytest.approx(mean, rel=0.02)

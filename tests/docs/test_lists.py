@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from algorithms.batched_ppg import PPGSettings
+from algorithms.pqn import PQNSettings
 from algorithms.prioritized_ppo import PrioritizedSettings
 from algorithms.rllib_dqn import APEXSettings
 from algorithms.rllib_impala import APPOSettings
@@ -66,6 +67,7 @@ def test_every_key_is_described(root, experiment_from):
         RolloutSettings,
         GameSettings,
         PPGSettings,
+        PQNSettings,
         PrioritizedSettings,
         StockPPOSettings,
         APPOSettings,

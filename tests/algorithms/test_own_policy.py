@@ -1,0 +1,181 @@
+"""What a hand-written policy sees, and what it is told, in training and when it is scored."""
+
+import pytest
+import torch
+from ray.tune.registry import register_trainable
+
+from evaluator.documents.errors import Failure
+from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.plugins.catalogue import register_callbacks
+from procgen_kit.rllib.batched import BatchedAlgorithm
+from procgen_kit.rllib.policy import BatchedPolicy
+from procgen_kit.runs.callbacks import Callbacks
+from procgen_kit.runs.metrics import read_metrics
+
+
+class Keys(AlgorithmSettings):
+    num_epochs: int = 1
+    minibatch_size: int = 1
+    gamma: float = 0.9
+    lr_schedule: str | None = "linear"
+
+
+def algorithm_of(policy):
+    """Register `policy`, and return the override that selects it."""
+    algorithm = type("Own", (BatchedAlgorithm,), {"Settings": Keys, "Policy": policy})
+    # Tune's registry pickles what it holds, and would copy a class that it cannot import.
+    globals()[algorithm.__name__] = algorithm
+    algorithm.__module__ = __name__
+    register_trainable("OwnPolicy", algorithm)
+    return "run=OwnPolicy"
+
+
+class Idle(BatchedPolicy):
+    def learn_on_batch(self, samples):
+        return {"rows": len(samples)}
+
+
+class Watched(Idle):
+    def act(self, inputs):
+        print(f"<{self.now:g} {self.exploring}>")
+        return super().act(inputs)
+
+
+def seen(printed):
+    return list(dict.fromkeys(line for line in printed.splitlines() if line.startswith("<")))
+
+
+@pytest.mark.parametrize(("unit", "times"), [("steps", (0, 64, 128)), ("budget", (0, 0.5, 1))])
+def test_act_knows_its_place_in_the_schedule_and_whether_it_is_scored(
+    train, cli, capfd, unit, times
+):
+    tests = "config.evaluation_interval=1", "config.evaluation_duration=1"
+    flags = algorithm_of(Watched), f"config.schedule_by={unit}", "stop.timesteps_total=128"
+    run = train(*flags, *tests).spec.run
+    expected = [f"<{now} {exploring}>" for now in times[:2] for exploring in (True, False)]
+    assert seen(capfd.readouterr().out) == expected
+    assert seen(cli("rollout", run.path, "--episodes=1", "--debug")[1]) == [f"<{times[2]} False>"]
+
+
+def test_config_holds_the_experiment_s_values_and_plain_statistics_are_logged(train):
+    algorithm = train(algorithm_of(Idle), "config.gamma=0.996")
+    config = algorithm.get_policy().config
+    assert config["gamma"] == algorithm.config.gamma == 0.996
+    assert (config["train_batch_size"], config["env_config"]["env_name"]) == (64, "starpilot")
+    assert read_metrics(algorithm.spec.run.path)[-1]["learner"] == {"rows": 64}
+
+
+class Forgetful(Idle):
+    def optimizer(self):
+        self.epsilon, self.constant, self.target = 1.0, 3, torch.nn.Linear(1, 1)
+        return super().optimizer()
+
+    def learn_on_batch(self, samples):
+        self.epsilon /= 2
+        self.target.bias.data += 1
+        return super().learn_on_batch(samples)
+
+    def postprocess_trajectory(self, batch, *others):
+        return batch
+
+
+class OldCallbacks(Callbacks):
+    def on_train_result(self, result):
+        pass
+
+
+def test_unsaved_state_uncalled_hooks_and_unchanged_weights_are_each_noted_once(train, capsys):
+    register_callbacks("old_callbacks", OldCallbacks)
+    train(
+        algorithm_of(Forgetful),
+        "config.callbacks=old_callbacks",
+        "config.model.custom_model_config.channels=[16]",
+    )
+    notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Note:")]
+    expected = [
+        "never calls Forgetful.postprocess_trajectory",
+        "never calls OldCallbacks.on_train_result",
+        "Forgetful.epsilon changes in training, but is in no checkpoint",
+        "Forgetful.target changes in training",
+        "did not change the model's weights",
+    ]
+    assert all(text in note for text, note in zip(expected, notes, strict=True))
+
+
+class Counting(Idle):
+    """Takes the action whose index is the number of batches so far."""
+
+    batches = 0
+
+    def act(self, inputs):
+        logits, values = super().act(inputs)
+        return logits + 1e3 * (torch.arange(15) == self.batches), values
+
+    def learn_on_batch(self, samples):
+        self.batches += 1
+        return {"action": samples["actions"].mean()}
+
+    def state_dict(self):
+        return super().state_dict() | {"batches": self.batches}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.batches = state["batches"]
+
+
+class CountingInAct(Counting):
+    def act(self, inputs):
+        self.batches += 1
+        return super().act(inputs)
+
+
+def test_env_runners_act_on_the_state_that_the_learner_saves(train):
+    flags = "config.num_env_runners=2", "config.num_envs_per_env_runner=2"
+    run = train(algorithm_of(Counting), *flags).spec.run
+    assert [row["learner"]["action"] for row in read_metrics(run.path)] == [0, 1, 2, 3]
+    with pytest.raises(Failure, match="changes its saved state"):
+        train(algorithm_of(CountingInAct), *flags)
+
+
+class ColumnOfValues(Idle):
+    def act(self, inputs):
+        logits, values = super().act(inputs)
+        return logits, values[:, None]
+
+
+class LogOfLogits(Idle):
+    def act(self, inputs):
+        logits, values = super().act(inputs)
+        return logits.log(), values
+
+
+class ArrayOfStatistics(Idle):
+    def learn_on_batch(self, samples):
+        return {"learner_stats": {"rewards": samples["rewards"]}}
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (ColumnOfValues, r"values \[4, 1\] for 4 envs"),
+        (LogOfLogits, "NaN or infinity in the policy's logits"),
+        (ArrayOfStatistics, "one number for each name"),
+    ],
+)
+def test_a_result_of_the_wrong_form_is_refused(train, policy, message):
+    with pytest.raises(Failure, match=message):
+        train(algorithm_of(policy))
+
+
+@pytest.mark.parametrize(
+    ("run", "flag", "why"),
+    [
+        ("BatchedPPO", "drac_coeff=1", "augmentation_mode is not drac"),
+        ("PQN", "reward_norm_gamma=0.5", "normalize_rewards is false"),
+        ("APPO", "kl_target=1", "use_kl_loss is false"),
+    ],
+)
+def test_a_key_that_another_switches_off_gets_a_note(experiment_from, run, flag, why):
+    assert experiment_from(f"run={run}").notes == ()
+    (note,) = experiment_from(f"run={run}", f"config.{flag}").notes
+    assert f"{flag.partition('=')[0]} has no effect, because {why}" in note
