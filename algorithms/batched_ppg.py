@@ -16,7 +16,7 @@ from ray.tune.registry import register_trainable
 from torch import Tensor
 
 from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
-from algorithms.optimizers import Optimizers, descend, make_optimizers
+from algorithms.optimizers import Optimizers
 from algorithms.replay import Replay
 from procgen_kit.experiment.listed import Augmentations
 from procgen_kit.experiment.settings import Schedule
@@ -56,7 +56,7 @@ class PPGPolicy(PPOPolicy):
                 "(docs/models.md), or set detach_value_head: false."
             )
         self.aux_augment = self.augmenter(s.aux_augmentations)
-        self.aux_optimizers = make_optimizers(self.model, num_actions, s)
+        self.aux_optimizers = self.new_optimizers()
         return super().optimizer() + self.aux_optimizers
 
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class PPGPolicy(PPOPolicy):
             # The replay lacks the actions and rewards that a model's own losses may read.
             stats = self.network.backward(self.aux_losses, steps, model_losses=False)
             history.append({"aux_loss": stats["total_loss"]})
-            descend(self.model, self.aux_optimizers, lr, s.grad_clip)
+            self.descend(self.aux_optimizers, lr)
 
         # Measure the phase's effect on a sample of steps, in eval mode and without augmentation.
         steps = next(self.network.minibatches(table, 2 * s.aux_minibatch_size, epochs=1))

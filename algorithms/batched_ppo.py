@@ -11,15 +11,14 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Strict
 from ray.tune.registry import register_trainable
 from torch import Tensor
 
-from algorithms.optimizers import Optimizers, OptimizerSettings, descend, make_optimizers
-from algorithms.ppo_extensions import Extensions, ExtensionSettings
+from algorithms.optimizers import OptimizerMixin, OptimizerSettings
+from algorithms.ppo_extensions import ExtensionMixin, ExtensionSettings
 from procgen_kit.experiment.settings import Fraction, Schedule
 from procgen_kit.learning import losses
 from procgen_kit.learning.advantages import advantages, explained_variance, standardized
 from procgen_kit.learning.network import Columns, averaged
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.rllib.batched import BatchedAlgorithm
-from procgen_kit.rllib.policy import BatchedPolicy
 
 
 class PPOSettings(OptimizerSettings, ExtensionSettings):
@@ -39,13 +38,8 @@ class PPOSettings(OptimizerSettings, ExtensionSettings):
     clip_rewards: PositiveFloat | StrictBool | None = 10.0  # Applied after normalize_rewards.
 
 
-class PPOPolicy(BatchedPolicy):
+class PPOPolicy(ExtensionMixin, OptimizerMixin):
     settings: PPOSettings
-
-    def optimizer(self) -> Optimizers:
-        self.extensions = Extensions(self)  # Augmentation and auxiliary losses, off by default.
-        self.optimizers = make_optimizers(self.model, self.action_space.n, self.settings)
-        return self.optimizers
 
     def learn_on_batch(self, samples: Any) -> dict[str, Any]:
         return {"learner_stats": self.improve(self.with_advantages(samples))}
@@ -60,7 +54,7 @@ class PPOPolicy(BatchedPolicy):
         rewards = self.by_time(batch["rewards"])
         batch["advantages"] = advantages(rewards, values, discounts, s.lambda_).flatten()
         batch["value_targets"] = batch["advantages"] + batch["vf_preds"]
-        self.extensions.add_targets(batch)
+        self.add_targets(batch)  # For the auxiliary losses, which are off by default.
         return batch
 
     def improve(self, batch: Columns) -> dict[str, Any]:
@@ -70,8 +64,7 @@ class PPOPolicy(BatchedPolicy):
         self.entropy_coeff = scheduled(s.entropy_coeff, s.entropy_coeff_schedule, self.now)
         for minibatch in self.minibatches(batch):
             stats = self.network.backward(self.losses, minibatch)
-            norm = descend(self.model, self.optimizers, lr, s.grad_clip)
-            history.append(stats | {"grad_gnorm": norm})
+            history.append(stats | {"grad_gnorm": self.descend(self.optimizers, lr)})
         return averaged(history) | {
             "vf_explained_var": explained_variance(batch["vf_preds"], batch["value_targets"]),
             "cur_lr": self.optimizers[0].param_groups[0]["lr"],
@@ -88,7 +81,7 @@ class PPOPolicy(BatchedPolicy):
     def losses(self, steps: Columns) -> dict[str, Tensor]:
         """Return the per-step loss terms. `total_loss` is minimised, and every term is logged."""
         s, old_logits, actions = self.settings, steps["action_dist_inputs"], steps["actions"]
-        logits, values, extra_terms = self.extensions.forward(steps)  # Calls self.network(steps).
+        logits, values, extra_terms = self.extended_forward(steps)  # Calls self.network(steps).
         old_log_probabilities = losses.log_probability(old_logits, actions)
         ratios = (losses.log_probability(logits, actions) - old_log_probabilities).exp()
         policy_loss = losses.clipped_policy_loss(ratios, steps["advantages"], s.clip_param)
@@ -97,7 +90,7 @@ class PPOPolicy(BatchedPolicy):
         entropy, kl = losses.entropy(logits), losses.kl_divergence(old_logits, logits)
         total = policy_loss + s.vf_loss_coeff * vf_loss - self.entropy_coeff * entropy
         return extra_terms | {
-            "total_loss": self.extensions.add_losses(total + s.kl_coeff * kl, extra_terms),
+            "total_loss": self.add_extra_losses(total + s.kl_coeff * kl, extra_terms),
             "policy_loss": policy_loss,
             "vf_loss": vf_loss,
             "entropy": entropy,
@@ -109,6 +102,10 @@ class PPOPolicy(BatchedPolicy):
 class BatchedPPO(BatchedAlgorithm):
     Settings = PPOSettings
     Policy = PPOPolicy
+
+    @classmethod
+    def notes(cls, experiment: Any, registry: Any) -> list[str]:
+        return [*super().notes(experiment, registry), *experiment.config.extension_notes()]
 
 
 register_trainable("BatchedPPO", BatchedPPO)

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from torch import Tensor, nn
+from torch import Tensor
 
 from algorithms.heads import trunk_matrices
 from algorithms.muon import Muon
@@ -12,7 +12,7 @@ from algorithms.soap import Soap
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EpsilonStyle, Fraction
 from procgen_kit.learning.adam import Adam
 from procgen_kit.learning.network import clip_gradients
-from procgen_kit.rllib.policy import set_learning_rate
+from procgen_kit.rllib.policy import BatchedPolicy, set_learning_rate
 
 Optimizers = list[torch.optim.Optimizer]
 
@@ -36,21 +36,29 @@ class OptimizerSettings(AlgorithmSettings):
         return super().unused_keys() | dict.fromkeys(keys, f"optimizer is {self.optimizer}")
 
 
-def make_optimizers(model: nn.Module, num_actions: int, s: OptimizerSettings) -> Optimizers:
-    if s.optimizer == "adam":
-        return [Adam(model.parameters(), s.adam_epsilon, s.adam_epsilon_style)]
-    matrices = trunk_matrices(model, num_actions)
-    rest = [w for w in model.parameters() if not any(w is each for each in matrices)]
-    adam = Adam(rest, s.adam_epsilon, s.adam_epsilon_style)
-    if s.optimizer == "soap":
-        return [adam, Soap(matrices, s.soap_lr_scale, s.soap_momentum, s.soap_weight_decay)]
-    return [adam, Muon(matrices, s.muon_lr_scale, s.muon_momentum)]
+class OptimizerMixin(BatchedPolicy):
+    settings: OptimizerSettings
 
+    def optimizer(self) -> Optimizers:
+        """RLlib calls this once, at set-up. Checkpoints hold the state of what it returns."""
+        self.optimizers = self.new_optimizers()
+        return self.optimizers
 
-def descend(model: nn.Module, optimizers: Optimizers, lr: float, grad_clip: float | None) -> Tensor:
-    """Clip the gradients and take one optimiser step. Return the norm before clipping."""
-    norm = clip_gradients(model, grad_clip)
-    for optimizer in optimizers:
-        set_learning_rate(optimizer, lr)
-        optimizer.step()
-    return norm
+    def new_optimizers(self) -> Optimizers:
+        s = self.settings
+        if s.optimizer == "adam":
+            return [Adam(self.model.parameters(), s.adam_epsilon, s.adam_epsilon_style)]
+        matrices = trunk_matrices(self.model, self.action_space.n)
+        rest = [w for w in self.model.parameters() if not any(w is each for each in matrices)]
+        adam = Adam(rest, s.adam_epsilon, s.adam_epsilon_style)
+        if s.optimizer == "soap":
+            return [adam, Soap(matrices, s.soap_lr_scale, s.soap_momentum, s.soap_weight_decay)]
+        return [adam, Muon(matrices, s.muon_lr_scale, s.muon_momentum)]
+
+    def descend(self, optimizers: Optimizers, lr: float) -> Tensor:
+        """Clip the gradients and take one optimiser step. Return the norm before clipping."""
+        norm = clip_gradients(self.model, self.settings.grad_clip)
+        for optimizer in optimizers:
+            set_learning_rate(optimizer, lr)
+            optimizer.step()
+        return norm

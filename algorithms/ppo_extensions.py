@@ -1,8 +1,9 @@
 """Optional additions to PPO: augmentation, DrAC, inverse dynamics and outcome prediction.
 
-PPO calls `add_targets` once for each batch, and `forward` in place of the network.
+PPO calls `add_targets` once for each batch, and `extended_forward` in place of the network.
 """
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -20,8 +21,6 @@ from procgen_kit.rllib.policy import BatchedPolicy
 
 
 class ExtensionSettings(AlgorithmSettings):
-    """Each extra loss term NAME_loss is multiplied by the key NAME_coeff."""
-
     FIXED_ON_RESUME: ClassVar[tuple[str, ...]] = (
         "inverse_dynamics_coeff",
         "outcome_prediction_coeff",
@@ -43,50 +42,61 @@ class ExtensionSettings(AlgorithmSettings):
         unused = super().unused_keys()
         if self.augmentation_mode != "drac":
             unused["drac_coeff"] = "augmentation_mode is not drac"
-        if self.model.custom_model_config.get("previous_action"):
-            why = "previous_action gives the model the answer, so that loss teaches nothing"
-            unused["inverse_dynamics_coeff"] = why
         return unused
 
+    def extension_notes(self) -> Iterator[str]:
+        if self.inverse_dynamics_coeff and self.model.custom_model_config.get("previous_action"):
+            yield (
+                "previous_action gives the model the answer to the inverse-dynamics task, so that "
+                "loss teaches nothing. Remove previous_action or inverse_dynamics_coeff."
+            )
 
-class Extensions:
-    def __init__(self, policy: BatchedPolicy) -> None:
-        """Create this before the optimisers, because it may add layers to the model."""
-        self.policy, s, num_actions = policy, policy.settings, int(policy.action_space.n)
-        self.augment = policy.augmenter(s.augmentations)
-        self.inverse_dynamics = self.outcome_prediction = None
+
+class ExtensionMixin(BatchedPolicy):
+    """List this before the base that creates the optimisers, since it may add layers to train."""
+
+    settings: ExtensionSettings
+    inverse_dynamics: InverseDynamics | None = None
+    outcome_prediction: OutcomePrediction | None = None
+
+    def optimizer(self) -> list[torch.optim.Optimizer]:
+        s, num_actions = self.settings, int(self.action_space.n)
+        self.augment = self.augmenter(s.augmentations)
         if s.inverse_dynamics_coeff:
-            self.inverse_dynamics = InverseDynamics(policy.model, num_actions)
+            self.inverse_dynamics = InverseDynamics(self.model, num_actions)
         if s.outcome_prediction_coeff:
-            self.outcome_prediction = OutcomePrediction(policy.model, num_actions)
+            self.outcome_prediction = OutcomePrediction(self.model, num_actions)
+        return super().optimizer()
 
     def add_targets(self, batch: Columns) -> None:
         """Add the columns that the extra losses need to a whole batch."""
         if self.outcome_prediction:
-            rewards, ends = (self.policy.by_time(batch[key]) for key in ("rewards", "terminateds"))
+            rewards, ends = (self.by_time(batch[key]) for key in ("rewards", "terminateds"))
             batch["outcome_targets"] = self.outcome_prediction.targets(rewards, ends)
 
-    def forward(self, steps: Columns) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def extended_forward(self, steps: Columns) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Return the logits and values for PPO's loss, and the extra loss terms."""
-        network, device = self.policy.network, self.policy.device
-        drac = self.policy.settings.augmentation_mode == "drac"
+        drac = self.settings.augmentation_mode == "drac"
         augmented = steps | {"obs": self.augment(steps["obs"])}
         tasks = [each for each in (self.inverse_dynamics, self.outcome_prediction) if each]
         # Fork the RNG so that DrAC's two forward passes use the same dropout mask.
-        gpus = [device] if device.type == "cuda" else []
+        gpus = [self.device] if self.device.type == "cuda" else []
         with torch.random.fork_rng(gpus, drac), ExitStack() as stack:
             for task in tasks:
                 stack.enter_context(task.watching())
-            logits, values = network(steps if drac else augmented)
+            logits, values = self.network(steps if drac else augmented)
         terms = {f"{task.name}_loss": task.loss(steps) for task in tasks}
-        if drac:  # Raileanu et al. (2021): how much augmentation changes the policy and the value.
-            augmented_logits, augmented_values = network(augmented)
-            kl = kl_divergence(logits.detach(), augmented_logits)
-            terms["drac_loss"] = kl + (augmented_values - values.detach()).square()
+        if drac:
+            terms["drac_loss"] = self.inconsistency(augmented, logits.detach(), values.detach())
         return logits, values, terms
 
-    def add_losses(self, total: Tensor, terms: dict[str, Tensor]) -> Tensor:
-        """Return `total` plus each of the extra loss `terms` times its coefficient."""
+    def inconsistency(self, augmented: Columns, logits: Tensor, values: Tensor) -> Tensor:
+        """DrAC's loss (Raileanu et al., 2021): how much augmentation changes the outputs."""
+        augmented_logits, augmented_values = self.network(augmented)
+        return kl_divergence(logits, augmented_logits) + (augmented_values - values).square()
+
+    def add_extra_losses(self, total: Tensor, terms: dict[str, Tensor]) -> Tensor:
+        """Return `total` plus each term NAME_loss, multiplied by the setting NAME_coeff."""
         for name, term in terms.items():
-            total = total + getattr(self.policy.settings, name.replace("_loss", "_coeff")) * term
+            total = total + getattr(self.settings, name.replace("_loss", "_coeff")) * term
         return total

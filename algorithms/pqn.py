@@ -11,13 +11,12 @@ from ray.tune.registry import register_trainable
 from torch import Tensor
 from torch.nn import functional
 
-from algorithms.optimizers import Optimizers, OptimizerSettings, descend, make_optimizers
+from algorithms.optimizers import OptimizerMixin, OptimizerSettings
 from procgen_kit.experiment.settings import Fraction, Schedule
 from procgen_kit.learning.advantages import advantages
 from procgen_kit.learning.network import Columns, averaged
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.rllib.batched import BatchedAlgorithm
-from procgen_kit.rllib.policy import BatchedPolicy
 
 
 class PQNSettings(OptimizerSettings):
@@ -32,12 +31,8 @@ class PQNSettings(OptimizerSettings):
     evaluation_epsilon: Fraction = 0.01  # The same, in rollouts and tests.
 
 
-class PQNPolicy(BatchedPolicy):
+class PQNPolicy(OptimizerMixin):
     settings: PQNSettings
-
-    def optimizer(self) -> Optimizers:
-        self.optimizers = make_optimizers(self.model, self.action_space.n, self.settings)
-        return self.optimizers
 
     def epsilon(self) -> float:
         s = self.settings
@@ -66,8 +61,7 @@ class PQNPolicy(BatchedPolicy):
         lr, history = scheduled(s.lr, s.lr_schedule, self.now), []
         for minibatch in self.network.minibatches(batch, s.minibatch_size, s.num_epochs):
             stats = self.network.backward(self.losses, minibatch)
-            norm = descend(self.model, self.optimizers, lr, s.grad_clip)
-            history.append(stats | {"grad_gnorm": norm})
+            history.append(stats | {"grad_gnorm": self.descend(self.optimizers, lr)})
         return {"learner_stats": averaged(history) | {"cur_lr": lr, "epsilon": self.epsilon()}}
 
     def losses(self, steps: Columns) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
-"""Standard output and standard error: redirect them to logs, and tolerate a reader that exits."""
+"""Standard output and standard error: notes, redirection to logs, and a reader that exits."""
 
 import errno
 import faulthandler
+import functools
 import gc
 import io
 import os
@@ -13,6 +14,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 DUMP_STACKS = signal.SIGURG  # Ignored by default, so it is safe to send to any process.
+
+
+@functools.cache
+def note_once(text: str) -> None:
+    """Print a note, unless this process has printed it already."""
+    print(f"Note: {text}")
 
 
 class _TolerantFile(io.FileIO):

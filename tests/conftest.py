@@ -18,6 +18,7 @@ from hypothesis import settings
 
 from evaluator.games import library
 from procgen_kit.plugins.libraries import before_importing_ray
+from procgen_kit.streams import note_once
 from tests.fast_engine import copy_uncompressed
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too small for threads.
@@ -72,6 +73,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
         items[:] = [item for item in items if "slow" not in item.keywords]
+
+
+@pytest.fixture(autouse=True)
+def _notes_are_printed_again():
+    note_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

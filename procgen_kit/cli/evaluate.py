@@ -37,6 +37,8 @@ from procgen_kit.experiment.judged import overridden_settings
 from procgen_kit.reports.evaluations import LiveTable, describe_rules, evaluation_report
 from procgen_kit.reports.tables import format_duration
 
+_MAX_TRAINING_NOTES = 10
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -82,6 +84,9 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
             _judge(folder, plan, options, display)
         else:
             display.say("Already judged. To judge a game again, delete its folder in games/.")
+        for note in _training_notes(folder):
+            if note not in notes:
+                display.say(f"Note from training: {note}")
 
     summary = EvaluationSummary(folder)
     if options.json:
@@ -123,6 +128,14 @@ def _unfinished_notes(evaluations: Path, plan: EvaluationPlan) -> Iterator[str]:
                 changed = ", ".join(plan.differences(other.record().plan))
                 why = f"differs in {changed}: starting a new evaluation"
                 yield f"{display_path(other.path)} is unfinished, but {why}."
+
+
+def _training_notes(folder: EvaluationFolder) -> list[str]:
+    """Return the agent's own notes, such as those on unsaved state, which can explain a score."""
+    logs = sorted(folder.path.glob("games/*/train.log"))
+    lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
+    notes = (x.removeprefix("Note: ") for x in lines if x.startswith("Note: ") and x.isprintable())
+    return list(dict.fromkeys(notes))[:_MAX_TRAINING_NOTES]
 
 
 def _uses_the_kit(submission: Path) -> bool:

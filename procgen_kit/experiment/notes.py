@@ -1,5 +1,6 @@
 """Warnings about an experiment's settings that are valid, but will not do what they seem to."""
 
+import ast
 import difflib
 import inspect
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ def unused_model_options(
 ) -> Iterator[str]:
     """Name each option that a model neither takes as a keyword nor can read from its config."""
     parameters = inspect.signature(model).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) or _reads_config(model):
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) or reads_config(model):
         return
     for key in settings.model.custom_model_config:
         if key not in parameters:
@@ -50,12 +51,14 @@ def unused_model_options(
             yield f"{place}: {key} has no effect, because {model.__name__} does not take it."
 
 
-def _reads_config(model: type) -> bool:
+def reads_config(model: type) -> bool:
+    """Whether a model's source names the key of `model_config` that holds all its options."""
     own = (each for each in model.__mro__ if not each.__module__.startswith(("ray.", "torch.")))
     for module in filter(None, map(inspect.getmodule, own)):
         with suppress(OSError, TypeError):  # A built-in module has no source.
-            source = inspect.getsource(module)
-            if "custom_options" in source or "custom_model_config" in source:
+            nodes = ast.walk(ast.parse(inspect.getsource(module)))
+            constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
+            if constants & {"custom_options", "custom_model_config"}:
                 return True
     return False
 

@@ -26,13 +26,13 @@ class Heads(NamedTuple):
 
 
 def find_heads(model: nn.Module, num_actions: int) -> Heads:
-    """Return the marked heads. If none is marked, guess them from the linear layers' widths.
+    """Return the marked heads. For a role with no mark, guess from the linear layers' widths.
 
     The first call's answer is kept, so that layers added for an auxiliary loss are never heads.
     """
     if "_found_heads" not in vars(model):
         heads = Heads(*(_marked(model, role) for role in Heads._fields))
-        vars(model)["_found_heads"] = heads if any(heads) else _guess(model, num_actions)
+        vars(model)["_found_heads"] = heads if all(heads) else _guess(model, num_actions, heads)
     found: Heads = vars(model)["_found_heads"]
     return found
 
@@ -41,13 +41,15 @@ def _marked(model: nn.Module, role: str) -> list[nn.Module]:
     return [each for each in model.modules() if getattr(each, _ROLE, None) == role]
 
 
-def _guess(model: nn.Module, num_actions: int) -> Heads:
-    layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
+def _guess(model: nn.Module, num_actions: int, marked: Heads) -> Heads:
+    taken = {layer for head in (*marked.policy, *marked.value) for layer in head.modules()}
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear) and each not in taken]
     heads = Heads(
-        policy=[each for each in layers if each.out_features == num_actions],
-        value=[each for each in layers if each.out_features == 1],
+        policy=marked.policy or [each for each in layers if each.out_features == num_actions],
+        value=marked.value or [each for each in layers if each.out_features == 1],
     )
-    _note_if_unsure(model, heads)
+    if heads != marked:
+        _note_if_unsure(model, heads)
     return heads
 
 
@@ -69,7 +71,7 @@ def _note_if_unsure(model: nn.Module, heads: Heads) -> None:
             names = {layer: name for name, layer in model.named_modules()}
             policy_names, value_names = (", ".join(map(names.__getitem__, each)) for each in heads)
             print(
-                f"Note: the model marks no heads, and this guess may be wrong: policy "
+                f"Note: the model does not mark both heads, and this guess may be wrong: policy "
                 f"[{policy_names}], value [{value_names}]. Mark them with policy_head() and "
                 "value_head(), as docs/models.md shows."
             )

@@ -47,6 +47,8 @@ class Network:
         self.model, self.device, self.recurrence = model, device, recurrence
         self.on_progress: Callable[[float], None] = lambda fraction: None
         """Called after each micro-batch with the fraction of the update done. May raise to stop."""
+        self.calls_model_hooks = True
+        """Whether `backward` calls the model's `custom_loss` and `metrics`."""
         self._executor = Executor(model, forward, device, execution)
         self._rows_done, self._rows_total = 0.0, 1.0
         self._expecting = False
@@ -55,6 +57,7 @@ class Network:
         self._losses_run: set[object] = set()
         self._square_terms_allowed: set[str] = set()
         self._first_extras: Columns | None = None  # Of a loss's first pass that has gradients.
+        self._passes = 0  # The forward passes of the loss that is being computed.
 
     @property
     def execution(self) -> ExecutionConfig:
@@ -63,7 +66,7 @@ class Network:
     @property
     def skipped_model_losses(self) -> bool:
         """Whether the model has losses of its own, but `backward`, which adds them, never ran."""
-        auxiliary = objective.auxiliary_losses(self._first_extras or {})
+        auxiliary = objective.auxiliary_losses(objective.extra_outputs(self.model))
         own = bool(auxiliary) or objective.overrides(self.model, "custom_loss")
         return own and not self._losses_run
 
@@ -74,6 +77,7 @@ class Network:
     def outputs(self, columns: Columns) -> Outputs:
         """Return all that the model computes, including its named extra outputs."""
         outputs = self._executor.run(columns)
+        self._passes += 1
         if self._first_extras is None and torch.is_grad_enabled():
             self._first_extras = outputs.extras
         return outputs
@@ -186,17 +190,27 @@ class Network:
         return dict(means)
 
     def _mean_terms(self, loss: Loss, steps: Columns, model_losses: bool) -> objective.Scalars:
-        self._first_extras = None
-        terms, weights = loss(steps), steps.get("loss_weights")
-        means = objective.mean_terms(terms, weights)
+        self._first_extras, self._passes = None, 0
+        terms = loss(steps)
+        means = objective.mean_terms(terms, steps.get("loss_weights"))
         if self._refuse_broadcast_terms(loss, steps, terms):  # That pass replaced the outputs.
             return self._mean_terms(loss, steps, model_losses)
-        if not model_losses:
+        return self._with_model_losses(means, steps) if model_losses else means
+
+    def _with_model_losses(self, means: objective.Scalars, steps: Columns) -> objective.Scalars:
+        extras = self._first_extras
+        if extras is None:  # The loss called the model directly.
+            extras = objective.extra_outputs(self.model)
+        objective.note_untrained_losses(extras)
+        terms = objective.auxiliary_losses(extras)
+        auxiliary = objective.row_means(terms, steps.get("loss_weights"))
+        means = objective.with_auxiliary_losses(means, auxiliary)
+        if not self.calls_model_hooks:
             return means
-        auxiliary = objective.auxiliary_losses(self._first_extras or {})
-        means = objective.with_model_losses(
-            means, objective.row_means(auxiliary, weights), self.model, steps
-        )
+        if objective.overrides(self.model, "custom_loss"):
+            if self._passes > 1:  # The hook reads the latest pass, which may have had other inputs.
+                self.outputs(steps)
+            means = objective.with_custom_loss(means, self.model, steps)
         return means | objective.as_scalars(objective.model_metrics(self.model), self.device)
 
     def _refuse_broadcast_terms(

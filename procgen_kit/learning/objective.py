@@ -1,12 +1,13 @@
 """Reduce a policy's per-step loss terms to their means, and add the model's own losses."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from evaluator.documents.errors import Failure
+from procgen_kit.streams import note_once
 
 Scalars = dict[str, Tensor]
 
@@ -17,15 +18,31 @@ def overrides(model: Any, method: str) -> bool:
     return callable(function) and function.__qualname__ != f"ModelV2.{method}"
 
 
+def extra_outputs(model: Any) -> dict[str, Tensor]:
+    """Return the named extra outputs of the model's latest forward pass."""
+    return dict(model.extra_outputs()) if overrides(model, "extra_outputs") else {}
+
+
 def auxiliary_losses(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return those of a model's extra outputs that are losses, under their names in the metrics."""
     return {f"model_{name}": term for name, term in extras.items() if name.endswith("_loss")}
+
+
+def note_untrained_losses(extras: Mapping[str, Tensor]) -> None:
+    """Name each extra output of a learning pass that looks like a loss, but trains nothing."""
+    for name, term in extras.items():
+        if name.endswith("_loss") and not term.requires_grad:
+            note_once(f"the model's {name} trains nothing, because it has no gradient.")
+        elif "loss" in name.lower() and not name.endswith("_loss"):
+            note_once(f"the model's {name!r} is not trained: its name does not end in _loss.")
 
 
 def mean_terms(terms: Mapping[str, Tensor], weights: Tensor | None) -> Scalars:
     """Return the `row_means` of what a policy's loss function returned."""
     if not isinstance(terms, Mapping) or "total_loss" not in terms:
         raise Failure('the loss function should return a dict that has "total_loss".')
+    if weights is not None and not terms["total_loss"].dim():
+        note_once("loss_weights has no effect, because total_loss is not one value per row.")
     return row_means(terms, weights)
 
 
@@ -40,28 +57,40 @@ def row_means(terms: Mapping[str, Tensor], weights: Tensor | None) -> Scalars:
     return {name: mean(term) for name, term in terms.items()}
 
 
-def with_model_losses(
-    means: Scalars, auxiliary: Scalars, model: Any, batch: Mapping[str, Any]
-) -> Scalars:
-    """Return `means` with `auxiliary` and the model's `custom_loss` added to `total_loss`."""
-    total = sum(auxiliary.values(), means["total_loss"])
-    means = means | auxiliary
-    if overrides(model, "custom_loss"):
-        returned = model.custom_loss([total], batch)
-        (changed,) = returned if isinstance(returned, list | tuple) else (returned,)
-        if changed.numel() != 1:
-            raise Failure(
-                f"the model's custom_loss returned the shape {list(changed.shape)}, not one "
-                "number. Take the mean of your term before adding it."
-            )
-        means["model_custom_loss"], total = (changed - total).sum(), changed.sum()
-    return means | {"total_loss": total}
+def with_auxiliary_losses(means: Scalars, auxiliary: Scalars) -> Scalars:
+    """Return `means` and `auxiliary` together, with the latter added to `total_loss`."""
+    return means | auxiliary | {"total_loss": sum(auxiliary.values(), means["total_loss"])}
+
+
+def with_custom_loss(means: Scalars, model: Any, batch: Mapping[str, Any]) -> Scalars:
+    """Return `means` with `total_loss` passed through the model's `custom_loss`."""
+    total = means["total_loss"]
+    returned = model.custom_loss([total], batch)
+    (changed,) = returned if isinstance(returned, list | tuple) else (returned,)
+    if changed.numel() != 1:
+        raise Failure(
+            f"the model's custom_loss returned the shape {list(changed.shape)}, not one number. "
+            "Take the mean of your term before adding it."
+        )
+    return means | {"model_custom_loss": (changed - total).sum(), "total_loss": changed.sum()}
 
 
 def model_metrics(model: Any) -> dict[str, Any]:
     """Return the result of the model's `metrics()`, under its names in the metrics."""
     metrics = model.metrics() if overrides(model, "metrics") else {}
-    return {f"model_{name}": value for name, value in metrics.items()}
+    return {f"model_{name}": value for name, value in flat_numbers(metrics)}
+
+
+def flat_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the numeric entries of `metrics`, with the keys of nested dicts joined by `_`."""
+    for key, value in (metrics or {}).items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from flat_numbers(value, f"{name}_")
+        elif isinstance(value, int | float | list | tuple) or hasattr(value, "dtype"):
+            yield name, value
+        else:
+            note_once(f"the model's metric {name!r} is not logged, because it is not a number.")
 
 
 def as_scalars(metrics: Mapping[str, Any], device: torch.device) -> Scalars:

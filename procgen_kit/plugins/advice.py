@@ -3,7 +3,7 @@
 import re
 import sys
 
-_BATCH_COLUMNS = "dones|new_obs|infos|action_logp|action_prob|prev_rewards|eps_id|advantages"
+_BATCH_COLUMNS = "new_obs|infos|action_logp|action_prob|prev_rewards|eps_id|advantages"
 _ADVICE = {
     r"cannot import name '\w+' from 'models\.(impala_cnn_\w+)'": (
         r"This kit's models/\1.py is not 2020's. Save the 2020 file as models/\1_2020.py, delete "
@@ -16,6 +16,7 @@ _ADVICE = {
         "RLlib no longer has it. Remove the import, or copy what you use from RLlib 0.8.6."
     ),
     r"view size is not compatible": "On that line, replace .view( with .reshape(.",
+    r"^KeyError: 'dones'": "The batch has no column dones. Use terminateds.",
     rf"^KeyError: '({_BATCH_COLUMNS})'": (
         r"The batch has no column \1. docs/from-2020.md says what replaces it."
     ),

@@ -95,7 +95,7 @@ class KitAlgorithm(Algorithm):
         )
         print(f"Sampling: {describe_path(self.env, self.settings)}")
         print(f"Network: {self.get_policy().describe()}")
-        self._plugin_notes = PluginNotes(self.get_policy(), self.hooks, self.env)
+        self._plugin_notes = PluginNotes(self)
 
     @classmethod
     def configure(cls, config: Any) -> Any:

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 import tree
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from evaluator.documents.errors import Failure
+from evaluator.documents.errors import Failure, InputError
+from procgen_kit.learning.network import Network
+from procgen_kit.learning.objective import overrides
 from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.rllib.policy import BatchedPolicy
 
@@ -36,6 +38,21 @@ class BatchedAlgorithm(KitAlgorithm):
         if recurrence := network.recurrence:
             length = recurrence.sequence_length(self.fragment_length)
             print(f"Recurrent model: state size {recurrence.state_size}, sequence length {length}")
+            self._check_custom_loss(network)
+
+    def _check_custom_loss(self, network: Network) -> None:
+        """Refuse a hook that cannot work, unless a stored run has already trained without it."""
+        model = network.model
+        if getattr(model, "resets_itself", False) or not overrides(model, "custom_loss"):
+            return
+        problem = (
+            "this recurrent model runs one time step at a time, so its custom_loss would see only "
+            "the last. Return the loss as an extra output (docs/models.md), or use `run: PPO`."
+        )
+        if not self.spec.checkpoint:
+            raise InputError(problem)
+        print(f"Note: custom_loss and metrics are not called, because {problem}")
+        network.calls_model_hooks = False
 
     def training_step(self) -> dict[str, Any]:
         batch = self.sample()

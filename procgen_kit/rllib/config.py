@@ -18,7 +18,10 @@ def rllib_config(
     gpus: float,
     each_model_option: bool = True,
 ) -> Any:
-    """Build the config. It has no env and no seed, because the kit samples and seeds by itself."""
+    """Build the config. It has no env and no seed, because the kit samples and seeds by itself.
+
+    `each_model_option` is false only for an old checkpoint's model: see `with_options`.
+    """
     settings = experiment.config
     options = settings.model.custom_model_config
     model_class = registry.load(PluginKind.MODEL, settings.model.custom_model)
@@ -43,6 +46,7 @@ def rllib_config(
         .debugging(log_sys_usage=False)
     )
     config.settings, config.registry = settings, registry
+    config.each_model_option = each_model_option
     return algorithm.configure(config)
 
 

@@ -19,8 +19,8 @@ from procgen_kit.learning.columns import Columns, count_rows, select_rows
 from procgen_kit.learning.execution.hardware import prepare_process
 from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence, wrapper_seeds
 from procgen_kit.plugins.scan import locate_error
+from procgen_kit.plugins.source import defines
 from procgen_kit.rllib.config import build_policy
-from procgen_kit.rllib.plugin_notes import defines
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.runs.unsaved import UnsavedState
 from procgen_kit.sampling.games import game_source
@@ -29,7 +29,7 @@ from procgen_kit.sampling.sampler import BatchBuffer, Sampler, with_bootstrap_va
 from procgen_kit.sampling.wrapper_state import (
     WrapperStates,
     load_wrapper_states,
-    stateless_wrappers,
+    own_wrappers,
     wrapper_states,
 )
 from procgen_kit.streams import enable_stack_dumps, redirect
@@ -81,7 +81,7 @@ class EnvRunner:
         self._env = make_training_env(
             factory, settings, self._source, envs, wrapper_seeds(level_seed)
         )
-        self._unsaved = UnsavedState([] if self._index else stateless_wrappers(self._env), envs)
+        self._unsaved = UnsavedState([] if self._index else own_wrappers(self._env), envs)
         if states:
             load_wrapper_states(self._env, states, self._index)
         if learner_gpus and settings.precision != "fp32":  # 16-bit floats were meant for the GPU.

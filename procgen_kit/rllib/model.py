@@ -16,7 +16,8 @@ from procgen_kit.learning.columns import Columns, Recurrence, select_rows
 from procgen_kit.learning.execution.config import choose_execution
 from procgen_kit.learning.execution.executor import Forward
 from procgen_kit.learning.network import Network
-from procgen_kit.learning.objective import overrides
+from procgen_kit.learning.objective import extra_outputs
+from procgen_kit.streams import note_once
 
 MODEL_INPUTS = ("obs", "prev_actions", "episode_starts")
 
@@ -39,6 +40,7 @@ class ActorCritic(TorchModelV2, nn.Module):
         self.network = self.build(obs_space, num_outputs, **options)
         parameters = inspect.signature(self.network.forward).parameters
         self._extra_inputs = parameters.keys() & MODEL_INPUTS[1:]
+        self._extra_outputs: dict[str, Tensor] = {}
 
     def build(self, *args: Any, **options: Any) -> nn.Module:
         """Return the network. Called as `build(observation_space, num_actions, **options)`."""
@@ -73,7 +75,12 @@ class ActorCritic(TorchModelV2, nn.Module):
                 f"{type(self.network).__name__} has a state_size, so its forward should return the "
                 "next state after the logits and values."
             )
-        return logits, rest
+        if len(rest) > len(state):
+            note_once(
+                f"{type(self.network).__name__} returns more than its logits, values and state, "
+                'and the rest is ignored. Put an auxiliary loss in a dict: {"my_loss": errors}.'
+            )
+        return logits, rest[: len(state)]
 
     def value_function(self) -> Tensor:
         return self._values.reshape(-1)
@@ -133,16 +140,14 @@ def _call_model(model: Any, inputs: Columns, state: list[Tensor]) -> tuple[Any, 
     rows = len(inputs["episode_starts"])
     for name, output in [("logits", logits), ("values", values), *extras.items()]:
         if not isinstance(output, Tensor) or output.shape[:1] != (rows,):
-            found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            found: object = type(output).__name__
+            if isinstance(output, Tensor):
+                found = list(output.shape) or "a single number"
             raise Failure(
                 f"the model's output {name!r} is {found} for {rows} observations. Return a tensor "
                 "that has one row for each observation."
             )
     return logits, values, state, extras
-
-
-def extra_outputs(model: Any) -> dict[str, Tensor]:
-    return dict(model.extra_outputs()) if overrides(model, "extra_outputs") else {}
 
 
 def _unroll(model: Any, inputs: Columns, state: Tensor, initial: list[Tensor]) -> tuple[Any, ...]:

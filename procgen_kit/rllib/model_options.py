@@ -5,10 +5,13 @@ is DQN, RLlib passes none, and the model silently keeps its defaults.
 """
 
 import functools
+import inspect
 import re
 from typing import Any
 
+from procgen_kit.experiment.notes import reads_config
 from procgen_kit.rllib.model import ActorCritic
+from procgen_kit.streams import note_once
 
 _REJECTED = re.compile(r"__init__\(\) got an unexpected keyword argument '(.+?)'")
 
@@ -44,3 +47,11 @@ def _construct(
             if not rejected or rejected[1] not in keywords.keys() & optional:
                 raise
             del keywords[rejected[1]]
+            _note_rejected(model, rejected[1])
+
+
+def _note_rejected(model: type, key: str) -> None:
+    """Name an option that `unused_model_options` could not rule out from the signature."""
+    parameters = inspect.signature(model).parameters.values()
+    if any(each.kind is each.VAR_KEYWORD for each in parameters) and not reads_config(model):
+        note_once(f"the option {key} has no effect, because {model.__name__} does not take it.")

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import tree
 
+from procgen_kit.learning.schedules import scheduled
+from procgen_kit.plugins.source import defines, names_used, own_methods
 from procgen_kit.rllib.policy import BatchedPolicy
 from procgen_kit.runs.callbacks import Callbacks
 from procgen_kit.runs.unsaved import UnsavedState
-from procgen_kit.sampling.batched import BatchedEnv
-from procgen_kit.sampling.wrapper_state import stateless_wrappers
+from procgen_kit.sampling.wrapper_state import own_wrappers
 
 _ACT = "Override act(inputs) instead."
 _STATE = "Use state_dict() and load_state_dict(state) instead."
@@ -26,22 +27,19 @@ _POLICY_HOOKS = {
     "get_state": _STATE,
     "set_state": _STATE,
 }
-_KIT_ATTRIBUTES: tuple[Any, ...] = (
-    *("algorithm", "network", "model", "unwrapped_model", "now"),
-    *("exploration", "global_timestep", "num_grad_updates"),
-)
 
 
 class PluginNotes:
-    def __init__(self, policy: Any, callbacks: Callbacks, env: BatchedEnv) -> None:
+    def __init__(self, algorithm: Any) -> None:
+        policy, callbacks, env = algorithm.get_policy(), algorithm.hooks, algorithm.env
         for note in _uncalled_hooks(policy, callbacks):
             print(f"Note: {note}")
         self._policy, self._first_weights = policy, _checksum(policy)
         self._should_learn = False
-        plugins, saved = stateless_wrappers(env), [*_KIT_ATTRIBUTES]
-        if not defines(callbacks, "state_dict"):
-            plugins.append(callbacks)
-        if isinstance(policy, BatchedPolicy) and not defines(policy, "state_dict"):
+        self._unread_rate_keys = _unread_rate_keys(policy)
+        plugins = [*own_wrappers(env), callbacks, algorithm]
+        saved = [algorithm, algorithm.counters, policy]
+        if isinstance(policy, BatchedPolicy):
             plugins.append(policy)
             saved += [*policy._optimizers, *policy.model.parameters(), *policy.model.buffers()]
         self._unsaved = UnsavedState(plugins, env.num_envs, saved)
@@ -50,10 +48,33 @@ class PluginNotes:
         self._unsaved.report()
         # A policy that reports no statistics, or has a learning rate of 0, is not meant to learn.
         self._should_learn = row.get("learner") != {} and self._policy.settings.lr != 0
+        if self._should_learn and self._unread_rate_keys and not _has_scheduled_rate(self._policy):
+            print(
+                f"Note: {self._unread_rate_keys[0]} has no effect, because the policy does not "
+                "give it to its optimiser. Call set_learning_rate, as docs/policies.md shows."
+            )
+            self._unread_rate_keys = []
 
     def after_training(self) -> None:
         if self._should_learn and _checksum(self._policy) == self._first_weights:
             print("Note: this training did not change the model's weights.")
+
+
+def _unread_rate_keys(policy: Any) -> list[str]:
+    """Name the learning-rate keys that the experiment sets, and a custom policy never mentions."""
+    if not isinstance(policy, BatchedPolicy):
+        return []
+    settings, used = policy.settings, names_used(policy)
+    fields = type(settings).model_fields
+    given = [key for key in ("lr_schedule", "lr") if getattr(settings, key) != fields[key].default]
+    return [key for key in given if key not in used]
+
+
+def _has_scheduled_rate(policy: BatchedPolicy) -> bool:
+    s = policy.settings
+    rates = {group["lr"] for optimizer in policy._optimizers for group in optimizer.param_groups}
+    schedule = s.lr_schedule if isinstance(s.lr_schedule, tuple) else None  # Or a user's own type.
+    return scheduled(s.lr, schedule, policy.now) in rates
 
 
 def _checksum(policy: Any) -> int:
@@ -62,24 +83,16 @@ def _checksum(policy: Any) -> int:
 
 
 def _uncalled_hooks(policy: Any, callbacks: Callbacks) -> Iterator[str]:
-    for name, method in _own_methods(policy):
+    never = "the kit never calls {0.__name__}.{1}.".format
+    for owner, method, _ in own_methods(policy):
         if method in _POLICY_HOOKS:
-            yield f"the kit never calls {name}.{method}. {_POLICY_HOOKS[method]}"
+            yield f"{never(owner, method)} {_POLICY_HOOKS[method]}"
+    if isinstance(policy, BatchedPolicy) and "global_timestep" in names_used(policy):
+        yield "the kit never advances a policy's global_timestep. Read self.now instead."
     known = [name for name in vars(Callbacks) if name.startswith("on_")]
-    for name, method in _own_methods(callbacks):
+    for owner, method, _ in own_methods(callbacks):
         if method.startswith("on_") and method not in known:
-            yield f"the kit never calls {name}.{method}. The hooks are {', '.join(known)}."
-    for name, method in _own_methods(getattr(policy.model, "network", None)):
+            yield f"{never(owner, method)} The hooks are {', '.join(known)}."
+    for owner, method, _ in own_methods(getattr(policy.model, "network", None)):
         if method in ("custom_loss", "metrics") and not defines(policy.model, method):
-            yield f"the kit never calls {name}.{method}. Define it in the registered model class."
-
-
-def defines(plugin: Any, method: str) -> bool:
-    """Whether `plugin` has this method from a user's class, and not from the kit or a library."""
-    return any(method == name for _, name in _own_methods(plugin))
-
-
-def _own_methods(plugin: Any) -> Iterator[tuple[str, str]]:
-    for base in type(plugin).__mro__:
-        if base.__module__.partition(".")[0] not in ("ray", "procgen_kit", "torch", "abc"):
-            yield from ((base.__name__, name) for name, x in vars(base).items() if callable(x))
+            yield f"{never(owner, method)} Define it in the registered model class."

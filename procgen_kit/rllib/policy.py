@@ -13,7 +13,6 @@ from evaluator.documents.errors import InputError
 from procgen_kit.experiment.listed import Augmentations, load_listed
 from procgen_kit.learning.augment import augment_observations
 from procgen_kit.learning.network import Columns, Network
-from procgen_kit.learning.objective import overrides
 from procgen_kit.plugins.scan import PluginKind
 from procgen_kit.rllib.model import ActorCritic, make_network
 
@@ -84,13 +83,6 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
         config = config | {key: value for key, value in values.items() if key not in _RLLIB_KEYS}
         super().__init__(observation_space, action_space, config)
         self.network = make_network(self)
-        unrolled = self.network.recurrence and not getattr(self.model, "resets_itself", False)
-        if unrolled and overrides(self.model, "custom_loss"):
-            raise InputError(
-                "this recurrent model runs one time step at a time, so its custom_loss would see "
-                "only the last. Return the loss as an extra output (docs/models.md), or use "
-                "`run: PPO`."
-            )
 
     def learn_on_batch(self, samples: Any) -> Any:
         """Override this to update on T × N rows, and return `{"learner_stats": {...}}`."""

@@ -7,6 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from procgen_kit.plugins.source import assigned_attributes, defines, names_used
+
+
+def _unsaved_attributes(plugin: Any) -> list[str]:
+    """Name the attributes that the plugin's constructor or class set, and `state_dict` omits."""
+    existing = {name for owner in (plugin, *type(plugin).__mro__) for name in vars(owner)}
+    names = assigned_attributes(plugin) & existing
+    if not defines(plugin, "state_dict"):
+        return sorted(names)
+    saved = names & names_used(plugin, "state_dict")
+    if saved and not defines(plugin, "load_state_dict"):
+        print(
+            f"Note: {type(plugin).__name__} has state_dict() but no load_state_dict(state), so a "
+            f"rollout or a resume does not restore {', '.join(sorted(saved))}. Add that method."
+        )
+    # A `state_dict` that names no attribute either saves them all, or says that none need last.
+    return sorted(names - saved) if saved else []
+
 
 class UnsavedState:
     """Compares plugins' attributes with the values that their constructors gave them.
@@ -16,27 +34,29 @@ class UnsavedState:
     """
 
     def __init__(self, plugins: Iterable[Any], num_envs: int, saved: Collection[Any] = ()) -> None:
-        """`saved` holds attribute names and objects that need no attention."""
+        """`saved` holds the objects that the kit saves by itself."""
         self._num_envs = num_envs
-        self._saved = {each if isinstance(each, str) else id(each) for each in saved}
+        self._saved = set(map(id, saved))
         self._first = [
-            (plugin, name, self._summary(value))
+            (plugin, name, self._summary(getattr(plugin, name)))
             for plugin in plugins
-            for name, value in vars(plugin).items()
-            if name not in self._saved
+            for name in _unsaved_attributes(plugin)
         ]
 
     def report(self) -> None:
         """Print a note for each attribute that has changed, the first time that it is seen."""
         unchanged = []
         for plugin, name, first in self._first:
-            if self._summary(vars(plugin).get(name)) == first:
+            if self._summary(getattr(plugin, name, None)) == first:
                 unchanged.append((plugin, name, first))
                 continue
+            fix = "add it to state_dict() and load_state_dict() (docs/plugins.md)"
+            if isinstance(getattr(plugin, name, None), torch.optim.Optimizer):
+                fix = f"create it in the policy's optimizer() and return it, or {fix}"
             print(
                 f"Note: {type(plugin).__name__}.{name} changes in training, but is in no "
-                "checkpoint, so it starts again in a rollout or after a resume. To keep it, define "
-                "state_dict() and load_state_dict() (docs/plugins.md)."
+                "checkpoint, so it starts again in a rollout or after a resume. To keep it, "
+                f"{fix}."
             )
         self._first = unchanged
 

@@ -16,6 +16,7 @@ from evaluator.games.interface import BudgetSpent
 from procgen_kit.learning.columns import Columns, select_rows
 from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition
 from procgen_kit.sampling.games import agent_step
+from procgen_kit.streams import note_once
 
 Act = Callable[[Columns], tuple[Tensor, ...]]
 """A function from network inputs to logits, values and, for a recurrent network, the next state."""
@@ -41,7 +42,10 @@ def checked_act(act: Act, inputs: Columns) -> tuple[Tensor, ...]:
             f"the policy's act() returned logits {list(logits.shape)} and values "
             f"{list(values.shape)} for {rows} envs. Return [{rows}, actions] and [{rows}]."
         )
-    if np.isnan(logits.numpy()).any():
+    numbers = logits.numpy()
+    if numbers.min() >= 0 and np.allclose(numbers.sum(1), 1):
+        note_once("the policy's logits look like probabilities. Return their logarithms.")
+    if np.isnan(numbers).any():
         raise Failure(
             "NaN or infinity in the policy's logits. Try a lower lr or `precision: fp32`, and "
             "check what your wrappers and your act() return."

@@ -48,11 +48,12 @@ def load_wrapper_states(env: BatchedEnv, states: WrapperStates, runner: int = 0)
             layer.load_state_dict(copy.deepcopy(saved[i % len(saved)]))
 
 
-def stateless_wrappers(env: BatchedEnv) -> list[Any]:
-    """Return one instance of each of the user's wrapper classes that saves nothing."""
+def own_wrappers(env: BatchedEnv) -> list[Any]:
+    """Return one instance of each of the user's wrapper classes, unless the kit saves its state."""
     libraries = ("gym", "gymnasium", "procgen_kit")
     own = (x for x in layers_of(env) if type(x).__module__.partition(".")[0] not in libraries)
-    return list({type(layer): layer for layer in own if _saver(layer) is None}.values())
+    unknown = (layer for layer in own if not isinstance(_saver(layer), _RunningStatistics))
+    return list({type(layer): layer for layer in unknown}.values())
 
 
 def check_wrappers_can_load(env: BatchedEnv) -> None:

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
+from ray.rllib.models import ModelCatalog
 from ray.tune.registry import register_trainable
 
 from evaluator.documents.errors import Failure
 from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.learning.losses import log_probability
 from procgen_kit.plugins.catalogue import register_callbacks
 from procgen_kit.rllib.batched import BatchedAlgorithm
-from procgen_kit.rllib.policy import BatchedPolicy
+from procgen_kit.rllib.policy import ActorCritic, BatchedPolicy
 from procgen_kit.runs.callbacks import Callbacks
 from procgen_kit.runs.metrics import read_metrics
 
@@ -20,9 +22,9 @@ class Keys(AlgorithmSettings):
     lr_schedule: str | None = "linear"
 
 
-def algorithm_of(policy):
+def algorithm_of(policy, base=BatchedAlgorithm):
     """Register `policy`, and return the override that selects it."""
-    algorithm = type("Own", (BatchedAlgorithm,), {"Settings": Keys, "Policy": policy})
+    algorithm = type("Own", (base,), {"Settings": Keys, "Policy": policy})
     # Tune's registry pickles what it holds, and would copy a class that it cannot import.
     globals()[algorithm.__name__] = algorithm
     algorithm.__module__ = __name__
@@ -121,6 +123,125 @@ class Counting(Idle):
     def load_state_dict(self, state):
         super().load_state_dict(state)
         self.batches = state["batches"]
+
+
+class SavesHalf(Counting):
+    temperature = 5.0
+
+    def learn_on_batch(self, samples):
+        self.temperature /= 2
+        return super().learn_on_batch(samples)
+
+
+class NeverLoads(Idle):
+    batches = 0
+
+    def learn_on_batch(self, samples):
+        self.batches += 1
+
+    def _own_state(self):
+        return {"batches": self.batches}
+
+    def state_dict(self):
+        return super().state_dict() | self._own_state()
+
+
+class NeedsNothingSaved(Forgetful):
+    def state_dict(self):
+        return super().state_dict()
+
+
+class ReadsTimestep(Idle):
+    def learn_on_batch(self, samples):
+        return {"epsilon": 1 - self.global_timestep / 1000}
+
+
+class CountingAlgorithm(BatchedAlgorithm):
+    phases = 0
+
+    def training_step(self):
+        self.phases += 1
+        return super().training_step()
+
+
+@pytest.mark.parametrize(
+    ("policy", "base", "note"),
+    [
+        (Counting, BatchedAlgorithm, None),
+        (SavesHalf, BatchedAlgorithm, "SavesHalf.temperature changes in training"),
+        (NeverLoads, BatchedAlgorithm, "a rollout or a resume does not restore batches"),
+        (NeedsNothingSaved, BatchedAlgorithm, "never calls Forgetful.postprocess_trajectory"),
+        (ReadsTimestep, BatchedAlgorithm, "never advances a policy's global_timestep"),
+        (Idle, CountingAlgorithm, "Own.phases changes in training"),
+    ],
+)
+def test_exactly_the_state_that_would_be_lost_is_noted(train, capsys, policy, base, note):
+    train(algorithm_of(policy, base), "config.lr=0")
+    notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Note:")]
+    assert [note in each for each in notes] == ([True] if note else [])
+
+
+class Decaying(torch.nn.Module):
+    def __init__(self, actions):
+        super().__init__()
+        self.logits = torch.nn.Parameter(torch.zeros(actions))
+        self.decayed = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, frames):
+        rows = len(frames)
+        extras = {"decay_loss": self.decayed.square().expand(rows)}
+        return self.logits.expand(rows, -1), torch.zeros(rows), extras
+
+
+class DecayingModel(ActorCritic):
+    def build(self, observation_space, num_actions, **options):
+        return Decaying(num_actions)
+
+
+class Ported(BatchedPolicy):
+    """Calls the model directly, as a policy from 2020 does, and never sets its learning rate."""
+
+    def optimizer(self):
+        self.sgd = torch.optim.SGD(self.model.parameters(), lr=0.1)
+        return self.sgd
+
+    def losses(self, steps):
+        logits, _ = self.model({"obs": steps["obs"]})
+        return {"total_loss": -log_probability(logits, steps["actions"])}
+
+    def backward(self, batch):
+        self.losses(batch)["total_loss"].mean().backward()
+
+    def learn_on_batch(self, samples):
+        self.backward(self.network.load(samples))
+        self.sgd.step()
+        return {"rows": len(samples)}
+
+
+class PortedWithBackward(Ported):
+    def backward(self, batch):
+        self.network.backward(self.losses, batch)
+
+
+@pytest.mark.parametrize(("policy", "decayed"), [(Ported, 1), (PortedWithBackward, 0.8**4)])
+def test_a_ported_policy_trains_the_model_s_loss_or_is_told(train, capsys, policy, decayed):
+    ModelCatalog.register_custom_model("decaying", DecayingModel)
+    algorithm = train(algorithm_of(policy), "config.model.custom_model=decaying", "config.lr=0.3")
+    assert algorithm.get_policy().model.network.decayed.item() == pytest.approx(decayed)
+    printed = capsys.readouterr().out
+    assert printed.count("the model's own losses are not trained") == (decayed == 1)
+    assert printed.count("lr has no effect, because the policy does not give it") == 1
+
+
+class Probabilities(Idle):
+    def act(self, inputs):
+        logits, values = super().act(inputs)
+        return logits.softmax(1), values
+
+
+def test_probabilities_in_place_of_logits_are_noted(train, capsys):
+    train(algorithm_of(Probabilities))
+    assert capsys.readouterr().out.count("logits look like probabilities") == 1
 
 
 class CountingInAct(Counting):

@@ -223,12 +223,16 @@ def test_the_rules_override_the_experiments_game_and_levels(submission):
     own = "num_levels: 7\n      env_name: maze\n    evaluation_interval: 1"
     tiny = tiny.replace("env_name: starpilot", own) + "  checkpoint_freq: 0\n"
     submission.write("experiments/tiny.yaml", tiny)
+    with (submission.path / "models/impala_cnn_torch.py").open("a") as model:
+        model.write("ActorCritic.metrics = lambda self: {'name': 'text'}\n")
     status, printed = submission.run(
         "--evaluate", "--preset=smoke", "--games=starpilot", "--steps=128"
     )
     assert status == 0, printed
     assert "tiny.yaml:8: under the judge, num_levels is 0, not 7" in printed
     assert "no test on unseen levels" in printed
+    assert "Note from training: the model's metric 'name' is not logged" in printed
+    assert printed.count("num_levels is 0, not 7") == 1
     (game,) = submission.path.glob("evaluations/*/games/starpilot-0")
     assert "continue from an untrained model" in (game / "train.log").read_text()
     result = json.loads((game / "result.json").read_text())

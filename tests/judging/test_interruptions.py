@@ -170,6 +170,7 @@ def test_an_interruption_does_not_erase_a_broken_rule(agent, interrupt, cli):
 
 
 def test_a_training_that_had_reached_a_limit_gets_only_the_grace_time(agent, interrupt, cli):
+    agent.write(PAUSING_AGENT, steps=1000, train_time=300, grace_time=30)
     interrupt()
     ledger = agent.out / "games/starpilot-0/work/ledger.json"
     LEDGER.write(ledger, LEDGER.read(ledger) | {"ended_by": "steps"})

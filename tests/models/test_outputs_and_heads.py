@@ -6,13 +6,15 @@ import zipfile
 
 import pytest
 import torch
+from ray.rllib.algorithms.dqn.dqn_torch_model import DQNTorchModel
 from ray.rllib.models import ModelCatalog
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from torch import nn
 
 from algorithms.heads import trunk_matrices
 from evaluator.documents.errors import Failure, InputError
-from procgen_kit.learning.heads import policy_head, value_head
+from procgen_kit.learning.heads import find_heads, policy_head, value_head
+from procgen_kit.rllib.config import build_policy
 from procgen_kit.rllib.policy import ActorCritic
 from procgen_kit.runs.metrics import read_metrics
 
@@ -51,7 +53,14 @@ class Net(nn.Module):
         outputs = [logits, self.critic(x), *([] if state is None else [state + 1])]
         if self.extras:
             losses = self.decayed.square().expand(len(x))
-            outputs.append({"pixels": pixels(frames), "decay_loss": losses})
+            outputs.append(
+                {
+                    True: {"pixels": pixels(frames), "decay_loss": losses},
+                    "misnamed": {"loss_decay": losses},
+                    "detached": {"decay_loss": losses.detach()},
+                    "bare": losses,
+                }[self.extras]
+            )
         return tuple(outputs)
 
 
@@ -63,10 +72,32 @@ class Model(ActorCritic):
 class WithCustomLoss(Model):
     def custom_loss(self, policy_loss, loss_inputs):
         assert len(loss_inputs["actions"]) == len(self.value_function())
+        self.decayed = self.network.decayed.item()
         return [each + self.network.decayed.square() for each in policy_loss]
 
     def metrics(self):
-        return {"decayed": self.network.decayed.item()}
+        return {"decayed": self.decayed, "nested": {"one": 1}, "name": "text"}
+
+
+class ComparesFrames(Model):
+    def custom_loss(self, policy_loss, loss_inputs):
+        difference = self.extra_outputs()["pixels"] - pixels(loss_inputs["obs"])
+        return [policy_loss[0] + difference.abs().mean()]
+
+
+class OwnForward(Model):
+    def forward(self, input_dict, state, seq_lens):
+        logits, self._values = self.network(input_dict["obs"])
+        return logits, state
+
+
+class OwnQModel(DQNTorchModel):
+    def __init__(self, *arguments, width=4, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.width, self.hidden = width, nn.Linear(12, self.num_outputs)
+
+    def forward(self, input_dict, state, seq_lens):
+        return self.hidden(pixels(input_dict["obs"])), state
 
 
 class Keywords(TorchModelV2, nn.Module):
@@ -90,7 +121,7 @@ class Forwarding(Keywords):
 
 @pytest.fixture(autouse=True, scope="module")
 def _models():
-    for model in (Model, WithCustomLoss, Keywords, Forwarding, Net):
+    for model in (Model, *Model.__subclasses__(), OwnQModel, Keywords, Forwarding, Net):
         ModelCatalog.register_custom_model(f"own_{model.__name__}", model)
 
 
@@ -138,6 +169,12 @@ def test_a_doubtful_guess_of_the_heads_is_noted_if_it_is_used(train, capsys, run
     assert capsys.readouterr().out.count(note) == noted
 
 
+def test_the_head_that_is_not_marked_is_guessed():
+    net = Net(15, marked=False)
+    value_head(net.critic)
+    assert find_heads(net, 15) == ([net.policy], [net.critic])
+
+
 def test_a_guess_of_two_layers_that_read_the_same_features_is_not_doubted(capsys):
     model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 15), nn.Linear(4, 1)])
     assert len(trunk_matrices(model, 15)) == 1
@@ -170,15 +207,63 @@ def test_an_auxiliary_loss_is_reduced_as_the_algorithm_s_own_loss_is(train, run,
 
 
 @every_algorithm
-def test_custom_loss_and_metrics_are_called(train, run):
+def test_custom_loss_and_metrics_are_called(train, capsys, run):
     algorithm = train(*setting(run, "WithCustomLoss"))
     decayed = algorithm.get_policy().model.network.decayed.item()
     assert decayed < last_stats(algorithm)["model_decayed"] < 1
+    assert last_stats(algorithm)["model_nested_one"] == 1
+    assert capsys.readouterr().out.count("metric 'name' is not logged") == 1
+
+
+def test_custom_loss_sees_a_pass_on_its_own_batch_after_drac_s_augmented_pass(train):
+    drac = "config.augmentation_mode=drac", "config.augmentations=[colour_jitter]"
+    stats = last_stats(train(*setting("BatchedPPO", "ComparesFrames", extras=True), *drac))
+    assert stats["drac_loss"] > 0 and stats["model_custom_loss"] == 0
+
+
+def test_a_micro_batch_size_that_cannot_be_obeyed_is_noted(build, capsys):
+    build(*setting("BatchedPPO", "WithCustomLoss"), "config.micro_batch_size=8")
+    assert (
+        "micro_batch_size has no effect, because the model's custom_loss" in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize("run", ["BatchedPPO", "PPO"])
+@pytest.mark.parametrize(
+    ("mistake", "note"),
+    [
+        ("misnamed", "'loss_decay' is not trained: its name does not end in _loss"),
+        ("detached", "decay_loss trains nothing, because it has no gradient"),
+        ("bare", "Net returns more than its logits, values and state"),
+    ],
+)
+def test_an_auxiliary_loss_that_would_train_nothing_is_noted(train, capsys, run, mistake, note):
+    train(*setting(run, extras=mistake))
+    assert capsys.readouterr().out.count(note) == 1
+
+
+@pytest.mark.parametrize("run", ["BatchedPPO", "PPO"])
+def test_a_model_that_replaces_actor_critic_s_forward_trains(train, run):
+    assert last_stats(train(*setting(run, "OwnForward")))["total_loss"]
 
 
 def test_custom_loss_is_refused_where_it_would_see_one_time_step(build):
     with pytest.raises(InputError, match="custom_loss would see only the last"):
         build(*setting("BatchedPPO", "WithCustomLoss", state_size=2))
+
+
+def test_a_stored_run_whose_custom_loss_cannot_be_called_plays_and_resumes(
+    train, cli, capfd, monkeypatch
+):
+    flags = setting("BatchedPPO", "WithCustomLoss", state_size=2)
+    with monkeypatch.context() as as_in_the_first_release:
+        as_in_the_first_release.delattr(WithCustomLoss, "custom_loss")
+        as_in_the_first_release.delattr(WithCustomLoss, "metrics")
+        run = train(*flags).spec.run
+    resumed = train(*flags, "stop.timesteps_total=192", resume=True)
+    assert "custom_loss and metrics are not called" in capfd.readouterr().out
+    assert resumed.counters.steps == 192 and resumed.get_policy().model.network.decayed == 1
+    assert cli("rollout", run.path, "--episodes=1", "--debug")[0] == 0
 
 
 @every_algorithm
@@ -197,6 +282,29 @@ def test_an_option_that_a_model_rejects_does_not_cost_it_the_others(build, run, 
     algorithm = build(*setting(run, model, width=5, spare=1, dueling=False))
     built = algorithm.get_policy().model
     assert built.hidden.out_features == 5 and getattr(built, "dueling", True)
+
+
+def test_an_old_checkpoint_s_dqn_model_still_gets_its_options(build, registry):
+    algorithm = build(*setting("DQN", "OwnQModel", width=9))
+    old = build_policy(algorithm.spec.experiment, registry, algorithm.env, 0, False)
+    assert old.model.width == algorithm.get_policy().model.width == 9
+
+
+def test_an_option_that_a_model_forwards_in_vain_is_named(submission):
+    submission.write(
+        "models/forwarding.py",
+        "from ray.rllib.models import ModelCatalog\n"
+        "from ray.rllib.models.torch.fcnet import FullyConnectedNetwork\n"
+        "class Forwarding(FullyConnectedNetwork):  # It does not read custom_model_config.\n"
+        "    def __init__(self, *given, channels=1, **rest):\n"
+        "        super().__init__(*given, **rest)\n"
+        "    def forward(self, inputs, *given):\n"
+        "        return super().forward({'obs_flat': inputs['obs']}, *given)\n"
+        "ModelCatalog.register_custom_model('forwarding', Forwarding)\n",
+    )
+    status, printed = submission.run_warm("--train", "--set=config.model.custom_model=forwarding")
+    assert status == 0 and printed.count("has no effect") == 1, printed
+    assert "the option hidden_size has no effect, because Forwarding does not take it" in printed
 
 
 def test_an_option_that_a_model_cannot_see_is_named(submission):

@@ -203,3 +203,19 @@ def test_the_release_s_plugins_train_and_roll_out(submission, stored):
         last = read_metrics(folder)[-1]
         assert last["timesteps_total"] == 32, folder
         assert folder.parent.name == "random" or last["learner"], folder
+
+
+def test_a_copy_of_the_release_s_ppg_trains_beside_today_s_ppo(submission, stored):
+    """The copy calls `PPOPolicy`'s methods, and overrides one that PPO's own loop must call."""
+    source = (stored / "plugins/algorithms/batched_ppg.py").read_text()
+    own_method = """
+    def descend(self, optimizers, lr):
+        return super().descend(optimizers, lr) * 0 + 7
+"""
+    source = source.replace("    settings: PPGSettings\n", own_method)
+    submission.write("algorithms/my_ppg.py", source.replace('"BatchedPPG"', '"MyPPG"'))
+    changes = "run=MyPPG", "config.aux_interval=2", "config.aux_epochs=1"
+    status, printed = submission.run_warm("--train", *(f"--set={each}" for each in changes))
+    assert status == 0, printed
+    last = read_metrics(*submission.path.glob("outputs/*/*"))[-1]["learner"]
+    assert (last["grad_gnorm"], last["aux_batches"]) == (7, 2)

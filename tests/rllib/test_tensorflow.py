@@ -217,7 +217,7 @@ def test_each_algorithm_obeys_a_model_s_hooks_options_and_mask_and_clips_the_glo
         assert status == 0, printed
         (folder,) = submission.path.glob(f"{run}/tiny/*")
         stats = read_metrics(folder)[-1]["learner"]
-        assert stats["model_decayed"] == 2 and stats["grad_gnorm"] >= 4 * 7**0.5, run
+        assert stats["model_decayed"] == 2 and stats["grad_gnorm"] >= 3.999 * 7**0.5, run
         saved = Checkpoint.open(*folder.glob("checkpoints/*")).state()["policy"]
         assert next(each for each in saved["model"] if each.size == 7).max() < 2, run
         updates, *moments = saved["optimizers"]

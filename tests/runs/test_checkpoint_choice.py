@@ -36,12 +36,12 @@ def test_a_lucky_first_few_episodes_do_not_make_a_checkpoint_the_best():
 @pytest.mark.slow
 def test_the_best_checkpoint_outlasts_pruning_and_resuming_and_can_be_played(train, played):
     train(*LONG, "keep_checkpoints_num=1")
-    run = train("stop.timesteps_total=1920", resume=True).spec.run
+    run = train("stop.timesteps_total=1536", resume=True).spec.run
     rows = [row for row in read_metrics(run.path) if row["balanced_reward_mean"] is not None]
     best = max(reversed(rows), key=lambda row: row["balanced_reward_mean"])["timesteps_total"]
-    assert best < 1920
-    assert sorted(map(steps_of, (run.path / "checkpoints").iterdir())) == [best, 1920]
-    assert played(run.path).trained_steps == 1920
+    assert best < 1280
+    assert sorted(map(steps_of, (run.path / "checkpoints").iterdir())) == [best, 1536]
+    assert played(run.path).trained_steps == 1536
     assert played(run.path, "--best").trained_steps == best
 
 

@@ -42,14 +42,18 @@ def choose_execution(
     settings: AlgorithmSettings, model: nn.Module, device: torch.device
 ) -> ExecutionConfig:
     def micro_size(kernels: bool) -> int | None:
-        if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
-            return None  # Splitting a minibatch would change batch norm's statistics.
-        if overrides(model, "custom_loss"):
-            return None  # RLlib gives it the whole minibatch, and its term may relate the rows.
+        if unsplittable:
+            return None
         if settings.micro_batch_size != "auto":
             return settings.micro_batch_size
         return _FRAMES_PER_THREAD[kernels] * torch.get_num_threads() if on_cpu else None
 
+    unsplittable = _needs_whole_minibatches(model)
+    if unsplittable and isinstance(settings.micro_batch_size, int):
+        print(
+            f"Note: micro_batch_size has no effect, because the model's {unsplittable} needs "
+            "whole minibatches. To use less memory, lower minibatch_size."
+        )
     on_cpu, auto = device.type == "cpu", settings.precision == "auto"
     precision = fastest_precision(device) if auto else settings.precision
     if auto and overrides(model, "custom_loss"):  # It runs outside autocast, on stored tensors.
@@ -61,6 +65,13 @@ def choose_execution(
     if settings.precision in ("auto", "fp32") and _can_use_kernels(settings, model):
         return ExecutionConfig("fp32", micro_size(True), cpu_kernels=True, fallback=plain)
     return plain
+
+
+def _needs_whole_minibatches(model: nn.Module) -> str | None:
+    """Name the part of `model`, if any, that relates the rows of a minibatch to each other."""
+    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
+        return "batch norm"
+    return "custom_loss" if overrides(model, "custom_loss") else None
 
 
 def fastest_precision(device: torch.device) -> str:

@@ -112,7 +112,8 @@ class StockDQN(StockAlgorithm, dqn.DQN):
     @classmethod
     def configure(cls, config: Any) -> Any:
         s, config = config.settings, super().configure(config)
-        config.model["custom_model_config"] = {}  # RLlib would pass these to DQN's own layers.
+        if config.each_model_option:  # RLlib would pass the options to DQN's own layers.
+            config.model["custom_model_config"] = {}
         # A placeholder: `_create_local_replay_buffer_if_necessary` builds the real buffer.
         config.replay_buffer_config = {"type": replay_buffers.MultiAgentReplayBuffer}
         config.env_runners(num_envs_per_env_runner=1, rollout_fragment_length=s.n_step)

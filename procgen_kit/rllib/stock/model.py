@@ -9,8 +9,13 @@ from ray.rllib.utils import force_list
 from ray.rllib.utils.torch_utils import sequence_mask
 
 from evaluator.documents.errors import InputError
-from procgen_kit.learning.objective import auxiliary_losses, row_means
-from procgen_kit.rllib.model import extra_outputs
+from procgen_kit.learning.objective import (
+    auxiliary_losses,
+    extra_outputs,
+    flat_numbers,
+    note_untrained_losses,
+    row_means,
+)
 
 MASKED_LOGIT = -1e9
 """Replaces a logit of -inf, for which RLlib's entropy and KL are NaN."""
@@ -40,7 +45,9 @@ def adapt_model(model: Any, allow_recurrent: bool, loss_is_sum: bool) -> type:
 
     def custom_loss(self: Any, policy_loss: Any, batch: Any) -> Any:
         """Add the extra outputs that are losses, and then call the model's `custom_loss`."""
-        terms = auxiliary_losses(extra_outputs(self))
+        extras = extra_outputs(self)
+        note_untrained_losses(extras)
+        terms = auxiliary_losses(extras)
         rows = unpadded_rows(self, batch)
         terms = {name: term[rows] for name, term in terms.items()}
         means = row_means(terms, weights=None)
@@ -49,7 +56,11 @@ def adapt_model(model: Any, allow_recurrent: bool, loss_is_sum: bool) -> type:
             policy_loss = [policy_loss[0] + mean * (len(terms[name]) if loss_is_sum else 1)]
         return force_list(model.custom_loss(self, policy_loss, batch))
 
-    methods: dict[str, Any] = {"forward": forward, "get_initial_state": get_initial_state}
+    def metrics(self: Any) -> dict[str, Any]:
+        """RLlib calls this too, and fails on anything but numbers."""
+        return dict(flat_numbers(model.metrics(self)))
+
+    methods: dict[str, Any] = {f.__name__: f for f in (forward, get_initial_state, metrics)}
     if issubclass(model, torch.nn.Module):
         methods["custom_loss"] = custom_loss
     return type(model.__name__, (model,), methods)

@@ -1,0 +1,46 @@
+"""Find out which methods a plugin's own classes define, and which attributes those methods use."""
+
+import dis
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+_LIBRARIES = ("ray", "procgen_kit", "torch", "gym", "gymnasium", "abc", "builtins")
+
+
+def own_methods(plugin: Any) -> Iterator[tuple[type, str, CodeType]]:
+    """Yield the class, name and code of each method that is not from the kit or a library."""
+    for base in type(plugin).__mro__:
+        if base.__module__.partition(".")[0] not in _LIBRARIES:
+            for name, member in vars(base).items():
+                function = member.fget if isinstance(member, property) else member
+                if code := getattr(inspect.unwrap(function), "__code__", None):  # type: ignore[arg-type]
+                    yield base, name, code
+
+
+def defines(plugin: Any, method: str) -> bool:
+    return any(name == method for _, name, _ in own_methods(plugin))
+
+
+def assigned_attributes(plugin: Any) -> set[str]:
+    instructions = (x for *_, code in own_methods(plugin) for x in dis.get_instructions(code))
+    return {each.argval for each in instructions if each.opname == "STORE_ATTR"}
+
+
+def names_used(plugin: Any, method: str | None = None) -> set[str]:
+    """Return the names and strings in `method` and the methods it calls, or else in all methods."""
+    methods = [(name, set(_names(code))) for _, name, code in own_methods(plugin)]
+    found = {method} if method else {name for name, _ in methods}
+    while more := {each for name, used in methods if name in found for each in used} - found:
+        found |= more
+    return found
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):  # A comprehension or a nested function.
+            yield from _names(constant)
+        elif isinstance(constant, str):
+            yield constant
