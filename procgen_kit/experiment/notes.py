@@ -3,6 +3,7 @@
 import ast
 import difflib
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -31,7 +32,7 @@ def setting_notes(
             f"{config.where('env_config')}: num_levels and start_level have no effect, because "
             "the exploration mode has one fixed level."
         )
-    if limit and (end := settings.lr_end) is not None and end < limit:
+    if limit and (end := zero_lr_time(settings)) is not None and end < limit:
         yield (
             f"{config.where('lr_schedule')}: lr_schedule is 0 from {end:,.12g} on, but the run's "
             f"limit is {limit:,.12g}. Nothing is learnt in between."
@@ -68,6 +69,14 @@ def schedule_ends(settings: AlgorithmSettings) -> Iterator[tuple[str, float]]:
     for key, points in settings:
         if key.endswith("_schedule") and isinstance(points, tuple):
             yield key, points[-1][0]
+
+
+def zero_lr_time(settings: AlgorithmSettings) -> float | None:
+    """Return the time from which `lr_schedule` stays at 0, or None if it never does."""
+    # A subclass may give the key another type, as ports from 2020 do.
+    points = settings.lr_schedule if isinstance(settings.lr_schedule, tuple) else ()
+    last_positive = max((time for time, rate in points if rate), default=math.inf)
+    return next((time for time, _ in points if time > last_positive), None)
 
 
 def _likely_fractions(config: Document, settings: AlgorithmSettings) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """The `config` keys that all algorithms share. Keys that RLlib also has use RLlib's names."""
 
-import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -125,14 +124,6 @@ class AlgorithmSettings(Settings):
     @property
     def batch_size(self) -> int:
         return self.num_envs * self.rollout_fragment_length * self.fragments
-
-    @property
-    def lr_end(self) -> float | None:
-        """The time at which `lr_schedule` falls to 0 for good, or None if it never does."""
-        # A subclass may give the key another type, as ports from 2020 do.
-        points = self.lr_schedule if isinstance(self.lr_schedule, tuple) else ()
-        last_positive = max((time for time, rate in points if rate), default=math.inf)
-        return next((time for time, _ in points if time > last_positive), None)
 
     def unused_keys(self) -> dict[str, str]:
         """Map each key that other settings make idle to the reason. Setting it prints a note."""

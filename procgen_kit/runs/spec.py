@@ -15,6 +15,7 @@ from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.judged import apply_judge_rules
+from procgen_kit.experiment.notes import zero_lr_time
 from procgen_kit.install.environment import require_extra
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.runs.checkpoints import Checkpoint, schedule_time
@@ -144,7 +145,7 @@ def _check(name: str, document: Document, registry: PluginRegistry) -> Experimen
 
 def _check_lr_remains(checkpoint: Checkpoint, experiment: Experiment, document: Document) -> None:
     config = experiment.config
-    if (end := config.lr_end) is None or config.schedule_by == "budget":
+    if (end := zero_lr_time(config)) is None or config.schedule_by == "budget":
         return
     if (now := schedule_time(checkpoint.state(), config)) >= end:
         raise InputError(

@@ -22,9 +22,9 @@ class Keys(AlgorithmSettings):
     lr_schedule: str | None = "linear"
 
 
-def algorithm_of(policy, base=BatchedAlgorithm):
+def algorithm_of(policy, base=BatchedAlgorithm, settings=Keys):
     """Register `policy`, and return the override that selects it."""
-    algorithm = type("Own", (base,), {"Settings": Keys, "Policy": policy})
+    algorithm = type("Own", (base,), {"Settings": settings, "Policy": policy})
     # Tune's registry pickles what it holds, and would copy a class that it cannot import.
     globals()[algorithm.__name__] = algorithm
     algorithm.__module__ = __name__
@@ -300,3 +300,14 @@ def test_a_key_that_another_switches_off_gets_a_note(experiment_from, run, flag,
     assert experiment_from(f"run={run}").notes == ()
     (note,) = experiment_from(f"run={run}", f"config.{flag}").notes
     assert f"{flag.partition('=')[0]} has no effect, because {why}" in note
+
+
+class KeysWithFinalRate(Keys):
+    lr_end: float = 1e-5
+
+
+def test_an_algorithm_may_have_its_own_key_named_lr_end(train):
+    flags = algorithm_of(Idle, settings=KeysWithFinalRate), "config.lr_end=2e-5"
+    first = train(*flags)
+    assert first.settings.lr_end == 2e-5 and first.spec.experiment.notes == ()
+    assert train(*flags, "stop.timesteps_total=512", resume=True).counters.steps == 512
