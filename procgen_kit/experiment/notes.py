@@ -10,6 +10,7 @@ from contextlib import suppress
 from evaluator.documents.document import Document
 from evaluator.games.settings import GameSettings
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
+from procgen_kit.plugins.source import takes_any_keyword
 
 # Options of OpenAI's engine that the kit sets by itself.
 _ENGINE_OPTIONS = ("rand_seed", "num_threads", "render_mode", "num_envs", "debug_mode")
@@ -43,9 +44,9 @@ def unused_model_options(
     config: Document, settings: AlgorithmSettings, model: type
 ) -> Iterator[str]:
     """Name each option that a model neither takes as a keyword nor can read from its config."""
-    parameters = inspect.signature(model).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) or reads_config(model):
+    if takes_any_keyword(model) or reads_config(model):
         return
+    parameters = inspect.signature(model).parameters
     for key in settings.model.custom_model_config:
         if key not in parameters:
             place = config.where("model", "custom_model_config", key)
@@ -91,12 +92,11 @@ def _likely_fractions(config: Document, settings: AlgorithmSettings) -> Iterator
 def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
     """Warn of near misses: a custom env accepts any key, so `num_level: 200` would be ignored."""
     for key in env_config.own_options:
+        note = f"{config.where('env_config', key)}: {key!r} goes to your env, not the game."
         if key in _ENGINE_OPTIONS:
-            place = config.where("env_config", key)
-            yield f"{place}: {key!r} goes to your env, not the game. The kit sets the engine's."
+            yield f"{note} The kit itself sets the engine's {key}."
         for intended in difflib.get_close_matches(key, GameSettings.model_fields, n=1, cutoff=0.9):
-            place = config.where("env_config", key)
-            yield f"{place}: {key!r} goes to your env, not the game. Did you mean {intended!r}?"
+            yield f"{note} Did you mean {intended!r}?"
 
 
 def _overridden_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:

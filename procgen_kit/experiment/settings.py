@@ -126,7 +126,7 @@ class AlgorithmSettings(Settings):
         return self.num_envs * self.rollout_fragment_length * self.fragments
 
     def unused_keys(self) -> dict[str, str]:
-        """Map each key that other settings make idle to the reason. Setting it prints a note."""
+        """Map each key that other settings switch off to the reason. Setting it prints a note."""
         if self.normalize_rewards:
             return {}
         return {"reward_norm_gamma": "normalize_rewards is false"}

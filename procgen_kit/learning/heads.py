@@ -54,7 +54,7 @@ def _guess(model: nn.Module, num_actions: int, marked: Heads) -> Heads:
 
 
 def _note_if_unsure(model: nn.Module, heads: Heads) -> None:
-    """Watch the first forward pass. The guess is safe if its heads read their inputs in pairs.
+    """Watch the first forward pass. The guess is safe if both kinds of head share their inputs.
 
     The last layer of a deeper critic, or a gate that has one output, reads a tensor of its own.
     """

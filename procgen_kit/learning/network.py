@@ -193,7 +193,8 @@ class Network:
         self._first_extras, self._passes = None, 0
         terms = loss(steps)
         means = objective.mean_terms(terms, steps.get("loss_weights"))
-        if self._refuse_broadcast_terms(loss, steps, terms):  # That pass replaced the outputs.
+        loss_ran_again = self._refuse_broadcast_terms(loss, steps, terms)
+        if loss_ran_again:  # The model now holds the outputs of fewer rows, so start again.
             return self._mean_terms(loss, steps, model_losses)
         return self._with_model_losses(means, steps) if model_losses else means
 

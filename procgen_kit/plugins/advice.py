@@ -1,4 +1,4 @@
-"""The edit that mends each of the errors that plugins from 2020 commonly raise."""
+"""The edit that fixes each of the errors that plugins from 2020 commonly raise."""
 
 import re
 import sys

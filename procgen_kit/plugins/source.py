@@ -1,18 +1,29 @@
-"""Find out which methods a plugin's own classes define, and which attributes those methods use."""
+"""Inspect a plugin's code: its own methods, their parameters, and the attributes they use."""
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
 _LIBRARIES = ("ray", "procgen_kit", "torch", "gym", "gymnasium", "abc", "builtins")
 
 
+def is_from_library(cls: type) -> bool:
+    """Whether `cls` belongs to the kit or to a library that plugins build on."""
+    return cls.__module__.partition(".")[0] in _LIBRARIES
+
+
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    """Whether a function or a class's constructor has `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.kind is each.VAR_KEYWORD for each in parameters)
+
+
 def own_methods(plugin: Any) -> Iterator[tuple[type, str, CodeType]]:
     """Yield the class, name and code of each method that is not from the kit or a library."""
     for base in type(plugin).__mro__:
-        if base.__module__.partition(".")[0] not in _LIBRARIES:
+        if not is_from_library(base):
             for name, member in vars(base).items():
                 function = member.fget if isinstance(member, property) else member
                 if code := getattr(inspect.unwrap(function), "__code__", None):  # type: ignore[arg-type]

@@ -17,6 +17,7 @@ from procgen_kit.learning.execution.config import choose_execution
 from procgen_kit.learning.execution.executor import Forward
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.objective import extra_outputs
+from procgen_kit.plugins.source import takes_any_keyword
 from procgen_kit.streams import note_once
 
 MODEL_INPUTS = ("obs", "prev_actions", "episode_starts")
@@ -49,10 +50,9 @@ class ActorCritic(TorchModelV2, nn.Module):
     @classmethod
     def option_names(cls) -> list[str] | None:
         """Return the option names that `build` accepts, or None if it accepts any keyword."""
-        parameters = list(inspect.signature(cls.build).parameters.values())
-        if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        if takes_any_keyword(cls.build):
             return None
-        return [each.name for each in parameters[3:]]
+        return list(inspect.signature(cls.build).parameters)[3:]
 
     @property
     def resets_itself(self) -> bool:

@@ -5,11 +5,11 @@ is DQN, RLlib passes none, and the model silently keeps its defaults.
 """
 
 import functools
-import inspect
 import re
 from typing import Any
 
 from procgen_kit.experiment.notes import reads_config
+from procgen_kit.plugins.source import takes_any_keyword
 from procgen_kit.rllib.model import ActorCritic
 from procgen_kit.streams import note_once
 
@@ -27,7 +27,7 @@ def with_options(model: type, each_option: bool) -> type:
         *spaces_and_outputs, model_config, name = arguments
         options = model_config["custom_options"]
         arguments = (*spaces_and_outputs, model_config | {"custom_model_config": options}, name)
-        if each_option and not issubclass(model, ActorCritic):  # Which checks its own options.
+        if each_option and not issubclass(model, ActorCritic):  # It checks its own options.
             _construct(model, self, arguments, keywords | options, optional=options)
         else:
             model.__init__(self, *arguments, **keywords)  # type: ignore[misc]
@@ -52,6 +52,5 @@ def _construct(
 
 def _note_rejected(model: type, key: str) -> None:
     """Name an option that `unused_model_options` could not rule out from the signature."""
-    parameters = inspect.signature(model).parameters.values()
-    if any(each.kind is each.VAR_KEYWORD for each in parameters) and not reads_config(model):
+    if takes_any_keyword(model) and not reads_config(model):
         note_once(f"the option {key} has no effect, because {model.__name__} does not take it.")

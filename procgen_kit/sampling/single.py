@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
-from functools import cache, partial
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -17,9 +17,13 @@ from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, RuleBroken
 from evaluator.games.library import import_quietly
 from procgen_kit.experiment.listed import ENV_CONFIG_PARAMETER
+from procgen_kit.plugins.source import takes_any_keyword
 from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition, layers_of
 from procgen_kit.sampling.env_seeds import next_seed, seed_generators
 from procgen_kit.sampling.games import in_env_creator, open_games, standalone_source
+from procgen_kit.streams import note_once
+
+_SEED_IGNORED = "in a run, config.seed chooses the levels. A wrapper's reset(seed=...) does not."
 
 Frame = NDArray[np.uint8]
 Wrapper = partial[Any]
@@ -51,18 +55,13 @@ class ProcgenEnv(gymnasium.Env[Frame, int]):
             self._games.close()
             self._games = standalone_source(seed).open(self._games.settings, 1)
         elif seed is not None and self._has_stepped:
-            _note_seed_ignored()
+            note_once(_SEED_IGNORED)
         return self._games.reset()[0].copy(), {}
 
     def step(self, action: int) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
         self._has_stepped = True
         frames, rewards, ends = self._games.step([action])
         return frames[0].copy(), rewards.item(), ends.item(), False, {}
-
-
-@cache
-def _note_seed_ignored() -> None:
-    print("Note: in a run, config.seed chooses the levels. A wrapper's reset(seed=...) does not.")
 
 
 class OneEnv(gymnasium.Env[Any, int]):
@@ -88,7 +87,7 @@ class OneEnv(gymnasium.Env[Any, int]):
                 "Remove that wrapper, which may be a time limit."
             )
         elif seed is not None and self._has_stepped:
-            _note_seed_ignored()
+            note_once(_SEED_IGNORED)
         return self._observation(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -137,8 +136,8 @@ def _stack(space: gymnasium.Space[Any], observations: list[Any]) -> Observations
 def _reset_takes_seed(env: Any) -> bool:
     """Whether a seed can pass through every wrapper. In the old `gym` API, `reset` took none."""
     for layer in takewhile(lambda each: not isinstance(each, BatchedEnv), layers_of(env)):
-        parameters = inspect.signature(layer.reset).parameters.values()
-        if not any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters):
+        parameters = inspect.signature(layer.reset).parameters
+        if "seed" not in parameters and not takes_any_keyword(layer.reset):
             return False
     return True
 

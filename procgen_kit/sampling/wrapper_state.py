@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from evaluator.documents.errors import InputError
+from procgen_kit.plugins.source import is_from_library
 from procgen_kit.sampling.batched import BatchedEnv, layers_of
 
 WrapperStates = dict[str, list[Any]]
@@ -50,8 +51,7 @@ def load_wrapper_states(env: BatchedEnv, states: WrapperStates, runner: int = 0)
 
 def own_wrappers(env: BatchedEnv) -> list[Any]:
     """Return one instance of each of the user's wrapper classes, unless the kit saves its state."""
-    libraries = ("gym", "gymnasium", "procgen_kit")
-    own = (x for x in layers_of(env) if type(x).__module__.partition(".")[0] not in libraries)
+    own = (layer for layer in layers_of(env) if not is_from_library(type(layer)))
     unknown = (layer for layer in own if not isinstance(_saver(layer), _RunningStatistics))
     return list({type(layer): layer for layer in unknown}.values())
 

@@ -25,7 +25,7 @@ def test_experiment_trains_and_rolls_out(cli, experiment_from, tmp_path, file):
     flags = ("--debug", "--seed=0", "--rollout", "--episodes=1")
     status, printed = cli("train", "-f", file, *flags, *(f"--set={each}" for each in overrides))
     assert status == 0 and "1 episode: return" in printed, printed
-    # The network did not fall back to a slower execution config, and no plugin is doubted.
+    # The network did not fall back to a slower execution config, and no plugin got a note.
     assert not re.search(r"Note: (?!a full replay buffer|RLlib no longer)", printed), printed
     (run,) = tmp_path.glob("outputs/*/*")
     last = read_metrics(run)[-1]

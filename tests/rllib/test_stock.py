@@ -194,8 +194,7 @@ def test_first_adam_step_when_the_gradient_equals_epsilon(style, expected):
     assert weight.item() == pytest.approx(-1e-3 * expected, rel=1e-4)
 
 
-def test_the_target_network_is_updated_on_time_across_resumes(train, tiny):
-    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+def test_the_target_network_is_updated_on_time_across_resumes(train):
     flags = (*DQN, "config.target_network_update_freq=160")
     policies = [
         train(*flags, f"stop.timesteps_total={limit}", resume=limit > 64).get_policy().state_dict()
@@ -207,8 +206,7 @@ def test_the_target_network_is_updated_on_time_across_resumes(train, tiny):
 
 
 @pytest.mark.parametrize("run", ["DQN", "PPO", "IMPALA"])
-def test_a_limit_below_one_step_for_each_fragment_is_still_spent(train, tiny, run):
-    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+def test_a_limit_below_one_step_for_each_fragment_is_still_spent(train, run):
     flags = f"run={run}", "config.fragments_per_batch=16", "stop.timesteps_total=34"
     algorithm = train(*flags)
     assert algorithm.counters.steps == 32
@@ -218,14 +216,12 @@ def test_a_limit_below_one_step_for_each_fragment_is_still_spent(train, tiny, ru
 
 
 @pytest.mark.parametrize("run", [("run=IMPALA",), ("run=APPO",), DQN])
-def test_grad_gnorm_is_the_norm_before_clipping(train, tiny, run):
-    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+def test_grad_gnorm_is_the_norm_before_clipping(train, run):
     algorithm = train(*run, "config.grad_clip=1e-5", "stop.timesteps_total=64")
     assert read_metrics(algorithm.spec.run.path)[-1]["learner"]["grad_gnorm"] > 1e-3
 
 
-def test_dqn_is_tested_at_the_epsilon_of_its_rollouts(build, tiny):
-    tiny.write_text(tiny.read_text().replace("    num_epochs: 2\n", ""))
+def test_dqn_is_tested_at_the_epsilon_of_its_rollouts(build):
     policy = build(*DQN, "config.epsilon_per_env=true").get_policy()
     policy.exploring = False
     assert policy.epsilons(2).tolist() == pytest.approx([0.02, 0.02])
