@@ -19,7 +19,7 @@ Add --help after --train, --rollout, --evaluate or a command for its ARGS.
   EPISODES            how many episodes it plays (default: 5)
   OUTPUTS_DIR         where runs are kept (default: outputs/)
   PROCGEN_KIT_VENV    where the Python environment goes (default: .venv/)
-  PROCGEN_KIT_PYTHON  the Python that creates it (default: 3.11 or 3.12, from PATH)
+  PROCGEN_KIT_PYTHON  the Python that creates it (default: a supported version, from PATH)
 END
 }
 
@@ -33,16 +33,19 @@ export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} PROCGEN_KIT_SUBMISSION=$here
 export PYTHONUTF8=1  # Read and write UTF-8, whatever the locale.
 
 suitable_python() {
-  local candidate candidates=(python3 python3.12 python3.11)
+  local candidate versions
+  read -ra versions <"$here/procgen_kit/install/python-versions.txt"  # The newest is first.
+  local candidates=(python3 "${versions[@]/#/python}")
+  local check='import sys; sys.exit("%d.%d" % sys.version_info[:2] not in sys.argv)'
   [[ -z ${PROCGEN_KIT_PYTHON:-} ]] || candidates=("$PROCGEN_KIT_PYTHON")
   for candidate in "$python" "${candidates[@]}"; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null; then
+    if "$candidate" -c "$check" "${versions[@]}" 2>/dev/null; then
       echo "$candidate"
       return
     fi
   done
-  echo "procgen-kit needs Python 3.11 or 3.12, and found neither among: ${candidates[*]}." >&2
-  echo "Install one (sudo apt-get install python3.12-venv, or uv python install 3.12)," >&2
+  echo "procgen-kit needs Python ${versions[-1]} to ${versions[0]}, and found none among: ${candidates[*]}." >&2
+  echo "Install one (sudo apt-get install python3-venv, or uv python install ${versions[0]})," >&2
   echo "and if it is not on PATH, name it in PROCGEN_KIT_PYTHON." >&2
   return 1
 }

@@ -20,6 +20,7 @@ from evaluator.documents.storage import cache_folder
 from evaluator.games import library
 from evaluator.limits import gpu, sandbox
 from procgen_kit.cli import arguments
+from procgen_kit.install.environment import supported_pythons
 
 # A check's state and message. An error prevents training; a note does not.
 Finding = tuple[Literal["ok", "note", "error"], str]
@@ -60,10 +61,11 @@ def _run_checks(outputs: Path) -> Iterator[tuple[str, Finding]]:
 
 
 def _check_python() -> Finding:
-    version = platform.python_version()
-    if sys.version_info[:2] in ((3, 11), (3, 12)):
+    version, supported = platform.python_version(), supported_pythons()
+    if version.rpartition(".")[0] in supported:
         return "ok", f"{version} at {sys.executable}"
-    return "note", f"the pinned libraries are untested on {version}. Use 3.11 or 3.12."
+    fix = f"Use {supported[-1]} to {supported[0]}."
+    return "note", f"the pinned libraries are untested on {version}. {fix}"
 
 
 def _check_engine() -> Finding:

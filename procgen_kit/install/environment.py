@@ -20,6 +20,11 @@ _LOCK = "procgen-kit.lock"
 _LOG = "procgen-kit.log"
 
 
+def supported_pythons() -> list[str]:
+    """Return the Python versions that the pinned libraries are tested on, newest first."""
+    return Path(__file__).with_name("python-versions.txt").read_text().split()  # run.sh reads it.
+
+
 def ensure(submission: Path, folder: Path, extras: set[str]) -> None:
     project = tomllib.loads((submission / "pyproject.toml").read_text())["project"]
     offered = project["optional-dependencies"]

@@ -8,13 +8,25 @@ import tomllib
 
 import pytest
 
+from procgen_kit.install.environment import supported_pythons
+
 
 def test_with_no_suitable_python_it_says_which_to_install(submission, tmp_path):
     status, printed = submission.run(
         "--train", PROCGEN_KIT_VENV=str(tmp_path / "venv"), PROCGEN_KIT_PYTHON="false"
     )
-    assert status == 1 and "needs Python 3.11 or 3.12" in printed
+    assert status == 1 and "needs Python 3.11 to 3.14" in printed
     assert not (tmp_path / "venv").exists()
+
+
+def test_the_docs_and_the_package_agree_with_the_list_of_python_versions(root):
+    newest, *_, oldest = supported_pythons()
+    for page in ("README.md", "docs/setup.md"):
+        assert set(re.findall(r"3\.\d+ to 3\.\d+", (root / page).read_text())) == {
+            f"{oldest} to {newest}"
+        }
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    assert project["requires-python"] == f">={oldest}"
 
 
 def test_a_missing_system_library_is_named_before_any_download(submission, tmp_path):
