@@ -62,7 +62,7 @@ class PPGPolicy(PPOPolicy):
     def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
         s = self.settings
         batch = self.with_advantages(samples)
-        self.replay.add(samples["obs"], batch)
+        self.replay.add(batch["obs"], batch)
         stored, gib = len(self.replay.batches), self.replay.nbytes / 2**30
         aux_due = stored >= s.aux_interval or gib * (stored + 1) / stored > s.replay_gib
 

@@ -1,5 +1,6 @@
 """A replay buffer that holds every batch since PPG's last auxiliary phase, for the next one."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,19 +23,18 @@ class Replay:
         return columns + sum(store.nbytes for store in tree.flatten(self.stores or []))
 
     def add(self, observations: Any, batch: Columns) -> None:
-        """Store `batch`. `observations` are that batch's observations, as NumPy arrays."""
+        """Store `batch`. `observations` are its observations, best given as tensors on the device."""
         self.stores = self.stores or tree.map_structure(lambda _: FrameStore(), observations)
-        indices = tree.map_structure(FrameStore.add, self.stores, observations)
-        device = batch["value_targets"].device
-        self.batches.append(
-            {name: batch[name].clone() for name in KEPT if name in batch}
-            | {"obs": tree.map_structure(lambda n: torch.from_numpy(n).to(device), indices)}
-        )
+        observations = tree.map_structure(torch.as_tensor, observations)
+        kept = {name: batch[name].clone() for name in KEPT if name in batch}
+        kept["obs"] = tree.map_structure(FrameStore.add, self.stores, observations)
+        self.batches.append(kept)
 
     def table(self) -> Columns:
-        """Return all stored batches concatenated, with FrameStore indices in the `obs` column."""
+        """Return all stored batches concatenated, with FrameStore indices, on the CPU, as `obs`."""
         return tree.map_structure(lambda *columns: torch.cat(columns), *self.batches)
 
     def with_observations(self, steps: Columns) -> Columns:
         """Return `steps`, rows of `table()`, with the indices replaced by the observations."""
-        return steps | {"obs": tree.map_structure(FrameStore.get, self.stores, steps["obs"])}
+        get = partial(FrameStore.get, device=steps["value_targets"].device)
+        return steps | {"obs": tree.map_structure(get, self.stores, steps["obs"])}

@@ -14,6 +14,7 @@ _VARIANCE_DECAY = 0.99
 _WARM_UP_STEPS = 32
 _BASIS_INTERVAL = 32  # Steps between eigendecompositions.
 _EARLY_BASIS_STEPS = (2, 8, 16)
+_POWER_ITERATIONS = 3
 _MAX_ROTATED_SIZE = 1024  # A longer side is not rotated: its eigendecomposition would take seconds.
 
 
@@ -73,7 +74,8 @@ def update_bases(gradient: Tensor, state: dict[str, Any]) -> None:
     if state["step"] % _BASIS_INTERVAL and state["step"] not in _EARLY_BASIS_STEPS:
         return
     old = state["bases"]
-    state["bases"] = new = {axis: eigenvectors(each) for axis, each in state["covariances"].items()}
+    new = {axis: eigenvectors(each, old[axis]) for axis, each in state["covariances"].items()}
+    state["bases"] = new
     overlaps = {axis: old[axis].T @ new[axis] for axis in new}
     state["mean"] = rotated(state["mean"], overlaps)
     # Each new direction's variance is the mean of the old ones', weighted by their squared overlap.
@@ -81,9 +83,19 @@ def update_bases(gradient: Tensor, state: dict[str, Any]) -> None:
     state["variance"] = rotated(state["variance"], squared)
 
 
-def eigenvectors(covariance: Tensor) -> Tensor:
+def eigenvectors(covariance: Tensor, previous: Tensor) -> Tensor:
     # `eigh` raises an error on NaN, which would hide the kit's own report that training diverged.
     scaled = (covariance / covariance.trace()).nan_to_num()
     scaled.diagonal().add_(1e-8)
-    vectors: Tensor = torch.linalg.eigh(scaled).eigenvectors
+    if scaled.is_cuda:  # `eigh` would make the CPU wait for the GPU.
+        return refined_eigenvectors(scaled, previous)
+    return torch.linalg.eigh(scaled).eigenvectors
+
+
+def refined_eigenvectors(covariance: Tensor, vectors: Tensor) -> Tensor:
+    """Improve an estimate of the eigenvectors by power iteration and QR, as the SOAP paper does."""
+    for _ in range(_POWER_ITERATIONS):
+        product = covariance @ vectors
+        eigenvalues = (vectors * product).sum(0)
+        vectors = torch.linalg.qr(product[:, eigenvalues.argsort(descending=True)]).Q
     return vectors

@@ -17,7 +17,7 @@ class Adam(torch.optim.Adam):
     """
 
     def __init__(self, weights: Iterable[Tensor], epsilon: float, style: str) -> None:
-        super().__init__(weights, eps=epsilon)
+        super().__init__(weights, eps=epsilon, foreach=True)
         self._epsilon, self._style = epsilon, style
 
     def step(self, closure: Any = None) -> Any:

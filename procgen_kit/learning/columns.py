@@ -36,10 +36,18 @@ def select_rows(columns: Any, index: Any) -> Any:
 
 def gather_rows(columns: Columns, rows: Tensor) -> Columns:
     """Do as `select_rows` does, but copy each tensor's rows whole and not element by element."""
-    return tree.map_structure(
-        lambda c: c.index_select(0, rows) if isinstance(c, Tensor) else select_rows(c, rows),
-        columns,
-    )
+    return gather_rows_by_device(columns, rows, rows)
+
+
+def gather_rows_by_device(columns: Columns, cpu_rows: Tensor, device_rows: Tensor) -> Columns:
+    """Gather the same rows of every column, by the copy of their indices on the column's device."""
+
+    def gather(column: Any) -> Any:
+        if not isinstance(column, Tensor):
+            return select_rows(column, cpu_rows)
+        return column.index_select(0, cpu_rows if column.is_cpu else device_rows)
+
+    return tree.map_structure(gather, columns)
 
 
 def count_rows(columns: Any) -> int:

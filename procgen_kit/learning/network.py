@@ -3,7 +3,6 @@
 The policy defines the loss. This module only decides how the loss is computed efficiently.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +20,7 @@ from procgen_kit.learning.columns import (
     Recurrence,
     count_rows,
     gather_rows,
+    gather_rows_by_device,
     round_to_sequences,
     select_rows,
 )
@@ -120,20 +120,22 @@ class Network:
         """Yield near-equal minibatches of at most `size` rows, covering each row once per epoch.
 
         A recurrent model gets whole sequences, end to end, and a `sequence_length` entry.
+        A column that is on the CPU stays there, and selecting its rows does not wait for a GPU.
         """
         count = count_rows(batch)
         if not self._expecting:
             self._rows_done, self._rows_total = 0, count * epochs
-        sequences = torch.arange(count, device=self.device)[:, None]
+        sequences = torch.arange(count)[:, None]
         if self.recurrence:
             sequences = self.recurrence.sequences(sequences)
             batch = batch | {"sequence_length": sequences.shape[1]}
         per_epoch = -(-count // round_to_sequences(size, batch))
         for epoch in range(epochs):
             if shuffle or epoch == 0:
-                order = torch.randperm(len(sequences), device=self.device)
-            for index in order.tensor_split(per_epoch):
-                yield gather_rows(batch, sequences[index].flatten())
+                shuffled = sequences[torch.randperm(len(sequences))]
+                orders = shuffled, to_device(shuffled, self.device)
+            for rows in zip(*(order.tensor_split(per_epoch) for order in orders), strict=True):
+                yield gather_rows_by_device(batch, *(each.flatten() for each in rows))
 
     @contextmanager
     def expecting(self, count: float) -> Iterator[None]:
@@ -176,18 +178,20 @@ class Network:
     ) -> dict[str, Tensor]:
         self.model.zero_grad()
         count = count_rows(minibatch)
-        means: dict[str, Any] = defaultdict(float)
+        means: dict[str, Tensor] = {}
         for micro_batch in self._micro_batches(minibatch):
             share = count_rows(micro_batch) / count
             terms = mean_terms(micro_batch)
-            self._scaler.scale(terms["total_loss"] * share).backward()
+            if share < 1:
+                terms = {name: term * share for name, term in terms.items()}
+            self._scaler.scale(terms["total_loss"]).backward()
             for name, term in terms.items():
-                means[name] += term.detach() * share
+                means[name] = means[name] + term.detach() if name in means else term.detach()
             self._report_progress(count_rows(micro_batch))
         if self.execution.cpu_kernels and means["total_loss"].isnan():
             raise KernelError("the loss is NaN")  # As it is if a placeholder was read too early.
         self._scaler.unscale_gradients()
-        return dict(means)
+        return means
 
     def _mean_terms(self, loss: Loss, steps: Columns, model_losses: bool) -> objective.Scalars:
         self._first_extras, self._passes = None, 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from evaluator.documents.errors import Failure
+from procgen_kit.learning.execution.gpu import to_device
 from procgen_kit.streams import note_once
 
 Scalars = dict[str, Tensor]
@@ -94,5 +95,5 @@ def flat_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> Iterato
 
 
 def as_scalars(metrics: Mapping[str, Any], device: torch.device) -> Scalars:
-    tensors = {name: torch.as_tensor(value, device=device) for name, value in metrics.items()}
+    tensors = {name: to_device(value, device) for name, value in metrics.items()}
     return {name: value.detach().float().mean() for name, value in tensors.items()}

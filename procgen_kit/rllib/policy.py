@@ -44,7 +44,8 @@ class TorchPolicyMixin:
         return f"{self.network.device}, {torch.get_num_threads()} threads, {self.network.execution}"
 
     def is_finite(self) -> bool:
-        return all(torch.isfinite(weight).all() for weight in self.model.parameters())
+        """Whether every weight is finite. Summing, unlike `all`, waits for a GPU only once."""
+        return not sum(~weight.isfinite().all() for weight in self.model.parameters())
 
     def state_dict(self) -> dict[str, Any]:
         """Return weights and optimiser state. To save more, extend this and `load_state_dict`."""
@@ -61,6 +62,15 @@ class TorchPolicyMixin:
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=False):
             # Load only the moments: the experiment may now set different learning rates.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
+            _lay_out_moments(optimizer)
+
+
+def _lay_out_moments(optimizer: torch.optim.Optimizer) -> None:
+    """Give loaded moments their weights' layout, without which a GPU updates them one at a time."""
+    for weight, moments in optimizer.state.items():
+        for name, moment in moments.items():
+            if isinstance(moment, Tensor) and moment.dim() == 4 and moment.shape == weight.shape:
+                moments[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)
 
 
 class BatchedPolicy(TorchPolicyMixin, TorchPolicy):

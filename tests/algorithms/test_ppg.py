@@ -22,8 +22,8 @@ def learner_stats(algorithm):
 @given(arrays(st.sampled_from([np.uint8, np.int16]), shapes))
 def test_the_frame_store_round_trips_observations(observations):
     store = FrameStore()
-    indices = torch.from_numpy(store.add(observations))
-    assert np.array_equal(store.get(indices.flip(0)).numpy(), observations[::-1])
+    indices = store.add(torch.from_numpy(observations))
+    assert np.array_equal(store.get(indices.flip(0), torch.device("cpu")), observations[::-1])
 
 
 @pytest.mark.parametrize(("wrappers", "colours"), [("", 3), ("grey_scale, ", 1)])

@@ -15,6 +15,7 @@ from procgen_kit.learning.execution.config import DTYPES, ExecutionConfig
 from procgen_kit.learning.execution.kernels.library import KernelError, load_library
 from procgen_kit.learning.execution.kernels.recorder import OperationRecorder
 from procgen_kit.learning.execution.self_check import Pass, find_difference, weighted_sum
+from procgen_kit.learning.execution.weight_casts import WeightCasts
 
 Forward = Callable[[Columns], tuple[Any, ...]]
 """Maps a batch to logits, values, any recurrent state, and optionally a dict of extra outputs."""
@@ -51,6 +52,7 @@ class Executor:
         self._model, self._forward, self._device = model, forward, device
         self._checked_modes: set[tuple[bool, bool]] = set()
         self._checking = False
+        self._weight_casts: dict[ExecutionConfig, WeightCasts] = {}
         if config.channels_last:
             self._lay_out_weights(torch.channels_last)
 
@@ -105,6 +107,10 @@ class Executor:
                 # Autocast's cache is off, because a CUDA graph would keep casts of old weights.
                 dtype = DTYPES[config.precision]
                 stack.enter_context(torch.autocast(self._device.type, dtype, cache_enabled=False))
+                if not torch.is_grad_enabled():
+                    if config not in self._weight_casts:  # The config sets their type and layout.
+                        self._weight_casts[config] = WeightCasts(self._model, dtype)
+                    stack.enter_context(self._weight_casts[config].in_use())
             returned = self._forward(columns)
         return Outputs.of(returned)
 

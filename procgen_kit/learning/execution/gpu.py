@@ -7,6 +7,8 @@ import torch
 import tree
 from torch import Tensor, nn
 
+_INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def to_device(array: Any, device: torch.device) -> Tensor:
     """Return `array` as a tensor: with no copy on a CPU, and through pinned memory on a GPU."""
@@ -36,9 +38,10 @@ class LossScaler:
         self._scaler.unscale_(torch.optim.Optimizer(weights, {}))
         self._scaler.update()
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        overflowed = ~nn.utils.get_total_norm(gradients).isfinite()
-        for gradient in gradients:
-            gradient.masked_fill_(overflowed, 0)
+        finite = nn.utils.get_total_norm(gradients).isfinite()
+        # Multiply the gradients' bits as integers, by 1 or 0. As floats, NaN × 0 would stay NaN.
+        bits = [each.view(_INTEGERS_BY_SIZE[each.itemsize]) for each in gradients]
+        torch._foreach_mul_(bits, finite.int())
 
 
 class CudaGraph:
