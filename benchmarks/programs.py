@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -291,7 +291,8 @@ def _print_setup(overrides: list[str]) -> None:
     from procgen_kit.experiment.experiment import check_experiment
     from procgen_kit.experiment.file import read_experiment, with_overrides
     from procgen_kit.learning.execution.config import fastest_precision
-    from procgen_kit.learning.execution.hardware import choose_resources, local_hardware
+    from procgen_kit.learning.execution.gpu_check import choose_gpu_share
+    from procgen_kit.learning.execution.hardware import allowed_cpus, choose_threads
     from procgen_kit.plugins.catalogue import PluginRegistry
 
     _, name, document = read_experiment(ROOT / "experiments/impala-baseline.yaml")
@@ -300,7 +301,9 @@ def _print_setup(overrides: list[str]) -> None:
         experiment = check_experiment(name, document, PluginRegistry(ROOT))
     except Failure as failure:
         sys.exit(str(failure))
-    threads, gpus = choose_resources(experiment.config, *local_hardware())
+    threads = choose_threads(experiment.config, allowed_cpus()).network
+    with redirect_stdout(sys.stderr):  # The caller reads standard output as JSON.
+        gpus = choose_gpu_share(experiment.config)
     device = torch.device("cuda" if gpus else "cpu")
     machine = {
         "cpu": torch.cpu.get_capabilities()["cpu_name"],

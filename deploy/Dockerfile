@@ -13,6 +13,11 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 ENV PROCGEN_KIT_VENV=/opt/venv PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+# NVIDIA's runtime gives a container no GPU without these, and `ray up` does not set them.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# `ray up` runs its commands in a login shell, which resets PATH and then reads /etc/profile.d.
+# hadolint ignore=SC2016
+RUN echo 'export PATH="$PROCGEN_KIT_VENV/bin:$PATH"' >/etc/profile.d/procgen-kit.sh
 WORKDIR /opt/procgen-kit
 COPY run.sh pyproject.toml constraints.txt requirements.txt README.md LICENSE ./
 COPY evaluator evaluator

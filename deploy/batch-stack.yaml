@@ -101,7 +101,8 @@ Resources:
       LaunchTemplateData:
         BlockDeviceMappings:
           - {DeviceName: /dev/xvda, Ebs: {VolumeSize: 100, VolumeType: gp3}}
-        # Deliver a spot interruption notice to the job as SIGTERM, with time to save a checkpoint.
+        # On a spot interruption notice, draining keeps new jobs away but does not stop running
+        # ones. So a loop sends those SIGTERM, which leaves them two minutes to save a checkpoint.
         UserData: !Base64 |
           MIME-Version: 1.0
           Content-Type: multipart/mixed; boundary="==END=="
@@ -112,6 +113,19 @@ Resources:
           #!/bin/bash
           echo ECS_ENABLE_SPOT_INSTANCE_DRAINING=true >> /etc/ecs/ecs.config
           echo ECS_CONTAINER_STOP_TIMEOUT=90s >> /etc/ecs/ecs.config
+
+          cat > /usr/local/bin/watch-spot-notice <<'SCRIPT'
+          metadata=http://169.254.169.254/latest
+          while sleep 5; do
+            token=$(curl -sf -m 2 -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 60' "$metadata/api/token")
+            if curl -sf -m 2 -H "X-aws-ec2-metadata-token: $token" "$metadata/meta-data/spot/instance-action"; then
+              for job in $(docker ps --quiet --filter label=com.amazonaws.ecs.task-arn); do
+                docker kill --signal TERM "$job"
+              done
+            fi
+          done
+          SCRIPT
+          systemd-run --no-block --unit watch-spot-notice /bin/sh /usr/local/bin/watch-spot-notice
 
           --==END==--
 

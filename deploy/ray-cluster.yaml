@@ -1,5 +1,5 @@
-# A Ray cluster on EC2. Edit the three lines marked "Fill in", then start the cluster with
-# `ray up deploy/ray-cluster.yaml`. See docs/cloud.md.
+# A Ray cluster on EC2. Edit the three lines marked "Fill in", then start the cluster from
+# the submission's folder with `ray up deploy/ray-cluster.yaml`. See docs/cloud.md.
 cluster_name: procgen-kit
 max_workers: 8
 idle_timeout_minutes: 5
@@ -32,12 +32,14 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: g4dn.xlarge
-      ImageId: ami-00000000000000000        # Fill in: Ubuntu, Docker, NVIDIA's driver and toolkit.
+      ImageId: ami-00000000000000000        # Fill in: Ubuntu, Docker, NVIDIA's toolkit, driver 580+.
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: ray-autoscaler-v1}   # The head node's profile, which can access S3.
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 100}}
 
 setup_commands: []                          # The image already has everything installed.
-file_mounts: {}
+file_mounts: {/root/submission: .}          # Run `ray up` again to copy later edits.
+rsync_exclude: ["**/.git"]
+rsync_filter: [.gitignore]                  # Leaves out .venv, outputs and evaluations.
 cluster_synced_files: []

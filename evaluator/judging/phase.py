@@ -12,7 +12,6 @@ from evaluator.judging.results import Usage
 from evaluator.judging.set_up import run_sh
 from evaluator.judging.task import GameTask
 from evaluator.limits.allocation import ResourceAllocation, host_memory
-from evaluator.limits.gpu import GpuMemoryMonitor
 from evaluator.limits.memory import GIB, MemoryMonitor
 from evaluator.limits.process import CappedLog, SupervisedProcess
 from evaluator.proxy.protocol import PhaseReport, Terms
@@ -50,8 +49,7 @@ class Phase:
         self._task, self._terms = task, terms
         self._interruptions, self._on_progress = interruptions, on_progress
         self._allocation, self._isolated = allocation, isolated
-        card = allocation.card
-        self._gpu = GpuMemoryMonitor(card.uuid) if card and allocation.exclusive_card else None
+        self._gpu = allocation.monitor_gpu()
 
     def run(self) -> PhaseResult:
         task, terms, allocation = self._task, self._terms, self._allocation

@@ -28,13 +28,18 @@ class ResourceAllocation:
 
     def variables(self) -> dict[str, str]:
         """Return environment variables that limit libraries to the allocated CPUs and GPU."""
-        threads = str(len({_core_id(cpu) for cpu in self.cpus}))
+        threads = str(count_cores(self.cpus))
         resources = {"CPU": len(self.cpus), "GPU": int(self.card is not None)}
         return {
             **{f"{library}_NUM_THREADS": threads for library in ("OMP", "MKL", "OPENBLAS")},
             "CUDA_VISIBLE_DEVICES": self.card.uuid if self.card else "",
             "RAY_OVERRIDE_RESOURCES": json.dumps(resources),
         }
+
+    def monitor_gpu(self) -> gpu.GpuMemoryMonitor | None:
+        """Start to measure the GPU's memory, unless the GPU is shared or does not report it."""
+        measurable = self.card and self.exclusive_card and self.card.used is not None
+        return gpu.GpuMemoryMonitor(self.card) if self.card and measurable else None
 
     def hardware(self) -> dict[str, Any]:
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -88,10 +93,12 @@ def _gpu_shortfalls(instance: Instance, card: gpu.GpuDevice | None, shared: bool
         return
     if instance.gpu.name not in card.name:
         yield f"The GPU was a {card.name}, not the instance's {instance.gpu.name}."
-    if card.total < instance.gpu.memory_gib * GIB:
+    if card.total and card.total < instance.gpu.memory_gib * GIB:
         yield f"The GPU has {card.total / GIB:.1f} GiB of memory, less than the instance's GPU."
     if shared:
         yield "A game shared its GPU with another game, so GPU memory was not monitored."
+    elif card.used is None:
+        yield "The GPU's driver does not report its memory, so GPU memory was not monitored."
 
 
 def _claim(claims: ExitStack, kind: str, names: Iterable[Any], count: int) -> list[Any]:
@@ -105,6 +112,10 @@ def _claim(claims: ExitStack, kind: str, names: Iterable[Any], count: int) -> li
             claim.bind(f"\0procgen-kit-{kind}-{name}")
             claimed.append(name)
     return claimed
+
+
+def count_cores(cpus: Iterable[int]) -> int:
+    return len({_core_id(cpu) for cpu in cpus})
 
 
 def _core_id(cpu: int) -> str:

@@ -1,50 +1,85 @@
 """Query the host's NVIDIA GPUs through `nvidia-smi`."""
 
 import os
+import re
+import shutil
 import subprocess
 import time
 from typing import NamedTuple
+
+_WSL_PROGRAM = "/usr/lib/wsl/lib/nvidia-smi"  # WSL 2 puts it on PATH only in its own shells.
 
 
 class GpuDevice(NamedTuple):
     number: str
     uuid: str
     name: str
-    total: int  # Total memory, in bytes.
-    used: int  # Used memory, in bytes.
+    total: int | None
+    """Total memory, in bytes. None if the driver does not report it."""
+    used: int | None
 
 
 def list_gpus() -> list[GpuDevice]:
-    """Return the GPUs that `CUDA_VISIBLE_DEVICES` allows, or no GPUs if `nvidia-smi` fails."""
-    query = "--query-gpu=index,uuid,name,memory.total,memory.used"
-    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
-    try:
-        table = subprocess.check_output(command, text=True, timeout=20, stderr=subprocess.DEVNULL)
-        found = [
-            GpuDevice(index, uuid, name, int(total) * 2**20, int(used) * 2**20)
-            for index, uuid, name, total, used in (line.split(", ") for line in table.splitlines())
-        ]
-    except (OSError, subprocess.SubprocessError, ValueError):
-        return []
+    """Return the GPUs that `CUDA_VISIBLE_DEVICES` allows, in its order."""
+    found = [
+        GpuDevice(index, uuid, name, _bytes(total), _bytes(used))
+        for index, uuid, name, total, used in _query("index,uuid,name,memory.total,memory.used")
+    ]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return found
-    return [card for card in found if {card.number, card.uuid} & set(visible.split(","))]
+    allowed = []
+    for entry in map(str.strip, visible.split(",")):
+        matches = [card for card in found if entry == card.number or _begins_uuid(entry, card)]
+        if len(matches) != 1:  # CUDA ignores an invalid entry, and every entry after it.
+            break
+        allowed += matches
+    return allowed
+
+
+def driver_and_capability(card: GpuDevice) -> tuple[int, float] | None:
+    """Return the driver's major version and the card's compute capability, if they are reported."""
+    for uuid, driver, capability in _query("uuid,driver_version,compute_cap"):
+        if uuid == card.uuid and re.fullmatch(r"\d+\.[\d.]+ \d+\.\d+", f"{driver} {capability}"):
+            return int(driver.partition(".")[0]), float(capability)
+    return None
+
+
+def _query(fields: str) -> list[list[str]]:
+    """Return a row for each working GPU. One faulty GPU makes `nvidia-smi` report a failure."""
+    program = shutil.which("nvidia-smi") or _WSL_PROGRAM
+    command = [program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    try:
+        table = subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    rows = (line.split(", ") for line in table.splitlines())
+    return [row for row in rows if len(row) == len(fields.split(","))]
+
+
+def _bytes(mebibytes: str) -> int | None:
+    return int(mebibytes) * 2**20 if mebibytes.isdigit() else None  # It may be "[N/A]".
+
+
+def _begins_uuid(entry: str, card: GpuDevice) -> bool:
+    return entry.startswith("GPU-") and card.uuid.lower().startswith(entry.lower())
 
 
 class GpuMemoryMonitor:
     """Tracks the peak rise in a GPU's used memory, since containers hide per-process usage."""
 
-    def __init__(self, uuid: str) -> None:
+    def __init__(self, card: GpuDevice) -> None:
         self.peak = 0
-        self._uuid = uuid
+        self._uuid = card.uuid
         self._next_sample_at = 0.0
         self._baseline = self._used()
 
-    def sample(self) -> int:
-        if time.monotonic() >= self._next_sample_at:
-            self.peak = max(self.peak, self._used() - self._baseline)
-            self._next_sample_at = time.monotonic() + 2
-        return self.peak
+    def sample(self) -> None:
+        if time.monotonic() < self._next_sample_at:
+            return
+        if (used := self._used()) is not None:
+            self._baseline = used if self._baseline is None else self._baseline
+            self.peak = max(self.peak, used - self._baseline)
+        self._next_sample_at = time.monotonic() + 2
 
-    def _used(self) -> int:
-        return sum(card.used for card in list_gpus() if card.uuid == self._uuid)
+    def _used(self) -> int | None:
+        return next((card.used for card in list_gpus() if card.uuid == self._uuid), None)

@@ -10,6 +10,14 @@ _BASE = [
     *("bwrap", "--unshare-all", "--die-with-parent", "--as-pid-1", "--cap-drop", "ALL"),
     *("--ro-bind", "/", "/", "--dev", "/dev", "--tmpfs", "/dev/shm", "--proc", "/proc"),
 ]
+_DEVICES = Path("/dev")
+_GPU_DEVICES = ("nvidia*", "dxg")  # Under WSL 2, /dev/dxg is the GPU.
+# From Ubuntu 23.10 on, AppArmor lets only programs with a profile use user namespaces.
+_APPARMOR_ERRORS = ("setting up uid map", "RTM_NEWADDR")
+_APPARMOR_FIX = (
+    "echo 'abi <abi/4.0>, profile bwrap /usr/bin/bwrap flags=(unconfined) { userns, }' "
+    "| sudo tee /etc/apparmor.d/bwrap && sudo systemctl reload apparmor"
+)
 
 
 @functools.cache
@@ -21,7 +29,12 @@ def why_unavailable() -> str | None:
         return "bubblewrap is not installed (sudo apt-get install bubblewrap)"
     except (OSError, subprocess.TimeoutExpired) as error:
         return str(error)
-    return f"this host forbids namespaces ({probe.stderr.strip()})" if probe.returncode else None
+    if not probe.returncode:
+        return None
+    message = probe.stderr.strip()
+    if any(error in message for error in _APPARMOR_ERRORS):
+        message += f". On Ubuntu 24.04, allow them with `{_APPARMOR_FIX}`"
+    return f"this host forbids namespaces ({message})"
 
 
 def sandbox_command(
@@ -50,6 +63,7 @@ def sandbox_command(
         command += mount
     for path in covered:  # A writable tmpfs would let the agent use memory that is not counted.
         command += ["--remount-ro", str(path)]
-    for device in Path("/dev").glob("nvidia*") if gpu else ():
-        command += ["--dev-bind", str(device), str(device)]
+    for pattern in _GPU_DEVICES if gpu else ():
+        for device in _DEVICES.glob(pattern):
+            command += ["--dev-bind", str(device), f"/dev/{device.name}"]
     return [*command, "--remount-ro", "/dev", "--"]

@@ -1,4 +1,4 @@
-"""The env server: `python -m evaluator.proxy.server`, started by `ServerProcess`.
+"""The env server: a program that `ServerProcess` starts.
 
 It reads a JSON config from stdin, and writes a `PhaseReport` to stdout a few times a second.
 When stdin closes, which also happens if the judge is killed, it writes a final report and exits.

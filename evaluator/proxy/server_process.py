@@ -14,6 +14,7 @@ from typing import Self
 from evaluator.documents.errors import Failure
 from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings
+from evaluator.proxy import with_memfd
 from evaluator.proxy.protocol import PhaseReport, Terms, short_path
 
 PACKAGE_ROOT = Path(__file__).parents[2]
@@ -51,7 +52,7 @@ class ServerProcess:
                 listener.bind(path)
             listener.listen(socket.SOMAXCONN)
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "evaluator.proxy.server"],
+                [sys.executable, "-P", with_memfd.__file__, "evaluator.proxy.server"],
                 env=os.environ | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

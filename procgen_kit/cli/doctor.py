@@ -80,16 +80,16 @@ def _check_engine() -> Finding:
 
 
 def _check_gpu() -> Finding:
-    if not (gpus := gpu.list_gpus()):
-        fix = "If you have a GPU, check NVIDIA's driver (nvidia-smi) and CUDA_VISIBLE_DEVICES."
-        return "note", f"none found, so training uses the CPU. {fix}"
-    import torch
+    from procgen_kit.learning.execution.gpu_check import check_gpus
 
-    names = ", ".join(device.name for device in gpus)
-    if torch.cuda.is_available():
-        return "ok", names
-    fix = "Update NVIDIA's driver, or install a CUDA build of torch that matches the driver."
-    return "note", f"torch {torch.__version__} cannot use the {names}. {fix}"
+    status = check_gpus("torch")
+    if status.usable:
+        names = ", ".join(card.name for card in gpu.list_gpus()) or "a CUDA device"
+        return "ok", f"torch ran a kernel on {names}"
+    if status.problem:
+        return "note", f"training uses the CPU, because {status.problem}"
+    fix = "If you have a GPU, check NVIDIA's driver (nvidia-smi) and CUDA_VISIBLE_DEVICES."
+    return "note", f"none found, so training uses the CPU. {fix}"
 
 
 def _check_space(folder: Path, advised_gb: int, fix: str, required: bool = False) -> Finding:

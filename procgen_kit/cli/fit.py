@@ -7,6 +7,7 @@ examples:
 
 import argparse
 import os
+from dataclasses import replace
 from functools import partial
 
 from evaluator.limits.allocation import allocate_resources
@@ -46,15 +47,26 @@ def run(options: argparse.Namespace) -> int:
         os.environ |= allocation.variables()  # Set these before torch is imported.
         os.sched_setaffinity(0, allocation.cpus)
         experiment = check_experiment(file.name, document, registry)
+        from procgen_kit.learning.execution.gpu_check import choose_gpu_share
         from procgen_kit.reports.fit import fit_report
+        from procgen_kit.training.gpu_costs import count_gpu_costs
         from procgen_kit.training.profile import count_costs, measure_training
 
+        uses_gpu = allocation.card and choose_gpu_share(experiment.config)
         show = partial(display.show, None)
         measured = measure_training(experiment, submission, allocation, options.seconds, show)
         display.show(None, "Counting FLOPs, and timing the envs", topic="counting")
         costs = count_costs(experiment, registry, options.seconds / 6)
+        gpu_costs = None
+        if rules.instance.gpu and costs.acting_flops:
+            display.show(None, "Counting GPU operations and memory", topic="counting for a GPU")
+            gpu_costs = count_gpu_costs(experiment, registry, costs)
     host = "{cpus} vCPUs of {cpu}".format(**allocation.hardware())
-    host += f", {allocation.card.name}" if allocation.card else ", no GPU"
-    envs = experiment.config.num_envs_per_env_runner
-    print_report(fit_report(rules, measured, costs, envs, host))
+    card = allocation.card
+    if card and uses_gpu:
+        host += f", {card.name}"
+    else:
+        host += f", without its {card.name}" if card else ", no GPU"
+        measured = replace(measured, peak_gpu_memory=None)
+    print_report(fit_report(rules, measured, costs, gpu_costs, host))
     return 0

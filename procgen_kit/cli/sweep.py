@@ -9,9 +9,9 @@ examples:
 import argparse
 import signal
 import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-
-import psutil
 
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.storage import lock_folder
@@ -27,7 +27,8 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.reports.sweeps import describe_plan, runs_table, sweep_report
 from procgen_kit.streams import redirected
-from procgen_kit.sweeps.plan import SweepPlan, make_plan, pack_runs, projected_hours
+from procgen_kit.sweeps.packing import describe_this_machine, largest_gpu_gib, pack_runs
+from procgen_kit.sweeps.plan import SweepPlan, make_plan, projected_hours
 from procgen_kit.sweeps.record import Sweep, write_best_experiment
 from procgen_kit.sweeps.storage import S3
 
@@ -96,7 +97,8 @@ def run(options: argparse.Namespace) -> int:
         for note in sweep.notes:
             print(f"Note: {note}")
         if not sweep.is_finished:
-            _run_with_tune(sweep, options.ray_address)
+            cluster = options.ray_address or describe_this_machine(plan, trials)
+            _run_with_tune(sweep, cluster, partial(largest_gpu_gib, trials, registry))
         if sweep.storage:
             sweep.download_runs(checkpoints=False)
             print(f"The checkpoints are in {sweep.storage}/runs")
@@ -113,7 +115,7 @@ def report_results(sweep: Sweep, registry: PluginRegistry) -> int:
     return int(failed or not sweep.is_finished)
 
 
-def _run_with_tune(sweep: Sweep, address: str | None) -> None:
+def _run_with_tune(sweep: Sweep, cluster: str | Node, run_gpu_gib: Callable[[], float]) -> None:
     from procgen_kit.sweeps.tuner import run_sweep
 
     log = sweep.path / "tune.log"
@@ -121,7 +123,7 @@ def _run_with_tune(sweep: Sweep, address: str | None) -> None:
     try:
         with ProgressDisplay() as display, redirected(log, log):
             display.show(None, "Running the sweep. Each run logs its progress in its own folder.")
-            run_sweep(sweep, address, display.say)
+            run_sweep(sweep, cluster, run_gpu_gib, display.say)
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     if not sweep.is_finished:
@@ -131,9 +133,8 @@ def _run_with_tune(sweep: Sweep, address: str | None) -> None:
 def _print_estimate(
     plan: SweepPlan, trials: list[Experiment], speed: int | None, registry: PluginRegistry
 ) -> None:
-    from procgen_kit.learning.execution.hardware import local_hardware
-
-    packing = pack_runs(plan, [Node(*local_hardware(), psutil.virtual_memory().available / 2**30)])
+    nodes = [describe_this_machine(plan, trials)]
+    packing = pack_runs(plan, nodes, partial(largest_gpu_gib, trials, registry))
     speeds = [speed] * len(trials) if speed else _measure_speeds(trials, registry, packing.cpus)
     hours = list(map(projected_hours, trials, speeds))
     total = sum(hours) * len(plan.pairs)

@@ -4,7 +4,7 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -85,8 +85,10 @@ def job_states(folder: Path) -> tuple[Counter[str], list[str]]:
         array = job.get("arrayProperties", {})
         summary = +Counter(array.get("statusSummary", {}))  # Unary plus drops the zero counts.
         counts += summary or Counter({job["status"]: array.get("size", 1)})
-        if job["status"] != "SUCCEEDED" and job.get("statusReason"):
-            reasons.append(f"{job['jobId']}: {job['statusReason']}")
+        if job["status"] != "SUCCEEDED" and _reason(job):
+            reasons.append(f"{job['jobId']}: {_reason(job)}")
+        if summary["FAILED"]:  # An array's own reason only says that a child failed.
+            reasons += _child_failures(folder, job["jobId"])
     return counts, reasons
 
 
@@ -129,6 +131,27 @@ def _job_definition(name: str, aws: AwsSettings) -> dict[str, Any]:
             ],
         },
     }
+
+
+def _child_failures(folder: Path, array_id: str) -> list[str]:
+    """Return one line for each distinct reason that an array's children failed."""
+    paginator = _client(_read_job_record(folder)["region"]).get_paginator("list_jobs")
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    with aws_errors("querying Batch"):
+        for page in paginator.paginate(arrayJobId=array_id, jobStatus="FAILED"):
+            for child in page["jobSummaryList"]:
+                by_reason[_reason(child) or "Batch gives no reason"].append(child["jobId"])
+    return [
+        f"{first} and {len(others):,} more: {reason}" if others else f"{first}: {reason}"
+        for reason, (first, *others) in by_reason.items()
+    ]
+
+
+def _reason(job: dict[str, Any]) -> str:
+    """Join the job's reason and its container's, which is where a lack of memory is reported."""
+    container = job.get("container", {})
+    status = container.get("exitCode") and f"exit status {container['exitCode']}"
+    return "; ".join(filter(None, (job.get("statusReason"), container.get("reason"), status)))
 
 
 def _describe_jobs(folder: Path) -> Iterator[dict[str, Any]]:

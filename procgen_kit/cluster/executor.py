@@ -12,7 +12,7 @@ from evaluator.judging.phase import CANCELLED, Cancelled
 from evaluator.judging.results import GameResult
 from evaluator.judging.task import GameTask
 from evaluator.rules.rules import Rules
-from procgen_kit.cluster.nodes import largest, live_nodes
+from procgen_kit.cluster.nodes import hide_unreserved_gpus, largest, live_nodes
 from procgen_kit.cluster.session import ray_session
 
 
@@ -28,7 +28,7 @@ def ray_executor(
         gpus = min(largest(nodes).gpus, 1 if rules.instance.gpu else 0)
         room = sum(min(c // cpus, g) if gpus else c // cpus for c, g, _ in nodes)
         # A run on a lost node continues on another node. Each run gets a fresh worker.
-        remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(judge_game)
+        remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(_judge)
 
         def execute(task: GameTask) -> GameResult:
             pending = remote.remote(task)
@@ -39,3 +39,8 @@ def ray_executor(
             return ray.get(pending)
 
         yield execute, max(1, room)
+
+
+def _judge(task: GameTask) -> GameResult:
+    hide_unreserved_gpus()
+    return judge_game(task)

@@ -24,16 +24,23 @@ from evaluator.documents.errors import Failure
 from procgen_kit.plugins.libraries import worker_variables
 
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_WANDB = ("WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")
 
 
 @contextmanager
 def ray_session(
-    address: str | None, submission: Path, cpus: int, gpus: int, send: list[Path] | None = None
+    address: str | None,
+    submission: Path,
+    cpus: int,
+    gpus: int,
+    wandb: bool = False,
+    send: list[Path] | None = None,
 ) -> Iterator[str]:
     """Join the cluster at `address`, or start an embedded Ray with `cpus` and `gpus`.
 
     Yields a temporary folder for Tune's files. If `send` lists packages, Ray uploads them and the
-    submission to the cluster's nodes, which then need no shared folder.
+    submission to the cluster's nodes, which then need no shared folder. With `wandb`, the workers
+    get this process's credentials for Weights & Biases.
     """
     older = set(psutil.Process().children(recursive=True))
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -43,7 +50,7 @@ def ray_session(
         scratch = stack.enter_context(_short_scratch_folder())
         with chdir(submission):  # Ray puts its driver's folder first on the workers' path.
             if address:
-                _join(address, submission, send)
+                _join(address, submission, wandb, send)
             else:
                 variables = worker_variables(submission) | {"RAY_TMPDIR": scratch}
                 stack.enter_context(mock.patch.dict(os.environ, variables))
@@ -54,8 +61,10 @@ def ray_session(
         yield scratch
 
 
-def _join(address: str, submission: Path, send: list[Path] | None) -> None:
+def _join(address: str, submission: Path, wandb: bool, send: list[Path] | None) -> None:
     wanted: dict[str, Any] = {"env_vars": worker_variables(submission)}
+    if wandb:
+        wanted["env_vars"] |= {name: os.environ[name] for name in _WANDB if name in os.environ}
     if send is not None:
         del wanted["env_vars"]["PYTHONPATH"]
         wanted |= {"working_dir": str(submission), "py_modules": list(map(str, send))}

@@ -7,13 +7,13 @@ from evaluator.limits.memory import GIB
 from evaluator.rules.ranges import longest_episode
 from evaluator.rules.rules import Gpu, Rules
 from procgen_kit.reports.tables import format_duration
-from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS
+from procgen_kit.training.gpu_costs import GpuCosts, HostWork
 from procgen_kit.training.profile import MeasuredTraining, StepCosts
 
 # Each pair is (slow estimate, fast estimate). Small convolutions reach this share of a GPU's peak
 # fp32 FLOPS. For scale, the 2020 kit's 2,000 steps/s on a T4 was 15%, including all overheads.
 _SHARE_OF_PEAK = (0.10, 0.35)
-_INFERENCE_LATENCY_S = (0.003, 0.001)
+_SECONDS_PER_LAUNCH = (20e-6, 8e-6)  # For torch to dispatch an operation and CUDA to queue it.
 _LONG_GAMES = ("bigfish", "bossfight", "plunder")
 
 
@@ -25,24 +25,32 @@ class Speeds:
     rollout: float
 
 
-def projected_speeds(costs: StepCosts, envs: int, gpu: Gpu) -> list[Speeds]:
-    """Return a slow and a fast estimate of the speeds on `gpu`."""
+def projected_speeds(costs: StepCosts, gpu_costs: GpuCosts, gpu: Gpu) -> list[Speeds]:
+    """Return a slow and a fast estimate of the speeds on `gpu`.
 
-    def speed(flops: float, envs: int, share: float, latency: float) -> float:
-        compute_seconds = flops / (share * gpu.tflops * 1e12)
-        return 1 / (compute_seconds + latency * costs.decisions / envs + costs.env_seconds)
+    In the slow one, the CPU and the GPU take turns. In the fast one, they work at the same time.
+    """
+
+    def speed(flops: float, host: HostWork, fast: bool) -> float:
+        on_gpu = flops / (_SHARE_OF_PEAK[fast] * gpu.tflops * 1e12)
+        on_cpu = host.seconds + host.launches * _SECONDS_PER_LAUNCH[fast]
+        return 1 / (costs.env_seconds + (max(on_gpu, on_cpu) if fast else on_gpu + on_cpu))
 
     return [
         Speeds(
-            speed(costs.training_flops, envs, share, latency),
-            speed(costs.acting_flops, MAX_ROLLOUT_ENVS, share, latency),
+            speed(costs.training_flops, gpu_costs.training, fast),
+            speed(costs.acting_flops, gpu_costs.rollout, fast),
         )
-        for share, latency in zip(_SHARE_OF_PEAK, _INFERENCE_LATENCY_S, strict=True)
+        for fast in (False, True)
     ]
 
 
 def fit_report(
-    rules: Rules, measured: MeasuredTraining, costs: StepCosts, envs: int, host: str
+    rules: Rules,
+    measured: MeasuredTraining,
+    costs: StepCosts,
+    gpu_costs: GpuCosts | None,
+    host: str,
 ) -> Iterator[str]:
     instance = rules.instance
     rollout = 1 / (costs.acting_seconds + costs.env_seconds)
@@ -51,20 +59,33 @@ def fit_report(
     yield _memory_line("memory", measured.peak_memory, instance.memory_gib)
     if instance.gpu and measured.peak_gpu_memory is not None:
         yield _memory_line("GPU memory", measured.peak_gpu_memory, instance.gpu.memory_gib)
-    if instance.gpu and not costs.acting_flops:
-        yield f"\nNot projected to the {instance.gpu.name}: FLOPs can be counted only in PyTorch."
-    elif gpu := instance.gpu:
+    if (gpu := instance.gpu) and gpu_costs:
         yield f"\nProjected to the {instance.name}'s {gpu.name}, and not measured:"
-        yield from _time_lines(rules, measured, projected_speeds(costs, envs, gpu))
-        yield (
-            f"  This assumes {costs.training_flops / 1e9:.3g} GFLOP per step in training and "
-            f"{costs.acting_flops / 1e9:.3g} in rollout, as counted; {_SHARE_OF_PEAK[0]:.0%} to "
-            f"{_SHARE_OF_PEAK[1]:.0%} of the {gpu.name}'s {gpu.tflops:g} fp32 TFLOPS;\n  "
-            f"{_INFERENCE_LATENCY_S[1] * 1e3:g} to {_INFERENCE_LATENCY_S[0] * 1e3:g} ms of latency "
-            "per inference pass; and this host's start-up time and "
-            f"{costs.env_seconds * 1e6:.0f} µs per env step, with no overlap of env and GPU."
-        )
+        yield from _time_lines(rules, measured, projected_speeds(costs, gpu_costs, gpu))
+        yield _memory_line("GPU memory", gpu_costs.memory_gib * GIB, gpu.memory_gib)
+        yield from _projection_basis(costs, gpu_costs, gpu)
+    elif gpu:
+        yield f"\nNot projected to the {gpu.name}: FLOPs can be counted only in PyTorch."
     yield "\nThis short run does not show memory that grows later, such as a replay buffer."
+
+
+def _projection_basis(costs: StepCosts, gpu_costs: GpuCosts, gpu: Gpu) -> Iterator[str]:
+    phases = (
+        ("training", costs.training_flops, gpu_costs.training),
+        ("rollout", costs.acting_flops, gpu_costs.rollout),
+    )
+    for phase, flops, host in phases:
+        yield (
+            f"  Per step of {phase}, as measured here: {flops / 1e9:.3g} GFLOP, "
+            f"{host.launches:.3g} GPU operations, {host.seconds * 1e6:.0f} µs of other host work "
+            f"and {costs.env_seconds * 1e6:.0f} µs in the env."
+        )
+    slow, fast = _SECONDS_PER_LAUNCH
+    yield (
+        f"  Assumed: {_SHARE_OF_PEAK[0]:.0%} to {_SHARE_OF_PEAK[1]:.0%} of the {gpu.name}'s "
+        f"{gpu.tflops:g} fp32 TFLOPS, {fast * 1e6:g} to {slow * 1e6:g} µs to launch an operation, "
+        "and this host's CPU and start-up time."
+    )
 
 
 def _time_lines(rules: Rules, measured: MeasuredTraining, speeds: list[Speeds]) -> Iterator[str]:
@@ -92,7 +113,7 @@ def _time_lines(rules: Rules, measured: MeasuredTraining, speeds: list[Speeds]) 
         )
 
 
-def _memory_line(name: str, peak: int, allowed_gib: float) -> str:
+def _memory_line(name: str, peak: float, allowed_gib: float) -> str:
     verdict = _fits([peak <= allowed_gib * GIB])
     return f"  peak {name}: {peak / GIB:.1f} of {allowed_gib:g} GiB: {verdict}"
 

@@ -19,9 +19,11 @@ from evaluator.games.interface import BudgetSpent
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.listed import load_listed
 from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.learning.execution.gpu_check import choose_gpu_share
 from procgen_kit.learning.execution.hardware import (
-    choose_resources,
-    local_hardware,
+    Threads,
+    allowed_cpus,
+    choose_threads,
     prepare_process,
 )
 from procgen_kit.learning.network import Columns
@@ -67,9 +69,11 @@ class KitAlgorithm(Algorithm):
     def __init__(self, spec: RunSpec) -> None:
         self.spec = spec
         self.settings: Any = spec.experiment.config
-        threads, self._gpus = choose_resources(self.settings, *local_hardware())
-        self._threads = spec.threads or threads
-        prepare_process(self._threads)
+        self._gpus = choose_gpu_share(self.settings)
+        self._threads = choose_threads(self.settings, allowed_cpus())
+        if spec.threads:
+            self._threads = Threads(spec.threads, spec.threads)
+        prepare_process(self._threads.network)
         seed_all(seed_sequence(spec.seed, Stream.LEARNING))
         saved = spec.checkpoint.state() if spec.checkpoint else {}
         self._make_envs(saved.get("tally", {}))
@@ -113,7 +117,7 @@ class KitAlgorithm(Algorithm):
         self._transforms = load_listed(listed, PluginKind.REWARD_TRANSFORM, self.spec.registry)
         self._runners = None
         if self.settings.num_env_runners:
-            spec = dataclasses.replace(self.spec, threads=self._threads)
+            spec = dataclasses.replace(self.spec, threads=self._threads.network)
             self._runners = EnvRunnerGroup(
                 spec,
                 self.get_policy(),
@@ -220,7 +224,7 @@ class KitAlgorithm(Algorithm):
         left = (spec.experiment.stop.timesteps_total or math.inf) - steps
         # The seed depends on the step, or each resume would replay the run's first levels.
         levels = seed_sequence(spec.seed, Stream.LEVELS, steps)
-        self._source = game_source(levels, left, settings.num_envs, self._threads)
+        self._source = game_source(levels, left, settings.num_envs, self._threads.engine)
         self.counters = Counters(self._source, spec.started, settings, saved_counters)
         # training/watchdog.py needs the elapsed time even if a wrapper hangs before the first step.
         Progress(steps=steps, seconds=self.counters.seconds).write(spec.run)

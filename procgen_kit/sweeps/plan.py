@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
@@ -14,7 +14,6 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings, fold_case, one_of
 from evaluator.rules.ranges import GAMES
-from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.settings import AnyCase
@@ -25,7 +24,6 @@ SearchSample = dict[str, Any]
 """A point in the search space: for each key, a number in its range or an index in its list."""
 
 MAX_RUNS = 100_000
-_MAX_CPUS_PER_RUN, _MAX_RUNS_PER_GPU = 16, 4
 _GAME, _SEED = "config.env_config.env_name", "config.seed"
 
 
@@ -231,48 +229,6 @@ def _check_pbt_keys(
                     f"{document.where(*keys)}: {key} cannot change within a run, so PBT cannot "
                     "search it. Give it one value, or use another method."
                 ) from None
-
-
-class Packing(NamedTuple):
-    """The CPUs and the fraction of a GPU that each run gets, and the number of concurrent runs."""
-
-    cpus: int
-    gpus: float
-    concurrent_runs: int
-
-    def __str__(self) -> str:
-        gpus = f" and {self.gpus:g} of a GPU" if self.gpus else ""
-        return (
-            f"Up to {self.concurrent_runs} runs at a time, each with {self.cpus} of the CPUs{gpus}"
-        )
-
-
-def pack_runs(plan: SweepPlan, nodes: list[Node]) -> Packing:
-    """Maximise concurrent runs, which scale better than threads, then share out the spare CPUs."""
-    sweep = plan.sweep
-    runs = plan.num_trials * len(plan.pairs)
-    total_gpus = sum(node.gpus for node in nodes)
-    gpus = min(sweep.gpus_per_run or 0, total_gpus)
-    if sweep.gpus_per_run is None and total_gpus:
-        gpus = 1 / min(_MAX_RUNS_PER_GPU, -(-runs // total_gpus))
-
-    def node_capacity(node: Node, cpus: int) -> int:
-        by_gpus = node.gpus * int(1 / gpus) if gpus else runs
-        return int(min(node.cpus // cpus, node.memory_gib // sweep.memory_gib_per_run, by_gpus))
-
-    def capacity(cpus: int) -> int:
-        return sum(node_capacity(node, cpus) for node in nodes)
-
-    min_cpus = min(sweep.cpus_per_run or 1, max(1, *(node.cpus for node in nodes)))
-    if not (concurrent_runs := min(runs, capacity(min_cpus))):
-        raise InputError(
-            f"no node has room for a run of {min_cpus} CPUs and {sweep.memory_gib_per_run:g} GiB. "
-            "Lower sweep.memory_gib_per_run, or start a worker node."
-        )
-    cpu_counts = (
-        n for n in range(min_cpus, _MAX_CPUS_PER_RUN + 1) if capacity(n) >= concurrent_runs
-    )
-    return Packing(min_cpus if sweep.cpus_per_run else max(cpu_counts), gpus, concurrent_runs)
 
 
 def projected_hours(experiment: Experiment, steps_per_second: float) -> float:

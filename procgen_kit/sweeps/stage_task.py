@@ -21,6 +21,7 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.settings import Settings, fold_case
 from evaluator.documents.storage import Format
+from procgen_kit.cluster.nodes import hide_unreserved_gpus
 from procgen_kit.experiment.experiment import Stop, check_experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
@@ -125,6 +126,13 @@ def run_stage_task(
             storage.store(folder, task.stage_key(task.trial, task.stage))
             storage.remove(task.stage_key(task.trial, task.stage - 2))
     return outcome
+
+
+def run_in_ray_worker(
+    task: StageTask, place: str, submission: Path | None, cpus: int
+) -> RunOutcome | None:
+    hide_unreserved_gpus()
+    return run_stage_task(task, place, submission, cpus)
 
 
 def stored_outcome(task: StageTask, folder: Path) -> RunOutcome | None:

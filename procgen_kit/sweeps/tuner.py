@@ -20,13 +20,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from evaluator.documents.errors import InputError
 from evaluator.games import library
-from procgen_kit.cluster.nodes import live_nodes
+from procgen_kit.cluster.nodes import Node, live_nodes
 from procgen_kit.cluster.session import ray_session
 from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace
 from procgen_kit.plugins.scan import locate_error
-from procgen_kit.sweeps.plan import SearchSample, SweepPlan, pack_runs
+from procgen_kit.sweeps.packing import pack_runs
+from procgen_kit.sweeps.plan import SearchSample, SweepPlan
 from procgen_kit.sweeps.record import RunOutcome, StageResult, Sweep, TrialRecord, trial_name
-from procgen_kit.sweeps.stage_task import StageTask, run_stage_task
+from procgen_kit.sweeps.stage_task import StageTask, run_in_ray_worker
 from procgen_kit.training.watchdog import ProcessDied
 
 REDUCTION = 3  # ASHA and BOHB continue one in this many of the trials at a rung.
@@ -148,7 +149,7 @@ class SweepTrial(tune.Trainable):
             max_retries=3,
             retry_exceptions=[ProcessDied],
             scheduling_strategy="DEFAULT",
-        )(run_stage_task)
+        )(run_in_ray_worker)
         tasks = StageTask.all_of(context.plan, self.trial_name, point, stage, came_from)
         arguments = context.place, context.submission, context.cpus
         pending = {task.run: remote.remote(task, *arguments) for task in tasks}
@@ -170,21 +171,27 @@ def _outcome(pending: Any) -> RunOutcome:
         return RunOutcome(failure="its worker died four times, most likely for lack of memory.")
 
 
-def run_sweep(sweep: Sweep, address: str | None, say: Say) -> None:
-    # Imported late: each trial's actor imports this module, and does not need torch.
-    from procgen_kit.learning.execution.hardware import local_hardware
-
+def run_sweep(
+    sweep: Sweep, cluster: str | Node, run_gpu_gib: Callable[[], float], say: Say
+) -> None:
+    """Run the sweep on `cluster`: a Ray address, or this machine as a `Node`."""
     plan = sweep.plan
     # A scheduler needs all results replayed. Without a scheduler, finished trials are skipped.
     names = [n for n, each in sweep.trials.items() if plan.is_adaptive or not each.ended]
     trials = [sweep.trials[name] for name in names]
     by_population = plan.sweep.method == "pbt"
     points = [t.results[-1].point if t.results and by_population else t.point for t in trials]
-    send = _engine_packages() if address else None
-    with ray_session(address, sweep.snapshot, *local_hardware(), send) as scratch:
+    if isinstance(cluster, Node):
+        address, session = None, ray_session(None, sweep.snapshot, cluster.cpus, cluster.gpus)
+    else:
+        address, wandb = cluster, plan.experiment.get("wandb") is not None
+        session = ray_session(address, sweep.snapshot, 0, 0, wandb, _engine_packages())
+    with session as scratch:
         if address and not sweep.storage:
             _check_shared(sweep.path)
-        packing = pack_runs(plan, live_nodes())
+        packing = pack_runs(plan, live_nodes(), run_gpu_gib)
+        if plan.sweep.gpus_per_run and not packing.gpus:
+            say("Note: sweep.gpus_per_run has no effect, because there is no GPU to use.")
         say(str(packing))
         submission = None if address else sweep.snapshot
         place = sweep.storage or str(sweep.path)

@@ -7,9 +7,10 @@ from dataclasses import replace
 import ray
 
 from evaluator.documents.errors import Failure
-from procgen_kit.cluster.nodes import largest, live_nodes
+from procgen_kit.cluster.nodes import hide_unreserved_gpus, largest, live_nodes
 from procgen_kit.cluster.session import ray_session
-from procgen_kit.learning.execution.hardware import choose_resources, local_hardware
+from procgen_kit.learning.execution.gpu_check import wanted_gpu_share
+from procgen_kit.learning.execution.hardware import MAX_THREADS, allowed_cpus, choose_threads
 from procgen_kit.plugins.scan import PluginKind, locate_error
 from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.runs.monitor import fail_run
@@ -34,8 +35,9 @@ def train(spec: RunSpec, ray_address: str | None = None, debug: bool = False) ->
                 stack.enter_context(redirected(spec.run.output_log, spec.run.errors_log))
                 stack.enter_context(watched(spec))
                 stack.enter_context(chdir(submission))  # For plugins' relative paths.
-            if ray_address or spec.remote_runners:
-                stack.enter_context(ray_session(ray_address, submission, *local_hardware()))
+            if ray_address or spec.remote_runners:  # Env runners need none of Ray's GPUs.
+                wandb = bool(spec.experiment.wandb)
+                stack.enter_context(ray_session(ray_address, submission, allowed_cpus(), 0, wandb))
             if ray_address:
                 _train_on_cluster(spec)
             else:
@@ -60,7 +62,11 @@ def _train_here(spec: RunSpec) -> None:
 
 def _train_on_cluster(spec: RunSpec) -> None:
     node = largest(live_nodes())  # Ray never schedules a task that fits on no single node.
-    cpus, gpus = choose_resources(spec.experiment.config, node.cpus, node.gpus)
+    settings = spec.experiment.config
+    gpus = min(wanted_gpu_share(settings), node.gpus)
+    cpus = choose_threads(settings, node.cpus).network
+    if gpus and settings.num_cpus_for_main_process == "auto":  # The engine can use every vCPU.
+        cpus = max(1, min(node.cpus, MAX_THREADS))
     task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0)(_train_in_worker)
     pending = task.remote(replace(spec, threads=cpus))
     try:
@@ -79,6 +85,7 @@ def _train_on_cluster(spec: RunSpec) -> None:
 def _train_in_worker(spec: RunSpec) -> str | None:
     """Train, and return any error's message and location, which only this process knows."""
     redirect(spec.run.output_log, spec.run.errors_log)
+    hide_unreserved_gpus()
     try:
         _train_here(spec)
     except Exception as error:

@@ -16,7 +16,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from evaluator.documents.errors import Failure
 from evaluator.limits.allocation import ResourceAllocation
-from evaluator.limits.gpu import GpuMemoryMonitor
 from evaluator.limits.memory import MemoryMonitor
 from evaluator.limits.process import CappedLog, SupervisedProcess
 from evaluator.proxy.server_process import PACKAGE_ROOT
@@ -67,7 +66,7 @@ def measure_training(
         file = Path(scratch, "experiment.yaml")
         file.write_text(yaml.safe_dump({"fit": _with_uniform_batches(experiment).resolved()}))
         log = CappedLog(Path(scratch, "log"), 1)
-        gpu = GpuMemoryMonitor(allocation.card.uuid) if allocation.card else None
+        gpu = allocation.monitor_gpu()
         with SupervisedProcess(
             [sys.executable, str(submission / "train.py"), f"-f{file}", f"--local-dir={scratch}"],
             home=PACKAGE_ROOT,
@@ -102,14 +101,14 @@ def measure_training(
 def estimate_speed(experiment: Experiment, registry: PluginRegistry, cpus: int) -> float:
     """Steps per second in the second of two very short batches."""
     envs = min(MAX_ROLLOUT_ENVS, experiment.config.num_envs)
-    with _short_run(experiment, registry, envs, cpus) as algorithm:
+    with short_run(experiment, registry, cpus, **_two_steps(envs)) as algorithm:
         algorithm.train()
         return float(algorithm.train()["steps_per_second"])
 
 
 def count_costs(experiment: Experiment, registry: PluginRegistry, seconds: float) -> StepCosts:
     """Count the FLOPs of one very short batch, then time acting and stepping for `seconds`."""
-    with _short_run(experiment, registry, MAX_ROLLOUT_ENVS) as algorithm:
+    with short_run(experiment, registry, **_two_steps(MAX_ROLLOUT_ENVS)) as algorithm:
         policy = algorithm.get_policy()
         env = algorithm.env
         env_state = EnvState(env)
@@ -142,20 +141,25 @@ def count_costs(experiment: Experiment, registry: PluginRegistry, seconds: float
     )
 
 
+def _two_steps(envs: int) -> dict[str, Any]:
+    return {"num_envs_per_env_runner": envs, "rollout_fragment_length": 2}
+
+
 def _with_uniform_batches(experiment: Experiment, **changes: Any) -> Experiment:
     """Remove the limits, and do periodic work in every batch, so that each batch is typical."""
     changes |= {"evaluation_interval": None, **dict.fromkeys(experiment.config.PERIODS, 1)}
+    if hasattr(experiment.config, "learning_starts"):  # Otherwise DQN would only be sampling.
+        changes["learning_starts"] = 0
     config = experiment.config.model_copy(update=changes)
     return replace(experiment, config=config, stop=Stop(timesteps_total=_NEVER_REACHED), wandb=None)
 
 
 @contextmanager
-def _short_run(
-    experiment: Experiment, registry: PluginRegistry, envs: int, threads: int | None = None
+def short_run(
+    experiment: Experiment, registry: PluginRegistry, threads: int | None = None, **changes: Any
 ) -> Iterator[KitAlgorithm]:
-    """Build the experiment's algorithm in this process, with batches of two steps per env."""
-    sampling = {"num_envs_per_env_runner": envs, "rollout_fragment_length": 2, "num_env_runners": 0}
-    short = _with_uniform_batches(experiment, **sampling, overlap_sampling=False)
+    """Build the experiment's algorithm in this process, with `changes` to its settings."""
+    short = _with_uniform_batches(experiment, **changes, num_env_runners=0, overlap_sampling=False)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):
         spec = RunSpec(short, registry, RunFolder(Path(scratch)), 0, Path(), threads=threads)
         algorithm = build_algorithm(spec)

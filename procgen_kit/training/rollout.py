@@ -15,11 +15,8 @@ from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.experiment.judged import apply_judge_rules
 from procgen_kit.experiment.settings import EnvConfig
-from procgen_kit.learning.execution.hardware import (
-    choose_resources,
-    local_hardware,
-    prepare_process,
-)
+from procgen_kit.learning.execution.gpu_check import choose_gpu_share
+from procgen_kit.learning.execution.hardware import allowed_cpus, choose_threads, prepare_process
 from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence, wrapper_seeds
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.rllib.config import build_policy
@@ -105,19 +102,20 @@ def _play(
 ) -> list[Episode]:
     _, experiment = members[0]
     env_config = experiment.config.env_config
-    cpus, gpus = choose_resources(experiment.config, *local_hardware())
-    prepare_process(cpus, steady_shapes=False)
+    threads = choose_threads(experiment.config, allowed_cpus())
+    prepare_process(threads.network, steady_shapes=False)
     seed_all(seed_sequence(options.seed, Stream.LEARNING))
     seed = seed_sequence(options.seed, Stream.ROLLOUT)
     envs = min(options.episodes, MAX_ROLLOUT_ENVS)
-    with closing(game_source(seed, options.step_limit or math.inf, envs, cpus)) as source:
+    step_limit = options.step_limit or math.inf
+    with closing(game_source(seed, step_limit, envs, threads.engine)) as source:
         if options.video_folder:
             source.on_step = VideoRecorder(options.video_folder, env_config.env_name)
         factory = EnvFactory.of(experiment, registry)
         env = make_env(factory, env_config, source, envs, rollout=True, seeds=wrapper_seeds(seed))
         acts: list[Act] = []
         for checkpoint, own in members:
-            state = checkpoint.state()
+            state, gpus = checkpoint.state(), choose_gpu_share(own.config)
             policy = build_policy(own, registry, env, gpus, passes_each_model_option(state))
             policy.now, policy.exploring = schedule_time(state, own.config), False
             if not acts:

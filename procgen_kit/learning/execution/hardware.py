@@ -1,32 +1,42 @@
-"""Choose a process's share of this machine's CPUs and GPUs, and set it up to run networks."""
+"""Choose a process's share of this machine's CPUs, and set it up to run networks."""
 
 import ctypes
 import functools
 import os
 import platform
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from evaluator.limits.allocation import count_cores
 from procgen_kit.experiment.settings import AlgorithmSettings
 
 _DEFAULT_THREADS = torch.get_num_threads()  # One per core, unless OMP_NUM_THREADS says otherwise.
-_MAX_THREADS = 16  # Beyond this, the baseline's 64 envs give each thread too little work.
+MAX_THREADS = 16  # Beyond this, the baseline's 64 envs give each thread too little work.
 
 
-def local_hardware() -> tuple[int, int]:
-    """How many CPUs and GPUs this process may use."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return len(os.sched_getaffinity(0)), gpus
+class Threads(NamedTuple):
+    network: int
+    engine: int
 
 
-def choose_resources(settings: AlgorithmSettings, cpus: int, gpus: int) -> tuple[int, float]:
-    """The threads and the share of a GPU to use: never more than `cpus` and `gpus`."""
-    threads, share = settings.num_cpus_for_main_process, settings.num_gpus
-    if threads == "auto":
-        threads = min(_DEFAULT_THREADS, _MAX_THREADS)
-    return max(1, min(threads, cpus)), min(1 if share == "auto" else share, gpus)
+def allowed_cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def choose_threads(settings: AlgorithmSettings, cpus: int) -> Threads:
+    """Return the threads that torch and the game engine each use: never more than `cpus`.
+
+    torch is fastest with one thread per core. The engine also gains from a core's other vCPUs.
+    """
+    if settings.num_cpus_for_main_process != "auto":
+        network = engine = settings.num_cpus_for_main_process
+    else:
+        network = min(_DEFAULT_THREADS, MAX_THREADS)
+        vcpus_per_core = allowed_cpus() // count_cores(os.sched_getaffinity(0))
+        engine = min(network * vcpus_per_core, MAX_THREADS)
+    return Threads(max(1, min(network, cpus)), max(1, min(engine, cpus)))
 
 
 def prepare_process(threads: int, steady_shapes: bool = True) -> None:

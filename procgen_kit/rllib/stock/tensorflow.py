@@ -62,9 +62,6 @@ class TensorFlowAdapter(StockPolicy):
             tf.config.threading.set_intra_op_parallelism_threads(torch.get_num_threads())
             if not config["num_gpus"]:
                 tf.config.set_visible_devices([], "GPU")
-        if config["num_gpus"] and not tf.config.get_visible_devices("GPU"):
-            print("Note: TensorFlow finds no GPU. Put tensorflow[and-cuda] in requirements.txt.")
-            config = config | {"num_gpus": 0}
         tf.random.set_seed(np.random.randint(2**31))
         one_loss = {"_tf_policy_handles_more_than_one_loss": False}  # IMPALA's default is true.
         super().__init__(observation_space, action_space, config | one_loss)
