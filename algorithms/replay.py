@@ -23,7 +23,7 @@ class Replay:
         return columns + sum(store.nbytes for store in tree.flatten(self.stores or []))
 
     def add(self, observations: Any, batch: Columns) -> None:
-        """Store `batch`. `observations` are its observations, best given as tensors on the device."""
+        """Store `batch`. Its `observations` are stored fastest as tensors on the device."""
         self.stores = self.stores or tree.map_structure(lambda _: FrameStore(), observations)
         observations = tree.map_structure(torch.as_tensor, observations)
         kept = {name: batch[name].clone() for name in KEPT if name in batch}

@@ -10,7 +10,10 @@ if [[ -z ${PYTHON:-} ]]; then
 fi
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 
-"$PYTHON" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
-"$PYTHON" -m pytest -o addopts=--import-mode=importlib tests/learning/test_cuda.py
+# Without this check, the tests would pass on the emulated GPU.
+"$PYTHON" -c 'from procgen_kit.learning.execution.gpu_check import check_gpus
+status = check_gpus("torch")
+raise SystemExit(0 if status.usable else status.problem or "There is no GPU.")'
+"$PYTHON" -m pytest -o addopts=--import-mode=importlib --all tests/learning/test_cuda.py
 "$PYTHON" benchmarks/training.py --batches 5 \
   --vary config.cuda_graphs=true --vary config.overlap_sampling=true --vary config.precision=fp32 "$@"

@@ -156,6 +156,45 @@ def train(build):
     return make
 
 
+@pytest.fixture
+def emulated_gpu(monkeypatch):
+    """An emulated T4 in this process, even if the machine has a real GPU."""
+    from tests.emulated_gpu import EmulatedGpu
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with EmulatedGpu() as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """`nvidia_smi({...}, {...})` puts a mock on PATH, which lists one altered T4 for each dict."""
+    t4 = {"name": "Tesla T4", "memory.total": 15360, "memory.used": 0}
+    t4 |= {"driver_version": "580.65.06", "compute_cap": 7.5}
+    (folder := tmp_path / "nvidia").mkdir()
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def install(*changes, status=0):
+        cards = [
+            t4 | {"index": i, "uuid": f"GPU-{i}a5c-{os.getpid()}"} | each
+            for i, each in enumerate(changes or [{}])
+        ]
+        (folder / "nvidia-smi").write_text(NVIDIA_SMI.format(sys.executable, cards, status))
+        (folder / "nvidia-smi").chmod(0o755)
+
+    return install
+
+
+NVIDIA_SMI = """\
+#!{} -S
+import sys
+for card in {}:
+    print(*(card[field] for field in sys.argv[1].partition("=")[2].split(",")), sep=", ")
+sys.exit({})
+"""
+
+
 @pytest.fixture(scope="session")
 def kernel_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("kernels")

@@ -214,6 +214,8 @@ class _PythonInterface(TorchFunctionMode):
             return func(self._convert("cpu", args[0]), *args[1:], **keywords)
         if from_gpu and name == "__deepcopy__":
             return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+        if from_gpu and name == "one_hot":
+            return _one_hot(*args, **keywords)
         if (device := keywords.get("device")) is not None:
             on_gpu, keywords = _is_cuda(device), keywords | {"device": CPU}
         if name in _FROM_HOST_DATA:
@@ -244,6 +246,13 @@ class _PythonInterface(TorchFunctionMode):
             tensor, copy = _Transfer.apply(tensor, self.gpu, non_blocking), False
         layout = layout or torch.preserve_format
         return tensor.to(dtype or tensor.dtype, copy=copy, memory_format=layout)
+
+
+def _one_hot(tensor, num_classes=-1):
+    """As on CUDA, where torch skips the range checks that would read the indices on the host."""
+    if num_classes == -1:
+        num_classes = tensor.max().item() + 1
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor[..., None], 1)
 
 
 class _Transfer(torch.autograd.Function):
@@ -295,7 +304,7 @@ def _autocast_by_cpu_rules():
 
 
 def _group_by_emulated_device():
-    """Patch the C++ function that tells optimisers and gradient clipping where their tensors are."""
+    """Patch the C++ function from which optimisers and gradient clipping learn the device."""
     group = torch._C._group_tensors_by_device_and_dtype
 
     def relabelled(*arguments):

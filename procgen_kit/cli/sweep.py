@@ -9,7 +9,6 @@ examples:
 import argparse
 import signal
 import statistics
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from evaluator.games.library import under_judge
 from procgen_kit.cli import arguments
 from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.display import ProgressDisplay, print_report
-from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.install.environment import require_extra
@@ -97,8 +95,7 @@ def run(options: argparse.Namespace) -> int:
         for note in sweep.notes:
             print(f"Note: {note}")
         if not sweep.is_finished:
-            cluster = options.ray_address or describe_this_machine(plan, trials)
-            _run_with_tune(sweep, cluster, partial(largest_gpu_gib, trials, registry))
+            _run_with_tune(sweep, trials, registry, options.ray_address)
         if sweep.storage:
             sweep.download_runs(checkpoints=False)
             print(f"The checkpoints are in {sweep.storage}/runs")
@@ -115,15 +112,18 @@ def report_results(sweep: Sweep, registry: PluginRegistry) -> int:
     return int(failed or not sweep.is_finished)
 
 
-def _run_with_tune(sweep: Sweep, cluster: str | Node, run_gpu_gib: Callable[[], float]) -> None:
+def _run_with_tune(
+    sweep: Sweep, trials: list[Experiment], registry: PluginRegistry, address: str | None
+) -> None:
     from procgen_kit.sweeps.tuner import run_sweep
 
+    cluster = address or describe_this_machine(sweep.plan, trials)
     log = sweep.path / "tune.log"
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with ProgressDisplay() as display, redirected(log, log):
             display.show(None, "Running the sweep. Each run logs its progress in its own folder.")
-            run_sweep(sweep, cluster, run_gpu_gib, display.say)
+            run_sweep(sweep, trials, registry, cluster, display.say)
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     if not sweep.is_finished:

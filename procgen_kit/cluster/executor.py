@@ -26,7 +26,7 @@ def ray_executor(
         nodes = live_nodes()
         cpus = max(1, min(rules.instance.vcpus, largest(nodes).cpus))
         gpus = min(largest(nodes).gpus, 1 if rules.instance.gpu else 0)
-        room = sum(min(c // cpus, g) if gpus else c // cpus for c, g, _ in nodes)
+        room = sum(min(n.cpus // cpus, n.gpus) if gpus else n.cpus // cpus for n in nodes)
         # A run on a lost node continues on another node. Each run gets a fresh worker.
         remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(_judge)
 

@@ -1,6 +1,7 @@
 """Decide how many of a sweep's runs train at once, and each run's CPUs and share of a GPU."""
 
 import functools
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -84,10 +85,11 @@ def largest_gpu_gib(trials: list[Experiment], registry: PluginRegistry) -> float
 
 
 def _sizes(trial: Experiment) -> str:
-    """Describe the settings that decide a trial's memory. Trials that share them are not rerun."""
+    """Describe the settings that decide a trial's memory. Equal trials are estimated once."""
     config = trial.config
     sizes = [value for key, value in config if key.endswith(("_size", "augmentation_mode"))]
-    return str([trial.run, trial.env, config.model, config.wrappers, config.batch_size, *sizes])
+    text = str([trial.run, trial.env, config.model, config.wrappers, config.batch_size, *sizes])
+    return re.sub(r"\d+\.\d+", "", text)  # Leave out rates, such as a model's dropout.
 
 
 def _estimate_gpu_gib(trial: Experiment, registry: PluginRegistry) -> float:

@@ -22,9 +22,11 @@ from evaluator.documents.errors import InputError
 from evaluator.games import library
 from procgen_kit.cluster.nodes import Node, live_nodes
 from procgen_kit.cluster.session import ray_session
+from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace
+from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
-from procgen_kit.sweeps.packing import pack_runs
+from procgen_kit.sweeps.packing import largest_gpu_gib, pack_runs
 from procgen_kit.sweeps.plan import SearchSample, SweepPlan
 from procgen_kit.sweeps.record import RunOutcome, StageResult, Sweep, TrialRecord, trial_name
 from procgen_kit.sweeps.stage_task import StageTask, run_in_ray_worker
@@ -172,7 +174,11 @@ def _outcome(pending: Any) -> RunOutcome:
 
 
 def run_sweep(
-    sweep: Sweep, cluster: str | Node, run_gpu_gib: Callable[[], float], say: Say
+    sweep: Sweep,
+    experiments: list[Experiment],
+    registry: PluginRegistry,
+    cluster: str | Node,
+    say: Say,
 ) -> None:
     """Run the sweep on `cluster`: a Ray address, or this machine as a `Node`."""
     plan = sweep.plan
@@ -184,12 +190,12 @@ def run_sweep(
     if isinstance(cluster, Node):
         address, session = None, ray_session(None, sweep.snapshot, cluster.cpus, cluster.gpus)
     else:
-        address, wandb = cluster, plan.experiment.get("wandb") is not None
+        address, wandb = cluster, bool(experiments[0].wandb)
         session = ray_session(address, sweep.snapshot, 0, 0, wandb, _engine_packages())
     with session as scratch:
         if address and not sweep.storage:
             _check_shared(sweep.path)
-        packing = pack_runs(plan, live_nodes(), run_gpu_gib)
+        packing = pack_runs(plan, live_nodes(), lambda: largest_gpu_gib(experiments, registry))
         if plan.sweep.gpus_per_run and not packing.gpus:
             say("Note: sweep.gpus_per_run has no effect, because there is no GPU to use.")
         say(str(packing))

@@ -51,11 +51,11 @@ class GpuCosts(NamedTuple):
 def count_gpu_costs(experiment: Experiment, registry: PluginRegistry, costs: StepCosts) -> GpuCosts:
     envs = _fewest_envs(experiment)
     with _scale_model(experiment, registry, envs) as algorithm:
+        policy, inputs = algorithm.get_policy(), EnvState(algorithm.env).inputs
         _measure(algorithm.train)  # The first batch also sets things up.
         before = algorithm.counters.steps
         batch = _measure(algorithm.train)
         steps = algorithm.counters.steps - before
-        policy, inputs = algorithm.get_policy(), EnvState(algorithm.env).inputs
         passes = _measure(lambda: [policy.act(inputs) for _ in range(_ACTING_PASSES)])
     batch = batch._replace(seconds=max(0, batch.seconds - costs.env_seconds * steps))
     return GpuCosts(

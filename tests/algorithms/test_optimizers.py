@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from algorithms import soap
-from algorithms.muon import Muon
+from algorithms.muon import Muon, group_by_shape
 from evaluator.documents.errors import InputError
 
 PPG = ("run=BatchedPPG", "config.aux_interval=2", "config.aux_epochs=1")
@@ -23,6 +23,33 @@ def test_muon_on_a_convolution_matches_torch_muon_on_the_flattened_weight():
         muon.step()
         reference.step()
     assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()  # PyTorch's Muon uses bf16.
+
+
+def test_muon_in_stacks_equals_muon_on_each_matrix_alone():
+    torch.manual_seed(0)
+    shapes = [(8, 4, 3, 3), (8, 8, 3, 3), (20, 8), (8, 8), (16, 2, 1, 1), (8, 9000), (1, 5)]
+    stacked, alone = ([torch.zeros(shape) for shape in shapes] for _ in range(2))
+    stacked[1] = stacked[1].contiguous(memory_format=torch.channels_last)
+    assert sorted(map(len, group_by_shape(stacked))) == [1, 1, 1, 4]
+    optimizers = [Muon(weights, 2, 0.9) for weights in (stacked, *([each] for each in alone))]
+    for _ in range(3):
+        for first, second in zip(stacked, alone, strict=True):
+            first.grad = second.grad = torch.randn(first.shape)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = 0.01
+            optimizer.step()
+    torch.testing.assert_close(stacked, alone)
+
+
+def test_soap_s_refined_basis_diagonalises_the_covariance_as_its_eigenvectors_do():
+    torch.manual_seed(0)
+    rotation = torch.linalg.qr(torch.randn(24, 24)).Q
+    eigenvalues, basis = torch.logspace(0, -4, 24), torch.eye(24)
+    covariance = rotation * eigenvalues @ rotation.T
+    for _ in range(4):  # As often as it is refined by the end of the warm-up.
+        basis = soap.refined_eigenvectors(covariance, basis)
+    torch.testing.assert_close(basis.T @ basis, torch.eye(24))
+    torch.testing.assert_close((basis.T @ covariance @ basis).diag(), eigenvalues, rtol=0.1, atol=0)
 
 
 def soap_on(weight, lr, weight_decay=0):

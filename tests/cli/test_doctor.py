@@ -32,6 +32,29 @@ def test_a_missing_optional_tool_is_a_note_with_a_fix(cli, empty_path):
     assert list(empty_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "setting up uid map: Permission denied",
+        "loopback: Failed RTM_NEWADDR: Operation not permitted",
+    ],
+)
+def test_ubuntu_s_refusal_of_namespaces_comes_with_its_fix(empty_path, error):
+    (empty_path / "bwrap").write_text(f"#!/bin/sh\necho 'bwrap: {error}' >&2; exit 1")
+    (empty_path / "bwrap").chmod(0o755)
+    reason = sandbox.why_unavailable()
+    assert error in reason and "{ userns, }' | sudo tee /etc/apparmor.d/bwrap" in reason
+
+
+def test_doctor_runs_a_kernel_and_names_the_build_that_has_one(cli, nvidia_smi, emulated_gpu):
+    nvidia_smi({"name": "Tesla V100", "compute_cap": 7.0})
+    assert finding(cli("doctor")[1], "GPU") == ("ok", "torch ran a kernel on Tesla V100")
+    assert emulated_gpu.launches["add"]
+    emulated_gpu.has_kernels = False
+    state, text = finding(cli("doctor")[1], "GPU")
+    assert state == "note" and "no kernel image" in text and "+cu126`" in text
+
+
 def test_an_engine_that_does_not_load_is_an_error(cli, tmp_path, monkeypatch):
     (tmp_path / "procgen.py").write_text("raise OSError('wrong ELF class')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

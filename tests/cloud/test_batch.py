@@ -141,6 +141,33 @@ def test_runs_are_submitted_as_array_jobs_within_aws_limits(
     assert cli("batch", "status", tmp_path / "sweep") == (0, f"{seeds} succeeded\n")
 
 
+def test_status_shows_why_an_array_s_children_failed(submit, aws, cli, tmp_path):
+    from botocore.stub import Stubber
+
+    assert submit("--yes", "--seeds=4")[0] == 0
+    job = {"jobId": "a", "jobName": "n", "jobQueue": "q", "jobDefinition": "d", "startedAt": 0}
+    job |= {"status": "FAILED", "statusReason": "Array Child Job failed"}
+    job["arrayProperties"] = {"size": 4, "statusSummary": {"FAILED": 3, "SUCCEEDED": 1}}
+    killed = {"container": {"exitCode": 137, "reason": "OutOfMemoryError: Container killed"}}
+    timed_out = {"statusReason": "Job attempt duration exceeded timeout"}
+    first, *rest = (
+        {"jobId": f"a:{i}", "jobName": "n"} | why
+        for i, why in enumerate([killed, timed_out, killed])
+    )
+    with Stubber(aws.client) as stub:  # moto fails no job. The stub checks against AWS's schema.
+        stub.add_response("describe_jobs", {"jobs": [job]})
+        request = {"arrayJobId": "a", "jobStatus": "FAILED"}
+        stub.add_response("list_jobs", {"jobSummaryList": [first], "nextToken": "2"}, request)
+        stub.add_response("list_jobs", {"jobSummaryList": rest}, request | {"nextToken": "2"})
+        printed = cli("batch", "status", tmp_path / "sweep")[1]
+    assert printed.splitlines() == [
+        "3 failed, 1 succeeded",
+        "a: Array Child Job failed",
+        "a:0 and 1 more: OutOfMemoryError: Container killed; exit status 137",
+        "a:1: Job attempt duration exceeded timeout",
+    ]
+
+
 def test_active_jobs_are_not_submitted_twice_and_can_be_cancelled(submit, aws, cli, tmp_path):
     def still_waiting(parsed, **_):  # moto finishes jobs instantly, so make them look queued.
         for job in parsed["jobs"]:

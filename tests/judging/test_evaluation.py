@@ -315,16 +315,34 @@ def test_on_a_ray_cluster_every_game_is_judged_once_even_if_a_node_is_killed(
 
 
 @slow
-def test_fit_measures_this_host_and_labels_its_projection(submission):
+def test_fit_measures_this_host_and_labels_its_projection(submission, nvidia_smi):
+    nvidia_smi()  # It lists a GPU that torch cannot use.
     status, printed = submission.run(
         *("fit", "experiments/impala-baseline.yaml", "--seconds=3", "--train-time=10m"),
         *("--set=config.rollout_fragment_length=4", "--set=config.minibatch_size=128"),
+        PATH=os.environ["PATH"],
     )
     assert status == 0, printed
+    assert "cannot use the Tesla T4" in printed and "without its Tesla T4" in printed
+    assert printed.count("peak GPU memory") == 1  # It is projected, but was not measured.
     assert "of 8,000,000 steps in 0:10:00" in printed and "of 16 GiB: fits" in printed
     assert "Projected to the g4dn.xlarge's T4, and not measured" in printed
     # A forward pass is 30.6 million multiply-adds. Each of 3 epochs costs nearly 3 such passes.
-    assert "0.602 GFLOP per step in training and 0.0612 in rollout" in printed
+    assert "training, as measured here: 0.602 GFLOP" in printed
+    assert "rollout, as measured here: 0.0612 GFLOP" in printed
+
+
+@slow
+@pytest.mark.usefixtures("this_environment")
+def test_the_kit_is_judged_on_the_cpu_if_torch_cannot_use_the_gpu(submission, nvidia_smi):
+    nvidia_smi()
+    flags = ("--preset=smoke", "--games=starpilot", "--steps=128", "--out=out")
+    tiny = submission.path / "experiments/tiny.yaml"
+    tiny.write_text(tiny.read_text().replace("num_gpus: 0", "num_gpus: auto"))
+    status, printed = submission.run("--evaluate", *flags, PATH=os.environ["PATH"])
+    assert status == 0 and "used none of the GPU's memory" in printed, printed
+    log = (submission.path / "out/games/starpilot-0/train.log").read_text()
+    assert "running on the CPU, because torch" in log and "Network: cpu" in log
 
 
 def test_a_snapshot_excludes_ignored_files_large_files_and_external_links(tmp_path):

@@ -1,4 +1,4 @@
-"""The GPU path. `benchmarks/gpu.sh` runs these and then the benchmark."""
+"""The GPU path: on a real GPU if there is one, as under `benchmarks/gpu.sh`, or else emulated."""
 
 import copy
 
@@ -9,12 +9,17 @@ from gymnasium.spaces import Box
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
 from procgen_kit.learning.execution.config import ExecutionConfig
+from procgen_kit.learning.execution.gpu_check import check_gpus
 from procgen_kit.learning.network import Network, clip_gradients
 from procgen_kit.runs.metrics import read_metrics
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 ON_GPU = ["config.num_gpus=1", "config.precision=auto"]
+
+
+@pytest.fixture(autouse=True)
+def _gpu(request):
+    if not check_gpus("torch").usable:
+        request.getfixturevalue("emulated_gpu")
 
 
 def network_on(device, model, **execution):
@@ -36,7 +41,7 @@ def frames(count):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 0.05), ("fp16", 0.1), ("bf16", 0.2)])
 def test_the_gradient_is_the_cpus(model, precision, tolerance):
-    batch = frames(64)
+    batch = frames(16)
 
     def gradient(network):
         def loss(columns):
@@ -54,11 +59,20 @@ def test_the_gradient_is_the_cpus(model, precision, tolerance):
 def test_a_graph_follows_new_frames_and_weights_and_other_sizes_go_around_it(model):
     plain = network_on("cuda", model, precision="fp16")
     graphed = network_on("cuda", model, precision="fp16", cuda_graphs=True)
-    for batch in map(frames, (64, 64, 5, 64)):
+    for batch in map(frames, (8, 8, 5, 8)):
         torch.testing.assert_close(graphed.act(batch), plain.act(batch), rtol=0.02, atol=0.01)
         for network in (plain, graphed):
             network.model.value_head.bias.data.add_(1)
     assert graphed.execution.cuda_graphs
+
+
+def test_acting_follows_the_weights_and_leaves_them_in_fp32(model):
+    network, batch = network_on("cuda", model, precision="fp16"), frames(4)
+    for _ in range(2):
+        with_autocast_alone = [each.detach().cpu() for each in network(network.load(batch))]
+        torch.testing.assert_close(network.act(batch), with_autocast_alone, rtol=2e-3, atol=1e-4)
+        network.model.hidden.weight.data.mul_(-2)
+    assert {weight.dtype for weight in network.model.parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
@@ -79,6 +93,7 @@ def test_the_minibatch_loop_never_waits_for_the_gpu(build, precision):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["cuda_graphs=true", "overlap_sampling=true", "num_env_runners=2"])
 def test_it_trains_and_resumes_without_falling_back(train, capsys, key):
     train(*ON_GPU, f"config.{key}")

@@ -13,8 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
 from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.learning.execution import hardware
 from procgen_kit.learning.execution.config import choose_execution, gpu_precision
-from procgen_kit.learning.execution.hardware import choose_resources
+from procgen_kit.learning.execution.hardware import choose_threads
 from procgen_kit.learning.execution.kernels.library import load_library
 from procgen_kit.learning.network import Network, clip_gradients
 
@@ -67,11 +68,17 @@ def test_a_model_with_batch_norm_never_uses_micro_batches():
 
 
 def test_an_experiment_never_asks_for_more_than_the_machine_has():
-    too_much = settings(num_cpus_for_main_process=8, num_gpus=1)
-    assert choose_resources(too_much, cpus=2, gpus=0) == (2, 0)
-    assert choose_resources(settings(num_cpus_for_main_process=3), cpus=4, gpus=2) == (3, 1)
-    no_gpu = settings(num_cpus_for_main_process=1, num_gpus=0)
-    assert choose_resources(no_gpu, cpus=4, gpus=1) == (1, 0)
+    assert choose_threads(settings(num_cpus_for_main_process=8), cpus=2) == (2, 2)
+    assert choose_threads(settings(num_cpus_for_main_process=3), cpus=4) == (3, 3)
+
+
+def test_torch_gets_a_thread_per_core_and_the_engine_one_per_vcpu(build, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3})  # As on a g4dn.xlarge.
+    monkeypatch.setattr("evaluator.limits.allocation._core_id", lambda cpu: cpu % 2)
+    monkeypatch.setattr(hardware, "_DEFAULT_THREADS", 2)
+    algorithm = build()
+    assert (torch.get_num_threads(), algorithm._source._threads) == (2, 4)
+    torch.set_num_threads(1)
 
 
 @pytest.mark.parametrize("gcc", [None, "echo 'no omp.h' >&2; exit 1"])

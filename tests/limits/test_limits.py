@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from evaluator.limits import allocation
+from evaluator.limits import allocation, sandbox
 from evaluator.limits.allocation import allocate_resources
+from evaluator.limits.gpu import list_gpus
 from evaluator.limits.memory import MemoryMonitor
 from evaluator.limits.process import CappedLog
 from evaluator.rules.rules import Instance, load_rules
@@ -60,12 +61,8 @@ def test_parallel_games_get_exclusive_cpus_while_any_are_free():
             assert not set(first.cpus) & set(second.cpus)
 
 
-def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(tmp_path, monkeypatch):
-    smi = tmp_path / "nvidia-smi"
-    smi.write_text("#!/bin/sh\necho '0, GPU-a, Tesla T4, 15360, 0'; echo '1, GPU-b, L4, 23034, 0'")
-    smi.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(nvidia_smi):
+    nvidia_smi({"uuid": "GPU-a"}, {"uuid": "GPU-b", "name": "L4", "memory.total": 23034})
     g4dn = load_rules("full").instance
     with (
         allocate_resources(g4dn, 3) as a,
@@ -78,3 +75,40 @@ def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(tmp_path, monkeypatch
         assert "was not monitored" in str(c.shortfalls)
     with allocate_resources(Instance(vcpus=1, memory_gib=1), 1) as allocation:
         assert allocation.variables()["CUDA_VISIBLE_DEVICES"] == ""
+
+
+@pytest.mark.parametrize(
+    ("visible", "numbers"),
+    [
+        ("GPU-1a", "1"),
+        ("GPU-1A5C,GPU-0", "10"),
+        ("2, 0", "20"),
+        ("0,7,1", "0"),  # CUDA stops at the first invalid entry.
+        ("GPU-", ""),  # It fits more than one GPU.
+        ("-1", ""),
+        ("", ""),
+    ],
+)
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(nvidia_smi, monkeypatch, visible, numbers):
+    nvidia_smi({}, {}, {})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert "".join(card.number for card in list_gpus()) == numbers
+
+
+def test_a_gpu_that_reports_no_memory_is_used_and_hides_no_other(nvidia_smi):
+    nvidia_smi({"memory.total": "[N/A]", "memory.used": "[N/A]"}, {"memory.used": 3}, status=15)
+    assert [card.used for card in list_gpus()] == [None, 3 * 2**20]
+    with allocate_resources(load_rules("full").instance, 1) as allocation:
+        assert allocation.card.number == "0" and allocation.monitor_gpu() is None
+        assert "does not report its memory" in str(allocation.shortfalls)
+
+
+@pytest.mark.skipif(bool(sandbox.why_unavailable()), reason="no namespaces here")
+@pytest.mark.parametrize("gpu", [True, False])
+def test_the_sandbox_shows_the_gpu_s_devices_including_wsl_s(tmp_path, monkeypatch, gpu):
+    for name in ("dxg", "nvidia0", "sda"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(sandbox, "_DEVICES", tmp_path)
+    command = [*sandbox.sandbox_command(tmp_path, [], [], [], gpu=gpu), "ls", "/dev"]
+    shown = set(subprocess.check_output(command, text=True).split()) & {"dxg", "nvidia0", "sda"}
+    assert shown == ({"dxg", "nvidia0"} if gpu else set())

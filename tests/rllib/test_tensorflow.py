@@ -15,9 +15,9 @@ pytestmark = pytest.mark.slow
 OPTIONS = "model.custom_model_config"
 
 
-def run_in_one_process(root, commands):
+def run_in_one_process(root, commands, prelude=""):
     """Return each command's exit status and output. One process saves slow TensorFlow imports."""
-    code = (
+    code = prelude + (
         "import contextlib, io, json, sys; from procgen_kit.cli.main import main\n"
         "for command in json.loads(sys.argv[1]):\n"
         "    out = io.StringIO()\n"
@@ -30,6 +30,19 @@ def run_in_one_process(root, commands):
     )
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in re.findall("RESULT (.*)", done.stdout)]
+
+
+def test_it_trains_on_the_cpu_if_only_torch_can_use_the_gpu(root, tiny, tmp_path):
+    prelude = "from tests.emulated_gpu import EmulatedGpu; EmulatedGpu().__enter__()\n"
+    changes = ("run=PPO", "config.model.custom_model=impala_cnn_tf", "config.num_gpus=auto")
+    # An env runner starts Ray, and only then does RLlib count TensorFlow's GPUs.
+    changes += ("config.num_env_runners=1", "stop.timesteps_total=64")
+    flags = [f"--set={each}" for each in changes]
+    command = ["train", f"-f{tiny}", f"--local-dir={tmp_path}/runs", *flags]
+    ((status, printed),) = run_in_one_process(root, [command], prelude)
+    assert status == 0 and "Traceback" not in printed, printed
+    (log,) = tmp_path.glob("runs/*/*/output.log")
+    assert "TensorFlow cannot use the GPU" in log.read_text() and "Network: cpu" in log.read_text()
 
 
 def test_parity_passes_and_detects_each_mismatch(root):

@@ -1,4 +1,4 @@
-"""A Ray cluster of two nodes on this machine, of which one is killed."""
+"""A Ray cluster of two nodes on this machine, with a node killed, or with emulated GPUs."""
 
 import pytest
 
@@ -61,3 +61,38 @@ def test_a_sweep_s_results_all_arrive_once_on_nodes_with_no_engine_of_their_own(
     for run in submission.path.glob("sweep/runs/*/*"):
         assert [row["timesteps_total"] for row in read_metrics(run)] == list(range(64, 513, 64))
     assert found[0].record()["started_from"]
+
+
+# Gives each run an emulated GPU, which it can see unless CUDA_VISIBLE_DEVICES hides it.
+ON_A_GPU_NODE = """\
+import os
+
+from algorithms.emulated_gpu import EmulatedGpu
+from procgen_kit.plugins.catalogue import register_callbacks
+from procgen_kit.runs.callbacks import Callbacks
+
+if "RAY_JOB_ID" in os.environ:
+    EmulatedGpu().__enter__()
+    print("Key:", os.environ.get("WANDB_API_KEY"))
+register_callbacks("on_a_gpu_node", Callbacks)
+"""
+
+
+@pytest.mark.parametrize("nodes", [{"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}], indirect=True)
+def test_a_run_gets_only_the_gpu_that_it_reserved_and_the_key_that_it_needs(
+    submission, nodes, root
+):
+    submission.write("algorithms/emulated_gpu.py", (root / "tests/emulated_gpu.py").read_text())
+    submission.write("algorithms/on_a_gpu_node.py", ON_A_GPU_NODE)
+    changes = ("config.callbacks=on_a_gpu_node", "config.num_gpus=auto", "stop.timesteps_total=64")
+    variables = nodes.variables | {"WANDB_API_KEY": "k3y", "WANDB_MODE": "disabled"}
+    for out, change, expected in [
+        ("cpu", "sweep.gpus_per_run=0", ["Network: cpu", "Key: None"]),
+        ("gpu", "wandb={project: test}", ["Network: cuda", "Key: k3y"]),
+    ]:
+        flags = [f"--set={each}" for each in (*changes, change)]
+        flags += [f"--ray-address={nodes.address}", f"--out={out}"]
+        status, printed = submission.run("sweep", *flags, **variables)
+        assert status == 0 and ("of a GPU" in printed) == (out == "gpu"), printed
+        (log,) = submission.path.glob(f"{out}/runs/*/*/output.log")
+        assert all(each in log.read_text() for each in expected), log.read_text()

@@ -6,7 +6,8 @@ import yaml
 from evaluator.documents.errors import InputError
 from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.file import read_experiment, with_overrides
-from procgen_kit.sweeps.plan import make_plan, pack_runs
+from procgen_kit.sweeps.packing import largest_gpu_gib, pack_runs
+from procgen_kit.sweeps.plan import make_plan
 from procgen_kit.sweeps.record import (
     RunOutcome,
     StageResult,
@@ -82,10 +83,20 @@ def test_the_shipped_sweeps_are_valid(cli, root):
         ([Node(16, 0, 8)], 8, (5, 0, 3)),  # Memory limits the number of runs.
         ([Node(16, 1, 64)], 8, (4, 0.25, 4)),
         ([Node(0, 0, 16), Node(4, 1, 16), Node(4, 1, 16)], 2, (4, 1, 2)),
+        ([Node(16, 1, 64, gpu_memory_gib=7.5)], 8, (8, 0.5, 2)),
+        ([Node(16, 1, 64, gpu_memory_gib=2)], 8, (16, 1, 1)),
+        ([Node(16, 1, 64, gpu_memory_gib=80)], 6, (2, 0.1666, 6)),
     ],
 )
 def test_runs_are_packed_onto_the_available_nodes(plan_from, nodes, seeds, expected):
-    assert pack_runs(plan_from(f"sweep.seeds={seeds}"), nodes) == expected
+    assert pack_runs(plan_from(f"sweep.seeds={seeds}"), nodes, lambda: 3) == expected
+
+
+def test_runs_that_use_no_gpu_reserve_none(plan_from, experiment_from, registry):
+    nodes, without_gpu = [Node(16, 1, 64)], [experiment_from("config.num_gpus=0")]
+    needed = largest_gpu_gib(without_gpu, registry)
+    assert pack_runs(plan_from("sweep.seeds=8"), nodes, lambda: needed) == (2, 0, 8)
+    assert pack_runs(plan_from("sweep={seeds: 8, gpus_per_run: 0}"), nodes, lambda: 3) == (2, 0, 8)
 
 
 def test_a_dry_run_lists_the_runs_with_their_hours_and_writes_nothing(cli, tiny, tmp_path):
