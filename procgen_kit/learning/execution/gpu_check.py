@@ -91,7 +91,7 @@ def _check_tensorflow() -> GpuStatus:
     return GpuStatus(
         0,
         "TensorFlow cannot use the GPU. Its CUDA 12 libraries cannot share an environment with "
-        "torch's CUDA libraries: docs/gpu.md shows how to give it an environment of its own.",
+        "torch's CUDA libraries: docs/gpu.md has the lines to put in requirements.txt.",
     )
 
 
