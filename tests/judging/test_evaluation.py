@@ -337,6 +337,7 @@ def test_fit_measures_this_host_and_labels_its_projection(submission, nvidia_smi
 def test_the_kit_is_judged_on_the_cpu_if_torch_cannot_use_the_gpu(submission, nvidia_smi):
     nvidia_smi()
     flags = ("--preset=smoke", "--games=starpilot", "--steps=128", "--out=out")
+    flags += ("--no-isolation",)  # The sandbox would hide the mock, which is in /tmp.
     tiny = submission.path / "experiments/tiny.yaml"
     tiny.write_text(tiny.read_text().replace("num_gpus: 0", "num_gpus: auto"))
     status, printed = submission.run("--evaluate", *flags, PATH=os.environ["PATH"])

@@ -15,9 +15,9 @@ pytestmark = pytest.mark.slow
 OPTIONS = "model.custom_model_config"
 
 
-def run_in_one_process(root, commands, prelude=""):
+def run_in_one_process(root, commands):
     """Return each command's exit status and output. One process saves slow TensorFlow imports."""
-    code = prelude + (
+    code = (
         "import contextlib, io, json, sys; from procgen_kit.cli.main import main\n"
         "for command in json.loads(sys.argv[1]):\n"
         "    out = io.StringIO()\n"
@@ -39,10 +39,9 @@ def test_it_trains_on_the_cpu_if_only_torch_can_use_the_gpu(root, tiny, tmp_path
     changes += ("config.num_env_runners=1", "stop.timesteps_total=64")
     flags = [f"--set={each}" for each in changes]
     command = ["train", f"-f{tiny}", f"--local-dir={tmp_path}/runs", *flags]
-    ((status, printed),) = run_in_one_process(root, [command], prelude)
-    assert status == 0 and "Traceback" not in printed, printed
-    (log,) = tmp_path.glob("runs/*/*/output.log")
-    assert "TensorFlow cannot use the GPU" in log.read_text() and "Network: cpu" in log.read_text()
+    code = f"{prelude}from procgen_kit.cli.main import main; raise SystemExit(main({command}))"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
+    assert "TensorFlow cannot use the GPU" in printed and "Network: cpu" in printed
 
 
 def test_parity_passes_and_detects_each_mismatch(root):
