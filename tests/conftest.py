@@ -190,7 +190,10 @@ NVIDIA_SMI = """\
 #!{} -S
 import sys
 for card in {}:
-    print(*(card[field] for field in sys.argv[1].partition("=")[2].split(",")), sep=", ")
+    values = [card[field] for field in sys.argv[1].partition("=")[2].split(",")]
+    if None in values:  # An old driver refuses the whole query.
+        sys.exit(2)
+    print(*values, sep=", ")
 sys.exit({})
 """
 

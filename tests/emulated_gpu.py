@@ -134,6 +134,7 @@ class EmulatedGpu:
             "is_initialized": lambda: self.initialised,
             "current_device": lambda: 0,
             "get_device_capability": lambda device=None: self.capability,
+            "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90", "sm_120"],
             "get_rng_state": lambda device=None: torch.get_rng_state(),
             "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
             "synchronize": lambda device=None: self.wait("synchronize"),

@@ -36,12 +36,18 @@ def list_gpus() -> list[GpuDevice]:
     return allowed
 
 
-def driver_and_capability(card: GpuDevice) -> tuple[int, float] | None:
-    """Return the driver's major version and the card's compute capability, if they are reported."""
-    for uuid, driver, capability in _query("uuid,driver_version,compute_cap"):
-        if uuid == card.uuid and re.fullmatch(r"\d+\.[\d.]+ \d+\.\d+", f"{driver} {capability}"):
-            return int(driver.partition(".")[0]), float(capability)
-    return None
+def driver_version(card: GpuDevice) -> float | None:
+    return _query_number(card, "driver_version")
+
+
+def compute_capability(card: GpuDevice) -> float | None:
+    """Return the card's compute capability. Drivers before 510 refuse a query that names it."""
+    return _query_number(card, "compute_cap")
+
+
+def _query_number(card: GpuDevice, field: str) -> float | None:
+    found = re.match(r"\d+\.\d+", dict(_query(f"uuid,{field}")).get(card.uuid, ""))
+    return float(found[0]) if found else None
 
 
 def _query(fields: str) -> list[list[str]]:

@@ -18,6 +18,7 @@ from procgen_kit.cli.rules import add_rules, chosen_rules
 from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.plugins.scan import locate_error
 
 _SLOWEST_GAME = "config.env_config.env_name=bossfight"  # The slowest to render.
 
@@ -49,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
         experiment = check_experiment(file.name, document, registry)
         from procgen_kit.learning.execution.gpu_check import choose_gpu_share
         from procgen_kit.reports.fit import fit_report
-        from procgen_kit.training.gpu_costs import count_gpu_costs
+        from procgen_kit.training.gpu_costs import GpuCosts, count_gpu_costs
         from procgen_kit.training.profile import count_costs, measure_training
 
         uses_gpu = allocation.card and choose_gpu_share(experiment.config)
@@ -57,10 +58,13 @@ def run(options: argparse.Namespace) -> int:
         measured = measure_training(experiment, submission, allocation, options.seconds, show)
         display.show(None, "Counting FLOPs, and timing the envs", topic="counting")
         costs = count_costs(experiment, registry, options.seconds / 6)
-        gpu_costs = None
+        gpu_costs: GpuCosts | str = "FLOPs can be counted only in PyTorch."
         if rules.instance.gpu and costs.acting_flops:
             display.show(None, "Counting GPU operations and memory", topic="counting for a GPU")
-            gpu_costs = count_gpu_costs(experiment, registry, costs)
+            try:
+                gpu_costs = count_gpu_costs(experiment, registry, costs)
+            except Exception as error:
+                gpu_costs = f"a batch with fewer envs failed: {locate_error(error, submission)}"
     host = "{cpus} vCPUs of {cpu}".format(**allocation.hardware())
     card = allocation.card
     if card and uses_gpu:

@@ -9,7 +9,6 @@ examples:
 import argparse
 import signal
 import statistics
-from functools import partial
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
@@ -25,7 +24,8 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.reports.sweeps import describe_plan, runs_table, sweep_report
 from procgen_kit.streams import redirected
-from procgen_kit.sweeps.packing import describe_this_machine, largest_gpu_gib, pack_runs
+from procgen_kit.sweeps.gpus import describe_this_machine, gpu_memory_estimator
+from procgen_kit.sweeps.packing import pack_runs
 from procgen_kit.sweeps.plan import SweepPlan, make_plan, projected_hours
 from procgen_kit.sweeps.record import Sweep, write_best_experiment
 from procgen_kit.sweeps.storage import S3
@@ -134,7 +134,7 @@ def _print_estimate(
     plan: SweepPlan, trials: list[Experiment], speed: int | None, registry: PluginRegistry
 ) -> None:
     nodes = [describe_this_machine(plan, trials)]
-    packing = pack_runs(plan, nodes, partial(largest_gpu_gib, trials, registry))
+    packing = pack_runs(plan, nodes, gpu_memory_estimator(trials, registry, print))
     speeds = [speed] * len(trials) if speed else _measure_speeds(trials, registry, packing.cpus)
     hours = list(map(projected_hours, trials, speeds))
     total = sum(hours) * len(plan.pairs)

@@ -1,10 +1,14 @@
 """The machines of the Ray cluster that this process has joined, and a task's share of them."""
 
 import os
-from typing import Any, NamedTuple
+import time
+from contextlib import suppress
+from typing import NamedTuple
 
 from evaluator.limits.gpu import list_gpus
 from evaluator.limits.memory import GIB
+
+_QUERY_TIMEOUT_S = 60
 
 
 class Node(NamedTuple):
@@ -15,10 +19,16 @@ class Node(NamedTuple):
     """The least memory that any of its GPUs has free, if that is known."""
 
 
-def live_nodes() -> list[Node]:
+def live_nodes(with_gpu_memory: bool = False) -> list[Node]:
     import ray  # Late, since planning a sweep needs only `Node`.
 
-    return [_describe(node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    found = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    with_gpus = [node_id for node_id in found if with_gpu_memory and found[node_id].get("GPU")]
+    free = _free_gpu_gib_by_node(with_gpus)
+    return [
+        Node(int(r.get("CPU", 0)), int(r.get("GPU", 0)), r.get("memory", 0) / GIB, free.get(key))
+        for key, r in found.items()
+    ]
 
 
 def largest(nodes: list[Node]) -> Node:
@@ -39,17 +49,18 @@ def hide_unreserved_gpus() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def _describe(node_id: str, resources: dict[str, Any]) -> Node:
+def _free_gpu_gib_by_node(node_ids: list[str]) -> dict[str, float | None]:
+    """Ask the nodes all at once. One that is lost, or does not answer in time, is left out."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    cpus, gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
-    node = Node(cpus, gpus, resources.get("memory", 0) / GIB)
-    if not gpus:
-        return node
-    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    query = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(free_gpu_gib)
-    try:
-        return node._replace(gpu_memory_gib=ray.get(query.remote()))
-    except ray.exceptions.RayError:  # The node has just been lost.
-        return node
+    pending = {}
+    for node_id in node_ids:
+        there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        query = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(free_gpu_gib)
+        pending[node_id] = query.remote()
+    answers, deadline = {}, time.monotonic() + _QUERY_TIMEOUT_S
+    for node_id, answer in pending.items():
+        with suppress(ray.exceptions.RayError):
+            answers[node_id] = ray.get(answer, timeout=max(0, deadline - time.monotonic()))
+    return answers

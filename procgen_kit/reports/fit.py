@@ -49,9 +49,10 @@ def fit_report(
     rules: Rules,
     measured: MeasuredTraining,
     costs: StepCosts,
-    gpu_costs: GpuCosts | None,
+    gpu_costs: GpuCosts | str,
     host: str,
 ) -> Iterator[str]:
+    """Yield the report's lines. If `gpu_costs` is text, it says why they are unknown."""
     instance = rules.instance
     rollout = 1 / (costs.acting_seconds + costs.env_seconds)
     yield f"Measured on this host ({host}), playing bossfight, the slowest game to render:"
@@ -59,13 +60,13 @@ def fit_report(
     yield _memory_line("memory", measured.peak_memory, instance.memory_gib)
     if instance.gpu and measured.peak_gpu_memory is not None:
         yield _memory_line("GPU memory", measured.peak_gpu_memory, instance.gpu.memory_gib)
-    if (gpu := instance.gpu) and gpu_costs:
+    if (gpu := instance.gpu) and isinstance(gpu_costs, GpuCosts):
         yield f"\nProjected to the {instance.name}'s {gpu.name}, and not measured:"
         yield from _time_lines(rules, measured, projected_speeds(costs, gpu_costs, gpu))
         yield _memory_line("GPU memory", gpu_costs.memory_gib * GIB, gpu.memory_gib)
         yield from _projection_basis(costs, gpu_costs, gpu)
     elif gpu:
-        yield f"\nNot projected to the {gpu.name}: FLOPs can be counted only in PyTorch."
+        yield f"\nNot projected to the {gpu.name}: {gpu_costs}"
     yield "\nThis short run does not show memory that grows later, such as a replay buffer."
 
 

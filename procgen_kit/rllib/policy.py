@@ -67,7 +67,8 @@ class TorchPolicyMixin:
 
 def _lay_out_moments(optimizer: torch.optim.Optimizer) -> None:
     """Give loaded moments their weights' layout, without which a GPU updates them one at a time."""
-    for weight, moments in optimizer.state.items():
+    for weight in (each for group in optimizer.param_groups for each in group["params"]):
+        moments = optimizer.state.get(weight, {})
         for name, moment in moments.items():
             if isinstance(moment, Tensor) and moment.dim() == 4 and moment.shape == weight.shape:
                 moments[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)

@@ -26,7 +26,8 @@ from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
-from procgen_kit.sweeps.packing import largest_gpu_gib, pack_runs
+from procgen_kit.sweeps.gpus import gpu_memory_estimator
+from procgen_kit.sweeps.packing import pack_runs
 from procgen_kit.sweeps.plan import SearchSample, SweepPlan
 from procgen_kit.sweeps.record import RunOutcome, StageResult, Sweep, TrialRecord, trial_name
 from procgen_kit.sweeps.stage_task import StageTask, run_in_ray_worker
@@ -195,9 +196,10 @@ def run_sweep(
     with session as scratch:
         if address and not sweep.storage:
             _check_shared(sweep.path)
-        packing = pack_runs(plan, live_nodes(), lambda: largest_gpu_gib(experiments, registry))
+        nodes = live_nodes(with_gpu_memory=True)
+        packing = pack_runs(plan, nodes, gpu_memory_estimator(experiments, registry, say))
         if plan.sweep.gpus_per_run and not packing.gpus:
-            say("Note: sweep.gpus_per_run has no effect, because there is no GPU to use.")
+            say("Note: sweep.gpus_per_run has no effect, because the runs use no GPU.")
         say(str(packing))
         submission = None if address else sweep.snapshot
         place = sweep.storage or str(sweep.path)

@@ -9,7 +9,8 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 import torch
@@ -28,6 +29,7 @@ from procgen_kit.training.profile import StepCosts, short_run
 CUDA_CONTEXT_GIB = 0.6  # Assumed, for CUDA's own code and cuDNN's workspace.
 ALLOCATOR_FACTOR = 1.25  # Assumed: torch's allocator reserves more than its tensors hold.
 _ACTING_PASSES = 10
+T = TypeVar("T")
 
 
 class HostWork(NamedTuple):
@@ -49,6 +51,26 @@ class GpuCosts(NamedTuple):
 
 
 def count_gpu_costs(experiment: Experiment, registry: PluginRegistry, costs: StepCosts) -> GpuCosts:
+    return _with_fp32_fallback(lambda each: _count_costs(each, registry, costs), experiment)
+
+
+def estimate_gpu_gib(experiment: Experiment, registry: PluginRegistry) -> float:
+    """Estimate a torch run's peak GPU memory, by extrapolating from two numbers of envs."""
+    return _with_fp32_fallback(lambda each: _estimate_gib(each, registry), experiment)
+
+
+def _with_fp32_fallback(estimate: Callable[[Experiment], T], experiment: Experiment) -> T:
+    """As on a GPU, `precision: auto` turns to fp32 if the model fails in fp16."""
+    try:
+        return estimate(experiment)
+    except Exception:
+        if experiment.config.precision != "auto":
+            raise
+    in_fp32 = experiment.config.model_copy(update={"precision": "fp32"})
+    return estimate(replace(experiment, config=in_fp32))
+
+
+def _count_costs(experiment: Experiment, registry: PluginRegistry, costs: StepCosts) -> GpuCosts:
     envs = _fewest_envs(experiment)
     with _scale_model(experiment, registry, envs) as algorithm:
         policy, inputs = algorithm.get_policy(), EnvState(algorithm.env).inputs
@@ -61,12 +83,11 @@ def count_gpu_costs(experiment: Experiment, registry: PluginRegistry, costs: Ste
     return GpuCosts(
         training=batch.per(steps * experiment.config.num_envs / envs),
         rollout=passes.per(_ACTING_PASSES * MAX_ROLLOUT_ENVS / costs.decisions),
-        memory_gib=estimate_gpu_gib(experiment, registry),
+        memory_gib=_estimate_gib(experiment, registry),
     )
 
 
-def estimate_gpu_gib(experiment: Experiment, registry: PluginRegistry) -> float:
-    """Estimate a torch run's peak GPU memory, by extrapolating from two numbers of envs."""
+def _estimate_gib(experiment: Experiment, registry: PluginRegistry) -> float:
     envs = _fewest_envs(experiment)
     small, large = (_peak_bytes(experiment, registry, count) for count in (envs, 2 * envs))
     tensors = small + (large - small) * (experiment.config.num_envs - envs) / envs

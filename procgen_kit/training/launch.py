@@ -65,8 +65,8 @@ def _train_on_cluster(spec: RunSpec) -> None:
     settings = spec.experiment.config
     gpus = min(wanted_gpu_share(settings), node.gpus)
     cpus = choose_threads(settings, node.cpus).network
-    if gpus and settings.num_cpus_for_main_process == "auto":  # The engine can use every vCPU.
-        cpus = max(1, min(node.cpus, MAX_THREADS))
+    if gpus and settings.num_cpus_for_main_process == "auto":  # The engine can use the GPU's vCPUs.
+        cpus = max(1, min(node.cpus // node.gpus, MAX_THREADS))
     task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0)(_train_in_worker)
     pending = task.remote(replace(spec, threads=cpus))
     try:

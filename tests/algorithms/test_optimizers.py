@@ -52,6 +52,13 @@ def test_soap_s_refined_basis_diagonalises_the_covariance_as_its_eigenvectors_do
     torch.testing.assert_close((basis.T @ covariance @ basis).diag(), eigenvalues, rtol=0.1, atol=0)
 
 
+def test_an_optimizer_with_state_of_its_own_loads(build):
+    policy = build().get_policy()
+    policy.optimizers[0].state["calls"] = torch.tensor(3)
+    policy.load_state_dict(policy.state_dict())
+    assert policy.optimizers[0].state["calls"] == 3
+
+
 def soap_on(weight, lr, weight_decay=0):
     optimizer = soap.Soap([weight], 1, momentum=0.9, weight_decay=weight_decay)
     optimizer.param_groups[0]["lr"] = lr

@@ -68,6 +68,8 @@ def test_a_graph_follows_new_frames_and_weights_and_other_sizes_go_around_it(mod
 
 def test_acting_follows_the_weights_and_leaves_them_in_fp32(model):
     network, batch = network_on("cuda", model, precision="fp16"), frames(4)
+    with torch.inference_mode():  # A user's policy may act in this mode, and evaluate outside it.
+        network.act(batch)
     for _ in range(2):
         with_autocast_alone = [each.detach().cpu() for each in network(network.load(batch))]
         torch.testing.assert_close(network.act(batch), with_autocast_alone, rtol=2e-3, atol=1e-4)

@@ -12,8 +12,8 @@ from procgen_kit.learning.execution.gpu_check import check_gpus
         ("535.104.05", 7.5, "13.0", "whl/cu126"),
         ("575.51", 12.0, "13.0", "+cu129"),
         ("590.1", 8.9, None, "+cu130"),  # torch's CPU build.
-        ("470.256.02", 7.5, "13.0", "Update it to 525 or later"),
-        ("470.256.02", 3.7, "13.0", "No build of this torch has kernels"),
+        ("470.256.02", None, "13.0", "Update it to 525 or later"),
+        ("535.1", 3.7, "13.0", "No build of this torch has kernels"),
         ("580.65.06", 7.5, "13.0", "no other program has filled the GPU"),
         ("[N/A]", "[N/A]", "13.0", "See docs/gpu.md"),
     ],
@@ -26,6 +26,13 @@ def test_the_advice_fits_the_driver_and_the_gpu(
     emulated_gpu.has_kernels = False
     usable, problem = check_gpus("torch")
     assert usable == 0 and advice in problem
+
+
+@pytest.mark.parametrize(("capability", "usable"), [((7, 0), 0), ((8, 9), 1), ((10, 0), 0)])
+def test_a_gpu_that_the_build_leaves_out_is_not_touched(emulated_gpu, capability, usable):
+    """The judge takes any GPU memory in use to mean that the agent trained there."""
+    emulated_gpu.capability = capability
+    assert check_gpus("torch").usable == usable == emulated_gpu.initialised
 
 
 @pytest.mark.parametrize("num_gpus", ["auto", 1])

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from models import inputs
+from models.picture_network import PictureNetwork
 from procgen_kit.training import gpu_costs
-from procgen_kit.training.profile import StepCosts, short_run
+from procgen_kit.training.profile import StepCosts, count_costs, short_run
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 SMALL = ("config.num_envs_per_env_runner=4", "config.rollout_fragment_length=2")
@@ -98,3 +100,21 @@ def test_extrapolated_gpu_memory_is_close_to_a_full_batch_s(experiment_from, reg
     whole = gpu_costs._peak_bytes(experiment, registry, 64)
     assert whole > 128 * 0.5e6  # The first feature map and its pooling indices are 0.26 MB a frame.
     assert estimate / gpu_costs.ALLOCATOR_FACTOR * 2**30 == pytest.approx(whole, rel=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flatten",
+    [lambda x: x.view(len(x), -1), lambda x: x.masked_fill(x > 1e4, -1e9).flatten(1)],
+    ids=["view", "a constant beyond fp16"],
+)
+def test_costs_are_counted_for_a_model_that_needs_a_fallback(
+    experiment_from, registry, monkeypatch, flatten
+):
+    monkeypatch.setattr(PictureNetwork, "flattened", lambda self, x: flatten(x))
+    monkeypatch.setattr(
+        inputs, "normalise_frames", lambda x, *_: x.movedim(3, 1).contiguous() / 255
+    )
+    experiment = experiment_from("config.precision=auto")
+    costs = count_costs(experiment, registry, seconds=0.01)
+    assert gpu_costs.count_gpu_costs(experiment, registry, costs).training.launches > 1

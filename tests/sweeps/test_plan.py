@@ -1,12 +1,15 @@
 """Planning a sweep: its trials, its resources, and the errors raised before any run starts."""
 
+import re
+
 import pytest
 import yaml
 
 from evaluator.documents.errors import InputError
 from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.file import read_experiment, with_overrides
-from procgen_kit.sweeps.packing import largest_gpu_gib, pack_runs
+from procgen_kit.sweeps import gpus
+from procgen_kit.sweeps.packing import pack_runs
 from procgen_kit.sweeps.plan import make_plan
 from procgen_kit.sweeps.record import (
     RunOutcome,
@@ -94,9 +97,30 @@ def test_runs_are_packed_onto_the_available_nodes(plan_from, nodes, seeds, expec
 
 def test_runs_that_use_no_gpu_reserve_none(plan_from, experiment_from, registry):
     nodes, without_gpu = [Node(16, 1, 64)], [experiment_from("config.num_gpus=0")]
-    needed = largest_gpu_gib(without_gpu, registry)
-    assert pack_runs(plan_from("sweep.seeds=8"), nodes, lambda: needed) == (2, 0, 8)
+    estimator = gpus.gpu_memory_estimator(without_gpu, registry, print)
+    assert pack_runs(plan_from("sweep.seeds=8"), nodes, estimator) == (2, 0, 8)
     assert pack_runs(plan_from("sweep={seeds: 8, gpus_per_run: 0}"), nodes, lambda: 3) == (2, 0, 8)
+
+
+@pytest.mark.slow
+def test_a_sweep_runs_its_kernel_in_another_process(cli, tiny, nvidia_smi, emulated_gpu):
+    nvidia_smi()  # The other process has no emulated GPU, so it cannot use this one.
+    printed = cli("sweep", tiny, "--set=config.num_gpus=auto", "--dry-run", "--speed=1")[1]
+    assert "cannot use the Tesla T4" in printed and not emulated_gpu.initialised
+
+
+@pytest.mark.slow
+def test_the_largest_trial_and_the_free_memory_decide_the_runs_on_a_gpu(
+    cli, tiny, nvidia_smi, emulated_gpu, monkeypatch
+):
+    def share(sizes):
+        search = f"--set=config.model.custom_model_config.hidden_size={{grid_search: {sizes}}}"
+        flags = ("--seeds=4", "--set=config.num_gpus=auto", "--dry-run", "--speed=1")
+        return re.search(r"and (\S+) of a GPU", cli("sweep", tiny, search, *flags)[1])[1]
+
+    nvidia_smi({"memory.used": 15360 - 1300})
+    monkeypatch.setattr(gpus, "supervise", lambda check, start_method: check())
+    assert (share([16]), share([4096, 16])) == ("0.5", "1")
 
 
 def test_a_dry_run_lists_the_runs_with_their_hours_and_writes_nothing(cli, tiny, tmp_path):

@@ -58,12 +58,11 @@ class Executor:
 
     def run(self, columns: Columns) -> Outputs:
         """Run the model. Its first pass in each mode is compared with plain fp32."""
-        if is_in_torch_dispatch_mode():  # Skip the C kernels, which a FLOP counter cannot see.
-            return self._run(columns, replace(self.config, cpu_kernels=False))
         if self._checking:
             return self._run(columns, self.config)
         mode = self._model.training, torch.is_grad_enabled()
-        if self.config.fallback and mode not in self._checked_modes:
+        counting = is_in_torch_dispatch_mode()  # A FLOP counter should not count the check.
+        if self.config.fallback and mode not in self._checked_modes and not counting:
             self._checked_modes.add(mode)
             rows = round_to_sequences(_FRAMES_CHECKED, columns)
             self._check_outputs(select_rows(columns, slice(rows)))
@@ -101,7 +100,7 @@ class Executor:
 
     def _run(self, columns: Columns, config: ExecutionConfig) -> Outputs:
         with ExitStack() as stack:
-            if config.cpu_kernels:
+            if config.cpu_kernels and not is_in_torch_dispatch_mode():  # Counters cannot see C.
                 stack.enter_context(OperationRecorder(load_library(), poison=self._checking))
             elif config.precision != "fp32":
                 # Autocast's cache is off, because a CUDA graph would keep casts of old weights.

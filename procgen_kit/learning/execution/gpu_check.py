@@ -1,18 +1,19 @@
 """Decide whether this process trains on a GPU, by asking the framework that would run there."""
 
+import re
 import warnings
 from typing import NamedTuple
 
 import torch
 
-from evaluator.limits.gpu import GpuDevice, driver_and_capability, list_gpus
+from evaluator.limits.gpu import GpuDevice, compute_capability, driver_version, list_gpus
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.execution.executor import first_line
 from procgen_kit.streams import note_once
 
 # PyTorch's builds, in order of preference: the oldest driver, and the compute capabilities.
 _BUILDS = {"cu130": (580, 7.5, 12.9), "cu126": (525, 5.0, 9.9), "cu129": (525, 7.5, 12.9)}
-_TORCH_VERSION = torch.__version__.partition("+")[0]
+_OLDEST_DRIVER = min(driver for driver, _, _ in _BUILDS.values())
 
 
 class GpuStatus(NamedTuple):
@@ -48,7 +49,7 @@ def _check_torch() -> GpuStatus:
         warnings.simplefilter("always")
         try:
             if torch.cuda.is_available():  # True even if this build has no kernels for the GPU.
-                torch.ones(1, device="cuda").add(1).item()
+                _run_kernel()
                 return GpuStatus(torch.cuda.device_count())
         except RuntimeError as error:
             reason = first_line(error)
@@ -61,24 +62,37 @@ def _check_torch() -> GpuStatus:
     return GpuStatus(0, f"{problem} {_torch_fix(card)}")
 
 
+def _run_kernel() -> None:
+    """Run a kernel, unless this build has none for the GPU. Trying would still take GPU memory."""
+    major, minor = torch.cuda.get_device_capability()
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code (sm) runs within one major version. PTX (compute) runs on any later GPU.
+    if builds and not any(
+        (int(first), int(second)) <= (major, minor) and (kind == "compute" or int(first) == major)
+        for kind, first, second in builds
+    ):
+        raise RuntimeError(f"it has no kernels for compute capability {major}.{minor}")
+    torch.ones(1, device="cuda").add(1).item()
+
+
 def _torch_fix(card: GpuDevice | None) -> str:
-    if not (found := card and driver_and_capability(card)):
+    driver, capability = (driver_version(card), compute_capability(card)) if card else (None, None)
+    if driver and driver < _OLDEST_DRIVER:
+        return f"NVIDIA's driver is version {int(driver)}. Update it to {_OLDEST_DRIVER} or later."
+    if not (driver and capability):
         return "See docs/gpu.md for the driver and the build of torch that each GPU needs."
-    driver, capability = found
-    with_kernels = {
-        name: oldest_driver
+    suitable = [
+        name
         for name, (oldest_driver, lowest, highest) in _BUILDS.items()
-        if lowest <= capability <= highest
-    }
-    if not with_kernels:
-        return f"No build of this torch has kernels for its compute capability, {capability}."
-    suitable = [name for name, oldest_driver in with_kernels.items() if driver >= oldest_driver]
+        if driver >= oldest_driver and lowest <= capability <= highest
+    ]
     if not suitable:
-        oldest = min(with_kernels.values())
-        return f"NVIDIA's driver is version {driver}. Update it to {oldest} or later."
+        return f"No build of this torch has kernels for its compute capability, {capability}."
     if f"cu{torch.version.cuda}".replace(".", "") in suitable:
         return "This build of torch suits it, so check that no other program has filled the GPU."
-    return f"With driver {driver}, add these two lines to requirements.txt: {_lines(suitable[0])}."
+    index = f"--extra-index-url https://download.pytorch.org/whl/{suitable[0]}"
+    pin = f"torch=={torch.__version__.partition('+')[0]}+{suitable[0]}"
+    return f"With driver {int(driver)}, add two lines to requirements.txt: `{index}` and `{pin}`."
 
 
 def _check_tensorflow() -> GpuStatus:
@@ -93,8 +107,3 @@ def _check_tensorflow() -> GpuStatus:
         "TensorFlow cannot use the GPU. Its CUDA 12 libraries cannot share an environment with "
         "torch's CUDA libraries: docs/gpu.md has the lines to put in requirements.txt.",
     )
-
-
-def _lines(build: str) -> str:
-    index = f"--extra-index-url https://download.pytorch.org/whl/{build}"
-    return f"`{index}` and `torch=={_TORCH_VERSION}+{build}`"

@@ -17,6 +17,7 @@ class WeightCasts:
     A layer's `weight` and `bias` attributes are always its own fp32 parameters.
     """
 
+    @torch.inference_mode(False)  # Or a later pass outside inference mode could not refresh them.
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         self._dtype = dtype
         layers = [each for each in model.modules() if type(each) in (nn.Linear, nn.Conv2d)]
