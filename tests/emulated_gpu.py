@@ -68,6 +68,10 @@ class EmulatedGpu:
     def __enter__(self):
         with ExitStack() as stack:
             stack.enter_context(mock.patch.multiple(torch.cuda, **self._cuda_functions()))
+            # In a CUDA build of torch, optimisers would ask the real driver about graph capture.
+            stack.enter_context(
+                mock.patch("torch.accelerator.current_accelerator", return_value=None)
+            )
             stack.enter_context(_autocast_by_cpu_rules())
             stack.enter_context(_group_by_emulated_device())
             stack.enter_context(_PythonInterface(self))
@@ -168,7 +172,7 @@ class _Operations(TorchDispatchMode):
             return operation(*arguments, **keywords)
         self._check_devices(operation, arguments, keywords, inputs)
         if name in _WAITING:
-            gpu.wait(name)
+            gpu.wait("item" if name == "_local_scalar_dense" else name)
         result = _placed(run_operation(operation, arguments, keywords), "gpu")
         if launches := count_launches(operation, arguments):
             gpu.launch(name, launches)

@@ -44,6 +44,8 @@ def before_importing_ray(on_cluster: bool = False) -> None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     for logger in ("rllib.utils.framework", "rllib.models.catalog", "_common.deprecation"):
         logging.getLogger(f"ray.{logger}").setLevel(logging.ERROR)  # They warn of the old API.
+    # The kit's own note gives a replay buffer's size.
+    logging.getLogger("ray.rllib.utils.replay_buffers.replay_buffer").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"(ray|gym|gymnasium|gym3)(\.|$)")
 
 

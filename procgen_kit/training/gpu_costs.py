@@ -37,7 +37,7 @@ class HostWork(NamedTuple):
 
     launches: float
     seconds: float
-    """The time spent outside torch's operations: in Python, autograd, RLlib and the sampler."""
+    """The CPU time outside torch's operations: in Python, autograd, RLlib and the sampler."""
 
     def per(self, count: float) -> "HostWork":
         return HostWork(self.launches / count, self.seconds / count)
@@ -111,9 +111,9 @@ def _measure(work: Callable[[], object]) -> HostWork:
 
 def _seconds_outside_operations(work: Callable[[], object]) -> tuple[float, OperationCounter]:
     with OperationCounter() as counter:
-        began = time.perf_counter()
+        began = time.thread_time()
         work()
-        return time.perf_counter() - began - counter.seconds, counter
+        return time.thread_time() - began - counter.seconds, counter
 
 
 @functools.cache

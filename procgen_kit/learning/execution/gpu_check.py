@@ -57,9 +57,12 @@ def _check_torch() -> GpuStatus:
             if not list_gpus():
                 return GpuStatus(0)
             reason = first_line(Warning(caught[0].message)) if caught else "it finds no CUDA device"
-    card = next(iter(list_gpus()), None)
+    card, *others = list_gpus() or [None]
     problem = f"torch {torch.__version__} cannot use the {card.name if card else 'GPU'} ({reason})."
-    return GpuStatus(0, f"{problem} {_torch_fix(card)}")
+    problem += f" {_torch_fix(card)}"
+    if others:
+        problem += " Or choose another GPU with CUDA_VISIBLE_DEVICES."
+    return GpuStatus(0, problem)
 
 
 def _run_kernel() -> None:
@@ -89,7 +92,10 @@ def _torch_fix(card: GpuDevice | None) -> str:
     if not suitable:
         return f"No build of this torch has kernels for its compute capability, {capability}."
     if f"cu{torch.version.cuda}".replace(".", "") in suitable:
-        return "This build of torch suits it, so check that no other program has filled the GPU."
+        return (
+            "This build of torch suits it. Check that no other program has filled the GPU, and "
+            "that a container or WSL 2 passes on the driver's libcuda.so."
+        )
     index = f"--extra-index-url https://download.pytorch.org/whl/{suitable[0]}"
     pin = f"torch=={torch.__version__.partition('+')[0]}+{suitable[0]}"
     return f"With driver {int(driver)}, add two lines to requirements.txt: `{index}` and `{pin}`."

@@ -61,13 +61,13 @@ class OperationCounter(TorchDispatchMode):
         self.operations = 0
         self.launches = 0
         self.seconds = 0.0
-        """The time spent in the operations' arithmetic, and in counting them."""
+        """This thread's CPU time in the operations' arithmetic, and in counting them."""
         self.peak_bytes = 0
         """The most memory held at once by the tensors that the operations made."""
         self._live_bytes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        began = time.perf_counter()
+        began = time.thread_time()
         result = run_operation(func, args, kwargs or {})
         self.operations += 1
         self.launches += count_launches(func, args)
@@ -75,7 +75,7 @@ class OperationCounter(TorchDispatchMode):
         for storage in {each.untyped_storage() for each in tensors_in(result)} - existing:
             self._add_bytes(storage.nbytes())
             weakref.finalize(storage, self._add_bytes, -storage.nbytes())
-        self.seconds += time.perf_counter() - began
+        self.seconds += time.thread_time() - began
         return result
 
     def _add_bytes(self, count: int) -> None:
