@@ -20,6 +20,11 @@ class Adam(torch.optim.Adam):
         super().__init__(weights, eps=epsilon, foreach=True)
         self._epsilon, self._style = epsilon, style
 
+    def _accelerator_graph_capture_health_check(self) -> None:
+        """Skip torch's check if the weights are on the CPU: it would start CUDA for nothing."""
+        if not self.param_groups[0]["params"][0].is_cpu:
+            super()._accelerator_graph_capture_health_check()
+
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         if self._style == "tensorflow":

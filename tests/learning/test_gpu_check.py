@@ -1,6 +1,7 @@
 """A process uses a GPU only if its framework can run there, and otherwise says what to install."""
 
 import pytest
+import torch
 
 from procgen_kit.learning.execution.gpu_check import check_gpus
 
@@ -38,6 +39,7 @@ def test_a_gpu_that_the_build_leaves_out_is_not_touched(emulated_gpu, capability
 @pytest.mark.parametrize("num_gpus", ["auto", 1])
 def test_a_gpu_with_no_kernels_is_left_alone_with_a_note(train, emulated_gpu, capsys, num_gpus):
     emulated_gpu.has_kernels = False
+    torch.accelerator.current_accelerator.side_effect = AssertionError("an optimiser started CUDA")
     assert train(f"config.num_gpus={num_gpus}", "stop.timesteps_total=64").counters.steps == 64
     printed = capsys.readouterr().out
     assert "Note: running on the CPU, because torch" in printed and "Network: cpu" in printed
