@@ -62,7 +62,7 @@ def _train_and_roll_out(task: GameTask) -> GameResult:
         "engine_sha256": training.report.engine_sha256,
     }
     notes = attempts.notes
-    if training.usage.peak_gpu_memory_gib == 0:
+    if training.usage.steps and training.usage.peak_gpu_memory_gib == 0:
         notes.append(
             "The agent used none of the GPU's memory, so it trained on the CPU. If its framework "
             "cannot use this host's GPU, train.log may say why."

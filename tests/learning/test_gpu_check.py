@@ -37,9 +37,12 @@ def test_a_gpu_that_the_build_leaves_out_is_not_touched(emulated_gpu, capability
 
 
 @pytest.mark.parametrize("num_gpus", ["auto", 1])
-def test_a_gpu_with_no_kernels_is_left_alone_with_a_note(train, emulated_gpu, capsys, num_gpus):
+def test_a_gpu_with_no_kernels_is_left_alone_with_a_note(
+    train, emulated_gpu, monkeypatch, capsys, num_gpus
+):
     emulated_gpu.has_kernels = False
-    torch.accelerator.current_accelerator.side_effect = AssertionError("an optimiser started CUDA")
+    # The optimiser must not call this check, which starts CUDA.
+    monkeypatch.delattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check")
     assert train(f"config.num_gpus={num_gpus}", "stop.timesteps_total=64").counters.steps == 64
     printed = capsys.readouterr().out
     assert "Note: running on the CPU, because torch" in printed and "Network: cpu" in printed
