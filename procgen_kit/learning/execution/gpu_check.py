@@ -57,10 +57,11 @@ def _check_torch() -> GpuStatus:
             if not list_gpus():
                 return GpuStatus(0)
             reason = first_line(Warning(caught[0].message)) if caught else "it finds no CUDA device"
-    card, *others = list_gpus() or [None]
+    cards = list_gpus()
+    card = cards[0] if cards else None
     problem = f"torch {torch.__version__} cannot use the {card.name if card else 'GPU'} ({reason})."
     problem += f" {_torch_fix(card)}"
-    if others:
+    if len(cards) > 1:
         problem += " Or choose another GPU with CUDA_VISIBLE_DEVICES."
     return GpuStatus(0, problem)
 
