@@ -116,8 +116,11 @@ class EmulatedGpu:
     @contextmanager
     def placing(self, on_gpu):
         """Put the tensors that are made from no other tensor on the GPU, or on the host."""
-        with mock.patch.object(self, "new_tensors_on_gpu", on_gpu):
+        before, self.new_tensors_on_gpu = self.new_tensors_on_gpu, on_gpu
+        try:
             yield
+        finally:
+            self.new_tensors_on_gpu = before
 
     def _cuda_functions(self):
         def visible():

@@ -59,7 +59,9 @@ def test_experiment_trains_resumes_and_rolls_out_on_a_gpu(
     last = read_metrics(run)[-1]
     assert last["timesteps_total"] == limit and bool(last["learner"]) == (file.stem != "random")
     emulated_gpu.reset_counts()
-    status, printed = cli("rollout", run, "--episodes=1", "--seed=0")
+    level = ("env_name=jumper", "start_level=5", "num_levels=1")  # Its episodes take one step.
+    flags = [f"--set=config.env_config.{each}" for each in level]
+    status, printed = cli("rollout", run, "--episodes=1", "--seed=0", *flags)
     assert status == 0 and "1 episode: return" in printed, printed
     assert emulated_gpu.launches["convolution"] or file.stem == "random"
 
