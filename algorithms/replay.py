@@ -23,7 +23,7 @@ class Replay:
         return columns + sum(store.nbytes for store in tree.flatten(self.stores or []))
 
     def add(self, observations: Any, batch: Columns) -> None:
-        """Store `batch`. Its `observations` are stored fastest as tensors on the device."""
+        """Store `batch`. `observations` are the batch's observations, as tensors or arrays."""
         self.stores = self.stores or tree.map_structure(lambda _: FrameStore(), observations)
         observations = tree.map_structure(torch.as_tensor, observations)
         kept = {name: batch[name].clone() for name in KEPT if name in batch}
@@ -31,7 +31,7 @@ class Replay:
         self.batches.append(kept)
 
     def table(self) -> Columns:
-        """Return all stored batches concatenated, with FrameStore indices, on the CPU, as `obs`."""
+        """Return all stored batches concatenated. `obs` holds FrameStore indices, on the CPU."""
         return tree.map_structure(lambda *columns: torch.cat(columns), *self.batches)
 
     def with_observations(self, steps: Columns) -> Columns:

@@ -102,7 +102,7 @@ Resources:
         BlockDeviceMappings:
           - {DeviceName: /dev/xvda, Ebs: {VolumeSize: 100, VolumeType: gp3}}
         # On a spot interruption notice, draining keeps new jobs away but does not stop running
-        # ones. So a loop sends those SIGTERM, which leaves them two minutes to save a checkpoint.
+        # jobs. watch-spot-notice sends each job SIGTERM, so it has two minutes to save a checkpoint.
         UserData: !Base64 |
           MIME-Version: 1.0
           Content-Type: multipart/mixed; boundary="==END=="

@@ -38,8 +38,9 @@ class ResourceAllocation:
 
     def monitor_gpu(self) -> gpu.GpuMemoryMonitor | None:
         """Start to measure the GPU's memory, unless the GPU is shared or does not report it."""
-        measurable = self.card and self.exclusive_card and self.card.used is not None
-        return gpu.GpuMemoryMonitor(self.card) if self.card and measurable else None
+        if self.card and self.exclusive_card and self.card.used is not None:
+            return gpu.GpuMemoryMonitor(self.card)
+        return None
 
     def hardware(self) -> dict[str, Any]:
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

@@ -85,8 +85,8 @@ def job_states(folder: Path) -> tuple[Counter[str], list[str]]:
         array = job.get("arrayProperties", {})
         summary = +Counter(array.get("statusSummary", {}))  # Unary plus drops the zero counts.
         counts += summary or Counter({job["status"]: array.get("size", 1)})
-        if job["status"] != "SUCCEEDED" and _reason(job):
-            reasons.append(f"{job['jobId']}: {_reason(job)}")
+        if job["status"] != "SUCCEEDED" and (reason := _reason(job)):
+            reasons.append(f"{job['jobId']}: {reason}")
         if summary["FAILED"]:  # An array's own reason only says that a child failed.
             reasons += _child_failures(folder, job["jobId"])
     return counts, reasons

@@ -40,7 +40,7 @@ def gather_rows(columns: Columns, rows: Tensor) -> Columns:
 
 
 def gather_rows_by_device(columns: Columns, cpu_rows: Tensor, device_rows: Tensor) -> Columns:
-    """Gather the same rows of every column, by the copy of their indices on the column's device."""
+    """Index CPU columns by `cpu_rows`, and GPU columns by `device_rows`: the same indices."""
 
     def gather(column: Any) -> Any:
         if not isinstance(column, Tensor):

@@ -132,10 +132,11 @@ class Network:
         per_epoch = -(-count // round_to_sequences(size, batch))
         for epoch in range(epochs):
             if shuffle or epoch == 0:
-                shuffled = sequences[torch.randperm(len(sequences))]
-                orders = shuffled, to_device(shuffled, self.device)
-            for rows in zip(*(order.tensor_split(per_epoch) for order in orders), strict=True):
-                yield gather_rows_by_device(batch, *(each.flatten() for each in rows))
+                order = sequences[torch.randperm(len(sequences))]
+                on_cpu = order.tensor_split(per_epoch)
+                on_device = to_device(order, self.device).tensor_split(per_epoch)
+            for cpu_rows, device_rows in zip(on_cpu, on_device, strict=True):
+                yield gather_rows_by_device(batch, cpu_rows.flatten(), device_rows.flatten())
 
     @contextmanager
     def expecting(self, count: float) -> Iterator[None]:

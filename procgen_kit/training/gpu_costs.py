@@ -1,7 +1,7 @@
 """Estimate on a CPU what an experiment costs on a GPU: kernel launches, host time and memory.
 
-Each estimate trains a scale model of one batch: fewer envs, with minibatches smaller in proportion.
-That runs the same operations as a full batch, on fewer rows.
+Each estimate trains on a scaled-down batch: fewer envs, with minibatches smaller in proportion.
+Such a batch runs the same operations as a full batch, on fewer rows.
 """
 
 import functools
@@ -72,7 +72,7 @@ def _with_fp32_fallback(estimate: Callable[[Experiment], T], experiment: Experim
 
 def _count_costs(experiment: Experiment, registry: PluginRegistry, costs: StepCosts) -> GpuCosts:
     envs = _fewest_envs(experiment)
-    with _scale_model(experiment, registry, envs) as algorithm:
+    with _scaled_down_run(experiment, registry, envs) as algorithm:
         policy, inputs = algorithm.get_policy(), EnvState(algorithm.env).inputs
         _measure(algorithm.train)  # The first batch also sets things up.
         before = algorithm.counters.steps
@@ -95,7 +95,7 @@ def _estimate_gib(experiment: Experiment, registry: PluginRegistry) -> float:
 
 
 def _peak_bytes(experiment: Experiment, registry: PluginRegistry, envs: int) -> int:
-    with _scale_model(experiment, registry, envs) as algorithm:
+    with _scaled_down_run(experiment, registry, envs) as algorithm:
         with OperationCounter() as counter:
             algorithm.train()
         # The counter misses what no operation made: the weights, and the batch that is uploaded.
@@ -139,7 +139,7 @@ def _fewest_envs(experiment: Experiment) -> int:
 
 
 @contextmanager
-def _scale_model(
+def _scaled_down_run(
     experiment: Experiment, registry: PluginRegistry, envs: int
 ) -> Iterator[KitAlgorithm]:
     """Build the algorithm with `envs` envs, to run on the CPU in the way that a T4 would run it."""

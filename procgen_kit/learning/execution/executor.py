@@ -100,14 +100,15 @@ class Executor:
 
     def _run(self, columns: Columns, config: ExecutionConfig) -> Outputs:
         with ExitStack() as stack:
-            if config.cpu_kernels and not is_in_torch_dispatch_mode():  # Counters cannot see C.
+            # Under a FLOP counter, skip the C kernels, whose operations it cannot see.
+            if config.cpu_kernels and not is_in_torch_dispatch_mode():
                 stack.enter_context(OperationRecorder(load_library(), poison=self._checking))
             elif config.precision != "fp32":
                 # Autocast's cache is off, because a CUDA graph would keep casts of old weights.
                 dtype = DTYPES[config.precision]
                 stack.enter_context(torch.autocast(self._device.type, dtype, cache_enabled=False))
                 if not torch.is_grad_enabled():
-                    if config not in self._weight_casts:  # The config sets their type and layout.
+                    if config not in self._weight_casts:  # Each config has its dtype and layout.
                         self._weight_casts[config] = WeightCasts(self._model, dtype)
                     stack.enter_context(self._weight_casts[config].in_use())
             returned = self._forward(columns)

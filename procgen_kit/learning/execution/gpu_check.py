@@ -24,7 +24,7 @@ class GpuStatus(NamedTuple):
 
 
 def choose_gpu_share(settings: AlgorithmSettings) -> float:
-    """Return the share of a GPU that this process uses. Print a note if it has to do without."""
+    """Return the share of a GPU that this process uses. Print a note if a GPU is unusable."""
     if settings.num_gpus == 0:
         return 0
     status = check_gpus(settings.framework)
@@ -45,6 +45,7 @@ def check_gpus(framework: str) -> GpuStatus:
 
 
 def _check_torch() -> GpuStatus:
+    reason = None
     with warnings.catch_warnings(record=True) as caught:  # An old driver is only a warning.
         warnings.simplefilter("always")
         try:
@@ -53,11 +54,11 @@ def _check_torch() -> GpuStatus:
                 return GpuStatus(torch.cuda.device_count())
         except RuntimeError as error:
             reason = first_line(error)
-        else:
-            if not list_gpus():
-                return GpuStatus(0)
-            reason = first_line(Warning(caught[0].message)) if caught else "it finds no CUDA device"
     cards = list_gpus()
+    if reason is None:
+        if not cards:
+            return GpuStatus(0)
+        reason = first_line(Warning(caught[0].message)) if caught else "it finds no CUDA device"
     card = cards[0] if cards else None
     problem = f"torch {torch.__version__} cannot use the {card.name if card else 'GPU'} ({reason})."
     problem += f" {_torch_fix(card)}"
@@ -67,7 +68,7 @@ def _check_torch() -> GpuStatus:
 
 
 def _run_kernel() -> None:
-    """Run a kernel, unless this build has none for the GPU. Trying would still take GPU memory."""
+    """Run a kernel. Check the build's architectures first: a failed launch holds GPU memory."""
     major, minor = torch.cuda.get_device_capability()
     builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     # Machine code (sm) runs within one major version. PTX (compute) runs on any later GPU.
