@@ -314,6 +314,39 @@ def submission(tmp_path, cache, fork_server):
             process.kill()
 
 
+@pytest.fixture
+def small_disk(tmp_path):
+    """`small_disk(size)` mounts a real file system of that size, or resizes it."""
+    (folder := tmp_path / "disk").mkdir()
+
+    def mount(size):
+        options = f"{'remount,' if folder.is_mount() else ''}size={size}"
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder]).returncode:
+            pytest.skip("this account cannot mount a file system")
+        return folder
+
+    yield mount
+    if folder.is_mount():
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
+def browser_page():
+    """A tab of a real browser. A console error or a request to the network fails the test."""
+    if not shutil.which("chromium"):
+        pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.requests, errors = [], []
+        page.on("request", lambda request: page.requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("pageerror", errors.append)
+        yield page
+        assert errors == [] and all(url.startswith(("file:", "data:")) for url in page.requests)
+
+
 @pytest.fixture(scope="session")
 def wait_for():
     def wait(condition, seconds=300):

@@ -7,7 +7,10 @@ import sys
 import pytest
 
 PACKAGES = {
-    "evaluator": ["documents", "rules", "games", "proxy", "limits", "scoring", "judging", "grader"],
+    "evaluator": [
+        *("documents", "rules", "games", "proxy", "limits", "scoring", "judging", "pages"),
+        "grader",
+    ],
     "procgen_kit": [
         *("install", "plugins", "experiment", "learning", "sampling"),
         *("runs", "cluster", "rllib", "training", "parity", "sweeps", "cloud", "reports"),

@@ -3,11 +3,12 @@
 import fcntl
 import json
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from evaluator.documents.errors import InputError
 
@@ -21,7 +22,7 @@ def cache_folder() -> Path:
 @contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """Open a file that atomically replaces `path` on success. If `durable`, on the disk too."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{threading.get_native_id()}.partial")
     try:
         with partial.open("wb") as file:
             yield file
@@ -67,11 +68,18 @@ def claim_folder(folder: Path, fix: str, *markers: str) -> None:
 def lock_folder(folder: Path, busy: str) -> Iterator[None]:
     """Lock `folder` against other commands. The kernel releases the lock if this process dies."""
     with (folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{folder}: {busy}. Stop that command first.") from None
+        if not try_lock(lock):
+            raise InputError(f"{folder}: {busy}. Stop that command first.")
         yield
+
+
+def try_lock(file: IO[Any]) -> bool:
+    """Lock `file` until it is closed. Return False if someone else holds the lock."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,10 @@ class Format:
                 f"release reads only up to version {self.version}. Upgrade procgen-kit."
             )
         return {key: value for key, value in stored.items() if key not in ("format", "version")}
+
+    def is_newer(self, stored: Any) -> bool:
+        version = stored.get("version") if isinstance(stored, dict) else None
+        return isinstance(version, int) and version > self.version
 
     def claims(self, path: Path) -> bool:
         """Return whether this format's name is in the file's first 200 bytes. Reads no further."""

@@ -80,6 +80,60 @@ def _with_frame_buffer(base: type) -> type:
     return WithFrameBuffer
 
 
+def _open_engine(settings: GameSettings, frames: NDArray[np.uint8], seed: int, threads: int) -> Any:
+    options = settings.model_dump(include=set(GameSettings.model_fields) - {"private_range"})
+    if settings.distribution_mode == "exploration":  # Exploration mode has one fixed level.
+        del options["num_levels"], options["start_level"]
+    elif settings.start_level and not settings.num_levels:  # The engine would ignore the start.
+        options["num_levels"] = MAX_LEVELS - settings.start_level
+    # Check the name here, because the C++ engine aborts the process on an unknown game.
+    if settings.env_name not in library.load().env.ENV_NAMES:
+        raise Failure(f"this engine has no game named {settings.env_name!r} in its ENV_NAMES.")
+    engine_class = _with_frame_buffer(library.load().ProcgenGym3Env)
+    engine = engine_class(frames, rand_seed=seed, num_threads=threads, **options)
+    engine._reuse_arrays = True  # Procgen does not pass this option on to gym3.
+    # cffi holds a lock while it looks up a function. If the garbage collector closed an old
+    # engine while that lock was held, the process would deadlock, so look up the function now.
+    engine._c_lib.libenv_close  # noqa: B018
+    return engine
+
+
+def check_actions(actions: NDArray[np.integer]) -> list[int]:
+    """Return the actions as a list, unless one is illegal: the engine treats -1 as a reset."""
+    values = actions.tolist()
+    if min(values) < 0 or max(values) >= NUM_ACTIONS:
+        bad = next(value for value in values if value not in range(NUM_ACTIONS))
+        raise RuleBroken(f"action {bad} is outside 0..{NUM_ACTIONS - 1}.")
+    return values
+
+
+class SingleEpisode:
+    """One episode on a chosen level. It has its own engine, as an open one picks its levels."""
+
+    def __init__(self, settings: GameSettings, level: int) -> None:
+        frames = np.zeros((1, *FRAME_SHAPE), np.uint8)
+        one_level = settings.model_copy(update={"start_level": level, "num_levels": 1})
+        self._engine = _open_engine(one_level, frames, seed=0, threads=0)
+        self._rewards, _, self._ends = self._engine.observe()
+        self.frame: NDArray[np.uint8] = frames[0]
+        """The current frame, or the first frame again once the episode has ended."""
+        self.raw_return, self.steps = 0.0, 0
+
+    def step(self, action: int) -> tuple[float, bool]:
+        """Take a checked action. This skips gym3's `act` and `observe`, which add 10 to 30 µs."""
+        engine = self._engine
+        engine._ac["action"][0] = action
+        engine._c_lib.libenv_act(engine._c_env)
+        engine._c_lib.libenv_observe(engine._c_env)
+        reward = self._rewards.item()
+        self.raw_return += reward
+        self.steps += 1
+        return reward, self._ends.item()
+
+    def close(self) -> None:
+        self._engine.close()
+
+
 class Engine(Games):
     def __init__(
         self,
@@ -90,27 +144,11 @@ class Engine(Games):
         threads: int,
     ) -> None:
         super().__init__(source, settings, len(frames))
-        options = settings.model_dump(include=set(GameSettings.model_fields) - {"private_range"})
-        if settings.distribution_mode == "exploration":  # Exploration mode has one fixed level.
-            del options["num_levels"], options["start_level"]
-        elif settings.start_level and not settings.num_levels:  # The engine would ignore the start.
-            options["num_levels"] = MAX_LEVELS - settings.start_level
-        # Check the name here, because the C++ engine aborts the process on an unknown game.
-        if settings.env_name not in library.load().env.ENV_NAMES:
-            raise Failure(f"this engine has no game named {settings.env_name!r} in its ENV_NAMES.")
-        engine_class = _with_frame_buffer(library.load().ProcgenGym3Env)
-        self._engine = engine_class(frames, rand_seed=seed, num_threads=threads, **options)
-        self._engine._reuse_arrays = True  # Procgen does not pass this option on to gym3.
-        # cffi holds a lock while it looks up a function. If the garbage collector closed an old
-        # engine while that lock was held, the process would deadlock, so look up the function now.
-        self._engine._c_lib.libenv_close  # noqa: B018
+        self._engine = _open_engine(settings, frames, seed, threads)
         self.frames = self._receive().frames
 
     def _send(self, actions: NDArray[np.integer]) -> None:
-        values = actions.tolist()
-        if min(values) < 0 or max(values) >= NUM_ACTIONS:  # The engine treats -1 as a reset.
-            bad = next(value for value in values if value not in range(NUM_ACTIONS))
-            raise RuleBroken(f"action {bad} is outside 0..{NUM_ACTIONS - 1}.")
+        check_actions(actions)
         self._check_not_forked()
         self._engine.act(actions)
 

@@ -14,6 +14,10 @@ from evaluator.games.settings import GameSettings
 
 FRAME_SHAPE = (64, 64, 3)
 NUM_ACTIONS = 15
+EARLY_RESET = (
+    "reset() was called in mid-episode, which the rules forbid. "
+    "Call it only before the first step or right after an episode ends."
+)
 
 
 class RuleBroken(Failure):
@@ -161,8 +165,5 @@ class Games(ABC):
     def reset(self) -> NDArray[np.uint8]:
         """Return the current frames. Envs reset automatically; an early reset breaks the rules."""
         if min(self._episode_starts) < self._step_index:
-            raise RuleBroken(
-                "reset() was called in mid-episode, which the rules forbid. "
-                "Call it only before the first step or right after an episode ends."
-            )
+            raise RuleBroken(EARLY_RESET)
         return self.frames

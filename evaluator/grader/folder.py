@@ -4,14 +4,16 @@ import re
 import shlex
 import shutil
 import sys
+import unicodedata
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.storage import atomic_file, claim_folder
+from evaluator.documents.text import fold_name, is_printable
 from evaluator.grader import queue
-from evaluator.grader.queue import Queue, State, Team
+from evaluator.grader.queue import Final, Queue, State, Team
 from evaluator.grader.repository import MAX_TOTAL_MB, Repository
 from evaluator.grader.settings import GraderSettings, read_settings
 
@@ -76,6 +78,15 @@ class GraderFolder:
     def public(self) -> Path:
         return self.path / "public"
 
+    def team_page(self, team: Team) -> Path:
+        """The folder of the team's own pages. They show its logs, so they are outside `public`."""
+        return self.path / "team-pages" / team.page_token
+
+    def final_board(self, final: Final) -> Path:
+        if final.released:
+            return self.public / f"round-{final.round}" / "final"
+        return self.path / "finals" / f"round-{final.round}"
+
     def evaluation(self, submission: int | None, track: str) -> Path:
         return (self.path / "evaluations" / str(submission) / track).resolve()
 
@@ -126,10 +137,10 @@ class GraderFolder:
         records.save_contest(settings.round, settings.contest)
 
     def add_team(self, records: Queue, name: str) -> Team:
-        name, teams = name.strip(), records.teams()
-        if not (0 < len(name) <= 64 and name.isprintable()):
+        name, teams = unicodedata.normalize("NFC", name.strip()), records.teams()
+        if not (fold_name(name) and len(name) <= 64 and is_printable(name)):
             raise InputError(f"{name!r} is not a valid team name. Use 1-64 printable characters.")
-        if name.casefold() in (team.name.casefold() for team in teams):
+        if fold_name(name) in (fold_name(team.name) for team in teams):
             raise InputError(f"there is a team named {name!r} already. Choose another name.")
         slug = "-".join(re.findall(r"[a-z0-9]+", name.lower())) or "team"
         used_slugs = {team.folder for team in teams}
@@ -151,7 +162,8 @@ class GraderFolder:
 
 def team_named(records: Queue, name: str) -> Team:
     teams = records.teams()
-    known = {team.folder: team for team in teams} | {team.name.casefold(): team for team in teams}
-    if team := known.get(name.strip().casefold()):
+    known = {team.folder: team for team in teams} | {fold_name(team.name): team for team in teams}
+    exact = {team.name: team for team in teams}  # Release 0.1.0 allowed names that fold alike.
+    if team := exact.get(name) or known.get(fold_name(name)):
         return team
     raise InputError(f"no team named {name!r}. {suggestion(name, (team.name for team in teams))}")

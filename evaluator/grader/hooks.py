@@ -5,7 +5,6 @@ So an accepted tag is first saved as `ARRIVING`, and `resolve_arrivals` later ch
 """
 
 import os
-import re
 import shlex
 import sys
 import time
@@ -18,16 +17,20 @@ from typing import NamedTuple
 import psutil
 
 from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.text import format_time, is_printable, printable
 from evaluator.grader import status
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import TAG_PREFIX, Commit, Repository
+from evaluator.grader.requests import REQUEST_PREFIXES, apply_request
 from evaluator.grader.settings import GraderSettings
-from evaluator.grader.status import format_time, quota_of
+from evaluator.grader.status import quota_of, round_dates, why_closed
+from evaluator.grader.turns import count_ahead
 
 _TAGS = "refs/tags/"
 _PUSHABLE_REFS = ("refs/heads/", _TAGS, "refs/notes/")
 _NOTHING_PUSHED = "Nothing was pushed, and no quota was spent."
+REFUSED = f"Refused. {_NOTHING_PUSHED}"
 
 
 class Update(NamedTuple):
@@ -42,6 +45,16 @@ class Update(NamedTuple):
         """The tag's name if this ref is a submission tag, otherwise None."""
         return self.ref.removeprefix(_TAGS) if self.ref.startswith(_TAGS + TAG_PREFIX) else None
 
+    @property
+    def request(self) -> str | None:
+        """The tag's name if this ref cancels or chooses a submission, otherwise None."""
+        name = self.ref.removeprefix(_TAGS)
+        return name if name.startswith(REQUEST_PREFIXES) else None
+
+    @property
+    def deleted(self) -> bool:
+        return not self.new.strip("0")
+
 
 def main(hook: str) -> int:
     """Run a hook. The team is identified only by the repository in which git runs the hook."""
@@ -54,12 +67,12 @@ def main(hook: str) -> int:
             (team,) = [team for team in records.teams() if team.folder == repository.stem]
         (_pre_receive if is_pre_receive else _post_receive)(folder, team, updates)
     except InputError as refusal:
-        _tell_team(f"{refusal}\nRefused. {_NOTHING_PUSHED}")
+        _tell_team(f"{refusal}\n{REFUSED}")
         return 1
     except Exception:
         outcome = _NOTHING_PUSHED if is_pre_receive else "The push was kept."
         _tell_team(f"The grader had an internal error. Tell the organiser. {outcome}")
-        with (folder.path / "hooks.log").open("a") as log:
+        with suppress(OSError), (folder.path / "hooks.log").open("a") as log:
             print(format_time(time.time()), repository.name, traceback.format_exc(), file=log)
         return 1
     return 0
@@ -68,7 +81,9 @@ def main(hook: str) -> int:
 def _pre_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
     repository = folder.repository(team)
     _check_refs(repository, updates)
-    if not (tags := [update for update in updates if update.tag]):
+    tags = [update for update in updates if update.tag]
+    requests = sorted((u for u in updates if u.request), key=lambda update: not update.deleted)
+    if not (tags or requests):
         return
     with _as_internal_error():
         settings = folder.settings()
@@ -77,17 +92,24 @@ def _pre_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> Non
         with _as_internal_error():
             folder.save_round(records, settings)
         resolve_arrivals(repository, records, team)
+        replies = [
+            apply_request(records, team, str(update.request), update.deleted, settings)
+            for update in requests
+        ]
         for submission in new:
             _admit(records, submission, settings)
+    for reply in filter(None, replies):
+        _tell_team(reply)
 
 
 def _post_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> None:
     for update in updates:
         name = update.ref.rpartition("/")[2]
         looks_like_submission = name.lower().startswith(TAG_PREFIX.rstrip("-"))
-        if looks_like_submission and not update.tag and update.new.strip("0"):
+        if looks_like_submission and not (update.tag or update.request or update.deleted):
             _tell_team(f"{update.ref} is not a submission. Push a tag named {TAG_PREFIX}NAME.")
-    if not (tags := [update.tag for update in updates if update.tag]):
+    tags = [update.tag for update in updates if update.tag]
+    if not (tags or any(update.request for update in updates)):
         return
     with _as_internal_error():
         settings = folder.settings()
@@ -95,14 +117,14 @@ def _post_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> No
     lines = []
     with folder.transaction() as records:
         resolve_arrivals(repository, records, team)
-        quota = status.publish(repository, records, team, settings)
+        published = status.publish(repository, records, team, settings)
         for new in (s for tag in tags for s in records.submissions(team=team.id, tag=tag)):
-            ahead = records.count_ahead(new) if new.state is State.QUEUED else 0
+            ahead = count_ahead(records, new)
             lines.append(f"{new.tag} is queued for {team.name}, with {ahead} ahead of it.")
             lines += [f"Note: {note}" for note in Commit(repository, new.commit_sha).notes()]
             if new.debug:
                 lines.append("aicrowd.json has debug: true, so it gets a short run and no rank.")
-    _tell_team("\n".join([*lines, quota.describe(time.time())]))
+    _tell_team("\n".join([*lines, status.describe_quota(published, time.time())]))
 
 
 def _check_refs(repository: Repository, updates: Sequence[Update]) -> None:
@@ -110,7 +132,7 @@ def _check_refs(repository: Repository, updates: Sequence[Update]) -> None:
         if not update.ref.startswith(_PUSHABLE_REFS):
             raise InputError(f"{update.ref}: only branches, tags and notes can be pushed here.")
         # Look the tag up in the repository: the client supplies `old`, so it is not trusted.
-        if update.tag and (not update.new.strip("0") or repository.find(update.ref)):
+        if update.tag and (update.deleted or repository.find(update.ref)):
             raise InputError(
                 f"{update.tag}: a submitted tag cannot be moved or deleted. Use a new name."
             )
@@ -121,7 +143,7 @@ def _checked_submission(
 ) -> Submission:
     """Validate the pushed tag and its commit, and return them as an unsaved submission."""
     tag = str(update.tag)
-    if len(tag) > 100 or not tag.isprintable():
+    if len(tag) > 100 or not is_printable(tag):
         raise InputError(f"{tag[:100]!r}: a tag name must be at most 100 printable characters.")
     if repository.describe(update.new)[0].split()[1] != "tag":
         raise InputError(
@@ -141,7 +163,9 @@ def _checked_submission(
 
 
 def _admit(records: Queue, new: Submission, settings: GraderSettings) -> None:
-    """Save `new`, unless it repeats a tag or a commit, or exceeds the team's quota."""
+    """Save `new`, unless it repeats a tag or a commit, is too early or late, or is over quota."""
+    if closed := why_closed(round_dates(records, settings), new.pushed):
+        raise InputError(f"{new.tag}: cannot be submitted now. {closed}")
     earlier = records.submissions(team=new.team)
     for old in earlier:
         if old.tag == new.tag:
@@ -192,5 +216,4 @@ def _as_internal_error() -> Iterator[None]:
 
 
 def _tell_team(text: str) -> None:
-    safe = re.sub(r"[^\n]", lambda found: found[0] if found[0].isprintable() else "?", text)
-    sys.stderr.buffer.write(safe.encode() + b"\n")
+    sys.stderr.buffer.write(printable(text).encode() + b"\n")

@@ -1,21 +1,17 @@
 """Write the leaderboard as a static HTML page and as JSON."""
 
-import functools
-import json
 import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from evaluator.documents.storage import Format, atomic_file
+from evaluator.documents.storage import Format
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Queue, State, Submission
 from evaluator.grader.settings import Contest, GraderSettings
-from evaluator.grader.status import format_time
 from evaluator.judging.summary import ONE_SEED_CAVEAT
+from evaluator.pages.templates import write_page
 from evaluator.rules.published import comparable, published_return
 from evaluator.rules.ranges import score_range
 from evaluator.rules.rules import Rules, load_rules
@@ -24,29 +20,37 @@ LEADERBOARD = Format("procgen-kit leaderboard", 1)
 
 
 def write(folder: GraderFolder, records: Queue, settings: GraderSettings, round_id: int) -> None:
-    """Write a round's page to `public/round-N/`, and the current round's to `public/` too."""
-    contests = records.contests()
-    data = _leaderboard_data(records, contests.get(round_id, settings.contest), round_id)
-    data = {"title": settings.title, "rounds": sorted({*contests, round_id}), **data}
-    root_links = {folder.public / f"round-{round_id}": "../"}
-    if round_id == settings.round:
-        root_links[folder.public] = ""
-    for directory, root_link in root_links.items():
-        directory.mkdir(parents=True, exist_ok=True)
-        texts = {
-            "leaderboard.json": json.dumps(LEADERBOARD.stamp(data), indent=1),
-            "index.html": _template().render(data, root_link=root_link, format_time=format_time),
-        }
-        for name, text in texts.items():
-            with atomic_file(directory / name) as file:
-                file.write(text.encode() + b"\n")
+    """Write a round's board to `public/round-N/`, the current one to `public/`, and any final's."""
+    contests, finals = records.contests(), records.finals()
+    current = round_id == settings.round
+    common = {
+        "title": settings.title,
+        "rounds": sorted({*contests, round_id}),
+        "finals": [number for number, final in sorted(finals.items()) if final.released],
+        "opens": settings.opens if current else None,
+        "closes": settings.closes if current else None,
+    }
+    data = common | _board(records, contests.get(round_id, settings.contest), round_id, final=False)
+    _write_board(folder.public / f"round-{round_id}", data, root_link="../")
+    if current:
+        _write_board(folder.public, data, root_link="")
+    if final := finals.get(round_id):
+        data = common | _board(records, final.contest, round_id, final=True)
+        _write_board(folder.final_board(final), data, "../../" if final.released else None)
 
 
-def _leaderboard_data(records: Queue, contest: Contest, round_id: int) -> dict[str, Any]:
+def _write_board(directory: Path, data: dict[str, Any], root_link: str | None) -> None:
+    """`root_link` leads to `public/`. It is None for the organiser's preview of a final."""
+    write_page(directory / "index.html", "grader/leaderboard.html", root_link=root_link, **data)
+    LEADERBOARD.write(directory / "leaderboard.json", data, durable=False)
+
+
+def _board(records: Queue, contest: Contest, round_id: int, final: bool) -> dict[str, Any]:
     names = {team.id: team.name for team in records.teams()}
+    entries = records.submissions(round=round_id, final=final)
+    barred = {(s.team, s.tag) for s in records.submissions(state=State.DISQUALIFIED)}
     # A submission that is being retried keeps its rank until the retry finishes.
-    ranked = records.submissions(round=round_id, debug=False)
-    scored = [entry for entry in ranked if entry.tracks and entry.state is not State.DISQUALIFIED]
+    scored = [s for s in entries if s.tracks and not s.debug and (s.team, s.tag) not in barred]
     private = {name: game.weight for name, game in contest.private_games.items()}
     tracks = {
         track: {
@@ -58,10 +62,17 @@ def _leaderboard_data(records: Queue, contest: Contest, round_id: int) -> dict[s
     }
     return {
         "round": round_id,
+        "final": final,
+        "seeds": contest.rules.seeds,
         "updated": time.time(),
         "weights": dict.fromkeys(contest.rules.games, 1.0) | private,
         "private_games": list(private),
         "tracks": tracks,
+        "submissions": [
+            {"id": s.id, "team": names[s.team], "tag": s.tag, "pushed": s.pushed, "state": s.state}
+            for s in entries
+            if s.state is not State.ARRIVING
+        ],
         "notes": [ONE_SEED_CAVEAT] if contest.rules.seeds == 1 else [],
     }
 
@@ -78,6 +89,7 @@ def _ranked_rows(
         result = entry.tracks[track]
         yield {
             "rank": scores.index(result["value"]) + 1,
+            "id": entry.id,
             "team": names[team],
             "tag": entry.tag,
             "commit": entry.commit_sha,
@@ -97,14 +109,3 @@ def _published_ppo(rules: Rules) -> dict[str, Any] | None:
     returns = {game: published_return(game, rules.track, steps) for game in rules.games}
     games = {g: score_range(g).score(mean) for g, mean in returns.items() if mean is not None}
     return {"steps": steps, "value": statistics.fmean(games.values()), "games": games}
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    ).get_template("leaderboard.html")

@@ -1,10 +1,10 @@
-"""An organiser's overrides: retry a submission at no cost in quota, or disqualify it."""
+"""An organiser's overrides: retry a submission at no cost in quota, cancel it, or disqualify it."""
 
-from evaluator.documents.errors import InputError, suggestion
-from evaluator.grader import leaderboard, status
+from evaluator.documents.errors import InputError
+from evaluator.grader import requests, status
 from evaluator.grader.folder import GraderFolder, team_named
 from evaluator.grader.queue import Queue, State, Submission, failed_games
-from evaluator.grader.repository import TAG_PREFIX
+from evaluator.grader.site import write_changed_pages
 from evaluator.judging.folder import EvaluationFolder, remove_folder
 
 
@@ -16,7 +16,7 @@ def retry(folder: GraderFolder, team: str | None, tag: str | None, setups: bool)
     lines = []
     with folder.transaction() as records:
         if team and tag:
-            chosen = [_require_failure(_find_by_tag(records, team, tag))]
+            chosen = [_require_failure(_latest_record(records, team, tag))]
         else:
             chosen = _retry_candidates(records, team, setups)
         for submission in chosen:
@@ -29,17 +29,32 @@ def retry(folder: GraderFolder, team: str | None, tag: str | None, setups: bool)
             if deleted:
                 line += " (its evaluation folder was deleted, so every game is judged again)"
             lines.append(line)
+    write_changed_pages(folder, folder.settings())
     return lines
+
+
+def cancel(folder: GraderFolder, team: str, tag: str, reason: str, keep_charged: bool) -> str:
+    with folder.transaction() as records:
+        submission = _latest_record(records, team, tag)
+        message = f"Cancelled by the organiser. {reason}".strip()
+        if submission.final and submission.state is State.FAULT:  # It would block the release.
+            submission.state = State.QUEUED
+        requests.cancel(submission, message, refund=not keep_charged)
+        name = _set_state(folder, records, submission, submission.state, submission.message)
+    write_changed_pages(folder, folder.settings())
+    return name
 
 
 def disqualify(folder: GraderFolder, team: str, tag: str, reason: str, undo: bool) -> str:
     with folder.transaction() as records:
-        submission = _find_by_tag(records, team, tag)
+        submission = requests.find_submission(records, team_named(records, team), tag)
         required = State.DISQUALIFIED if undo else State.SCORED
         if submission.state is not required:
             raise InputError(f"{submission.tag} is {submission.state}, not {required}.")
         state = State.SCORED if undo else State.DISQUALIFIED
-        return _set_state(folder, records, submission, state, reason)
+        name = _set_state(folder, records, submission, state, reason)
+    write_changed_pages(folder, folder.settings())
+    return name
 
 
 def _set_state(
@@ -50,16 +65,13 @@ def _set_state(
     submission.state, submission.message = state, message
     records.save(submission)
     status.publish(folder.repository(team), records, team, settings)
-    leaderboard.write(folder, records, settings, submission.round)
-    return f"{team.name}, {submission.tag}"
+    return f"{team.name}, {submission.tag}{' (final)' if submission.final else ''}"
 
 
-def _find_by_tag(records: Queue, team: str, tag: str) -> Submission:
-    tag = TAG_PREFIX + tag.removeprefix(TAG_PREFIX)
-    by_tag = {s.tag: s for s in records.submissions(team=team_named(records, team).id)}
-    if tag not in by_tag:
-        raise InputError(f"that team has no tag {tag!r}. {suggestion(tag, by_tag)}")
-    return by_tag[tag]
+def _latest_record(records: Queue, team: str, tag: str) -> Submission:
+    """Return the tag's entry in a final if it has one, and otherwise its submission."""
+    submission = requests.find_submission(records, team_named(records, team), tag)
+    return records.submissions(team=submission.team, tag=submission.tag, final=None)[-1]
 
 
 def _require_failure(submission: Submission) -> Submission:
@@ -72,7 +84,8 @@ def _require_failure(submission: Submission) -> Submission:
 def _retry_candidates(records: Queue, team: str | None, setups: bool) -> list[Submission]:
     """Return the submissions to requeue, except resubmitted commits, which would get two tries."""
     team_filter = {"team": team_named(records, team).id} if team else {}
-    latest = {(s.team, s.round, s.commit_sha): s for s in records.submissions(**team_filter)}
+    found = records.submissions(final=None, **team_filter)
+    latest = {(s.team, s.round, s.commit_sha): s for s in found}
     states = (State.FAULT, State.FAILED) if setups else (State.FAULT,)
     return [submission for submission in latest.values() if submission.state in states]
 

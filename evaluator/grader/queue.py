@@ -1,42 +1,19 @@
 """The grader's records, in SQLite: teams, rounds and submissions. See docs/formats.md."""
 
 import json
+import secrets
 import sqlite3
+import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from evaluator.documents.errors import Failure, InputError
+from evaluator.grader.schema import VERSION, migrate
 from evaluator.grader.settings import Contest
-
-VERSION = 1
-
-_SCHEMA = f"""
-CREATE TABLE teams (id INTEGER PRIMARY KEY, name TEXT NOT NULL, folder TEXT NOT NULL UNIQUE);
-CREATE TABLE rounds (number INTEGER PRIMARY KEY, contest TEXT NOT NULL);
-CREATE TABLE submissions (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    team INTEGER NOT NULL REFERENCES teams,
-    round INTEGER NOT NULL,
-    tag TEXT NOT NULL,
-    tag_sha TEXT NOT NULL,
-    commit_sha TEXT NOT NULL,
-    pushed REAL NOT NULL,
-    pusher TEXT NOT NULL,
-    debug INTEGER NOT NULL,
-    state TEXT NOT NULL,
-    charged INTEGER NOT NULL,
-    faults INTEGER NOT NULL,
-    not_before REAL NOT NULL,
-    message TEXT NOT NULL,
-    tracks TEXT NOT NULL,
-    UNIQUE (team, tag)
-);
-PRAGMA user_version = {VERSION};
-"""
 
 
 class State(StrEnum):
@@ -48,6 +25,7 @@ class State(StrEnum):
     FAILED = "failed"  # `run.sh --setup` failed or the commit was refused, so no game was judged.
     FAULT = "grader's fault"
     DISQUALIFIED = "disqualified"
+    CANCELLED = "cancelled"
 
 
 @dataclass(frozen=True)
@@ -56,6 +34,11 @@ class Team:
     name: str
     folder: str
     """The team's repository is `teams/<folder>.git`."""
+    page_token: str
+    """The unguessable name of the folder of the team's own pages."""
+    url: str
+    """The git URL from which the grader fetches the team's tags, if the team has one."""
+    fetch_error: str
 
 
 @dataclass
@@ -77,7 +60,49 @@ class Submission:
     message: str = ""
     tracks: dict[str, Any] = field(default_factory=dict)
     """Each track's result, limited to what the team may see. Empty until every track is scored."""
+    started: float = 0.0  # When its latest attempt began, or 0 if none has.
+    chosen: bool = False
+    """Whether the team has chosen it for the round's final."""
+    final: bool = False
+    """Whether this is an entry in a final: a second record of a tag, which uses no quota."""
     id: int | None = None
+
+    def end_without_score(self, state: State, message: str, refund: bool) -> None:
+        """End the current attempt. If it was a retry, the score from before the retry stands."""
+        if self.tracks:
+            state, message = (
+                State.SCORED,
+                f"The retry did not finish, so the earlier score is kept. {message}",
+            )
+        elif refund and not self.final:
+            self.charged, message = False, f"{message} No quota was used."
+        self.state, self.message = state, message
+
+
+@dataclass
+class Final:
+    round: int
+    contest: Contest
+    secret: str
+    released: bool
+
+
+class Refusal(NamedTuple):
+    """A tag that was fetched from a team's own URL, and that the hooks refused."""
+
+    team: int
+    tag: str
+    sha: str
+    time: float
+    message: str
+
+
+class Changes(NamedTuple):
+    """What has changed since the pages were last written."""
+
+    last_id: int
+    teams: set[int]
+    submissions: list[Submission]
 
 
 def failed_games(tracks: dict[str, Any]) -> set[str]:
@@ -97,24 +122,41 @@ class Queue:
         return next(team for team in self.teams() if team.id == submission.team)
 
     def add_team(self, name: str, folder: str) -> Team:
-        added = self._execute("INSERT INTO teams VALUES (NULL, ?, ?) RETURNING *", (name, folder))
-        return Team(**added.fetchone())
+        query = "INSERT INTO teams (name, folder, page_token) VALUES (?, ?, ?) RETURNING *"
+        team = Team(**self._execute(query, (name, folder, uuid.uuid4().hex)).fetchone())
+        self.mark_changed(team.id)
+        return team
 
-    def submissions(self, **filters: object) -> list[Submission]:
-        """Return the submissions whose columns equal the given values, oldest first."""
+    def save_team(self, team: Team) -> None:
+        query = "UPDATE teams SET url = :url, fetch_error = :fetch_error WHERE id = :id"
+        self._execute(query, asdict(team))
+        self.mark_changed(team.id)
+
+    def submissions(self, final: bool | None = False, **filters: object) -> list[Submission]:
+        """Return the submissions whose columns equal the given values, oldest first.
+
+        The entries of finals are left out, unless `final` is True (only those) or None (both).
+        """
+        if final is not None:
+            filters["final"] = final
         where = " AND ".join(f"{column} = :{column}" for column in filters) or "1"
         rows = self._execute(f"SELECT * FROM submissions WHERE {where} ORDER BY id", filters)
         return [_from_row(dict(row)) for row in rows]
 
-    def count_ahead(self, submission: Submission) -> int:
-        query = "SELECT count(*) FROM submissions WHERE id < ? AND state IN (?, ?)"
-        return self._execute(query, (submission.id, State.QUEUED, State.RUNNING)).fetchone()[0]
+    def reread(self, submission: Submission) -> Submission:
+        """Return the submission as it is now. A team or the organiser may have changed it."""
+        return self.submissions(id=submission.id, final=None)[0]
+
+    def last_starts(self) -> dict[int, float]:
+        """Return when each team that has submitted last had a submission started."""
+        return dict(self._execute("SELECT team, max(started) FROM submissions GROUP BY team"))
 
     def save(self, submission: Submission) -> None:
         row = asdict(submission) | {"tracks": json.dumps(submission.tracks)}
         columns, values = ", ".join(row), ", ".join(f":{column}" for column in row)
         saved = self._execute(f"REPLACE INTO submissions ({columns}) VALUES ({values})", row)
         submission.id = saved.lastrowid
+        self.mark_changed(submission.team, submission.id)
 
     def delete(self, submission: Submission) -> None:
         self._execute("DELETE FROM submissions WHERE id = ?", (submission.id,))
@@ -125,18 +167,59 @@ class Queue:
         return {number: Contest.model_validate_json(contest) for number, contest in rows}
 
     def save_contest(self, number: int, contest: Contest) -> None:
-        self._execute("REPLACE INTO rounds VALUES (?, ?)", (number, contest.model_dump_json()))
+        """Store a round's rules. A new round also gets the secret seed of its levels."""
+        query = "INSERT INTO rounds VALUES (?, ?, ?) "
+        query += "ON CONFLICT (number) DO UPDATE SET contest = excluded.contest"
+        self._execute(query, (number, contest.model_dump_json(), secrets.token_hex(16)))
+
+    def contest_and_secret(self, submission: Submission) -> tuple[Contest, str]:
+        source = "finals WHERE round = ?" if submission.final else "rounds WHERE number = ?"
+        query = f"SELECT contest, secret FROM {source}"
+        contest, secret = self._execute(query, (submission.round,)).fetchone()
+        return Contest.model_validate_json(contest), secret
+
+    def finals(self) -> dict[int, Final]:
+        return {
+            number: Final(number, Contest.model_validate_json(contest), secret, bool(released))
+            for number, contest, secret, released in self._execute("SELECT * FROM finals")
+        }
+
+    def save_final(self, final: Final) -> None:
+        row = final.round, final.contest.model_dump_json(), final.secret, final.released
+        self._execute("REPLACE INTO finals VALUES (?, ?, ?, ?)", row)
+
+    def refusals(self, team: Team) -> list[Refusal]:
+        rows = self._execute("SELECT * FROM refusals WHERE team = ? ORDER BY rowid", (team.id,))
+        return [Refusal(*row) for row in rows]
+
+    def add_refusal(self, refusal: Refusal) -> None:
+        self._execute("INSERT INTO refusals VALUES (?, ?, ?, ?, ?)", refusal)
+        self.mark_changed(refusal.team)
+
+    def mark_changed(self, team: int, submission: int | None = None) -> None:
+        """Note that a team's page, and optionally a submission's pages, must be written again."""
+        self._execute("INSERT INTO changes VALUES (NULL, ?, ?)", (team, submission))
+
+    def changes(self) -> Changes:
+        rows = self._execute("SELECT id, team FROM changes ORDER BY id").fetchall()
+        query = "SELECT * FROM submissions WHERE id IN (SELECT submission FROM changes)"
+        submissions = [_from_row(dict(row)) for row in self._execute(query)]
+        return Changes(rows[-1]["id"] if rows else 0, {row["team"] for row in rows}, submissions)
+
+    def clear_changes(self, last_id: int) -> None:
+        self._execute("DELETE FROM changes WHERE id <= ?", (last_id,))
 
 
 def _from_row(row: dict[str, Any]) -> Submission:
     row |= {"state": State(row["state"]), "tracks": json.loads(row["tracks"])}
-    row |= {flag: bool(row[flag]) for flag in ("debug", "charged")}
+    row |= {flag: bool(row[flag]) for flag in ("debug", "charged", "chosen", "final")}
     return Submission(**row)
 
 
 def create(path: Path) -> None:
-    with closing(sqlite3.connect(path)) as connection:
-        connection.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("BEGIN")
+        migrate(connection, version=0)
 
 
 @contextmanager
@@ -147,11 +230,15 @@ def transaction(path: Path) -> Iterator[Queue]:
         with closing(connection), connection:
             connection.row_factory = sqlite3.Row
             connection.execute("BEGIN IMMEDIATE")
-            if (version := connection.execute("PRAGMA user_version").fetchone()[0]) != VERSION:
+            if (version := connection.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
                 raise InputError(
                     f"{path}: the queue has format version {version}, but this release reads "
-                    f"version {VERSION}. Upgrade procgen-kit."
+                    f"only up to version {VERSION}. Upgrade procgen-kit."
                 )
+            if not version:
+                raise InputError(f"{path}: is empty or damaged. Restore it from a backup.")
+            if version < VERSION:
+                migrate(connection, version)
             yield Queue(connection)
     except sqlite3.Error as error:
         raise Failure(f"{path}: {error}. Check the file, its permissions and the disk.") from None

@@ -1,7 +1,8 @@
 """Run git commands, and read commits with git plumbing, never running a repository's code."""
 
+import io
 import os
-import posixpath
+import re
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.parser import MAX_BYTES, parse_json, parse_yaml
+from evaluator.documents.text import is_printable
 from evaluator.grader.unported import unported_problems, unused_set_up
 from evaluator.rules.manifest import MANIFEST, Manifest
 
@@ -19,6 +21,9 @@ MAX_LISTING_BYTES = 2_000_000
 MAX_TOTAL_MB = 500
 
 _EXECUTABLE, _LINK, _SUBMODULE = "100755", "120000", "160000"
+_LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec/v1\r?\n(.*\n)*oid ")
+_MAX_POINTER_BYTES = 1024
+_MAX_LINKS_FOLLOWED, _MAX_LINK_BYTES = 40, 4096  # Linux's limits.
 
 
 class GitError(Failure):
@@ -70,6 +75,8 @@ class Commit:
     def __init__(self, repository: Repository, sha: str) -> None:
         self.repository, self.sha = repository, sha
         self.entries = dict(self._list_entries())
+        self._link_targets: dict[Entry, str] = {}
+        self._folders = {""} | {str(p) for name in self.entries for p in Path(name).parents[:-1]}
 
     def check(self, max_file_mb: float) -> Manifest:
         """Return the manifest, or raise `InputError` listing why the commit cannot be judged."""
@@ -103,14 +110,14 @@ class Commit:
 
     def read(self, name: str) -> bytes | None:
         """Return a small file's content, following symlinks, or None if it does not exist."""
-        if not name.isprintable():
+        if not is_printable(name):
             return None
-        match self._resolve(name):
-            case [blob, "blob", size] if int(size) <= MAX_BYTES:
-                return self.repository.read("cat-file", "blob", blob)
-            case [_, "blob", _]:
-                raise InputError(f"{name}: larger than {MAX_BYTES:,} bytes. Is it the right file?")
-        return None
+        entry = self.entries.get(self._resolve(name) or "")
+        if not entry or entry.mode == _SUBMODULE:
+            return None
+        if entry.size > MAX_BYTES:
+            raise InputError(f"{name}: larger than {MAX_BYTES:,} bytes. Is it the right file?")
+        return self.repository.read("cat-file", "blob", entry.blob)
 
     def export(self, folder: Path) -> list[Path]:
         """Write a validated commit's exact files. (`git archive` would apply .gitattributes.)"""
@@ -153,29 +160,65 @@ class Commit:
         for name, entry in self.entries.items():
             parts = name.split("/")
             too_long = len(name) > 1000 or max(len(os.fsencode(part)) for part in parts) > 255
-            if too_long or not name.isprintable() or {"", ".", "..", ".git"} & set(parts):
+            if too_long or not is_printable(name) or {"", ".", "..", ".git"} & set(parts):
                 yield f"{name[:200]!r}: not a usable file name. Rename it."
             elif entry.mode == _SUBMODULE:
                 yield f"{name}: git does not push a submodule's files. Commit the files directly."
             elif entry.size > max_file_mb * 1e6:
-                size = f"{entry.size / 1e6:.1f} MB"
-                yield f"{name}: {size}, and the limit is {max_file_mb:g}. Remove it with git rm."
+                limit = f"{max_file_mb:g} MB ({max_file_mb * 1e6:,.0f} bytes)"
+                yield f"{name}: {entry.size:,} bytes, over the limit of {limit}. Use git rm."
             elif entry.mode == _LINK:
                 links.append(name)
+        for name in self._lfs_pointers():
+            yield (
+                f"{name}: is a Git LFS pointer, and the grader never gets the file's content. Run "
+                f"`git lfs untrack` for it and `git add --renormalize .`, then commit."
+            )
         if len(links) > 100:
             yield "the commit has over 100 symlinks. Replace them with files."
         for name in links[:100]:
-            if self._resolve(name)[1:2] not in (["blob"], ["tree"]):
+            if self._resolve(name) is None:
                 yield f"{name}: a symlink that is broken or points outside the commit. Remove it."
         if sum(entry.size for entry in self.entries.values()) > MAX_TOTAL_MB * 1e6:
             yield f"the commit's files total more than {MAX_TOTAL_MB} MB. Remove some."
 
-    def _resolve(self, name: str) -> list[str]:
-        """Follow symlinks. Return `[ID, TYPE, SIZE]` if `name` resolves inside the commit."""
-        path = posixpath.normpath(name)
-        if path.startswith(("/", "../")) or path in (".", ".."):
-            return []
-        query = os.fsencode(f"{self.sha}:{path}\n")
-        answer = self.repository.run("cat-file", "--batch-check", "--follow-symlinks", stdin=query)
-        first = answer.split("\n")[0]
-        return [] if first.endswith(" missing") else first.split()
+    def _lfs_pointers(self) -> Iterator[str]:
+        small = {name: e for name, e in self.entries.items() if 100 < e.size < _MAX_POINTER_BYTES}
+        ids = "".join(f"{entry.blob}\n" for entry in small.values()).encode()
+        contents = io.BytesIO(self.repository.read("cat-file", "--batch", stdin=ids))
+        for name, entry in small.items():
+            contents.readline()
+            if _LFS_POINTER.match(contents.read(entry.size + 1)):
+                yield name
+
+    def _resolve(self, name: str) -> str | None:
+        """Return the file or folder to which `name` leads ("" for the root), if in the commit.
+
+        git's own `--follow-symlinks` takes any target with a `.` in its path to be dangling.
+        """
+        resolved: list[str] = []
+        pending, links = name.split("/"), 0
+        while pending and not name.startswith("/") and links <= _MAX_LINKS_FOLLOWED:
+            if "/".join(resolved) not in self._folders:
+                return None
+            part = pending.pop(0)
+            entry = self.entries.get("/".join([*resolved, part]))
+            if entry and entry.mode == _LINK:
+                name = self._link_target(entry)
+                pending, links = name.split("/") + pending, links + 1
+            elif part == "..":
+                if not resolved:
+                    return None
+                resolved.pop()
+            elif part not in ("", "."):
+                resolved.append(part)
+        path = "/".join(resolved)
+        return path if not pending and (path in self.entries or path in self._folders) else None
+
+    def _link_target(self, link: Entry) -> str:
+        if not 0 < link.size < _MAX_LINK_BYTES:
+            return "/"  # No such link can be created, so treat it as leading outside.
+        if link not in self._link_targets:
+            target = self.repository.read("cat-file", "blob", link.blob)
+            self._link_targets[link] = os.fsdecode(target)
+        return self._link_targets[link]

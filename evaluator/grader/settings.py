@@ -1,11 +1,20 @@
 """The organiser's settings, read from `grader.yaml`."""
 
+import math
 import re
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
 from evaluator.documents.errors import InputError
 from evaluator.documents.parser import read_yaml
@@ -57,13 +66,47 @@ class Contest(Settings):
         return rules + [key for key in keys if getattr(self, key) != getattr(other, key)]
 
 
+class FinalSettings(Settings):
+    entries: PositiveInt = 2
+    seeds: PositiveInt | None = None
+
+
 class GraderSettings(Contest):
     title: Annotated[str, BeforeValidator(lambda text: text and str(text))] = "Procgen"
     round: PositiveInt = 1
+    opens: float | None = None
+    closes: float | None = None
+    """Unix times. The file gives them as ISO 8601 dates."""
     per_day: PositiveInt = 2
     per_round: NonNegativeInt = 99
+    final: FinalSettings = FinalSettings()
     retries: NonNegativeInt = 2
     retry_delay: Seconds = 300
+    fetch_interval: Seconds = 60
+    team_pages_url: str = ""
+
+    @field_validator("opens", "closes", mode="before")
+    @classmethod
+    def _parse_date(cls, given: Any, info: ValidationInfo) -> float | None:
+        if given is None:
+            return None
+        text = re.sub(r"\s*(UTC|Z)$", "Z", str(given).strip().upper())
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            raise ValueError(
+                f"{info.field_name} should be a date such as 2027-01-31, 2027-01-31 18:00 (in "
+                f"UTC) or 2027-01-31T18:00-08:00, not {given!r}."
+            ) from None
+        if info.field_name == "closes" and re.fullmatch(r"[\d-]+", text):
+            moment += timedelta(days=1)  # A round that closes on a day includes that day.
+        seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        if seconds <= (info.data.get("opens") or -math.inf):
+            raise ValueError("closes should be later than opens.")
+        return seconds
+
+    def is_over(self, now: float) -> bool:
+        return not self.per_round or (self.closes is not None and now >= self.closes)
 
     @property
     def contest(self) -> Contest:

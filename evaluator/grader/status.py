@@ -2,13 +2,15 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError
 from evaluator.documents.storage import Format
+from evaluator.documents.text import format_time
+from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import GitError, Repository
 from evaluator.grader.settings import GraderSettings
@@ -16,6 +18,8 @@ from evaluator.grader.settings import GraderSettings
 DAY = 24 * 3600
 STATUS = Format("procgen-kit status", 1)
 REF = "refs/grader/status"
+_HIDDEN = {"state": "hidden", "message": "", "tracks": {}}  # An entry in an unreleased final.
+_REFUSALS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -57,38 +61,85 @@ class Quota:
         return sorted(pushed for pushed in self.charged if pushed > now - DAY)
 
 
-def format_time(when: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when))
-
-
 def quota_of(submissions: Iterable[Submission], settings: GraderSettings) -> Quota:
     charged = [s.pushed for s in submissions if s.charged and s.round == settings.round]
     return Quota(settings.per_day, settings.per_round, charged)
 
 
-def publish(repository: Repository, records: Queue, team: Team, settings: GraderSettings) -> Quota:
+def round_dates(records: Queue, settings: GraderSettings) -> dict[str, Any]:
+    began = settings.round in records.finals()
+    return {"opens": settings.opens, "closes": settings.closes, "final_began": began}
+
+
+def why_closed(dates: Mapping[str, Any], now: float) -> str | None:
+    """Return why the round takes no submission now. An earlier release's status has no dates."""
+    if (opens := dates.get("opens")) is not None and now < opens:
+        return f"The round opens at {format_time(opens)}."
+    if (closes := dates.get("closes")) is not None and now >= closes:
+        return f"The round closed at {format_time(closes)}."
+    return "The round is closed, since its final has begun." if dates.get("final_began") else None
+
+
+def describe_quota(status: Mapping[str, Any], now: float) -> str:
+    if closed := why_closed(status, now):
+        return closed
+    text = Quota(**status["quota"]).describe(now)
+    closes = status.get("closes")
+    return f"{text} The round closes at {format_time(closes)}." if closes else text
+
+
+def team_status(records: Queue, team: Team, settings: GraderSettings) -> dict[str, Any]:
+    """Return all that the team may know. Released clients refuse a new key within `quota`."""
     submissions = [s for s in records.submissions(team=team.id) if s.state is not State.ARRIVING]
-    quota = quota_of(submissions, settings)
-    status = {
+    finals = records.finals()
+    base_url = settings.team_pages_url.rstrip("/")
+    return {
         "title": settings.title,
         "team": team.name,
         "round": settings.round,
+        **round_dates(records, settings),
         "updated": time.time(),
         "rules": settings.rules.model_dump(mode="json"),
-        "quota": vars(quota),
+        "quota": vars(quota_of(submissions, settings)),
         "submissions": [status_entry(entry) for entry in submissions],
+        "final": [
+            status_entry(entry) | ({} if finals[entry.round].released else _HIDDEN)
+            for entry in records.submissions(team=team.id, final=True)
+        ],
+        "page": f"{base_url}/{team.page_token}/index.html" if base_url else None,
+        "fetch_error": team.fetch_error,
+        "refusals": [
+            {"tag": refusal.tag, "time": refusal.time, "message": refusal.message}
+            for refusal in records.refusals(team)[-_REFUSALS_SHOWN:]
+        ],
     }
+
+
+def publish(
+    repository: Repository, records: Queue, team: Team, settings: GraderSettings
+) -> dict[str, Any]:
+    status = team_status(records, team, settings)
     text = json.dumps(STATUS.stamp(status)).encode()
     blob = repository.run("hash-object", "-w", "--stdin", stdin=text)
     # This ref is only written inside a transaction, so any lock file was left by a killed process.
     (repository.path / f"{REF}.lock").unlink(missing_ok=True)
     repository.run("update-ref", REF, blob)
-    return quota
+    return status
+
+
+def publish_all(
+    folder: GraderFolder, records: Queue, settings: GraderSettings, teams: Iterable[Team] = ()
+) -> None:
+    """Publish the status of `teams`, or of every team, unless its repository has been removed."""
+    for team in teams or records.teams():
+        if folder.repository(team).path.exists():
+            publish(folder.repository(team), records, team, settings)
 
 
 def status_entry(submission: Submission) -> dict[str, Any]:
     keys = ("id", "tag", "round", "pushed", "debug", "state", "charged", "message", "tracks")
-    return {key: getattr(submission, key) for key in keys} | {"commit": submission.commit_sha}
+    entry = {key: getattr(submission, key) for key in keys}
+    return entry | {"commit": submission.commit_sha, "chosen": submission.chosen}
 
 
 def fetch(repository: Repository, remote: str) -> dict[str, Any] | None:

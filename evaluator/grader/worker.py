@@ -1,15 +1,13 @@
-"""The worker that judges queued submissions, oldest first.
+"""The worker, which starts queued submissions in turn, and records how each one ends.
 
 Every operation is one transaction or is safe to repeat, so the worker can be killed at any time.
 """
 
-import os
-import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,137 +16,47 @@ from evaluator.documents.storage import lock_folder
 from evaluator.games import library
 from evaluator.grader import hooks, leaderboard, status
 from evaluator.grader.folder import GraderFolder
+from evaluator.grader.job import Job, Machines
+from evaluator.grader.mirror import Mirrors
 from evaluator.grader.queue import Queue, State, Submission, Team
-from evaluator.grader.repository import Commit, GitError
+from evaluator.grader.repository import GitError
 from evaluator.grader.settings import Contest, GraderSettings
-from evaluator.judging.evaluation import default_jobs, judge_in_background
-from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, remove_folder
-from evaluator.judging.results import GameResult
-from evaluator.judging.set_up import SetUpFailed, environment_for, set_up
-from evaluator.judging.snapshot import SubmissionFiles
-from evaluator.judging.summary import EvaluationSummary
+from evaluator.grader.site import write_changed_pages
+from evaluator.grader.turns import queued_in_turn
+from evaluator.judging.folder import remove_folder
+from evaluator.judging.set_up import SetUpFailed
 from evaluator.limits import sandbox
+from evaluator.limits.host import describe_shortage
 
-_VIRTUALENVS_KEPT = 2
 # Hidden from submissions, since people keep keys and clones there. Python installs stay visible.
 _USER_FOLDERS = ("~", "/home", "/root", "/srv", "/mnt", "/media", "/var/tmp")
-_POLL_S = 1.0
+_POLL_S = 0.5
 _REREAD_S = 3.0
+_PAGE_REFRESH_S = 15.0
+_MAX_JOBS = 1000
 
-OnProgress = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class TrackEvaluation:
-    """The evaluation of one submission on one track."""
-
-    grader: GraderFolder
-    team: Team
-    submission: Submission
-    contest: Contest
-    track: str
-
-    @property
-    def folder(self) -> EvaluationFolder:
-        return EvaluationFolder(self.grader.evaluation(self.submission.id, self.track))
-
-    def judge(
-        self, hidden: tuple[Path, ...] | None, jobs: int | None, on_progress: OnProgress
-    ) -> dict[str, Any]:
-        """Judge each game and seed that has no result yet. `hidden=None` turns off the sandbox."""
-        folder = self.folder
-        plan = self._prepare_plan()
-        if folder.unfinished():
-            on_progress(f"{self.track}: setting up")
-            environment = self._prepare_virtualenv()
-            set_up(folder, environment, hidden)
-            jobs = jobs or default_jobs(plan.rules)
-            isolate = hidden is not None
-            judging = judge_in_background(folder, environment, jobs, isolate, hidden=hidden or ())
-            with judging as all_done:
-                while not all_done():
-                    done = sum((folder.game(*pair) / "result.json").exists() for pair in plan.pairs)
-                    on_progress(f"{self.track}: {done} of {len(plan.pairs)} runs done")
-                    time.sleep(0.25)
-        summary = EvaluationSummary(folder)
-        if summary.missing:
-            raise Failure(summary.results[summary.missing[0]].detail)
-        return _team_visible_result(summary)
-
-    def _prepare_plan(self) -> EvaluationPlan:
-        """Start the evaluation, or resume an interrupted one with its saved copy of the judge."""
-        folder, rules = self.folder, self.contest.rules_of(self.track)
-        private = {
-            name: game.model_copy(update={"engine": str(self.grader.path / game.engine)})
-            if game.engine
-            else game
-            for name, game in self.contest.private_games.items()
-        }
-        if (folder.path / "evaluation.json").exists():
-            plan = folder.record().plan
-            if (plan.rules, plan.private_games) == (rules, private):
-                return plan
-        remove_folder(folder.path)
-        folder.claim()
-        commit = Commit(self.grader.repository(self.team), self.submission.commit_sha)
-        try:
-            manifest = commit.check(rules.max_file_mb)
-        except InputError as problem:  # The rules have changed since the push.
-            raise SetUpFailed(str(problem)) from None
-        with tempfile.TemporaryDirectory(dir=folder.path) as export:
-            files = SubmissionFiles(Path(export), commit.export(Path(export)), left_out=[])
-            plan = EvaluationPlan.of(files, rules, os.path.normpath(manifest.experiment), private)
-            return folder.begin(plan, files, commit.sha).plan
-
-    def _prepare_virtualenv(self) -> Path:
-        """Create the virtualenv's folder, and delete the team's oldest: each takes gigabytes."""
-        environment = environment_for(self.folder.snapshot, self.grader.cache(self.team))
-        environment.mkdir(parents=True, exist_ok=True)
-        os.utime(environment, follow_symlinks=False)
-        others = set(environment.parent.iterdir()) - {environment}
-        for old in sorted(others, key=os.path.getmtime, reverse=True)[_VIRTUALENVS_KEPT - 1 :]:
-            remove_folder(old)
-        return environment
+Tracks = dict[str, dict[str, Any]]
 
 
-def hidden_from_submissions(grader: GraderFolder, contest: Contest) -> tuple[Path, ...]:
-    engines = [grader.path / game.engine for game in contest.private_games.values() if game.engine]
-    user_folders = [Path(name).expanduser() for name in _USER_FOLDERS]
+def hidden_from_submissions(grader: GraderFolder, *contests: Contest) -> tuple[Path, ...]:
+    games = [game for contest in contests for game in contest.private_games.values()]
+    engines = [grader.path / game.engine for game in games if game.engine]
     # List the subfolders too, since any of them may be a symlink to another disk.
-    folders = [grader.path, *grader.path.iterdir(), *engines, *user_folders]
-    return tuple(path for path in folders if path.is_dir() and path.resolve() != Path("/"))
-
-
-def _team_visible_result(summary: EvaluationSummary) -> dict[str, Any]:
-    """Summarise a finished track for the team's status and the leaderboard."""
-    plan, overall = summary.record.plan, summary.overall()
-    assert overall
-    results = summary.results.values()
-    public = [result for result in results if result.game not in plan.private_games]
-    return {
-        **overall["mean"]._asdict(),
-        "games": {game: summary.game_score(game).mean for game in plan.weights},
-        "failures": [_game_report(run, plan) for run in results if not run.verdict.passed],
-        "warnings": [_game_report(r, plan) for r in public if r.verdict.passed and r.detail],
-        "notes": list(dict.fromkeys(note for result in public for note in result.notes)),
-    }
-
-
-def _game_report(result: GameResult, plan: EvaluationPlan) -> dict[str, Any]:
-    report = {"game": result.game, "seed": result.seed, "verdict": result.verdict}
-    if result.game in plan.private_games:  # `detail` or `log_tail` could leak a private game.
-        return report | {"detail": "A private game's logs are not shown.", "log_tail": []}
-    return report | {"detail": result.detail, "log_tail": result.log_tail}
+    subfolders = filter(Path.is_dir, grader.path.iterdir())
+    return (grader.path, *subfolders, *engines, *map(Path, _USER_FOLDERS))
 
 
 class Worker:
     def __init__(
-        self, folder: GraderFolder, trust: bool, jobs: int | None, log: Callable[[str], None]
+        self, folder: GraderFolder, machines: Machines, trust: bool, log: Callable[[str], None]
     ) -> None:
-        self._folder, self._jobs, self._log = folder, jobs, log
+        self._folder, self._machines, self._trust, self._log = folder, machines, trust, log
         self._settings = folder.settings()
-        self._settings_error = ""
-        self._settings_read_at = 0.0
+        self._last_error = {"settings": "", "host": ""}
+        self._settings_read_at = self._pages_refreshed_at = 0.0
+        self._jobs: dict[int, tuple[Job, Future[Tracks]]] = {}
+        """The job of each team that has one. A team's jobs share its virtualenvs, so take turns."""
+        self._threads = ThreadPoolExecutor(_MAX_JOBS)
         self._no_sandbox_reason = sandbox.why_unavailable()
         if self._no_sandbox_reason and not trust:
             raise Failure(
@@ -161,16 +69,21 @@ class Worker:
         with lock_folder(self._folder.path, "another grader is working on this queue"):
             self._start()
             self._log(f"Grader started. The leaderboard is {self._folder.public}/index.html")
-            while True:
-                self._reread_settings()
-                with self._folder.transaction() as records:
-                    queued = self._queued_submissions(records)
-                if due := [entry for entry in queued if entry.not_before <= time.time()]:
-                    self._grade(due[0])
-                elif until_empty and not queued:
+            mirrors = Mirrors(self._folder, self._log)
+            try:
+                if until_empty:
+                    mirrors.fetch_all()
+                    while self._advance():
+                        time.sleep(_POLL_S)
                     return
-                else:
+                while True:
+                    mirrors.fetch_in_background(every_s=self._settings.fetch_interval)
+                    self._advance_despite_errors()
                     time.sleep(_POLL_S)
+            finally:
+                for job, _ in self._jobs.values():
+                    job.cancelled.set()
+                self._threads.shutdown()
 
     def _start(self) -> None:
         library.locate()
@@ -178,10 +91,40 @@ class Worker:
         if self._no_sandbox_reason:
             self._log(f"Submissions run without isolation, since {self._no_sandbox_reason}.")
         with self._folder.transaction() as records:
-            for interrupted in records.submissions(state=State.RUNNING):
+            for interrupted in records.submissions(state=State.RUNNING, final=None):
                 interrupted.state, interrupted.message = State.QUEUED, ""
                 records.save(interrupted)
             self._apply_settings(records, self._settings)
+
+    def _advance_despite_errors(self) -> None:
+        """A full disk stops the database too. Running jobs go on, and their results are kept."""
+        try:
+            self._advance()
+            self._last_error["host"] = ""
+        except (Failure, OSError) as error:
+            self._log_once("host", f"{describe_shortage(error) or error} The grader will retry.")
+
+    def _advance(self) -> bool:
+        """Record what has happened, and start what can start. Return whether work remains."""
+        self._reread_settings()
+        for job, future in list(self._jobs.values()):
+            if future.done():
+                self._finish(job, future)
+            else:
+                self._record_progress(job)
+        capacity = self._machines.runs.capacity = self._machines.capacity(self._settings.rules)
+        with self._folder.transaction() as records:
+            self._resolve_arrivals(records)
+            queued = queued_in_turn(records)
+        for entry in queued:
+            due = entry.not_before <= time.time() and entry.team not in self._jobs
+            if due and len(self._jobs) < capacity:
+                self._start_job(entry)
+        refresh = time.monotonic() >= self._pages_refreshed_at + _PAGE_REFRESH_S
+        if refresh:
+            self._pages_refreshed_at = time.monotonic()
+        write_changed_pages(self._folder, self._settings, and_running=refresh)
+        return bool(queued or self._jobs)
 
     def _reread_settings(self) -> None:
         """Reload grader.yaml. An invalid edit is logged, and must not stop a running grader."""
@@ -193,17 +136,22 @@ class Worker:
                 with self._folder.transaction() as records:
                     self._apply_settings(records, settings)
                 self._log(f"Reloaded {self._folder.rules_file}.")
-            self._settings_error = ""
+            self._last_error["settings"] = ""
         except InputError as error:
-            if str(error) != self._settings_error:
-                self._log(f"{error}\nUntil fixed, new tags are refused and the old settings apply.")
-            self._settings_error = str(error)
+            effect = "Until fixed, new tags are refused and the old settings apply."
+            self._log_once("settings", f"{error}\n{effect}")
+
+    def _log_once(self, topic: str, line: str) -> None:
+        if line != self._last_error[topic]:
+            self._log(line)
+        self._last_error[topic] = line
 
     def _apply_settings(self, records: Queue, settings: GraderSettings) -> None:
         self._folder.save_round(records, settings)
         self._settings = settings
         for team in records.teams():
             self._publish(records, team)
+            records.mark_changed(team.id)
         for number in records.contests():
             leaderboard.write(self._folder, records, settings, number)
 
@@ -214,77 +162,93 @@ class Worker:
         except GitError as error:
             self._log(f"Cannot publish the status of {team.name}: {error}")
 
-    def _queued_submissions(self, records: Queue) -> list[Submission]:
+    def _resolve_arrivals(self, records: Queue) -> None:
         arriving = {pending.team for pending in records.submissions(state=State.ARRIVING)}
         for team in (team for team in records.teams() if team.id in arriving):
             with suppress(GitError):
                 if hooks.resolve_arrivals(self._folder.repository(team), records, team):
                     self._publish(records, team)
-        return records.submissions(state=State.QUEUED)
 
-    def _grade(self, submission: Submission) -> None:
+    def _start_job(self, queued: Submission) -> None:
         with self._folder.transaction() as records:
+            if (submission := records.reread(queued)).state is not State.QUEUED:
+                return
             team = records.team_of(submission)
-            contest = records.contests()[submission.round]
+            contest, secret = records.contest_and_secret(submission)
             submission.state = State.RUNNING  # This locks the round's rules.
+            submission.started = time.time()
             records.save(submission)
-        label = f"{team.name}, {submission.tag}"
+            job = Job(
+                self._folder,
+                self._machines,
+                team,
+                submission,
+                contest.for_debugging() if submission.debug else contest,
+                None if submission.debug else secret,
+                hidden_from_submissions(self._folder, contest, self._settings)
+                + self._machines.hidden,
+                isolate_set_up=not self._no_sandbox_reason,
+                require_isolation=not self._trust,
+            )
+        self._jobs[team.id] = job, self._threads.submit(job.judge)
 
-        def on_progress(message: str) -> None:
-            self._reread_settings()
-            if message != submission.message:
-                self._log(f"{label}: {message}")
-                self._set_state(team, submission, State.RUNNING, message)
+    def _record_progress(self, job: Job) -> None:
+        with self._folder.transaction() as records:
+            submission, progress = records.reread(job.submission), job.progress
+            if submission.state is not State.RUNNING:
+                job.cancelled.set()
+            elif progress != submission.message:
+                submission.message = progress
+                records.save(submission)
+                self._publish(records, job.team)
+                self._log(f"{_label(job)}: {progress}")
 
-        try:
-            tracks = self._judge_tracks(team, submission, contest, on_progress)
-        except SetUpFailed as failure:
-            self._give_up(team, submission, State.FAILED, str(failure))
-            self._log(f"{label}: {failure}")
-        except Exception as error:
-            self._log(f"{label}: {error if isinstance(error, Failure) else traceback.format_exc()}")
-            self._handle_internal_error(team, submission)
-            self._log(f"{label}: {submission.message}")
-        else:
-            submission.tracks = tracks
-            self._set_state(team, submission, State.SCORED, "")
-            scores = (f"{track} {result['value']:.3f}" for track, result in tracks.items())
-            self._log(f"{label}: scored {', '.join(scores)}")
+    def _finish(self, job: Job, future: Future[Tracks]) -> None:
+        with self._folder.transaction() as records:
+            submission = records.reread(job.submission)
+            if submission.state is State.RUNNING:
+                lines = self._set_outcome(submission, future)
+                records.save(submission)
+            else:
+                lines = ["stopped, since it was cancelled"]
+        del self._jobs[job.team.id]
+        for line in lines:
+            self._log(f"{_label(job)}: {line}")
+        if submission.state is not State.QUEUED:
+            self._remove_unfinished_runs(job)
+        with self._folder.transaction() as records:
+            self._publish(records, job.team)
 
-    def _judge_tracks(
-        self, team: Team, submission: Submission, contest: Contest, on_progress: OnProgress
-    ) -> dict[str, dict[str, object]]:
-        hidden: tuple[Path, ...] | None = None
-        if not self._no_sandbox_reason:
-            hidden = hidden_from_submissions(self._folder, contest)
-            hidden += hidden_from_submissions(self._folder, self._settings)
-        contest = contest.for_debugging() if submission.debug else contest
-        runs = [TrackEvaluation(self._folder, team, submission, contest, t) for t in contest.tracks]
-        return {run.track: run.judge(hidden, self._jobs, on_progress) for run in runs}
-
-    def _handle_internal_error(self, team: Team, submission: Submission) -> None:
-        """Retry later, or give up. The team is not told the cause: it may reveal a private game."""
+    def _set_outcome(self, submission: Submission, future: Future[Tracks]) -> list[str]:
+        """Update `submission`, and return the lines for the organiser's log."""
+        if not (error := future.exception()):
+            submission.tracks = future.result()
+            submission.state, submission.message = State.SCORED, ""
+            scores = (f"{name} {track['value']:.3f}" for name, track in submission.tracks.items())
+            return [f"scored {', '.join(scores)}"]
+        if isinstance(error, SetUpFailed):
+            submission.end_without_score(State.FAILED, str(error), refund=False)
+            return [str(error)]
+        # The team is not told the cause, since it may reveal a private game.
         submission.faults += 1
         if submission.faults <= self._settings.retries:
             submission.not_before = time.time() + self._settings.retry_delay
-            self._set_state(team, submission, State.QUEUED, "The grader failed, and will retry.")
+            submission.state = State.QUEUED
+            submission.message = "The grader failed, and will retry."
         else:
-            self._give_up(team, submission, State.FAULT, "The grader failed on every attempt.")
+            message = "The grader failed on every attempt."
+            submission.end_without_score(State.FAULT, message, refund=True)
+        cause = str(error) if isinstance(error, Failure) else describe_shortage(error)
+        return [cause or "".join(traceback.format_exception(error)), submission.message]
 
-    def _give_up(self, team: Team, submission: Submission, state: State, message: str) -> None:
-        if submission.tracks:
-            state = State.SCORED
-            message = f"The retry failed, so the earlier score is kept. {message}"
-        elif state is State.FAULT:
-            submission.charged = False
-            message = f"{message} No quota was used."
-        self._set_state(team, submission, state, message)
+    def _remove_unfinished_runs(self, job: Job) -> None:
+        """Free the disk of the copies that only a further attempt would have used."""
+        for track in job.contest.tracks:
+            evaluation = self._folder.evaluation(job.submission.id, track)
+            for scratch in (evaluation / "prepared", *evaluation.glob("games/*/work")):
+                with suppress(OSError):
+                    remove_folder(scratch)
 
-    def _set_state(self, team: Team, submission: Submission, state: State, message: str) -> None:
-        submission.state, submission.message = state, message
-        with self._folder.transaction() as records:
-            records.save(submission)
-        with self._folder.transaction() as records:
-            self._publish(records, team)
-            if state is not State.RUNNING:
-                leaderboard.write(self._folder, records, self._settings, submission.round)
+
+def _label(job: Job) -> str:
+    return f"{job.team.name}, {job.submission.tag}{' (final)' if job.submission.final else ''}"

@@ -3,12 +3,13 @@
 import shutil
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field
 
 from evaluator.documents.document import Document
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.settings import Settings
 from evaluator.documents.storage import Format
 from evaluator.judging.folder import remove_folder
@@ -79,7 +80,7 @@ class Attempts:
         if record.rollouts > 1:
             notes.append(
                 f"The rollout was interrupted {_times(record.rollouts - 1)}, and played again from "
-                "its start on other levels."
+                "its start, with the files that training had left."
             )
         return notes
 
@@ -93,10 +94,19 @@ class Attempts:
         self._save(trainings=self._record.trainings + 1, hardware=hardware)
         return self._record.trainings - 1
 
-    def begin_rollout(self) -> int:
-        """Count a start of the rollout, and return the number of earlier starts."""
+    def begin_rollout(self) -> None:
+        """Count a rollout. A repeat has the same levels, so it starts from the same files."""
+        task = self._task
+        if self._record.rollouts and task.trained_files.is_dir():
+            for folder in task.writable:
+                remove_folder(folder)
+                _copy([task.trained_files / folder.name], folder.parent)
+        else:
+            remove_folder(task.trained_files)
+            task.trained_files.mkdir()
+            _copy(task.writable, task.trained_files)
+        _sync(task.folder)
         self._save(rollouts=self._record.rollouts + 1)
-        return self._record.rollouts - 1
 
     def record_peaks(self, usage: Usage) -> None:
         saved = self._record.peaks
@@ -106,8 +116,7 @@ class Attempts:
     def finish_training(self, training: PhaseResult) -> PhaseResult:
         """Keep `training` for later attempts. Return it with the peak memory of all attempts."""
         training = training.model_copy(update={"usage": self._with_earlier_peaks(training.usage)})
-        # If the machine stopped, this record must not reach the disk without the checkpoint.
-        subprocess.run(["sync", "--file-system", self._task.folder], check=True)
+        _sync(self._task.folder)
         self._save(training=training)
         return training
 
@@ -130,7 +139,8 @@ def remove_scratch(task: GameTask) -> None:
 
 def _record_to_continue(task: GameTask) -> _Record | None:
     """Return an interrupted attempt's record, or None if the run must start from nothing."""
-    if not (task.outputs.is_dir() and (task.work / "submission").is_dir()):
+    intact = task.outputs.is_dir() and (task.work / "submission").is_dir()
+    if not (intact or task.trained_files.is_dir()):
         return None
     with suppress(InputError):
         record = Document(ATTEMPTS.read(task.attempts), str(task.attempts)).read_as(_Record)
@@ -140,6 +150,19 @@ def _record_to_continue(task: GameTask) -> _Record | None:
             read_ledger(task.ledger)  # Without it, the agent's earlier steps would be free.
             return record
     return None
+
+
+def _copy(folders: list[Path], into: Path) -> None:
+    """Copy whatever an agent may leave, such as sockets, sparse files and unreadable files."""
+    subprocess.run(["chmod", "-R", "u+rX", *folders], capture_output=True)
+    command = ["cp", "--archive", "--reflink=auto", *map(str, folders), str(into)]
+    if (copy := subprocess.run(command, capture_output=True)).returncode:
+        raise Failure(copy.stderr.decode(errors="replace").partition("\n")[0])
+
+
+def _sync(folder: Path) -> None:
+    """If the machine stops, the record must not reach the disk without the files it describes."""
+    subprocess.run(["sync", "--file-system", folder], check=True)
 
 
 def _peak(usage: Usage, key: str) -> float:

@@ -1,6 +1,7 @@
 """Judge a submission on every game and seed that has no result yet in the evaluation folder."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,15 +10,14 @@ from pathlib import Path
 from evaluator.judging.attempts import remove_scratch
 from evaluator.judging.folder import EvaluationFolder, remove_folder
 from evaluator.judging.game import evaluator_fault, judge_game
-from evaluator.judging.phase import CANCELLED
 from evaluator.judging.results import GameResult, Verdict
 from evaluator.judging.task import GameTask
 from evaluator.limits.allocation import host_memory
 from evaluator.limits.memory import GIB
 from evaluator.rules.rules import Rules
 
-Executor = Callable[[GameTask], GameResult]
-"""A blocking call of `judge_game`, local or remote. Raises `Cancelled` once `CANCELLED` is set."""
+Executor = Callable[[GameTask, threading.Event], GameResult]
+"""A blocking call of `judge_game`, local or remote. Raises `Cancelled` once the event is set."""
 
 _GIB_PER_SHARED_GAME = 3
 
@@ -37,21 +37,23 @@ def judge_in_background(
     jobs: int,
     isolate: bool,
     executor: Executor = judge_game,
-    jobs_per_host: int | None = None,
     hidden: tuple[Path, ...] = (),
+    require_isolation: bool = False,
 ) -> Iterator[Callable[[], bool]]:
     """Judge unfinished (game, seed) pairs in threads. Yields a function that tells if all are done.
 
     Leaving the block early cancels the runs in progress, which a later call continues.
     """
     record, pairs = folder.record(), folder.unfinished()
-    host_jobs = jobs_per_host or min(jobs, len(pairs))
+    jobs = max(1, min(jobs, len(pairs)))
+    cancelled = threading.Event()
 
     def judge(game: str, seed: int) -> None:
-        task = GameTask(folder, record, game, seed, environment, host_jobs, isolate, hidden)
+        isolation = isolate, hidden, require_isolation
+        task = GameTask(folder, record, game, seed, environment, jobs, *isolation)
         try:
-            result = executor(task)
-        except Exception as error:  # For example, the cluster node that ran the task was lost.
+            result = executor(task, cancelled)
+        except Exception as error:  # For example, a cluster lost the task on every attempt.
             result = evaluator_fault(task, error)
         finally:
             (task.folder / "progress.json").unlink(missing_ok=True)
@@ -59,10 +61,10 @@ def judge_in_background(
         if result.verdict is not Verdict.EVALUATOR_FAULT:
             remove_scratch(task)
 
+    folder.set_aside_damaged()
     for pair in pairs:
         (folder.game(*pair) / "result.json").unlink(missing_ok=True)  # Clear an EVALUATOR_FAULT.
         (folder.game(*pair) / "progress.json").unlink(missing_ok=True)
-    CANCELLED.clear()
     pool = ThreadPoolExecutor(jobs)
     try:
         futures = [pool.submit(judge, *pair) for pair in pairs]
@@ -70,6 +72,6 @@ def judge_in_background(
         for future in futures:
             future.result()
     finally:
-        CANCELLED.set()
+        cancelled.set()
         pool.shutdown(cancel_futures=True)
         remove_folder(folder.prepared)

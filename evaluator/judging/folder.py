@@ -1,10 +1,13 @@
 """The folder that stores an evaluation. docs/formats.md describes its files."""
 
 import hashlib
+import json
 import secrets
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +18,11 @@ from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings
-from evaluator.documents.storage import Format, claim_folder
+from evaluator.documents.storage import Format, claim_folder, try_lock
 from evaluator.games.settings import PrivateGame
 from evaluator.judging.results import RESULT, GameResult, Verdict
 from evaluator.judging.snapshot import SubmissionFiles, select_files
+from evaluator.limits.process import Cancelled
 from evaluator.proxy.server_process import PACKAGE_ROOT
 from evaluator.rules.rules import Rules
 
@@ -75,6 +79,12 @@ class EvaluationRecord(Settings):
     left_out: tuple[str, ...]
     secret: str
     """The seed from which all level sequences are derived. Agents must not see it."""
+    name: str = ""
+    """The experiment's name, or the submission folder's if it is not built on the kit."""
+
+    @property
+    def title(self) -> str:
+        return self.name or Path(self.plan.experiment).stem
 
 
 @dataclass(frozen=True)
@@ -111,9 +121,16 @@ class EvaluationFolder:
         (self.path / ".gitignore").write_text("*\n")  # Keep the secret and checkpoints out of git.
 
     def begin(
-        self, plan: EvaluationPlan, files: SubmissionFiles, commit: str | None
+        self,
+        plan: EvaluationPlan,
+        files: SubmissionFiles,
+        commit: str | None,
+        secret: str | None = None,
     ) -> EvaluationRecord:
-        """Snapshot the submission, or check that an existing evaluation has the same plan."""
+        """Snapshot the submission, or check that an existing evaluation has the same plan.
+
+        Evaluations with the same `secret` roll out on the same levels. By default it is random.
+        """
         if (self.path / "evaluation.json").exists():
             record = self.record()
             if differences := plan.differences(record.plan):
@@ -127,19 +144,54 @@ class EvaluationFolder:
         copies = files.copy_to(self.snapshot), _evaluator_files().copy_to(self.judge / "evaluator")
         if [each.digest() for each in copies] != [plan.code_sha256, plan.evaluator_sha256]:
             raise InputError(f"{files.root}: changed while it was being copied. Try again.")
+        experiment = Path(plan.experiment)
         record = EvaluationRecord(
             plan=plan,
             commit=commit,
             evaluator_version=__version__,
             left_out=tuple(files.left_out),
-            secret=secrets.token_hex(16),
+            secret=secret or secrets.token_hex(16),
+            name=experiment.stem if experiment in files.names else files.root.name,
         )
         EVALUATION.write(self.path / "evaluation.json", record.model_dump(mode="json"))
         return record
 
     def result(self, game: str, seed: int) -> GameResult | None:
+        """Return the run's result, or None if it has none or its file is damaged."""
         path = self.game(game, seed) / "result.json"
-        return Document(RESULT.read(path), str(path)).read_as(GameResult) if path.exists() else None
+        try:
+            stored = json.loads(path.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+        if RESULT.is_newer(stored):
+            RESULT.unstamp(stored, path)  # Raises the error that asks for an upgrade.
+        with suppress(InputError):
+            result = Document(RESULT.unstamp(stored, path), str(path)).read_as(GameResult)
+            complete = result.returns or not result.verdict.passed
+            return result if complete and (result.game, result.seed) == (game, seed) else None
+        return None
+
+    def damaged(self) -> list[tuple[str, int]]:
+        stored = (p for p in self.record().plan.pairs if (self.game(*p) / "result.json").exists())
+        return [pair for pair in stored if not self.result(*pair)]
+
+    def set_aside_damaged(self) -> None:
+        """Move runs with a damaged result to `damaged/`, so that judging again deletes nothing."""
+        for run in (self.game(*pair) for pair in self.damaged()):
+            (self.path / "damaged").mkdir(exist_ok=True)
+            run.rename(tempfile.mkdtemp(prefix=f"{run.name}-", dir=self.path / "damaged"))
+
+    @contextmanager
+    def lock_run(self, game: str, seed: int, cancelled: threading.Event) -> Iterator[None]:
+        """Wait for any other attempt at the run, which on a cluster can outlive its driver."""
+        (self.path / "locks").mkdir(exist_ok=True)
+        with (self.path / "locks" / f"{game}-{seed}").open("w") as lock:
+            while not try_lock(lock):
+                if cancelled.wait(0.5):
+                    raise Cancelled
+            yield
 
     def write_result(self, result: GameResult) -> None:
         path = self.game(result.game, result.seed) / "result.json"

@@ -1,17 +1,21 @@
 """Judge one game and seed: run training, run the rollout, and decide the verdict."""
 
 import platform
+import threading
 import traceback
 from typing import Any
 
 import numpy as np
 
+from evaluator.documents.errors import Failure
 from evaluator.judging.attempts import Attempts
+from evaluator.judging.curves import LearnerMetrics, write_curves
 from evaluator.judging.phase import Phase, PhaseResult
 from evaluator.judging.results import GameResult, Verdict
 from evaluator.judging.task import GameTask
 from evaluator.limits import sandbox
 from evaluator.limits.allocation import ResourceAllocation, allocate_resources
+from evaluator.limits.host import describe_shortage
 from evaluator.rules.rules import Rules
 
 # Using this fraction of a limit counts as reaching it. An agent that takes only whole batches, or
@@ -19,40 +23,51 @@ from evaluator.rules.rules import Rules
 _LIMIT_FRACTION = 0.99
 
 
-def judge_game(task: GameTask) -> GameResult:
-    """Judge one game and seed. An exception in the judge gives the verdict `EVALUATOR_FAULT`."""
+def judge_game(task: GameTask, cancelled: threading.Event) -> GameResult:
+    """Judge one game and seed. An exception in the judge gives the verdict `EVALUATOR_FAULT`.
+
+    Raises `Cancelled` once `cancelled` is set.
+    """
     try:
-        return _train_and_roll_out(task)
+        with task.evaluation.lock_run(task.game, task.seed, cancelled):
+            return _train_and_roll_out(task, cancelled)
     except Exception as error:
         return evaluator_fault(task, error)
 
 
 def evaluator_fault(task: GameTask, error: BaseException) -> GameResult:
+    if shortage := describe_shortage(error):
+        return _make_result(task, {}, verdict=Verdict.EVALUATOR_FAULT, detail=shortage)
     tail = "".join(traceback.format_exception(error)).splitlines()[-12:]
     return _make_result(task, {}, verdict=Verdict.EVALUATOR_FAULT, detail=str(error), log_tail=tail)
 
 
-def _train_and_roll_out(task: GameTask) -> GameResult:
-    attempts = Attempts.prepare(task)
+def _train_and_roll_out(task: GameTask, cancelled: threading.Event) -> GameResult:
     no_sandbox_reason = sandbox.why_unavailable() if task.isolate else "isolation was turned off"
+    if no_sandbox_reason and task.require_isolation:
+        raise Failure(f"the agent cannot be isolated, since {no_sandbox_reason}.")
     isolated = not no_sandbox_reason
+    attempts = Attempts.prepare(task)
 
     with allocate_resources(task.rules.instance, task.jobs) as allocation:
         attempts.record_host(isolated, _host_notes(allocation, no_sandbox_reason))
         if not (training := attempts.training):
-            terms, earlier = (
-                task.terms(training=True),
-                attempts.begin_training(allocation.hardware()),
-            )
-            phase = Phase(task, terms, allocation, isolated, earlier, attempts.record_peaks)
+            earlier = attempts.begin_training(allocation.hardware())
+            terms, on_progress = task.terms(training=True), attempts.record_peaks
+            phase = Phase(task, terms, allocation, isolated, cancelled, earlier, on_progress)
             training = attempts.finish_training(phase.run())
+        learner = LearnerMetrics(task.outputs)
+        returns = training.report.return_bins.curve(training.report.steps)
+        write_curves(task.folder, {"return": returns, **learner.curves()})
         fields: dict[str, Any] = {"training": training.usage}
         phases = [training]
         if not (verdict := _violation(training, "training")):
-            terms, earlier = task.terms(training=False), attempts.begin_rollout()
-            rollout = Phase(task, terms, allocation, isolated, earlier).run()
+            attempts.begin_rollout()
+            rollout = Phase(task, task.terms(training=False), allocation, isolated, cancelled).run()
             phases.append(rollout)
             verdict = _violation(rollout, "rollout") or _verdict(training, rollout, task.rules)
+            warnings = [verdict["detail"], *rollout.report.mistakes, learner.divergence()]
+            verdict["detail"] = " ".join(filter(None, warnings))
             fields |= {"rollout": rollout.usage, "returns": rollout.report.returns}
             fields["stopped_by"] = _stopped_by(training, task.rules)
 
@@ -74,10 +89,12 @@ def _train_and_roll_out(task: GameTask) -> GameResult:
 
 def _violation(result: PhaseResult, phase: str) -> dict[str, Any] | None:
     if why := result.report.violation:
-        return {"verdict": Verdict.RULE_BROKEN, "detail": f"in {phase}, {why}"}
-    if result.out_of_memory:
-        return {"verdict": Verdict.OUT_OF_MEMORY, "detail": f"{phase} used {result.out_of_memory}."}
-    return None
+        verdict, detail = Verdict.RULE_BROKEN, f"in {phase}, {why}"
+    elif result.out_of_memory:
+        verdict, detail = Verdict.OUT_OF_MEMORY, f"{phase} used {result.out_of_memory}."
+    else:
+        return None
+    return {"verdict": verdict, "detail": detail, "log_tail": result.log_tail}
 
 
 def _verdict(training: PhaseResult, rollout: PhaseResult, rules: Rules) -> dict[str, Any]:
@@ -91,6 +108,7 @@ def _verdict(training: PhaseResult, rollout: PhaseResult, rules: Rules) -> dict[
     elif report.ended_by == "time" or status is None:
         clock = "time" if report.ended_by else "wall-clock"
         verdict, detail = Verdict.TIMED_OUT, f"rollout had played {played} at its {clock} limit."
+        log_tail = rollout.log_tail
     else:
         verdict, detail = Verdict.CRASHED, f"rollout exited with status {status} after {played}."
         log_tail = rollout.log_tail

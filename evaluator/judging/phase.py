@@ -7,25 +7,20 @@ from collections.abc import Callable
 from evaluator.documents.errors import Failure
 from evaluator.documents.settings import Settings
 from evaluator.games.library import RESUME_VARIABLE
+from evaluator.judging.curves import write_curves
 from evaluator.judging.folder import PROGRESS
 from evaluator.judging.results import Usage
 from evaluator.judging.set_up import run_sh
 from evaluator.judging.task import GameTask
 from evaluator.limits.allocation import ResourceAllocation, host_memory
+from evaluator.limits.host import HostMonitor, HostShortage
 from evaluator.limits.memory import GIB, MemoryMonitor
-from evaluator.limits.process import CappedLog, SupervisedProcess
+from evaluator.limits.process import Cancelled, CappedLog, SupervisedProcess
 from evaluator.proxy.protocol import PhaseReport, Terms
 from evaluator.proxy.server_process import ServerProcess
 
-CANCELLED = threading.Event()
-"""Set this event to cancel every phase that this process is running, without a result."""
-
 _POLL_INTERVAL_S = 0.1
-_HOST_FULL_FRACTION = 0.85
-
-
-class Cancelled(BaseException):
-    pass
+_NEARLY_ALL = 0.85
 
 
 class PhaseResult(Settings):
@@ -42,20 +37,22 @@ class Phase:
         terms: Terms,
         allocation: ResourceAllocation,
         isolated: bool,
-        interruptions: int,
+        cancelled: threading.Event,
+        interruptions: int = 0,
         on_progress: Callable[[Usage], None] = lambda usage: None,
     ) -> None:
-        """`interruptions` is the number of earlier attempts at this phase that were cut short."""
-        self._task, self._terms = task, terms
+        """`interruptions` is the number of earlier attempts at a training that were cut short."""
+        self._task, self._terms, self._cancelled = task, terms, cancelled
         self._interruptions, self._on_progress = interruptions, on_progress
         self._allocation, self._isolated = allocation, isolated
         self._gpu = allocation.monitor_gpu()
+        self._host = HostMonitor(task.folder)
 
     def run(self) -> PhaseResult:
         task, terms, allocation = self._task, self._terms, self._allocation
         folder = task.work / "submission"
         variables = task.variables(self._isolated) | allocation.variables()
-        if self._interruptions and terms.phase == "train":
+        if self._interruptions:
             variables[RESUME_VARIABLE] = "true"
         with task.server(terms, allocation.cpus, self._interruptions) as server:
             self._start_time = time.monotonic() - server.report.seconds  # Earlier attempts count.
@@ -78,8 +75,14 @@ class Phase:
         if not agent.started:
             raise Failure(f"the agent could not be started: {' '.join(log_tail)}")
         out_of_memory = self._memory_over_limit()
-        if usage.exit_status and report.ended_by != "episodes":
-            out_of_memory = out_of_memory or self._hardware_out_of_memory(log_tail)
+        self._host.check()
+        failed = report.ended_by != "episodes" and bool(terms.episodes or usage.exit_status)
+        if failed and not (out_of_memory or report.violation):
+            self._host.check_after_failure()
+            if usage.exit_status:
+                out_of_memory = self._hardware_out_of_memory(log_tail)
+        if filled_disk := self._host.agent_filled_disk:
+            report = report.model_copy(update={"violation": report.violation or filled_disk})
         return PhaseResult(
             report=report, usage=usage, out_of_memory=out_of_memory, log_tail=log_tail
         )
@@ -101,14 +104,15 @@ class Phase:
         ended_at, reported_at = None, 0.0
         wall_cap = terms.seconds * self._task.rules.rollout_wall_factor
         while (status := agent.wait(_POLL_INTERVAL_S)) is None:
-            if CANCELLED.is_set():
+            if self._cancelled.is_set():
                 raise Cancelled
             server.check()
             report, now = server.report, time.monotonic() - self._start_time
-            self._memory.sample()
+            self._host.check()
+            self._memory.sample(now=self._host.memory_is_low)
             if self._gpu:
                 self._gpu.sample()
-            if report.violation or self._memory_over_limit():
+            if report.violation or self._memory_over_limit() or self._host.agent_filled_disk:
                 return None
             if terms.episodes and report.ended_by != "episodes":
                 if report.ended_by == "time" or now >= wall_cap:
@@ -134,10 +138,24 @@ class Phase:
         return None
 
     def _hardware_out_of_memory(self, log_tail: tuple[str, ...]) -> str | None:
-        """Detect a host or GPU that ran out of memory before the agent could exceed the limit."""
-        if self._memory.peak > _HOST_FULL_FRACTION * host_memory():
-            return f"{self._memory.peak / GIB:.2f} GiB, nearly all the host's memory, and crashed"
+        """Explain a crash by a host or GPU that filled up before the agent exceeded its limit.
+
+        Raises `HostShortage` unless the agent had been given nearly all that the rules promise.
+        """
+        used, limit = self._memory.peak / GIB, self._allocation.instance.memory_gib
+        if self._host.memory_ran_out or self._memory.peak > _NEARLY_ALL * host_memory():
+            if used > _NEARLY_ALL * limit:
+                return f"{used:.2f} GiB, nearly all of its {limit:g} GiB, and crashed"
+            raise HostShortage(
+                f"the host ran out of memory while the agent used {used:.1f} of its {limit:g} GiB. "
+                "Free some memory, or judge fewer runs at once."
+            )
         if any("CUDA out of memory" in line for line in log_tail):
+            if self._allocation.lacks_gpu_memory(_NEARLY_ALL):
+                raise HostShortage(
+                    "the GPU ran out of memory, but it is shared or smaller than the instance's. "
+                    "Give the run a GPU of its own."
+                )
             return "all of the GPU's memory, and crashed"
         return None
 
@@ -145,3 +163,5 @@ class Phase:
         progress = {"phase": self._terms.phase, "memory_gib": self._memory.peak / GIB}
         progress |= report.model_dump(include={"steps", "episodes", "seconds"})
         PROGRESS.write(self._task.folder / "progress.json", progress, durable=False)
+        if self._terms.phase == "train":
+            write_curves(self._task.folder, {"return": report.return_bins.curve(report.steps)})

@@ -5,14 +5,17 @@ import os
 import re
 import shutil
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from evaluator.documents.errors import Failure
 from evaluator.documents.storage import cache_folder
 from evaluator.judging.folder import EvaluationFolder, remove_folder
-from evaluator.judging.task import INHERITED_VARIABLES, shared_variables
-from evaluator.limits.process import CappedLog, SupervisedProcess
+from evaluator.judging.task import INHERITED_VARIABLES, judge_variables
+from evaluator.limits.host import MAX_AGENT_DISK_GB, HostMonitor, HostShortage
+from evaluator.limits.process import Cancelled, CappedLog, SupervisedProcess
 from evaluator.limits.sandbox import sandbox_command
 
 # The environment variables that pip or uv may need to reach a package index.
@@ -41,7 +44,10 @@ def run_sh(submission: Path, flag: str) -> list[str]:
 
 
 def set_up(
-    evaluation: EvaluationFolder, environment: Path, hidden: Sequence[Path] | None = None
+    evaluation: EvaluationFolder,
+    environment: Path,
+    hidden: Sequence[Path] | None = None,
+    cancelled: threading.Event | None = None,
 ) -> None:
     """Run setup in `evaluation.prepared`. If `hidden` is given, a sandbox hides those paths."""
     plan = evaluation.record().plan
@@ -58,21 +64,35 @@ def set_up(
         variables = {name: variables[name] for name in variables if name in kept} | {"HOME": "/tmp"}
         hidden, writable = [evaluation.path, *hidden], [prepared, environment]
         sandbox = sandbox_command(scratch, hidden, [evaluation.judge], writable, network=True)
+    environment.parent.mkdir(parents=True, exist_ok=True)
+    host = HostMonitor(prepared, environment)
+    host.check()
+    deadline = time.monotonic() + plan.rules.setup_time
     log = CappedLog(evaluation.path / "setup.log", plan.rules.max_log_mb)
     with SupervisedProcess(
         run_sh(prepared, "--setup"),
         home=evaluation.judge,
         folder=prepared,
-        variables=variables | shared_variables(evaluation, plan, environment),
+        variables=variables | judge_variables(evaluation.judge, plan.experiment, environment),
         cpus=os.sched_getaffinity(0),
         log=log,
         sandbox=sandbox,
     ) as setup:
-        status = setup.wait(plan.rules.setup_time)
+        while (status := setup.wait(0.2)) is None and time.monotonic() < deadline:
+            if cancelled and cancelled.is_set():
+                raise Cancelled
+            host.check()
+            if host.agent_filled_disk:
+                break
     remove_folder(scratch)
     if not setup.started:
         raise Failure(f"run.sh --setup could not be started: {' '.join(log.last_lines())}")
     if problem := _find_problem(status, plan.rules.setup_time, prepared):
+        host.check_after_failure()
+        if host.memory_ran_out:
+            raise HostShortage("the host ran out of memory in run.sh --setup. Free some memory.")
+        if host.agent_filled_disk:
+            problem = f"filled the disk with over {MAX_AGENT_DISK_GB} GB"
         lines = [f"run.sh --setup {problem}, so no game was judged. The end of its log:"]
         raise SetUpFailed("\n  ".join(lines + log.last_lines()))
 

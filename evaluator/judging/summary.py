@@ -19,6 +19,7 @@ ONE_SEED_CAVEAT = (
     "the variation between training runs, which is usually larger."
 )
 ONE_SEED = f"{ONE_SEED_CAVEAT} Use --seeds 3 or more."
+TOO_FEW = f"With fewer than {aggregates.MIN_EPISODES} episodes per game, scores have no interval."
 
 
 class EvaluationSummary:
@@ -60,12 +61,15 @@ class EvaluationSummary:
     def notes(self) -> list[str]:
         notes = [note for result in self.results.values() for note in result.notes]
         notes = [*self.record.left_out, *dict.fromkeys(notes)]
-        return [*notes, ONE_SEED] if self.rules.seeds == 1 and not self.missing else notes
+        if self.rules.seeds == 1 and not self.missing:
+            notes.append(ONE_SEED if self.rules.episodes >= aggregates.MIN_EPISODES else TOO_FEW)
+        return notes
 
     def as_json(self) -> dict[str, Any]:
         overall = self.overall()
         return {
             "folder": str(self.folder.path),
+            "name": self.record.title,
             "commit": self.record.commit,
             **self.record.plan.model_dump(mode="json"),
             "scaled_down": self.rules.departures(),
@@ -117,6 +121,8 @@ def compare(a: EvaluationSummary, b: EvaluationSummary) -> EvaluationComparison:
             notes.append(f"{name} failed {', '.join(failed)}, scored at the minimum return.")
     if 1 in (a.rules.seeds, b.rules.seeds):
         notes.append(ONE_SEED)
+    if not (before.enough and after.enough):  # An interval would cover only one side's variation.
+        before.resampled, after.resampled = before.scores[None], after.scores[None]
     gain = mean(after.scores) - mean(before.scores)
     difference = Interval.of(gain, mean(after.resampled) - mean(before.resampled))
     wins = improvement(before.scores, after.scores)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from evaluator.games.library import SERVER_VARIABLE
 from evaluator.games.settings import GameSettings, PrivateGame
-from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, EvaluationRecord
+from evaluator.judging.folder import EvaluationFolder, EvaluationRecord
 from evaluator.limits.sandbox import sandbox_command
 from evaluator.proxy.protocol import Terms
 from evaluator.proxy.server_process import ServerProcess
@@ -30,7 +30,9 @@ class GameTask:
     jobs: int
     isolate: bool
     hidden: tuple[Path, ...] = ()
-    """Folders to hide from an isolated agent, in addition to the evaluation folder."""
+    """Paths to hide from an isolated agent, in addition to the evaluation folder."""
+    require_isolation: bool = False
+    """Whether a host with no sandbox must refuse the task, instead of adding a note."""
 
     @property
     def rules(self) -> Rules:
@@ -59,6 +61,15 @@ class GameTask:
         return self.work / "attempts.json"
 
     @property
+    def trained_files(self) -> Path:
+        """Holds a copy of the agent's `writable` folders as training left them."""
+        return self.work / "trained"
+
+    @property
+    def writable(self) -> list[Path]:
+        return [self.work / "submission", self.work / "home", self.work / "tmp", self.outputs]
+
+    @property
     def address(self) -> Path:
         return self.folder / "server" / "socket"
 
@@ -72,19 +83,10 @@ class GameTask:
             game = self.private.agent_settings(rules, training)
         else:
             game = GameSettings.by_rules(rules, self.game, training)
-        return Terms(
-            phase="train" if training else "rollout",
-            game=game,
-            seed=self.seed,
-            steps=rules.steps if training else None,
-            episodes=None if training else rules.episodes,
-            seconds=rules.train_time if training else rules.rollout_time,
-            grace_seconds=rules.grace_time,
-            max_envs=rules.max_envs,
-        )
+        return Terms.by_rules(rules, game, self.seed, training)
 
     def secret(self, terms: Terms, interruptions: int = 0) -> int:
-        """Return the secret seed of the phase's levels. A continued run gets new levels."""
+        """Return the secret seed of the phase's levels. A continued training gets new levels."""
         text = f"{self.record.secret} {self.game} {self.seed} {terms.phase}"
         if interruptions:
             text += f" {interruptions}"
@@ -96,12 +98,15 @@ class GameTask:
         engine = private.engine if private else None
         ledger = self.ledger if training else None
         secret = self.secret(terms, interruptions)
-        return ServerProcess(self.address, terms, secret, judge, cpus, played, engine, ledger)
+        videos = None if training or private else self.folder / "videos"
+        return ServerProcess(
+            self.address, terms, secret, judge, cpus, played, engine, ledger, videos
+        )
 
     def variables(self, isolated: bool) -> dict[str, str]:
         return {
             **{name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ},
-            **shared_variables(self.evaluation, self.record.plan, self.environment),
+            **judge_variables(self.evaluation.judge, self.record.plan.experiment, self.environment),
             SERVER_VARIABLE: str(self.address),
             "OUTPUTS_DIR": str(self.outputs),
             "EPISODES": str(self.rules.episodes),
@@ -117,18 +122,21 @@ class GameTask:
             tmp=self.work / "tmp",
             hidden=[evaluation.path, *self.hidden],
             readable=[evaluation.judge, evaluation.prepared, self.environment, self.address.parent],
-            writable=[self.work / "submission", self.work / "home", self.outputs],
+            writable=self.writable,
             gpu=gpu,
         )
 
 
-def shared_variables(folder: EvaluationFolder, plan: EvaluationPlan, venv: Path) -> dict[str, str]:
-    """Return the environment variables common to `run.sh --setup`, `--train` and `--rollout`."""
+def judge_variables(home: Path, experiment: str, venv: Path) -> dict[str, str]:
+    """Return the environment variables common to `run.sh --setup`, `--train` and `--rollout`.
+
+    `home` contains the `evaluator` package.
+    """
     return {
         "AICROWD_IS_GRADING": "true",
-        "EXPERIMENT": plan.experiment,
+        "EXPERIMENT": experiment,
         "PROCGEN_KIT_VENV": str(venv),
         # These two let an agent without a virtual environment import the env server's client.
         "PROCGEN_KIT_PYTHON": sys.executable,
-        "PYTHONPATH": str(folder.judge),
+        "PYTHONPATH": str(home),
     }

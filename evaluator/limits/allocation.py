@@ -42,6 +42,14 @@ class ResourceAllocation:
             return gpu.GpuMemoryMonitor(self.card)
         return None
 
+    def lacks_gpu_memory(self, fraction: float) -> bool:
+        """Return whether the agent had a GPU, but under `fraction` of the instance's GPU memory."""
+        if not (self.card and self.instance.gpu):
+            return False
+        promised = self.instance.gpu.memory_gib * GIB
+        free = (self.card.total or promised) - (self.card.used or 0)
+        return not self.exclusive_card or free < fraction * promised
+
     def hardware(self) -> dict[str, Any]:
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         return {

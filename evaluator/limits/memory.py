@@ -19,14 +19,14 @@ class MemoryMonitor:
         self._own_shm = own_shm
         self._next_sample_at = 0.0
 
-    def sample(self) -> int:
-        """Take a measurement if one is due, and return the peak so far in bytes."""
-        if (now := time.monotonic()) >= self._next_sample_at:
+    def sample(self, now: bool = False) -> int:
+        """Take a measurement `now` or if one is due, and return the peak so far in bytes."""
+        if (began := time.monotonic()) >= self._next_sample_at or now:
             cpu_start = time.thread_time()
             with suppress(psutil.NoSuchProcess):
                 self.peak = max(self.peak, self._measure(self._root.children(recursive=True)))
             # Computing PSS walks every page, so space the samples to use about 1% of one CPU.
-            self._next_sample_at = now + min(100 * (time.thread_time() - cpu_start), 5.0)
+            self._next_sample_at = began + min(100 * (time.thread_time() - cpu_start), 5.0)
         return self.peak
 
     def _measure(self, processes: list[psutil.Process]) -> int:

@@ -13,6 +13,10 @@ from typing import Self
 from evaluator.limits.supervisor import STARTED
 
 
+class Cancelled(BaseException):
+    """The caller asked for this work to stop, so it has no result."""
+
+
 class CappedLog:
     """A log file of at most `max_mb` MB. The middle of longer output is dropped."""
 
@@ -30,13 +34,13 @@ class CappedLog:
     def __exit__(self, *exception: object) -> None:
         unwritten = self._total - self._head_size
         if unwritten > len(self._tail):
-            self._file.write(f"\n[{unwritten - len(self._tail):,} bytes left out]\n".encode())
+            self._append(f"\n[{unwritten - len(self._tail):,} bytes left out]\n".encode())
         if unwritten > 0:
-            self._file.write(self._tail[-unwritten:])
+            self._append(self._tail[-unwritten:])
         self._file.close()
 
     def write(self, chunk: bytes) -> None:
-        self._file.write(chunk[: max(0, self._head_size - self._total)])
+        self._append(chunk[: max(0, self._head_size - self._total)])
         self._total += len(chunk)
         self._tail = (self._tail + chunk)[-self._tail_size :]
 
@@ -45,6 +49,10 @@ class CappedLog:
         lines = self._tail.decode(errors="replace").splitlines()
         cleaned = (re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line).rstrip()[:300] for line in lines)
         return list(filter(None, cleaned))[-count:]
+
+    def _append(self, data: bytes) -> None:
+        with suppress(OSError):  # On a full disk, which `HostMonitor` reports, keep reading output.
+            self._file.write(data)
 
 
 class SupervisedProcess:

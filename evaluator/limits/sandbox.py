@@ -51,8 +51,12 @@ def sandbox_command(
         command.append("--share-net")
         readable = [*readable, Path("/etc/resolv.conf").resolve()]  # Often a symlink into /run.
     # Always hide /run: host services' sockets there stay usable even on a read-only mount.
-    covered = {path.resolve() for path in (Path("/run"), *hidden) if path.exists()}
+    hidden = {path.expanduser().resolve() for path in (Path("/run"), *hidden)} - {Path("/")}
+    covered = {path for path in hidden if path.is_dir()}
     mounts = [(path, ["--tmpfs", str(path)]) for path in covered]
+    for path in filter(Path.is_file, hidden):
+        if not any(path.is_relative_to(top) for top in (Path("/tmp"), *covered)):
+            mounts.append((path, ["--ro-bind", "/dev/null", str(path)]))
     for path in (Path(sys.prefix), Path(sys.base_prefix), *readable):
         for name in {path, path.resolve()}:
             # Only paths under /tmp or a hidden folder need a mount. The rest are already visible.

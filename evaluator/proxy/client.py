@@ -35,7 +35,7 @@ def budget() -> Budget:
 
 
 def make_vec(num_envs: int, slots: int | None = None, **settings: Any) -> "VectorEnv":
-    """Open `num_envs` envs. In rollout, `slots` is the total number that the agent will open."""
+    """Open `num_envs` envs. In rollout, `slots` may declare the total that the agent will open."""
     return VectorEnv(num_envs, slots, settings)
 
 

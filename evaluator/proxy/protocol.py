@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import ConfigDict
@@ -22,6 +22,8 @@ from pydantic import ConfigDict
 from evaluator.documents.settings import Settings
 from evaluator.games.interface import FRAME_SHAPE
 from evaluator.games.settings import GameSettings
+from evaluator.proxy.curve import ReturnBins
+from evaluator.rules.rules import Rules
 
 
 class Terms(Settings):
@@ -39,13 +41,26 @@ class Terms(Settings):
     grace_seconds: float
     max_envs: int
 
+    @classmethod
+    def by_rules(cls, rules: Rules, game: GameSettings, seed: int, training: bool) -> Self:
+        return cls(
+            phase="train" if training else "rollout",
+            game=game,
+            seed=seed,
+            steps=rules.steps if training else None,
+            episodes=None if training else rules.episodes,
+            seconds=rules.train_time if training else rules.rollout_time,
+            grace_seconds=rules.grace_time,
+            max_envs=rules.max_envs,
+        )
+
 
 class PhaseReport(Settings):
     """The server's record of a phase so far."""
 
     steps: int = 0
     seconds: float = 0.0
-    """Time since the phase began. In rollout, time spent in the server is subtracted."""
+    """Time since the phase began. In rollout, the engine's CPU time is subtracted."""
     episodes: int = 0
     returns: tuple[float, ...] = ()
     """The returns of the scored episodes in rollout, or of the last 100 episodes in training."""
@@ -54,11 +69,16 @@ class PhaseReport(Settings):
     ignored: tuple[str, ...] = ()
     """The game settings that the agent requested and the server ignored."""
     engine_sha256: str = ""
+    return_bins: ReturnBins = ReturnBins()
+    """The training curve. Empty in rollout."""
+    mistakes: tuple[str, ...] = ()
+    """The ways in which a rollout's use of its envs leaves episodes unplayed."""
 
 
 VERSION = 1
 MAX_MESSAGE = 32_768
 ACTION = np.dtype("<i4")
+MAX_ENVS_PER_CONNECTION = (MAX_MESSAGE - 2) // ACTION.itemsize
 
 T = TypeVar("T")
 _SPIN_S = 0.0006

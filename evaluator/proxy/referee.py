@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,24 +14,53 @@ from numpy.typing import NDArray
 from evaluator.documents.errors import Failure
 from evaluator.games import library
 from evaluator.games.engine import LocalSource
-from evaluator.games.interface import Budget, BudgetSpent, Games, RuleBroken, episodes_per_slot
+from evaluator.games.interface import Budget, BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
+from evaluator.proxy.curve import CurveRecorder
 from evaluator.proxy.ledger import Ledger
-from evaluator.proxy.protocol import PhaseReport, SharedBuffer, Terms
+from evaluator.proxy.protocol import MAX_ENVS_PER_CONNECTION, PhaseReport, SharedBuffer, Terms
+from evaluator.proxy.rollout import Rollout, RolloutEnvs
+from evaluator.proxy.videos import RolloutVideos
 
 
 class Refused(Failure):
     """A request that cannot be met, but breaks no rule."""
 
 
+class TrainingEnvs:
+    """The envs that one client connection steps together in training."""
+
+    def __init__(
+        self,
+        source: LocalSource,
+        settings: GameSettings,
+        buffer: SharedBuffer,
+        on_episode: Callable[[float], None],
+    ) -> None:
+        self._source, self._buffer, self._on_episode = source, buffer, on_episode
+        self._games = source.open_onto(settings, buffer.frames)
+        buffer.live[:] = True
+
+    def step(self, actions: NDArray[np.int32]) -> None:
+        _, self._buffer.rewards[:], self._buffer.ends[:] = self._games.step(actions)
+        for episode in self._source.take_episodes():
+            self._on_episode(episode.raw_return)
+
+    def reset(self) -> None:
+        self._games.reset()
+
+    def close(self) -> None:
+        self._source.release(self._games)
+
+
 @dataclass
 class Session:
-    """The envs that one client connection has opened."""
+    """What one client connection has opened."""
 
-    games: Games
+    envs: TrainingEnvs | RolloutEnvs
+    count: int
     buffer: SharedBuffer
     descriptor: int
-    stepped: bool = False
     steps: int = 0
 
 
@@ -39,23 +69,25 @@ class Referee:
         self,
         terms: Terms,
         secret: int,
-        played: GameSettings | None = None,
-        ledger: Ledger | None = None,
+        played: GameSettings,
+        ledger: Ledger | None,
+        videos: RolloutVideos,
     ) -> None:
         """`secret` seeds the levels, and `played` replaces `terms.game`. The agent sees neither."""
         self.terms = terms
-        self._game_settings = played or terms.game
-        self._ledger = ledger
+        self._game_settings, self._ledger = played, ledger
         before = ledger.spent_before if ledger else PhaseReport()
         self.violation = before.violation
         seed, cpus = np.random.SeedSequence(secret), len(os.sched_getaffinity(0))
         self._source = LocalSource(seed, terms.steps or math.inf, cpus)
         self._source.add_counts(before.steps, [])
+        self._rollout = None
+        if terms.episodes:
+            self._rollout = Rollout(secret, played, terms.episodes, self._record_episode, videos)
         self._engine_sha256 = library.library_hash()
         self._returns: deque[float] = deque(before.returns, maxlen=terms.episodes or 100)
+        self._curve = CurveRecorder(before.return_bins)
         self._episodes, self._envs_open = before.episodes, 0
-        self._episodes_left: NDArray[np.int64] | None = None  # Per slot, in rollout only.
-        self._abandoned: list[Session] = []
         self._ignored = set(before.ignored)
         self._ended_by: Any = before.ended_by
         self._ended_at = before.seconds if before.ended_by else math.inf
@@ -63,25 +95,20 @@ class Referee:
 
     @property
     def seconds(self) -> float:
-        return min(time.monotonic() - self._clock_start, self._ended_at)
-
-    def refund_time(self, seconds: float) -> None:
-        """Subtract the server's own time from the agent's clock. This applies only in rollout."""
-        if self.terms.episodes and not self._ended_by:
-            self._clock_start += seconds
+        return min(self._elapsed(), self._ended_at)
 
     def budget(self) -> Budget:
         """Return the remaining budget. After a limit is hit, `seconds` counts down to SIGTERM."""
         self._check_clock()
         if not self._ended_by:
             return Budget(self._source.budget().steps, self.terms.seconds - self.seconds)
-        grace_used = time.monotonic() - self._clock_start - self._ended_at
+        grace_used = self._elapsed() - self._ended_at
         return Budget(0, max(0.0, self.terms.grace_seconds / 2 - grace_used))
 
     def report(self) -> PhaseReport:
         self._check_clock()
         return PhaseReport(
-            steps=self._source.steps,
+            steps=(self._rollout or self._source).steps,
             seconds=self.seconds,
             episodes=self._episodes,
             returns=tuple(self._returns),
@@ -89,6 +116,8 @@ class Referee:
             violation=self.violation,
             ignored=tuple(sorted(self._ignored)),
             engine_sha256=self._engine_sha256,
+            return_bins=self._curve.bins(),
+            mistakes=tuple(self._rollout.mistakes()) if self._rollout else (),
         )
 
     def charge_ahead(self, steps: int = 0) -> None:
@@ -104,20 +133,25 @@ class Referee:
             self._ledger.reserve(self.report())
 
     def open(self, count: int, slots: int | None, requested: dict[str, Any]) -> Session:
-        """Open `count` envs. A rollout's first request fixes the total number of `slots`."""
+        """Open `count` envs. In rollout, `slots` is the total number that the agent will open."""
         fixed = self.terms.game.model_dump()
         self._ignored |= {key for key, value in fixed.items() if requested.get(key, value) != value}
-        if self.terms.episodes and (session := self._find_rollout_session(count, slots or count)):
-            return session
         if self._envs_open + count > self.terms.max_envs:
             raise Refused(f"at most {self.terms.max_envs:,} envs may be open at once.")
+        if count > MAX_ENVS_PER_CONNECTION:
+            limit = f"{MAX_ENVS_PER_CONNECTION:,}"
+            raise Refused(f"a vector env holds at most {limit} envs. Open several smaller ones.")
+        if self._rollout and slots and not self._rollout.declared_slots:
+            if not count <= slots <= self.terms.max_envs:
+                raise Refused(f"`slots` must be from {count:,} to {self.terms.max_envs:,}.")
+            self._rollout.declared_slots = slots
         self._envs_open += count
         descriptor = SharedBuffer.allocate(count)
         buffer = SharedBuffer(descriptor, count)
-        games = self._source.open_onto(self._game_settings, buffer.frames)
-        session = Session(games, buffer, descriptor)
-        self._update_live_mask(session)
-        return session
+        if self._rollout:
+            return Session(RolloutEnvs(self._rollout, buffer), count, buffer, descriptor)
+        envs = TrainingEnvs(self._source, self._game_settings, buffer, self._record_episode)
+        return Session(envs, count, buffer, descriptor)
 
     def step(self, session: Session, actions: NDArray[np.int32]) -> None:
         self._check_clock()
@@ -125,69 +159,39 @@ class Referee:
             raise RuleBroken(self.violation)
         if self._ended_by in ("steps", "time"):
             raise BudgetSpent
-        self.charge_ahead(session.games.count)
+        self.charge_ahead(session.count)
         try:
-            _, rewards, ends = session.games.step(actions)
+            session.envs.step(actions)
         except BudgetSpent:
             self._end("steps")
             raise
-        session.stepped = True
-        session.buffer.rewards[:], session.buffer.ends[:] = rewards, ends
-        if episodes := self._source.take_episodes():
-            for episode in episodes:
-                self._record_episode(episode.slot, episode.raw_return)
-            self._update_live_mask(session)
+        if self._rollout and self._rollout.over and not self._ended_by:
+            self._end("episodes")
         session.steps += 1
         session.buffer.step_counter[0] = session.steps % 256
 
     def reset(self, session: Session) -> None:
         """Raise if a reset is illegal. Before the first step it is allowed, but does nothing."""
-        if session.stepped:
-            session.games.reset()
+        if session.steps:
+            session.envs.reset()
 
-    def disconnect(self, session: Session) -> bool:
-        """Close the session and return True. In rollout, keep it for resuming and return False."""
-        if self.terms.episodes:
-            session.stepped = False
-            self._abandoned.append(session)
-            return False
-        self._envs_open -= session.games.count
-        self._source.release(session.games)
-        return True
+    def close(self, session: Session) -> None:
+        self._envs_open -= session.count
+        session.envs.close()
+        os.close(session.descriptor)
 
-    def _find_rollout_session(self, count: int, slots: int) -> Session | None:
-        """Return an abandoned session to resume, or None if there are slots for a new session."""
-        if self._episodes_left is None:
-            if not count <= slots <= self.terms.max_envs:
-                raise Refused(f"`slots` must be from {count:,} to {self.terms.max_envs:,}.")
-            self._episodes_left = episodes_per_slot(self.terms.episodes or 0, slots)
-        if self._source.slots + count <= len(self._episodes_left):
-            return None
-        for i, session in enumerate(self._abandoned):
-            if session.games.count == count:
-                return self._abandoned.pop(i)
-        raise Refused(
-            f"this rollout declared {len(self._episodes_left)} envs and has opened "
-            f"{self._source.slots}. To open more, pass the total as `slots` to the first env."
-        )
-
-    def _record_episode(self, slot: int, raw_return: float) -> None:
-        if self._episodes_left is not None:
-            if not self._episodes_left[slot]:
-                return
-            self._episodes_left[slot] -= 1
+    def _record_episode(self, raw_return: float) -> None:
         self._episodes += 1
         self._returns.append(raw_return)
-        if self._episodes == self.terms.episodes:
-            self._end("episodes")
+        if not self._rollout:
+            self._curve.add(self._source.steps, raw_return)
 
-    def _update_live_mask(self, session: Session) -> None:
-        slots = slice(session.games.first_slot, session.games.first_slot + session.games.count)
-        left = self._episodes_left
-        session.buffer.live[:] = True if left is None else left[slots] > 0
+    def _elapsed(self) -> float:
+        engine_seconds = self._rollout.engine_seconds if self._rollout else 0.0
+        return time.monotonic() - self._clock_start - engine_seconds
 
     def _check_clock(self) -> None:
-        if not self._ended_by and time.monotonic() - self._clock_start >= self.terms.seconds:
+        if not self._ended_by and self._elapsed() >= self.terms.seconds:
             self._end("time")
 
     def _end(self, reason: str) -> None:

@@ -28,7 +28,7 @@ _CLOSED_MESSAGE = "the connection to the env server is closed."
 class Connection:
     def __init__(self, address: str | Path | None = None) -> None:
         if not (address := address or os.environ.get(SERVER_VARIABLE)):
-            raise Failure(f"{SERVER_VARIABLE} is not set: run this under `procgen-kit evaluate`.")
+            raise Failure(f"{SERVER_VARIABLE} is not set: run this under `procgen-kit debug`.")
         self._owner_pid = os.getpid()
         self.reply_pending = False
         """Whether the last reply, known to be OK, is still unread in the socket."""

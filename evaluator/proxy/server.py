@@ -7,7 +7,6 @@ When stdin closes, which also happens if the judge is killed, it writes a final 
 import functools
 import json
 import math
-import os
 import resource
 import select
 import socket
@@ -35,6 +34,7 @@ from evaluator.proxy.protocol import (
     message,
 )
 from evaluator.proxy.referee import Referee, Refused, Session
+from evaluator.proxy.videos import RolloutVideos
 
 _REPORT_EVERY_S = 0.2
 _STEP, _OK = header(MessageKind.STEP), header(MessageKind.OK)
@@ -103,17 +103,14 @@ class Server:
             self._drop(descriptor)
 
     def _handle_request(self, descriptor: int, request: bytes) -> tuple[bytes, list[int]]:
-        start = time.monotonic()
         session = self._sessions.get(descriptor)
         try:
-            if request[:2] == _STEP and session and len(request) == 2 + 4 * session.games.count:
+            if request[:2] == _STEP and session and len(request) == 2 + 4 * session.count:
                 self._referee.step(session, np.frombuffer(request, protocol.ACTION, offset=2))
-                self._referee.refund_time(time.monotonic() - start)
                 return _OK, []
             kind, body = _parse(request)
             if kind == MessageKind.OPEN and not session:
                 session = self._sessions[descriptor] = self._open(body)
-                self._referee.refund_time(time.monotonic() - start)
                 return message(MessageKind.OK), [session.descriptor]
             return self._handle_query(kind, session), []
         except BudgetSpent:
@@ -150,8 +147,8 @@ class Server:
     def _drop(self, descriptor: int) -> None:
         self._poll.unregister(descriptor)
         self._clients.pop(descriptor).close()
-        if (session := self._sessions.pop(descriptor, None)) and self._referee.disconnect(session):
-            os.close(session.descriptor)
+        if session := self._sessions.pop(descriptor, None):
+            self._referee.close(session)
 
 
 def _parse(request: bytes) -> tuple[int, bytes]:
@@ -170,11 +167,14 @@ def main() -> None:
     played = GameSettings(**config["played"])
     terms = Terms(**config["terms"])
     ledger = Ledger(Path(config["ledger"]), terms) if config["ledger"] else None
-    referee = Referee(terms, config["secret"], played, ledger)
+    videos = RolloutVideos(Path(config["videos"]) if config["videos"] else None)
+    referee = Referee(terms, config["secret"], played, ledger, videos)
     server = Server(listener, referee)
     with suppress(BrokenPipeError):  # The judge has exited.
         server.serve()
         server.report()
+        with suppress(OSError, RuntimeError):  # A video that cannot be written must cost no result.
+            videos.write()
     if ledger:
         ledger.settle(referee.report())
 

@@ -38,10 +38,12 @@ class ServerProcess:
         played: GameSettings | None = None,
         engine: str | None = None,
         ledger: Path | None = None,
+        videos: Path | None = None,
     ) -> None:
         """For a private game, `played` replaces `terms.game`, and `engine` is a custom build.
 
         With `ledger`, the server keeps its counts in that file, and goes on from any counts there.
+        With `videos`, it writes videos of a rollout's first episodes to that folder as it exits.
         """
         self.address = address
         self.report = PhaseReport()
@@ -63,6 +65,7 @@ class ServerProcess:
             config = {"listener": listener.fileno(), "terms": terms.model_dump(), "secret": secret}
         config["played"] = (played or terms.game).model_dump()
         config["ledger"] = ledger and str(ledger)
+        config["videos"] = videos and str(videos)
         if cpus:
             os.sched_setaffinity(self.process.pid, cpus)
         assert self.process.stdin

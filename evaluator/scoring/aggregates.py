@@ -3,6 +3,7 @@
 Scores have shape [runs, games]. Each statistic also accepts any number of leading batch axes.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 Scores = NDArray[np.float64]
 RESAMPLES = 10_000
+MIN_EPISODES = 5
+"""With one run of fewer episodes than this on each game, no interval is given."""
 
 
 class Interval(NamedTuple):
@@ -24,7 +27,14 @@ class Interval(NamedTuple):
     def of(cls, value: float | Scores, resampled: Scores) -> "Interval":
         return cls(float(value), *np.percentile(resampled, [2.5, 97.5]).tolist())
 
+    @property
+    def known(self) -> bool:
+        """False if the samples were too few or all alike, and so say nothing of the uncertainty."""
+        return not math.isclose(self.low, self.high, abs_tol=1e-9)
+
     def __format__(self, spec: str) -> str:
+        if not self.known:
+            return f"{self.value:{spec}}"
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
 
@@ -50,8 +60,9 @@ def probability_of_improvement(before: Scores, after: Scores) -> Scores:
 
     A tie counts as half a win.
     """
-    gaps = after[..., :, None, :] - before[..., None, :, :]
-    return (np.sign(gaps).mean((-3, -2, -1)) + 1) / 2
+    runs = range(after.shape[-2])  # One at a time: all pairs at once would take runs² memory.
+    signs = [mean(np.sign(after[..., [run], :] - before)) for run in runs]
+    return (np.mean(signs, axis=0) + 1) / 2
 
 
 class ScoreSample:
@@ -66,7 +77,10 @@ class ScoreSample:
         self.scores = np.array([[np.mean(game) for game in run] for run in episodes])
         rng = np.random.default_rng(seed)
         runs, games = self.scores.shape
-        if runs > 1:
+        self.enough = runs > 1 or max(map(len, episodes[0])) >= MIN_EPISODES
+        if not self.enough:
+            self.resampled = self.scores[None]
+        elif runs > 1:
             drawn = rng.integers(runs, size=(RESAMPLES, runs, games))
             self.resampled = self.scores[drawn, np.arange(games)]
         else:

@@ -36,5 +36,10 @@ class Estimate:
         error = None if self.error is None else self.error / score_range.width
         return Estimate(score_range.score(self.mean), error)
 
+    def unscored(self, score_range: ScoreRange) -> "Estimate":
+        """Convert this estimate of a normalised score to an estimate of the raw return."""
+        error = None if self.error is None else self.error * score_range.width
+        return Estimate(score_range.return_blind + self.mean * score_range.width, error)
+
     def __format__(self, spec: str) -> str:
-        return f"{self.mean:{spec}}" + ("" if self.error is None else f" ± {self.error:{spec}}")
+        return f"{self.mean:{spec}}" + (f" ± {self.error:{spec}}" if self.error else "")

@@ -20,5 +20,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     a, b = (EvaluationSummary(EvaluationFolder(path)) for path in (options.a, options.b))
-    print_report([f"A: {options.a}", f"B: {options.b}", *comparison_report(compare(a, b))])
+    print_report(comparison_report(a, b, compare(a, b)))
     return 0

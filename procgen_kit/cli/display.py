@@ -15,8 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from evaluator.documents.text import format_duration
 from procgen_kit.experiment.experiment import Experiment
-from procgen_kit.reports.tables import format_duration
 from procgen_kit.runs.monitor import Progress
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.streams import open_output

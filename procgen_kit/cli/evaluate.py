@@ -18,6 +18,7 @@ from pathlib import Path
 
 from evaluator.documents.errors import InputError
 from evaluator.documents.storage import lock_folder
+from evaluator.documents.text import format_duration
 from evaluator.games import library
 from evaluator.games.settings import GameSettings
 from evaluator.judging.evaluation import Executor, default_jobs, judge_in_background
@@ -26,6 +27,7 @@ from evaluator.judging.game import judge_game
 from evaluator.judging.set_up import environment_for, set_up
 from evaluator.judging.snapshot import SubmissionFiles, commit_of, select_files
 from evaluator.judging.summary import EvaluationSummary
+from evaluator.pages.evaluation import write_evaluation_page
 from evaluator.rules.manifest import read_manifest
 from evaluator.rules.rules import Rules
 from procgen_kit.cli import arguments
@@ -35,7 +37,6 @@ from procgen_kit.cli.rules import add_rules, chosen_rules
 from procgen_kit.experiment.file import read_experiment
 from procgen_kit.experiment.judged import overridden_settings
 from procgen_kit.reports.evaluations import LiveTable, describe_rules, evaluation_report
-from procgen_kit.reports.tables import format_duration
 
 _MAX_TRAINING_NOTES = 10
 
@@ -80,6 +81,10 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
         display.say(f"Results: {display_path(folder.path)}")
         for note in notes:
             display.say(f"Note: {note}")
+        for run in (folder.game(*pair).name for pair in folder.damaged()):
+            display.say(
+                f"{run}: result.json is damaged. Judging it again; see damaged/ for its files."
+            )
         if folder.unfinished():
             _judge(folder, plan, options, display)
         else:
@@ -87,8 +92,10 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
         for note in _training_notes(folder):
             if note not in notes:
                 display.say(f"Note from training: {note}")
+        summary = EvaluationSummary(folder)
+        if not summary.missing:
+            display.say(f"Curves and videos: {display_path(write_evaluation_page(summary))}")
 
-    summary = EvaluationSummary(folder)
     if options.json:
         print(json.dumps(summary.as_json(), indent=1))
     else:
@@ -151,13 +158,15 @@ def _judge(
     library.locate()  # Download the engine once here, rather than in each run's env server.
     with ExitStack() as stack:
         executor: Executor = judge_game
-        jobs, jobs_per_host = options.jobs or default_jobs(plan.rules), None
+        jobs = options.jobs or default_jobs(plan.rules)
         if options.ray_address:
-            from procgen_kit.cluster.executor import ray_executor
+            from procgen_kit.cluster.executor import join_cluster
 
-            cluster = ray_executor(options.ray_address, folder, plan.rules)
-            executor, capacity = stack.enter_context(cluster)
-            jobs, jobs_per_host = options.jobs or capacity, 1
+            # Workers import the evaluation's own copy of `evaluator`, as local env servers do.
+            cluster = stack.enter_context(
+                join_cluster(options.ray_address, folder.judge, display.say)
+            )
+            executor, jobs = cluster.judge, options.jobs or cluster.capacity(plan.rules)
         remaining = len(folder.unfinished())
         longest = math.ceil(remaining / jobs) * plan.rules.longest_game_seconds
         display.say(
@@ -168,7 +177,7 @@ def _judge(
         environment = environment_for(folder.snapshot)
         set_up(folder, environment)
         isolate = not options.no_isolation
-        judging = judge_in_background(folder, environment, jobs, isolate, executor, jobs_per_host)
+        judging = judge_in_background(folder, environment, jobs, isolate, executor)
         all_done = stack.enter_context(judging)
         table = LiveTable(folder, plan)
         done = False

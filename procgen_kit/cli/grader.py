@@ -4,8 +4,10 @@ examples:
   procgen-kit grader init ~/grader
   procgen-kit grader add-team ~/grader "Deep Divers"
   procgen-kit grader add-key ~/grader "Deep Divers" divers.pub >> ~/.ssh/authorized_keys
-  procgen-kit grader run ~/grader
+  procgen-kit grader add-team ~/grader Otters --url https://example.org/otters/agent.git
+  procgen-kit grader run ~/grader --ray-address auto
   procgen-kit grader retry ~/grader "Deep Divers" submission-wider-net
+  procgen-kit grader final ~/grader
 """
 
 import argparse
@@ -16,13 +18,23 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
+from evaluator.documents.text import format_time
 from evaluator.grader import overrides, status
+from evaluator.grader.final import release_final, start_final
 from evaluator.grader.folder import GraderFolder, team_named
-from evaluator.grader.status import format_time
+from evaluator.grader.job import Machines
+from evaluator.grader.mirror import checked_url
+from evaluator.grader.site import write_changed_pages
 from evaluator.grader.worker import Worker
+from evaluator.judging.evaluation import default_jobs
+from evaluator.judging.game import judge_game
+from evaluator.proxy.server_process import PACKAGE_ROOT
 from procgen_kit.cli import arguments
 from procgen_kit.cli.display import print_report
 from procgen_kit.reports.submissions import queue_report
@@ -35,10 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "init": _init,
         "add-team": _add_team,
         "add-key": _add_key,
+        "set-url": _set_url,
         "run": _run,
         "list": _list,
         "retry": _retry,
+        "cancel": _cancel,
         "disqualify": _disqualify,
+        "final": _final,
+        "release": _release,
     }.items():
         text = action.__doc__
         parsers[name] = actions.add_parser(name, help=text, description=text, allow_abbrev=False)
@@ -46,21 +62,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parsers[name].set_defaults(action=action)
 
     parsers["add-team"].add_argument("team", metavar="NAME")
+    parsers["add-team"].add_argument("--url", help="the team's own git URL, to fetch tags from")
+    parsers["set-url"].add_argument("team", metavar="TEAM")
+    parsers["set-url"].add_argument("url", metavar="URL", help="'' stops the fetching")
     parsers["add-key"].add_argument("team", metavar="TEAM")
     parsers["add-key"].add_argument("key", type=Path, metavar="FILE", help="a public ssh key")
     add = parsers["run"].add_argument
     add("--once", action="store_true", help="exit when the queue is empty")
     add("--jobs", type=arguments.positive, metavar="N", help="number of runs to judge in parallel")
+    add("--ray-address", metavar="ADDRESS", help="spread the runs over this Ray cluster")
     add("--trust-submissions", action="store_true", help="run even if no sandbox is available")
     add = parsers["retry"].add_argument
     add("team", nargs="?", metavar="TEAM")
     add("tag", nargs="?", metavar="TAG")
     add("--failed", action="store_true", help="also requeue submissions whose setup failed")
-    add = parsers["disqualify"].add_argument
-    add("team", metavar="TEAM")
-    add("tag", metavar="TAG")
-    add("-m", "--message", default="", help="the reason, which is shown to the team")
+    for name in ("cancel", "disqualify"):
+        add = parsers[name].add_argument
+        add("team", metavar="TEAM")
+        add("tag", metavar="TAG")
+        add("-m", "--message", default="", help="the reason, which is shown to the team")
     add("--undo", action="store_true", help="put the submission back on the leaderboard")
+    charge_help = "count the submission against the team's quota"
+    parsers["cancel"].add_argument("--charge", action="store_true", help=charge_help)
+    for name, default in (("final", "the current round"), ("release", "the latest with a final")):
+        add = parsers[name].add_argument
+        add("--round", type=arguments.positive, metavar="N", help=f"default: {default}")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -80,13 +106,31 @@ def _add_team(options: argparse.Namespace) -> None:
     """Create a team's git repository, and print its path for use as a remote."""
     folder = GraderFolder.open(options.dir)
     settings = folder.settings()
+    url = "" if options.url is None else checked_url(options.url)
     with folder.transaction() as records:
         team = folder.add_team(records, options.team)
+        records.save_team(replace(team, url=url))
         status.publish(repository := folder.repository(team), records, team, settings)
-    print(f"Added {team.name}. Its remote, for `git remote add grader`, is:", file=sys.stderr)
+    write_changed_pages(folder, settings)
+    print(f"Added {team.name}. Its own pages are in {folder.team_page(team)}", file=sys.stderr)
+    if url:
+        print("`grader run` will fetch its tags from:", file=sys.stderr)
+        print(url)
+        return
+    print("Its remote, for `git remote add grader`, is:", file=sys.stderr)
     print(repository.path, flush=True)
     address = f"{getpass.getuser()}@{socket.gethostname()}:{repository.path.name}"
     print(f"Over ssh, after adding a key with `grader add-key`: {address}", file=sys.stderr)
+
+
+def _set_url(options: argparse.Namespace) -> None:
+    """Set the git URL from which a team's submission-* tags are fetched."""
+    folder = GraderFolder.open(options.dir)
+    url = options.url and checked_url(options.url)
+    with folder.transaction() as records:
+        team = team_named(records, options.team)
+        records.save_team(replace(team, url=url, fetch_error=""))
+    print(f"{team.name}'s tags will be fetched from {url}" if url else f"{team.name} has no URL.")
 
 
 def _add_key(options: argparse.Namespace) -> None:
@@ -104,20 +148,37 @@ def _add_key(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     """Judge the queued submissions, then wait for new ones."""
-
-    def log(line: str) -> None:
-        print(f"{format_time(time.time())}  {line}", flush=True)
-
     signal.signal(signal.SIGHUP, lambda *_: None)  # A closed terminal cancels no evaluation.
     folder = GraderFolder.open(options.dir)
-    Worker(folder, options.trust_submissions, options.jobs, log).work(until_empty=options.once)
+    folder.settings()  # Report an error now, since joining a cluster is slow.
+    with _machines(options) as machines:
+        Worker(folder, machines, options.trust_submissions, _log).work(until_empty=options.once)
+
+
+@contextmanager
+def _machines(options: argparse.Namespace) -> Iterator[Machines]:
+    if not options.ray_address:
+        yield Machines(judge_game, lambda rules: options.jobs or default_jobs(rules))
+        return
+    from procgen_kit.cluster.executor import join_cluster, ray_secrets, require_token
+
+    if not options.trust_submissions:
+        require_token()
+    with join_cluster(options.ray_address, PACKAGE_ROOT, _log) as cluster:
+        capacity = (lambda rules: options.jobs) if options.jobs else cluster.capacity
+        yield Machines(cluster.judge, capacity, ray_secrets())
+
+
+def _log(line: str) -> None:
+    sys.stdout.write(f"{format_time(time.time())}  {line}\n")  # One write, since threads log too.
+    sys.stdout.flush()
 
 
 def _list(options: argparse.Namespace) -> None:
     """Show every team, and every submission with its state."""
     folder = GraderFolder.open(options.dir)
     with folder.transaction() as records:
-        teams, submissions = records.teams(), records.submissions()
+        teams, submissions = records.teams(), records.submissions(final=None)
     print_report(queue_report(folder, teams, submissions))
     folder.settings()  # Report any error in grader.yaml, since it makes the hooks refuse all tags.
 
@@ -127,6 +188,27 @@ def _retry(options: argparse.Namespace) -> None:
     folder = GraderFolder.open(options.dir)
     requeued = overrides.retry(folder, options.team, options.tag, options.failed)
     print("\n".join(f"Requeued: {name}" for name in requeued) or "Nothing to retry.")
+
+
+def _cancel(options: argparse.Namespace) -> None:
+    """Stop a queued or running submission, and return its quota."""
+    folder = GraderFolder.open(options.dir)
+    name = overrides.cancel(folder, options.team, options.tag, options.message, options.charge)
+    print(f"Cancelled: {name}")
+
+
+def _final(options: argparse.Namespace) -> None:
+    """Queue each team's chosen entries of a closed round, for new levels and more seeds."""
+    folder = GraderFolder.open(options.dir)
+    print("\n".join(f"Queued: {line}" for line in start_final(folder, options.round)))
+    print(f"`grader run` judges them. Until `grader release`, the board is in {folder.path}/finals")
+
+
+def _release(options: argparse.Namespace) -> None:
+    """Publish a final's leaderboard, pages and scores."""
+    folder = GraderFolder.open(options.dir)
+    board = folder.final_board(release_final(folder, options.round))
+    print(f"Released: {board}/index.html")
 
 
 def _disqualify(options: argparse.Namespace) -> None:

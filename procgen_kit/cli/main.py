@@ -9,13 +9,15 @@ from pathlib import Path
 
 from evaluator import __version__
 from evaluator.documents.errors import Failure, InputError
+from evaluator.limits.host import describe_shortage
 from procgen_kit.cli.arguments import submission_folder
 from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.streams import tolerate_closed_outputs
 
 _COMMAND_NAMES = (
-    *("init", "train", "rollout", "validate", "score", "evaluate", "compare", "fit", "parity"),
-    *("sweep", "batch", "report", "submit", "status", "grader", "doctor"),
+    *("init", "train", "rollout", "validate", "score", "evaluate", "debug", "compare", "fit"),
+    *("parity", "sweep", "batch", "report", "submit", "status", "cancel", "choose", "grader"),
+    "doctor",
 )
 COMMANDS = {name: importlib.import_module(f"procgen_kit.cli.{name}") for name in _COMMAND_NAMES}
 _PLUGIN_COMMANDS = ("train", "rollout", "validate", "fit", "parity", "sweep", "batch", "submit")
@@ -35,6 +37,11 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
     except Failure as failure:
         print(failure, file=sys.stderr)
         return failure.exit_status
+    except OSError as error:
+        if not (shortage := describe_shortage(error)):
+            raise
+        print(shortage, file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

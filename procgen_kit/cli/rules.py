@@ -19,10 +19,10 @@ _RULE_FLAGS = {
 }
 
 
-def add_rules(parser: argparse.ArgumentParser, *keys: str) -> None:
+def add_rules(parser: argparse.ArgumentParser, *keys: str, default_preset: str = "full") -> None:
     """Add `--preset`, and a flag for each rule in `keys` (by default, every rule with a flag)."""
     group = parser.add_argument_group("rules")
-    preset_help = "full (the default), smoke, or a YAML file that extends a preset"
+    preset_help = f"full, smoke, or a YAML file that extends a preset (default: {default_preset})"
     group.add_argument("--preset", metavar="NAME", help=preset_help)
     for key in keys or _RULE_FLAGS:
         metavar, text = _RULE_FLAGS[key]

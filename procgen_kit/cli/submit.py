@@ -119,7 +119,7 @@ def _notes(remote: Remote, manifest: Manifest, changed: set[str]) -> Iterable[st
     if manifest.debug:
         yield f"{MANIFEST} has debug: true, so this submission gets a short run and no rank."
     if not remote.status:
-        yield f"{remote.name} is not a procgen-kit grader, so the tag may never be judged."
+        yield f"{remote.name} is not a procgen-kit grader, so one must fetch the tag from it."
 
 
 def _run_smoke_test(commit: Commit, games: str) -> None:

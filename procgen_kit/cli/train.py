@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.text import format_duration
 from evaluator.games.library import RESUME_VARIABLE, under_judge
 from procgen_kit.cli import arguments, legacy, rollout, sweep
 from procgen_kit.cli.arguments import display_path
@@ -24,7 +25,6 @@ from procgen_kit.cli.display import ProgressDisplay, plain_console, showing_prog
 from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.space import is_sweep
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.reports.tables import format_duration
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.monitor import INTERRUPTED, Progress, TrainingFailed
 from procgen_kit.runs.spec import RunSpec, latest_run, named_run, new_run, resumed_run

@@ -1,46 +1,120 @@
 """Judge each run (a game and a seed) as a Ray task, with the CPUs and GPU that the rules allow."""
 
-from collections.abc import Iterator
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import ray
+from ray._private.authentication.authentication_utils import is_token_auth_enabled
 
-from evaluator.judging.evaluation import Executor
-from evaluator.judging.folder import EvaluationFolder
+from evaluator.documents.errors import Failure
 from evaluator.judging.game import judge_game
-from evaluator.judging.phase import CANCELLED, Cancelled
 from evaluator.judging.results import GameResult
 from evaluator.judging.task import GameTask
+from evaluator.limits import sandbox
+from evaluator.limits.process import Cancelled
 from evaluator.rules.rules import Rules
-from procgen_kit.cluster.nodes import hide_unreserved_gpus, largest, live_nodes
+from procgen_kit.cluster.nodes import Node, hide_unreserved_gpus, largest, live_nodes
 from procgen_kit.cluster.session import ray_session
+
+_LOST_NODES_PER_RUN = 10  # After this many, the run itself is the likely cause.
+_NEEDS_TOKEN = (
+    "Ray's token authentication is off, so a submission's set-up, which has network access, could "
+    "start jobs outside its sandbox. Set RAY_AUTH_MODE=token and a token on every node"
+)
+
+
+class _UnfitNode(NamedTuple):
+    id: str
+    why: str
+
+
+class Cluster:
+    """A Ray cluster, less the nodes that turn out to be unable to judge a run."""
+
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self._log = log
+        self._unfit: dict[str, str] = {}
+        # A run on a lost node continues on another node. Each run gets a fresh worker.
+        self._remote = ray.remote(max_calls=1, max_retries=_LOST_NODES_PER_RUN)(_judge)
+
+    def capacity(self, rules: Rules) -> int:
+        """Return the number of runs that the nodes which are up now can judge at once."""
+        if not (nodes := live_nodes(without=self._unfit)):
+            return 1
+        cpus, gpus = _resources(rules, nodes)
+        return max(1, sum(min(n.cpus // cpus, n.gpus) if gpus else n.cpus // cpus for n in nodes))
+
+    def judge(self, task: GameTask, cancelled: threading.Event) -> GameResult:
+        while isinstance(outcome := self._run_on_a_node(task, cancelled), _UnfitNode):
+            if outcome.id not in self._unfit:
+                self._unfit = self._unfit | {outcome.id: outcome.why}
+                self._log(f"A node will get no runs until this command restarts. {outcome.why}")
+        return outcome
+
+    def _run_on_a_node(self, task: GameTask, cancelled: threading.Event) -> GameResult | _UnfitNode:
+        unfit = self._unfit
+        nodes = live_nodes(without=unfit)
+        if unfit and not any(node.cpus for node in nodes):
+            raise Failure(f"no node can judge a run. {' '.join(dict.fromkeys(unfit.values()))}")
+        cpus, gpus = _resources(task.rules, nodes)
+        selector = {"ray.io/node-id": f"!in({','.join(unfit)})"} if unfit else {}
+        remote = self._remote.options(num_cpus=cpus, num_gpus=gpus, label_selector=selector)
+        pending = remote.remote(task)
+        while not ray.wait([pending], timeout=0.2)[0]:
+            if cancelled.is_set():
+                ray.cancel(pending, force=True)
+                raise Cancelled
+        return ray.get(pending)
 
 
 @contextmanager
-def ray_executor(
-    address: str, folder: EvaluationFolder, rules: Rules
-) -> Iterator[tuple[Executor, int]]:
-    """Yield the executor, and the number of runs that the cluster can judge at once."""
-    # Workers import the evaluation's own copy of `evaluator`, as local env servers do.
-    with ray_session(address, folder.judge, cpus=0, gpus=0):
-        nodes = live_nodes()
-        cpus = max(1, min(rules.instance.vcpus, largest(nodes).cpus))
-        gpus = min(largest(nodes).gpus, 1 if rules.instance.gpu else 0)
-        room = sum(min(n.cpus // cpus, n.gpus) if gpus else n.cpus // cpus for n in nodes)
-        # A run on a lost node continues on another node. Each run gets a fresh worker.
-        remote = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=2)(_judge)
-
-        def execute(task: GameTask) -> GameResult:
-            pending = remote.remote(task)
-            while not ray.wait([pending], timeout=0.2)[0]:
-                if CANCELLED.is_set():
-                    ray.cancel(pending, force=True)
-                    raise Cancelled
-            return ray.get(pending)
-
-        yield execute, max(1, room)
+def join_cluster(address: str, home: Path, log: Callable[[str], None]) -> Iterator[Cluster]:
+    """The cluster's workers import `evaluator` from the folder `home`."""
+    with ray_session(address, home, cpus=0, gpus=0):
+        yield Cluster(log)
 
 
-def _judge(task: GameTask) -> GameResult:
+def require_token() -> None:
+    if not is_token_auth_enabled():
+        raise Failure(f"{_NEEDS_TOKEN} and for this command, or add --trust-submissions.")
+
+
+def ray_secrets() -> tuple[Path, ...]:
+    """Return this node's Ray sockets and token, either of which would let an agent start jobs."""
+    node = ray._private.worker.global_worker.node
+    token_file = os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray"
+    return (*([Path(node.get_session_dir_path())] if node else []), Path(token_file))
+
+
+def _resources(rules: Rules, nodes: list[Node]) -> tuple[int, int]:
+    """Return a run's CPUs and GPUs: the instance's, or the largest node's if that has fewer."""
+    most = largest(nodes)
+    cpus = max(1, min(rules.instance.vcpus, most.cpus))
+    return cpus, min(most.gpus, 1 if rules.instance.gpu else 0)
+
+
+def _judge(task: GameTask) -> GameResult | _UnfitNode:
+    if why := _why_unfit(task):
+        return _UnfitNode(
+            ray.get_runtime_context().get_node_id(), f"{socket.gethostname()}: {why}."
+        )
     hide_unreserved_gpus()
-    return judge_game(task)
+    # Ray has reserved this task's CPUs. It cancels the task by killing this process.
+    task = replace(task, jobs=1, hidden=(*task.hidden, *ray_secrets()))
+    return judge_game(task, threading.Event())
+
+
+def _why_unfit(task: GameTask) -> str | None:
+    if not task.evaluation.snapshot.is_dir():
+        return f"it cannot see {task.evaluation.path}. Mount that folder there, at the same path"
+    if task.require_isolation and (why := sandbox.why_unavailable()):
+        return f"submissions cannot be isolated there, since {why}"
+    if task.require_isolation and not is_token_auth_enabled():
+        return _NEEDS_TOKEN
+    return None

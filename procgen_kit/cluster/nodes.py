@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,10 +20,12 @@ class Node(NamedTuple):
     """The least memory that any of its GPUs has free, if that is known."""
 
 
-def live_nodes(with_gpu_memory: bool = False) -> list[Node]:
+def live_nodes(with_gpu_memory: bool = False, without: Collection[str] = ()) -> list[Node]:
+    """`without` holds the IDs of nodes to leave out."""
     import ray  # Late, since planning a sweep needs only `Node`.
 
-    found = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    found = {node_id: resources for node_id, resources in alive.items() if node_id not in without}
     with_gpus = [node_id for node_id in found if with_gpu_memory and found[node_id].get("GPU")]
     free = _free_gpu_gib_by_node(with_gpus)
     return [

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from rich.table import Table
 
+from evaluator.documents.text import format_duration
 from evaluator.judging.folder import EvaluationFolder, EvaluationPlan
 from evaluator.judging.results import GameResult, Verdict
 from evaluator.judging.summary import EvaluationComparison, EvaluationSummary
 from evaluator.rules.rules import Rules
+from evaluator.scoring.aggregates import Interval
 from evaluator.scoring.estimates import Estimate
-from procgen_kit.reports.tables import format_duration, games_table
+from procgen_kit.reports.tables import games_table
 
 
 def describe_rules(rules: Rules) -> str:
@@ -89,20 +91,33 @@ def _overall(summary: EvaluationSummary) -> Iterator[str]:
     departures = summary.rules.departures()
     yield (
         f"\n{'Scaled-down score' if departures else 'Score'}: mean {overall['mean']:.3f}, "
-        f"interquartile mean {overall['interquartile_mean']:.3f} (95% intervals)"
+        f"interquartile mean {overall['interquartile_mean']:.3f}{_interval_label(overall['mean'])}"
     )
     if departures:
         yield f"Not the competition's rules: {'; '.join(departures)}."
 
 
-def comparison_report(comparison: EvaluationComparison) -> Iterator[Table | str]:
-    table = games_table("A", "B", "B - A")
+def comparison_report(
+    first: EvaluationSummary, second: EvaluationSummary, comparison: EvaluationComparison
+) -> Iterator[Table | str]:
+    for letter, summary in (("A", first), ("B", second)):
+        commit = summary.record.commit
+        version = f" at commit {commit[:10]}{commit[40:]}" if commit else ""
+        yield f"{letter}: {summary.record.title}{version}, in {summary.folder.path}"
+    table = games_table(f"A: {first.record.title}", f"B: {second.record.title}", "B - A")
     for game, (a, b) in comparison.games.items():
         table.add_row(game, f"{a:.3f}", f"{b:.3f}", f"{b.minus(a):.3f}")
     yield table
     yield from (f"Note: {note}" for note in comparison.notes)
     yield f"\nMean score, B - A: {comparison.difference:.3f}"
-    yield f"Probability that B is better on a game: {comparison.probability:.2f} (95% intervals)"
+    yield (
+        f"Probability that B is better on a game: {comparison.probability:.2f}"
+        f"{_interval_label(comparison.difference)}"
+    )
+
+
+def _interval_label(interval: Interval) -> str:
+    return " (95% intervals)" if interval.known else ""
 
 
 def _label(game: str, seed: int, rules: Rules) -> str:

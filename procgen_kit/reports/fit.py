@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from evaluator.documents.text import format_duration
 from evaluator.limits.memory import GIB
 from evaluator.rules.ranges import longest_episode
 from evaluator.rules.rules import Gpu, Rules
-from procgen_kit.reports.tables import format_duration
 from procgen_kit.training.gpu_costs import GpuCosts, HostWork
 from procgen_kit.training.profile import MeasuredTraining, StepCosts
 

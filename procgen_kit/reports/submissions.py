@@ -6,9 +6,10 @@ from typing import Any
 
 from rich.table import Table
 
+from evaluator.documents.text import format_time
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Submission, Team, failed_games
-from evaluator.grader.status import Quota, format_time, status_entry
+from evaluator.grader.status import describe_quota, status_entry
 from evaluator.scoring.aggregates import Interval
 from procgen_kit.reports.tables import games_table, text_table
 
@@ -20,24 +21,38 @@ def status_report(status: dict[str, Any], tag: str | None) -> Iterator[Table | s
     submissions = status["submissions"]
     heading = f"{status['title']}, round {status['round']}"
     yield f"{status['team']}, in {heading}. Last changed {format_time(status['updated'])}."
-    yield Quota(**status["quota"]).describe(time.time()) + "\n"
+    if page := status.get("page"):  # An earlier release's grader publishes fewer keys.
+        yield f"Your team's pages, with curves, videos and logs: {page}"
+    yield describe_quota(status, time.time()) + "\n"
+    if status.get("fetch_error"):
+        yield f"Your git URL: {status['fetch_error']}"
+    for refusal in status.get("refusals", [])[-_LOGS_SHOWN:]:
+        yield f"Refused at {format_time(refusal['time'])}: {refusal['message']}"
     if not submissions:
         yield "Nothing has been submitted yet."
         return
     yield _overview(submissions, "round")
+    if final := status.get("final"):
+        yield from ("\nIn the final:", _overview(final, "round"))
     yield from _details(next((s for s in submissions if s["tag"] == tag), submissions[-1]))
 
 
 def queue_report(
     folder: GraderFolder, teams: Sequence[Team], submissions: Sequence[Submission]
 ) -> Iterator[Table | str]:
-    table = text_table("team", "remote")
+    table = text_table("team", "remote", "own pages")
     names = {team.id: team.name for team in teams}
     for team in teams:
-        table.add_row(team.name, str(folder.repository(team).path))
-    yield from (table, "")
-    rows = [status_entry(entry) | {"team": names[entry.team]} for entry in submissions]
-    yield _overview(rows, "id", "round", "team")
+        remote = team.url or str(folder.repository(team).path)
+        table.add_row(team.name, remote, str(folder.team_page(team).relative_to(folder.path)))
+    yield table
+    yield from (f"{team.name}: {team.fetch_error}" for team in teams if team.fetch_error)
+    rows = [
+        status_entry(s)
+        | {"team": names[s.team], "round": f"{s.round}{' final' if s.final else ''}"}
+        for s in submissions
+    ]
+    yield from ("", _overview(rows, "id", "round", "team"))
 
 
 def _overview(submissions: list[dict[str, Any]], *first_columns: str) -> Table:
@@ -46,7 +61,8 @@ def _overview(submissions: list[dict[str, Any]], *first_columns: str) -> Table:
     for entry in submissions:
         results = entry["tracks"]
         failures = f", {count} failed" if (count := len(failed_games(results))) else ""
-        state = entry["state"] + failures + (", debug" if entry["debug"] else "")
+        marks = "".join(f", {key}" for key in ("debug", "chosen") if entry.get(key))
+        state = entry["state"] + failures + marks
         table.add_row(
             *(str(entry[key]) for key in first_columns),
             *(entry["tag"], entry["commit"][:10], format_time(entry["pushed"]), state),

@@ -1,7 +1,5 @@
 """The table style and the text formatting that all terminal reports share."""
 
-from datetime import timedelta
-
 from rich import box
 from rich.table import Table
 
@@ -24,7 +22,3 @@ def games_table(*headings: str) -> Table:
 
 def pluralise(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def format_duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))

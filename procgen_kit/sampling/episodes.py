@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-import imageio_ffmpeg
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -20,6 +19,7 @@ from evaluator.games.interface import (
     episodes_per_slot,
 )
 from evaluator.games.settings import MAX_LEVELS
+from evaluator.proxy.videos import write_video
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.columns import Columns, select_rows
 from procgen_kit.learning.seeds import wrapper_seeds
@@ -149,9 +149,4 @@ class VideoRecorder:
         number = 1
         while (path := self._folder / f"{self._game}-{number:03}.mp4").exists():
             number += 1
-        zoom = ["-vf", "scale=512:512:flags=neighbor"]
-        writer = imageio_ffmpeg.write_frames(path.absolute(), (64, 64), fps=15, output_params=zoom)
-        writer.send(None)
-        for frame in frames:
-            writer.send(frame)
-        writer.close()
+        write_video(frames, path, size=512, crf=25)

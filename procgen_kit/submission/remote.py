@@ -2,13 +2,14 @@
 
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.grader import status
 from evaluator.grader.repository import TAG_PREFIX, GitError, Repository
+from evaluator.grader.requests import FINAL_PREFIX
 from evaluator.grader.status import Quota
 
 _DEFAULT_REMOTES = ("grader", "origin")
@@ -58,7 +59,9 @@ class Remote:
             charged = [s for s in self.status["submissions"] if s["charged"]]
             this_round = [s for s in charged if s["round"] == self.status["round"]]
             submitted = {s["tag"]: s["commit"] for s in this_round}
-            if not (quota := Quota(**self.status["quota"])).left(time.time()):
+            if closed := status.why_closed(self.status, time.time()):
+                yield f"{tag}: cannot be submitted now. {closed}"
+            elif not (quota := Quota(**self.status["quota"])).left(time.time()):
                 yield f"{tag}: over the quota. {quota.describe(time.time())}"
         for earlier in (name for name, sha in submitted.items() if sha == commit):
             yield f"this commit was submitted as {earlier} already. Commit a change first."
@@ -76,8 +79,38 @@ class Remote:
         if not pushed:
             raise Failure(f"The push to {self.name} failed: see git's output. No tag was kept.")
 
-    def _submitted_tags(self) -> dict[str, str]:
+    def submitted_tag(self, name: str) -> str:
+        tag, tags = TAG_PREFIX + name.removeprefix(TAG_PREFIX), self._submitted_tags()
+        if tag not in tags:
+            raise InputError(f"{self.name} has no tag {tag!r}. {suggestion(tag, tags)}")
+        return tag
+
+    def chosen_tags(self, beside: list[str]) -> list[str]:
+        """Return the tags chosen for the final, in the round of `beside` or the current one."""
+        if not self.status:
+            return [t.removeprefix(FINAL_PREFIX) for t in self._submitted_tags(FINAL_PREFIX)]
+        entries = self.status["submissions"]
+        rounds = {s["round"] for s in entries if s["tag"] in beside} or {self.status["round"]}
+        return [s["tag"] for s in entries if s.get("chosen") and s["round"] in rounds]
+
+    def request(self, create: Sequence[str], delete: Sequence[str] = ()) -> None:
+        """Create and delete the tags that cancel or choose submissions. The grader replies."""
+        if self.status and "final" not in self.status:
+            raise InputError(f"{self.name}: the grader is too old for this. Ask the organiser.")
+        # Only a tag's name matters. A new, empty commit publishes no code, and is never up to date.
+        tree = self.repository.run("hash-object", "-w", "-t", "tree", "--stdin")
+        commit = self.repository.run("commit-tree", tree, "-m", f"A request at {time.time()}")
+        refspecs = [f"+{commit}:refs/tags/{tag}" for tag in create]
+        refspecs += [f":refs/tags/{tag}" for tag in delete]
+        push = ("push", "--quiet", "--no-follow-tags", "--", self.name, *refspecs)
+        if subprocess.run(self.repository.command(*push)).returncode:
+            raise Failure(f"The push to {self.name} failed: see git's output.")
+        if not self.status:
+            print(f"Pushed. It takes effect when a grader fetches from {self.name}.")
+
+    def _submitted_tags(self, prefix: str = "") -> dict[str, str]:
         """Map each tag to its commit. git lists an annotated tag twice, with the commit last."""
-        output = self.repository.run("ls-remote", "--", self.name, f"refs/tags/{TAG_PREFIX}*")
+        pattern = f"refs/tags/{prefix}{TAG_PREFIX}*"
+        output = self.repository.run("ls-remote", "--", self.name, pattern)
         pairs = (line.split("\t") for line in output.split("\n") if line)
         return {ref.removeprefix("refs/tags/").removesuffix("^{}"): sha for sha, ref in pairs}

@@ -113,7 +113,14 @@ def test_a_tag_that_git_fails_to_make_costs_nothing(grader, team):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"big.bin": "x" * 200_000}, "big.bin: 0.2 MB, and the limit is 0.1"),
+        ({"big.bin": "x" * 200_000}, "big.bin: 200,000 bytes, over the limit of 0.1 MB (100,000"),
+        (
+            {
+                "a.txt": "x" * 200,
+                "table.npy": f"version https://git-lfs.github.com/spec/v1\noid sha256:{1:064}\nsize 9\n",
+            },
+            "table.npy: is a Git LFS pointer",
+        ),
         ({"aicrowd.json": '{"debug": true,}'}, "aicrowd.json:1: not JSON"),
         ({"procgen_kit/__init__.py": ""}, "impala-baseline.yaml', which is not in the commit"),
         ({"run.sh": "true\r\n"}, "Windows line endings"),
@@ -136,6 +143,30 @@ def test_a_link_out_of_the_tree_is_refused(grader, team, target):
     code, output = team.submit("a")
     assert code == 1 and "out: a symlink that is broken or points outside" in output
     assert "fine:" not in output and "here:" not in output
+
+
+def test_links_within_the_commit_are_followed_however_they_are_spelt(team):
+    team.commit(**{"code/main.sh": "true"})
+    (team.path / "run.sh").unlink()
+    links = {"here": ".", "code/up": "..", "run.sh": "./here/code/./up/code//main.sh"}
+    for name, target in links.items():
+        (team.path / name).symlink_to(target)
+    team.commit_all()
+    commit = Commit(Repository(team.path), "HEAD")
+    commit.check(max_file_mb=1)
+    assert commit.read("run.sh") == b"true"
+    assert [commit.read(name) for name in ("here", "here/..", "run.sh/x", "/run.sh")] == [None] * 4
+
+
+def test_names_may_have_joiners_but_not_repeat_in_another_normal_form(grader):
+    for name in ("Jos\u00e9", "\u0645\u06cc\u200c\u0634\u0648\u062f", "\U0001f469\u200d\U0001f52c"):
+        team = grader.team(name)
+    for name in ("JOSE\u0301", "Jo\u200ds\u00e9"):
+        assert "already" in grader.run("add-team", name)[1]
+    for name in ("\u200d", "a\u202eb"):
+        assert "not a valid team name" in grader.run("add-team", name)[1]
+    code, output = team.submit("a\u200cb", **{"c\u200cd.txt": ""})
+    assert code == 0 and "submission-a\u200cb is queued for \U0001f469\u200d\U0001f52c" in output
 
 
 def test_a_few_objects_that_name_a_billion_files_are_refused(grader, team):

@@ -1,26 +1,19 @@
 """The leaderboard, in a real browser."""
 
-import shutil
-
 import pytest
 
 from evaluator.grader import leaderboard
 from evaluator.grader.queue import State, Submission
 from evaluator.rules.ranges import GAMES
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH"),
-]
+pytestmark = pytest.mark.slow
 
 HTML_INJECTION = "<script>document.title='ran'</script><img src=x>\"'&amp;"
 SCORES = {"Zebras": 0.6, HTML_INJECTION: 0.2, "ants": -0.05, "Bees": 0.2}
 
 
 @pytest.fixture
-def page(grader):
-    from playwright.sync_api import sync_playwright
-
+def page(grader, browser_page):
     tracks = ["sample-efficiency", "generalization"]
     grader.configure({"games": "all", "steps": 8e6}, tracks=tracks, title=HTML_INJECTION)
     with grader.folder.transaction() as records:
@@ -34,16 +27,9 @@ def page(grader):
             )
         leaderboard.write(grader.folder, records, grader.folder.settings(), 1)
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        opened, address = browser.new_page(), (grader.path / "public/index.html").as_uri()
-        requests, errors = [], []
-        opened.on("request", lambda request: requests.append(request.url))
-        opened.on("console", errors.append)
-        opened.on("pageerror", errors.append)
-        opened.goto(address)
-        yield opened
-        assert len(requests) == 1 and errors == []
+    browser_page.goto((grader.path / "public/index.html").as_uri())
+    yield browser_page
+    assert len(browser_page.requests) == 1
 
 
 def teams(page, track="sample-efficiency"):

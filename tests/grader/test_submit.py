@@ -149,7 +149,7 @@ def test_a_needed_file_that_git_ignores_or_lacks_is_named(kit, tmp_path):
             "tiny:\n  run: PPO\n  stpo: 1",
             "tiny.yaml:3: unknown key 'stpo'",
         ),
-        ("weights.bin", 30_000_001, "weights.bin: 30.0 MB, and the limit is 30"),
+        ("weights.bin", 30_000_001, "weights.bin: 30,000,001 bytes, over the limit of 30 MB"),
     ],
 )
 def test_a_bad_file_is_named(kit, name, text, message):

@@ -30,6 +30,11 @@ PAUSING_AGENT = """
         }
         with (outputs / "starts").open("a") as log:
             print(json.dumps(start), file=log)
+        if start["phase"] == "rollout":
+            print(json.dumps(start | {"remembered": [p.exists() for p in notes]}))
+            [path.touch() for path in notes]
+
+    notes = [folder / "seen" for folder in (outputs, Path(), Path.home(), Path(os.environ["TMPDIR"]))]
 
     def pause():
         if not (outputs / f"go-{sys.argv[1]}").exists():
@@ -87,7 +92,13 @@ def interrupt(agent, root, wait_for):
 
 def allow(agent, *phases):
     for phase in phases:
-        (agent.out / f"games/starpilot-0/outputs/go-{phase}").touch()
+        for outputs in (agent.out / "games/starpilot-0").glob("**/outputs"):  # And its saved copy.
+            (outputs / f"go-{phase}").touch()
+
+
+def rollout_starts(agent):
+    lines = (agent.out / "games/starpilot-0/rollout.log").read_text().splitlines()
+    return list(map(json.loads, lines))
 
 
 def starts(agent):
@@ -105,12 +116,18 @@ def test_kills_in_training_and_in_rollout_refund_nothing_and_repeat_no_training(
     status, printed = cli(*agent.arguments)
     assert status == 0, printed
 
-    first, second, rollout, repeated = starts(agent)
-    assert [each["phase"] for each in starts(agent)] == ["train", "train", "rollout", "rollout"]
-    assert [each["resume"] for each in starts(agent)] == [None, "true", None, None]
+    (first, second, _), (rollout, repeated) = starts(agent), rollout_starts(agent)
+    assert [each["resume"] for each in (first, second, rollout, repeated)] == [
+        None,
+        "true",
+        None,
+        None,
+    ]
     assert (first["steps_left"], second["steps_left"]) == (1000, 960)
     assert second["seconds_left"] < first["seconds_left"] - 3
-    assert len({each["first_frames"] for each in starts(agent)}) == 4
+    assert len({each["first_frames"] for each in starts(agent)}) == 3
+    assert rollout["first_frames"] == repeated["first_frames"]
+    assert repeated["remembered"] == [False] * 4
     assert rollout["kept"] == repeated["kept"] == ["weights.saved"]
 
     result = agent.result()
@@ -122,7 +139,9 @@ def test_kills_in_training_and_in_rollout_refund_nothing_and_repeat_no_training(
     game = agent.out / "games/starpilot-0"
     assert (game / "train.log").read_text() == "training\ntraining\n"
     assert {p.name for p in game.iterdir()} == {
+        "curves.json",
         "outputs",
+        "videos",
         "result.json",
         "train.log",
         "rollout.log",
@@ -158,7 +177,8 @@ def test_a_finished_training_is_kept_even_if_the_submission_is_not_resumable(age
     interrupt()
     allow(agent, "rollout")
     assert cli(*agent.arguments)[0] == 0
-    assert [each["phase"] for each in starts(agent)] == ["train", "rollout", "rollout"]
+    assert [each["phase"] for each in starts(agent)] == ["train", "rollout"]
+    assert len(rollout_starts(agent)) == 2
 
 
 def test_an_interruption_does_not_erase_a_broken_rule(agent, interrupt, cli):

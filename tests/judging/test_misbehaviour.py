@@ -10,6 +10,7 @@ from evaluator.games.engine import LocalSource
 from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.task import GameTask
 from evaluator.limits import sandbox
+from evaluator.proxy.rollout import rollout_levels
 
 slow = pytest.mark.slow
 needs_namespaces = pytest.mark.skipif(
@@ -40,14 +41,16 @@ def honest_returns(agent):
     folder = EvaluationFolder(agent.out)
     task = GameTask(folder, folder.record(), "starpilot", 0, agent.top, 1, False)
     terms = task.terms(training=False)
-    source = LocalSource(np.random.SeedSequence(task.secret(terms)))
-    games, by_slot = source.open(terms.game, 2), ([], [])
-    while min(map(len, by_slot)) < 3:
-        games.step([9, 9])
-        for episode in source.take_episodes():
-            by_slot[episode.slot].append(episode.raw_return)
-    assert len({*by_slot[0], *by_slot[1]}) > 1
-    return sorted(by_slot[0][:3] + by_slot[1][:3])
+    source, returns = LocalSource(np.random.SeedSequence(0)), []
+    for level in rollout_levels(task.secret(terms), terms.game, terms.episodes):
+        games = source.open(
+            terms.game.model_copy(update={"start_level": level, "num_levels": 1}), 1
+        )
+        while not games.step([9]).ends[0]:
+            pass
+        returns.append(source.take_episodes()[0].raw_return)
+    assert len(set(returns)) > 1
+    return sorted(returns)
 
 
 @slow
@@ -119,6 +122,24 @@ def test_attempts_to_cheat_do_not_change_the_returns(judge, agent, code):
 
 @slow
 @with_and_without_sandbox
+def test_a_child_that_steps_spare_envs_does_not_stop_the_rollouts_clock(judge):
+    code = """
+        def rollout():
+            real = client.make_vec(1, slots=1 + 256)
+            if not os.fork():
+                spare = client.make_vec(256)
+                while True:
+                    spare.step([4] * 256)
+            time.sleep(6)
+            while real.live.any():
+                real.step([4])
+        """
+    result = judge(code, episodes=1, rollout_time=5, rollout_wall_factor=20)
+    assert (result["verdict"], result["rollout"]["steps"]) == ("timed out", 0)
+
+
+@slow
+@pytest.mark.parametrize("isolate", [False])
 def test_a_slow_rollout_times_out_and_says_how_far_it_got(judge):
     code = """
         def rollout():

@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, closing
 
 import gymnasium
+import imageio_ffmpeg
 import numpy as np
 import pytest
 
@@ -18,9 +19,13 @@ from evaluator.games.settings import GameSettings
 from evaluator.proxy import client
 from evaluator.proxy.ledger import read_ledger
 from evaluator.proxy.protocol import MAX_MESSAGE, MessageKind, Terms, header, message, short_path
+from evaluator.proxy.referee import Referee
 from evaluator.proxy.remote import RemoteSource
+from evaluator.proxy.rollout import SPARE_EPISODE_STEPS, rollout_levels
 from evaluator.proxy.server_process import ServerProcess
+from evaluator.proxy.videos import MAX_FRAMES, VIDEOS, RolloutVideos
 from evaluator.rules.ranges import GAMES
+from evaluator.rules.rules import load_rules
 
 SECRET = 12345
 
@@ -31,7 +36,16 @@ def serve(tmp_path, monkeypatch):
     (deep := tmp_path / ("d" * 120)).mkdir()
     library.load()
 
-    def start(game="starpilot", steps=None, episodes=None, seconds=600, ledger=None, **settings):
+    def start(
+        game="starpilot",
+        steps=None,
+        episodes=None,
+        seconds=600,
+        ledger=None,
+        videos=None,
+        max_envs=8,
+        **settings,
+    ):
         terms = Terms(
             phase="rollout" if episodes else "train",
             game=GameSettings(env_name=game, **settings),
@@ -40,10 +54,12 @@ def serve(tmp_path, monkeypatch):
             episodes=episodes,
             seconds=seconds,
             grace_seconds=10,
-            max_envs=8,
+            max_envs=max_envs,
         )
         monkeypatch.setenv(library.SERVER_VARIABLE, str(deep / "socket"))
-        return stack.enter_context(ServerProcess(deep / "socket", terms, SECRET, ledger=ledger))
+        return stack.enter_context(
+            ServerProcess(deep / "socket", terms, SECRET, ledger=ledger, videos=videos)
+        )
 
     with ExitStack() as stack:
         yield start
@@ -130,45 +146,145 @@ def test_requested_settings_are_ignored_and_envs_are_limited(serve):
     assert server.finish().ignored == ("num_levels", "use_backgrounds")
 
 
-def test_a_rollouts_episodes_are_fixed_beforehand(serve):
-    """An agent gains nothing by running one slot ahead, or by closing it and reconnecting."""
-    source, settings = (
-        LocalSource(np.random.SeedSequence(SECRET)),
-        GameSettings(env_name="starpilot"),
-    )
-    expected = []
-    for local, share in zip([source.open(settings, 1) for _ in range(2)], (3, 2), strict=True):
-        episodes = []
-        while len(episodes) < share:
-            local.step([9])
-            episodes += source.take_episodes()
-        expected += [episode.raw_return for episode in episodes]
+def episodes_on_the_levels(count, game="starpilot"):
+    """The first frame, the return and the length of each level's episode, from a plain engine."""
+    episodes = []
+    for level in rollout_levels(SECRET, GameSettings(env_name=game), count):
+        games = local_games(1, env_name=game, start_level=level, num_levels=1)
+        first_frame = games.frames[0].tobytes()
+        while not games.step([9]).ends[0]:
+            pass
+        (episode,) = games._source.take_episodes()
+        episodes.append((first_frame, episode.raw_return, episode.steps))
+    return episodes
 
-    server, first, second = serve(episodes=5), client.make(slots=2), client.make(slots=99)
-    with pytest.raises(Failure, match="declared 2 envs"):
-        client.make()
+
+@pytest.mark.parametrize("sizes", [[1], [3], [8], [2, 1, 1]], ids=str)
+def test_a_rollout_plays_the_same_levels_however_its_envs_are_opened(serve, sizes):
+    expected, server = episodes_on_the_levels(5), serve(episodes=5)
+    client.make().close()  # As to look at the spaces. No call declares `slots`.
+    groups = [client.make_vec(size) for size in sizes]
+    seen = [frame.tobytes() for envs in groups for frame in envs.reset()[0][envs.live]]
+    while any(envs.live.any() for envs in groups):
+        for envs in groups:
+            frames, _, ends, _, _ = envs.step([9] * envs.num_envs)
+            seen += [frame.tobytes() for frame in frames[ends & envs.live]]
+    report = server.finish()
+    first_frames, returns, lengths = zip(*expected, strict=True)
+    assert sorted(seen) == sorted(first_frames) and len(set(seen)) == 5
+    assert sorted(report.returns) == sorted(returns) and len(set(returns)) > 1
+    assert (report.steps, report.ended_by, report.mistakes) == (sum(lengths), "episodes", ())
+
+
+def test_running_ahead_or_reconnecting_skips_no_episode(serve):
+    expected, server = episodes_on_the_levels(5), serve(episodes=5)
+    first = client.make(slots=2)
     frame = [first.step(9) for _ in range(10)][-1][0]
+    second = client.make(slots=99)
     first.close()
     again = client.make()
     assert (again.reset()[0] == frame).all()
-    for _ in range(1500):
-        again.step(9)
-    assert not again.live and second.live
-    while second.live:
-        second.step(9)
+    for env, share in ((again, 3), (second, 2)):
+        ends = 0
+        while env.live:
+            ends += env.step(9)[2]
+        assert ends == share
+    assert sorted(server.finish().returns) == sorted(each[1] for each in expected)
+
+
+def test_an_env_with_no_episode_left_gives_no_experience_but_can_be_stepped(serve):
+    (_, (_, _, length)), server = episodes_on_the_levels(2), serve(episodes=2)
+    waiting, finished, spare = client.make(slots=6), client.make(), client.make_vec(4)
+    while finished.live:
+        frame = finished.step(9)[0]
+    spare_frames = spare.reset()[0]
+    assert (spare_frames == waiting.reset()[0]).all() and not spare.live.any()
+    ends = []
+    for actions in np.random.default_rng(0).integers(15, size=(SPARE_EPISODE_STEPS, 4)):
+        frames, rewards, *_ = spare.step(actions)
+        assert (frames == spare_frames).all() and not rewards.any()
+        same_frame, reward, ended, _, _ = finished.step(actions[0])
+        assert (same_frame == frame).all() and reward == 0
+        ends.append(ended)
+    assert np.flatnonzero(ends).tolist() == [SPARE_EPISODE_STEPS - 1]  # So that a wait for it ends.
+    finished.step(0), finished.reset()
     report = server.finish()
-    assert (report.returns, report.ended_by) == (tuple(expected), "episodes")
-    assert len(set(expected)) > 1
+    assert report.steps == length and report.violation is None
 
 
-def test_the_servers_own_time_is_not_charged_in_rollout(serve):
-    server = serve("bossfight", episodes=1000)
-    envs, began = client.make_vec(8), (client.budget().seconds, time.monotonic())
-    for _ in range(100):
-        envs.step([4] * 8)
-    charged, waited = began[0] - client.budget().seconds, time.monotonic() - began[1]
-    assert 0 < charged < waited - 0.001
-    assert server.finish().steps == 800
+def test_an_agent_that_counts_episode_ends_sees_only_the_scored_ones(serve):
+    server, envs = serve("bigfish", episodes=12), [client.make() for _ in range(8)]
+    ends = 0
+    while ends < 12:
+        ends += sum(env.step(4)[2] for env in envs)
+    assert server.finish().ended_by == "episodes"
+
+
+def test_the_clock_is_refunded_only_the_engines_time_on_scored_episodes():
+    terms = Terms.by_rules(load_rules("smoke"), GameSettings(env_name="bossfight"), 0, False)
+    referee = Referee(terms, SECRET, terms.game, None, RolloutVideos(None))
+    live, spare = referee.open(2, 66, {}), referee.open(64, None, {})
+
+    rollout = referee._rollout
+    before = rollout.engine_seconds, time.thread_time()
+    for _ in range(20):
+        referee.step(live, np.full(2, 4, np.int32))
+    refunded = rollout.engine_seconds
+    assert 0 < refunded - before[0] < time.thread_time() - before[1]
+    for _ in range(20):
+        referee.step(spare, np.full(64, 4, np.int32))
+        referee.close(referee.open(8, None, {}))
+    assert rollout.engine_seconds == refunded
+    assert referee.seconds + refunded <= time.monotonic() - referee._clock_start
+
+
+def test_mistakes_that_leave_episodes_unplayed_are_named(serve):
+    server, unused, envs = serve(episodes=2), client.make(slots=4), client.make_vec(2)
+    envs.step([4, 4])
+    declared, idle = server.finish().mistakes
+    assert "slots=4 but opened 3" in declared and "never stepped 1 of its 3" in idle and unused.live
+
+
+def test_a_vector_env_too_large_for_one_message_is_refused_when_opened(serve):
+    server = serve(max_envs=20_480)
+    with pytest.raises(Failure, match="at most 8,191 envs"):
+        client.make_vec(8192)
+    assert server.finish().violation is None
+    assert len(header(MessageKind.STEP)) + 4 * 8191 <= MAX_MESSAGE
+
+
+def test_the_training_curve_has_every_episode_and_survives_an_interruption(serve, tmp_path):
+    returns = []
+    for _ in range(2):
+        server = serve(steps=10**6, ledger=tmp_path / "ledger.json")
+        envs = client.EpisodeStatistics(client.make_vec(8))
+        for _ in range(600):
+            info = envs.step([9] * 8)[-1]
+            returns += info["episode"]["r"][info["_episode"]].tolist() if info else []
+        report = server.finish()
+    bins = report.return_bins
+    assert (bins.width, sum(bins.episodes), sum(bins.return_sums)) == (
+        128,
+        len(returns),
+        sum(returns),
+    )
+    steps = [step for step, _ in bins.curve(report.steps)]
+    assert steps[0] < 4800 < steps[-1] <= 9600 and sum(returns) > 0
+
+
+def test_the_first_episodes_of_a_rollout_are_recorded_as_videos(serve, tmp_path):
+    expected = episodes_on_the_levels(4)[:3]
+    server, envs = serve(episodes=4, videos=tmp_path / "videos"), client.make_vec(2)
+    while envs.live.any():
+        envs.step([9, 9])
+    server.finish()
+    index = VIDEOS.read(tmp_path / "videos/videos.json")["videos"]
+    for video, (first_frame, raw_return, steps) in zip(index, expected, strict=True):
+        assert (video["return"], video["steps"]) == (raw_return, steps)
+        _, *frames = imageio_ffmpeg.read_frames(tmp_path / "videos" / video["file"])
+        shown = np.frombuffer(frames[0], np.uint8).reshape(128, 128, 3)[::2, ::2].ravel()
+        assert len(frames) == min(steps, MAX_FRAMES)
+        assert np.abs(shown.astype(int) - np.frombuffer(first_frame, np.uint8)).mean() < 10
 
 
 @pytest.mark.slow

@@ -1,0 +1,33 @@
+"""Times and names as people read them."""
+
+import re
+import time
+import unicodedata
+from datetime import timedelta
+
+# Invisible, but part of ordinary spelling: the joiners of Persian, Indic scripts and emoji, and
+# the tag characters of flags. Python counts them as unprintable.
+_JOINERS = re.compile("[\u200c\u200d\U000e0020-\U000e007f]")
+
+
+def format_time(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when))
+
+
+def format_duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def is_printable(text: str) -> bool:
+    """Return whether `text` is free of characters that could disturb a terminal or a table."""
+    return _JOINERS.sub("", text).isprintable()
+
+
+def printable(text: str) -> str:
+    """Return `text` with a question mark for each unprintable character but the newline."""
+    return "".join(each if each == "\n" or is_printable(each) else "?" for each in text)
+
+
+def fold_name(name: str) -> str:
+    """Normalise a name for comparison, so that names which look alike are equal."""
+    return " ".join(unicodedata.normalize("NFKC", _JOINERS.sub("", name)).casefold().split())

@@ -1,0 +1,170 @@
+"""Judge one submission on all of its tracks, in a thread. This never touches the database."""
+
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from evaluator.documents.errors import Failure, InputError
+from evaluator.grader.folder import GraderFolder
+from evaluator.grader.queue import Submission, Team
+from evaluator.grader.repository import Commit
+from evaluator.grader.settings import Contest
+from evaluator.grader.turns import FairSemaphore
+from evaluator.judging.evaluation import Executor, judge_in_background
+from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, remove_folder
+from evaluator.judging.results import GameResult
+from evaluator.judging.set_up import SetUpFailed, environment_for, set_up
+from evaluator.judging.snapshot import SubmissionFiles
+from evaluator.judging.summary import EvaluationSummary
+from evaluator.judging.task import GameTask
+from evaluator.limits.process import Cancelled
+from evaluator.rules.rules import Rules
+
+_VIRTUALENVS_KEPT = 2
+
+
+@dataclass(frozen=True)
+class Machines:
+    """Where runs are judged: on this host, or on a cluster. Set-up always runs on this host."""
+
+    executor: Executor
+    capacity: Callable[[Rules], int]
+    """Returns the number of runs that can be judged at once."""
+    hidden: tuple[Path, ...] = ()
+    """Paths on this host that would let a submission control the cluster."""
+    runs: FairSemaphore = field(default_factory=lambda: FairSemaphore(1))
+    set_ups: FairSemaphore = field(
+        default_factory=lambda: FairSemaphore(len(os.sched_getaffinity(0)))
+    )
+
+
+@dataclass
+class Job:
+    grader: GraderFolder
+    machines: Machines
+    team: Team
+    submission: Submission
+    contest: Contest
+    secret: str | None
+    """The seed of the levels. None draws new levels."""
+    hidden: tuple[Path, ...]
+    isolate_set_up: bool
+    require_isolation: bool
+    progress: str = "starting"
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def judge(self) -> dict[str, dict[str, Any]]:
+        """Judge each run that has no result yet, and return what the team may see of each track."""
+        folders = {track: self._begin_evaluation(track) for track in self.contest.tracks}
+        if unfinished := [folder for folder in folders.values() if folder.unfinished()]:
+            environment = self._prepare_virtualenv(unfinished[0])
+            self._set_up(unfinished, environment)
+            self._judge_runs(list(folders.values()), environment)
+        summaries = {track: EvaluationSummary(folder) for track, folder in folders.items()}
+        for summary in summaries.values():
+            for game, seed in summary.missing:
+                result = summary.results.get((game, seed))
+                raise Failure(result.detail if result else f"{game}'s result.json is damaged.")
+        return {track: _team_visible_result(summary) for track, summary in summaries.items()}
+
+    def _begin_evaluation(self, track: str) -> EvaluationFolder:
+        """Start the evaluation, or resume an interrupted one with its saved copy of the judge."""
+        folder = EvaluationFolder(self.grader.evaluation(self.submission.id, track))
+        rules = self.contest.rules_of(track)
+        private = {
+            name: game.model_copy(update={"engine": str(self.grader.path / game.engine)})
+            if game.engine
+            else game
+            for name, game in self.contest.private_games.items()
+        }
+        if (folder.path / "evaluation.json").exists():
+            plan = folder.record().plan
+            if (plan.rules, plan.private_games) == (rules, private):
+                return folder
+        remove_folder(folder.path)
+        folder.claim()
+        commit = Commit(self.grader.repository(self.team), self.submission.commit_sha)
+        try:
+            manifest = commit.check(rules.max_file_mb)
+        except InputError as problem:  # The rules have changed since the push.
+            raise SetUpFailed(str(problem)) from None
+        with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
+            export = Path(scratch, self.team.folder)
+            files = SubmissionFiles(export, commit.export(export), left_out=[])
+            plan = EvaluationPlan.of(files, rules, os.path.normpath(manifest.experiment), private)
+            folder.begin(plan, files, commit.sha, self.secret)
+        return folder
+
+    def _prepare_virtualenv(self, folder: EvaluationFolder) -> Path:
+        """Create the virtualenv's folder, and delete the team's oldest: each takes gigabytes."""
+        environment = environment_for(folder.snapshot, self.grader.cache(self.team))
+        environment.mkdir(parents=True, exist_ok=True)
+        os.utime(environment, follow_symlinks=False)
+        others = set(environment.parent.iterdir()) - {environment}
+        for old in sorted(others, key=os.path.getmtime, reverse=True)[_VIRTUALENVS_KEPT - 1 :]:
+            remove_folder(old)
+        return environment
+
+    def _set_up(self, folders: list[EvaluationFolder], environment: Path) -> None:
+        """Set-up takes a run's turn too, so that on one host it slows no timed run."""
+        self.progress = "waiting to set up"
+        turn = self.team.id, self.cancelled
+        with self.machines.set_ups.turn(*turn), self.machines.runs.turn(*turn):
+            self.progress = "setting up"
+            for folder in folders:
+                hidden = self.hidden if self.isolate_set_up else None
+                set_up(folder, environment, hidden, self.cancelled)
+
+    def _judge_runs(self, folders: list[EvaluationFolder], environment: Path) -> None:
+        runs = [each.game(*pair) for each in folders for pair in each.record().plan.pairs]
+        with ExitStack() as stack:
+            checks = []
+            for folder in folders:
+                judging = judge_in_background(
+                    folder,
+                    environment,
+                    jobs=self.machines.runs.capacity,
+                    isolate=True,
+                    executor=self._judge_in_turn,
+                    hidden=self.hidden,
+                    require_isolation=self.require_isolation,
+                )
+                checks.append(stack.enter_context(judging))
+            while not all(all_done() for all_done in checks):
+                done = sum((run / "result.json").exists() for run in runs)
+                self.progress = f"{done} of {len(runs)} runs done"
+                if self.cancelled.wait(0.25):
+                    raise Cancelled
+
+    def _judge_in_turn(self, task: GameTask, cancelled: threading.Event) -> GameResult:
+        runs = self.machines.runs
+        with runs.turn(self.team.id, cancelled):
+            # Every run gets the same share of a host's CPUs, however many others are running.
+            return self.machines.executor(replace(task, jobs=runs.capacity), cancelled)
+
+
+def _team_visible_result(summary: EvaluationSummary) -> dict[str, Any]:
+    """Summarise a finished track for the team's status and the leaderboard."""
+    plan, overall = summary.record.plan, summary.overall()
+    assert overall
+    results = summary.results.values()
+    public = [result for result in results if result.game not in plan.private_games]
+    return {
+        **overall["mean"]._asdict(),
+        "games": {game: summary.game_score(game).mean for game in plan.weights},
+        "failures": [_game_report(run, plan) for run in results if not run.verdict.passed],
+        "warnings": [_game_report(r, plan) for r in public if r.verdict.passed and r.detail],
+        "notes": list(dict.fromkeys(note for result in public for note in result.notes)),
+    }
+
+
+def _game_report(result: GameResult, plan: EvaluationPlan) -> dict[str, Any]:
+    report = {"game": result.game, "seed": result.seed, "verdict": result.verdict}
+    if result.game in plan.private_games:  # `detail` or `log_tail` could leak a private game.
+        return report | {"detail": "A private game's logs are not shown.", "log_tail": []}
+    return report | {"detail": result.detail, "log_tail": result.log_tail}

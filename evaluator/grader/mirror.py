@@ -1,0 +1,135 @@
+"""Fetch the tags of teams that keep their code at a git URL of their own.
+
+Each tag is fetched into a mirror, and pushed from there to the team's repository in the grader.
+It therefore passes through the same hooks, checks and quota as any other team's tag.
+"""
+
+import os
+import re
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.text import printable
+from evaluator.grader import status
+from evaluator.grader.folder import GraderFolder
+from evaluator.grader.hooks import REFUSED
+from evaluator.grader.queue import Refusal, Team
+from evaluator.grader.repository import MAX_TOTAL_MB, TAG_PREFIX, GitError, Repository
+from evaluator.grader.requests import FINAL_PREFIX, REQUEST_PREFIXES
+
+_PREFIXES = (TAG_PREFIX, *REQUEST_PREFIXES)
+_FETCH_TIMEOUT_S = 300
+_PARALLEL_FETCHES = 8
+_TAGS_PER_FETCH = 20  # Checking a tag takes a second, and one team must not hold up the others.
+_URL = re.compile(r"(https?|ssh|git|file)://[^\s-]\S*|[\w.]+@\w[\w.-]*:\S+")
+
+
+def checked_url(url: str) -> str:
+    """Return `url`, or the absolute path if it names a local repository."""
+    url = url.strip()
+    if url and Path(url).is_dir():
+        return str(Path(url).resolve())
+    if not (_URL.fullmatch(url) and url.isprintable()):
+        raise InputError(
+            f"{url!r} is not a git URL. Write it as https://HOST/PATH, git@HOST:PATH or a folder."
+        )
+    return url
+
+
+class Mirrors:
+    def __init__(self, folder: GraderFolder, log: Callable[[str], None]) -> None:
+        self._folder, self._log = folder, log
+        self._thread = threading.Thread()
+        self._next_fetch_at = 0.0
+
+    def fetch_in_background(self, every_s: float) -> None:
+        """Start a fetch of every team's URL, if one is due and the last has finished."""
+        if time.monotonic() >= self._next_fetch_at and not self._thread.is_alive():
+            self._next_fetch_at = time.monotonic() + every_s
+            self._thread = threading.Thread(target=self.fetch_all, daemon=True)
+            self._thread.start()
+
+    def fetch_all(self) -> None:
+        try:
+            with self._folder.transaction() as records:
+                teams = [team for team in records.teams() if team.url]
+            with ThreadPoolExecutor(_PARALLEL_FETCHES) as threads:
+                list(threads.map(self._fetch_team, teams))
+        except (Failure, OSError) as error:
+            self._log(f"Cannot fetch the teams' URLs: {error}")
+
+    def _fetch_team(self, team: Team) -> None:
+        problem = ""
+        try:
+            mirror = self._update_mirror(team)
+            for tag, sha in self._new_tags(team, mirror)[:_TAGS_PER_FETCH]:
+                self._push(team, mirror, tag, sha)
+        except GitError as error:
+            problem = printable(str(error).replace(team.url, "its URL"))  # It may hold a password.
+        if problem != team.fetch_error:
+            self._log(f"{team.name}: {problem or 'its URL can be fetched again.'}")
+            with self._folder.transaction() as records:
+                (current,) = [each for each in records.teams() if each.id == team.id]
+                records.save_team(replace(current, fetch_error=problem))
+                status.publish_all(self._folder, records, self._folder.settings(), [team])
+
+    def _update_mirror(self, team: Team) -> Repository:
+        mirror = Repository(self._folder.path / "mirrors" / f"{team.folder}.git", bare=True)
+        mirror.path.mkdir(parents=True, exist_ok=True)
+        mirror.run("init", "--bare", "--template=")
+        for leftover in (*mirror.path.rglob("*.lock"), *mirror.path.glob("objects/pack/tmp_*")):
+            leftover.unlink()  # Of a fetch that was killed.
+        # Storing the download as one pack lets the limit on a file's size bound it.
+        limits = ["timeout", str(_FETCH_TIMEOUT_S), "prlimit", f"--fsize={2 * MAX_TOTAL_MB}000000"]
+        config = ["-c", "fetch.unpackLimit=1", "-c", "fetch.fsckObjects=true"]
+        refspecs = [f"+refs/tags/{prefix}*:refs/tags/{prefix}*" for prefix in _PREFIXES]
+        options = ["--quiet", "--prune", "--no-tags", "--no-recurse-submodules"]
+        fetch = subprocess.run(
+            [*limits, *mirror.command(*config, "fetch", *options, "--", team.url, *refspecs)],
+            env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,  # With no terminal, ssh cannot wait for a password.
+        )
+        if fetch.returncode:
+            why = fetch.stderr.decode(errors="replace").strip()[:1000] or "it took too long"
+            raise GitError(f"the tags cannot be fetched: {why}")
+        return mirror
+
+    def _new_tags(self, team: Team, mirror: Repository) -> list[tuple[str, str]]:
+        """Return the (tag, object) pairs to push, in order. An empty object deletes the tag."""
+        theirs, ours = _tags(mirror), _tags(self._folder.repository(team))
+        deleted = [(tag, "") for tag in ours if tag.startswith(FINAL_PREFIX) and tag not in theirs]
+        changed = [(tag, sha) for tag, sha in theirs.items() if ours.get(tag) != sha]
+        changed.sort(key=lambda pair: pair[0].startswith(REQUEST_PREFIXES))  # Submissions first.
+        with self._folder.transaction() as records:
+            refused = {(refusal.tag, refusal.sha) for refusal in records.refusals(team)}
+        return [(t, sha) for t, sha in deleted + changed if (printable(t), sha) not in refused]
+
+    def _push(self, team: Team, mirror: Repository, tag: str, sha: str) -> None:
+        destination = str(self._folder.repository(team).path)
+        try:
+            mirror.run("push", "--quiet", "--force", "--", destination, f"{sha}:refs/tags/{tag}")
+            self._log(f"{team.name}: fetched {'' if sha else 'the deletion of '}{printable(tag)}")
+        except GitError as error:
+            reply = "\n".join(re.findall(r"remote: (.*?) *$", str(error), re.MULTILINE))
+            if REFUSED not in reply:  # The grader is at fault, so the next fetch tries again.
+                raise GitError(f"{tag} will be fetched again, since the grader failed.") from None
+            message = printable(reply.partition(REFUSED)[0].strip())
+            self._log(f"{team.name}: refused {printable(tag)}: {message}")
+            with self._folder.transaction() as records:
+                records.add_refusal(Refusal(team.id, printable(tag), sha, time.time(), message))
+                status.publish_all(self._folder, records, self._folder.settings(), [team])
+
+
+def _tags(repository: Repository) -> dict[str, str]:
+    """Return the object of each submission's and request's tag, oldest first."""
+    fields = "--format=%(refname:strip=2) %(objectname)"
+    lines = repository.run("for-each-ref", "--sort=creatordate", fields, "refs/tags").split("\n")
+    return dict(line.split(" ") for line in lines if line.startswith(_PREFIXES))

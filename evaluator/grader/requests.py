@@ -1,0 +1,65 @@
+"""What a team can ask for by pushing a tag: to cancel a submission, or choose it for the final."""
+
+from evaluator.documents.errors import InputError, suggestion
+from evaluator.grader.queue import Queue, State, Submission, Team
+from evaluator.grader.repository import TAG_PREFIX
+from evaluator.grader.settings import GraderSettings
+
+CANCEL_PREFIX, FINAL_PREFIX = "cancel/", "final/"
+REQUEST_PREFIXES = (CANCEL_PREFIX + TAG_PREFIX, FINAL_PREFIX + TAG_PREFIX)
+_CAN_BE_CHOSEN = (State.QUEUED, State.RUNNING, State.SCORED)
+
+
+def apply_request(
+    records: Queue, team: Team, tag: str, deleted: bool, settings: GraderSettings
+) -> str | None:
+    """Obey the creation or deletion of a request's tag, and return what to tell the team."""
+    name = tag.partition("/")[2]
+    if tag.startswith(CANCEL_PREFIX):
+        return None if deleted else _cancel_for_team(records, find_submission(records, team, name))
+    if deleted and not records.submissions(team=team.id, tag=name, chosen=True):
+        return None
+    submission = find_submission(records, team, name)
+    _choose(records, submission, not deleted, settings.final.entries)
+    return f"{name} is {'no longer ' if deleted else ''}chosen for the final."
+
+
+def find_submission(records: Queue, team: Team, name: str) -> Submission:
+    tag = TAG_PREFIX + name.removeprefix(TAG_PREFIX)
+    by_tag = {entry.tag: entry for entry in records.submissions(team=team.id)}
+    if tag not in by_tag:
+        raise InputError(f"{team.name} has no tag {tag!r}. {suggestion(tag, by_tag)}")
+    return by_tag[tag]
+
+
+def cancel(submission: Submission, message: str, refund: bool) -> None:
+    """Mark a submission as cancelled. If it is running, the worker notices and stops it."""
+    if submission.state not in (State.QUEUED, State.RUNNING):
+        raise InputError(
+            f"{submission.tag} is {submission.state}. Only a queued or running submission can be "
+            "cancelled."
+        )
+    submission.end_without_score(State.CANCELLED, message, refund)
+
+
+def _cancel_for_team(records: Queue, submission: Submission) -> str:
+    # Its page shows scores as they come, so a refund after the start would be a free submission.
+    cancel(submission, "Cancelled by the team.", refund=not submission.started)
+    records.save(submission)
+    return f"{submission.tag}: {submission.message}"
+
+
+def _choose(records: Queue, submission: Submission, chosen: bool, most: int) -> None:
+    if submission.round in records.finals():
+        raise InputError(f"round {submission.round}'s final has begun, so its entries are fixed.")
+    if chosen and (submission.debug or submission.state not in _CAN_BE_CHOSEN):
+        why = "a debug run" if submission.debug else submission.state
+        raise InputError(f"{submission.tag} is {why}, so it cannot enter the final.")
+    others = records.submissions(team=submission.team, round=submission.round, chosen=True)
+    if chosen and len(others := [each for each in others if each.id != submission.id]) >= most:
+        raise InputError(
+            f"{submission.tag}: a team has at most {most} in the final, and yours has chosen "
+            f"{', '.join(each.tag for each in others)}. Delete a {FINAL_PREFIX} tag first."
+        )
+    submission.chosen = chosen
+    records.save(submission)

@@ -1,0 +1,104 @@
+"""Keep the grader's static pages up to date: each submission's, each team's and the leaderboards.
+
+A submission has a public page, and one with its logs among its team's pages. Neither shows more of
+a private game than its score and verdict, and a final's entries have no pages until its release.
+"""
+
+import fcntl
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from evaluator.documents.errors import InputError
+from evaluator.grader import leaderboard, status
+from evaluator.grader.folder import GraderFolder
+from evaluator.grader.queue import State, Submission, Team
+from evaluator.grader.settings import GraderSettings
+from evaluator.judging.folder import EvaluationFolder
+from evaluator.judging.summary import EvaluationSummary
+from evaluator.pages.evaluation import EvaluationView
+from evaluator.pages.templates import write_page
+from evaluator.rules.rules import TRACKS
+
+
+def write_changed_pages(
+    folder: GraderFolder, settings: GraderSettings, and_running: bool = False
+) -> None:
+    """Write the pages that the database marks as changed, and optionally all running ones."""
+    with (folder.path / ".pages-lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # An older view must not overwrite a newer one.
+        with folder.transaction() as records:
+            changes = records.changes()
+            running = records.submissions(state=State.RUNNING, final=None) if and_running else []
+            if not (changes.last_id or running):
+                return
+            teams = {team.id: team for team in records.teams()}
+            released = {number for number, final in records.finals().items() if final.released}
+            statuses = {i: status.team_status(records, teams[i], settings) for i in changes.teams}
+        for entry in {each.id: each for each in (*changes.submissions, *running)}.values():
+            if entry.state is not State.ARRIVING and (not entry.final or entry.round in released):
+                _write_submission_pages(folder, settings, teams[entry.team], entry)
+        for team_id, team_status in statuses.items():
+            _write_team_page(folder, teams[team_id], team_status)
+        with folder.transaction() as records:
+            rounds = {entry.round for entry in changes.submissions}
+            if any(entry.final for entry in changes.submissions):
+                rounds = set(records.contests())  # Every board links to the released finals.
+            for number in rounds:
+                leaderboard.write(folder, records, settings, number)
+            records.clear_changes(changes.last_id)
+
+
+def _write_team_page(folder: GraderFolder, team: Team, team_status: dict[str, Any]) -> None:
+    quota = status.describe_quota(team_status, time.time())
+    page = folder.team_page(team)
+    write_page(page / "index.html", "grader/team.html", status=team_status, quota=quota)
+    (page.parent / "index.html").touch()  # Most web servers then do not list the teams' tokens.
+
+
+def _write_submission_pages(
+    folder: GraderFolder, settings: GraderSettings, team: Team, submission: Submission
+) -> None:
+    public = folder.public / "submissions" / str(submission.id)
+    own = folder.team_page(team) / str(submission.id)
+    evaluations = dict(_evaluation_views(folder, submission, [public, own]))
+    for directory in (public, own):
+        write_page(
+            directory / "index.html",
+            "grader/submission.html",
+            title=settings.title,
+            team=team.name,
+            submission=submission,
+            tracks=[
+                track for track in TRACKS if track in evaluations or track in submission.tracks
+            ],
+            evaluations=evaluations,
+            with_logs=directory == own,
+            updated=time.time(),
+        )
+
+
+def _evaluation_views(
+    folder: GraderFolder, submission: Submission, pages: list[Path]
+) -> Iterator[tuple[str, EvaluationView]]:
+    """Yield each track that has begun, and copy its videos to the folders of the `pages`."""
+
+    def publish_video(video: Path) -> str:
+        run, evaluation = video.parents[1], video.parents[3]
+        name = f"{evaluation.name}-{run.name}-{video.name}"
+        for copy in (page / name for page in pages):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if not copy.exists() or copy.stat().st_mtime < video.stat().st_mtime:
+                shutil.copyfile(video, copy)
+        return name
+
+    for track in TRACKS:
+        with suppress(InputError):  # The track has not begun, or its folder has been deleted.
+            summary = EvaluationSummary(EvaluationFolder(folder.evaluation(submission.id, track)))
+            view = EvaluationView.of(summary, publish_video)
+            for game in view.games if submission.state is not State.RUNNING else ():
+                game.progress = {}  # Left by a run that was interrupted.
+            yield track, view

@@ -1,0 +1,1 @@
+"""Static HTML pages of an evaluation: curves, returns, videos, resources and logs."""

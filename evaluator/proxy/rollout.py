@@ -1,0 +1,168 @@
+"""A rollout's episodes: a fixed list of levels, each played once by whichever env's turn it is."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evaluator.games.engine import SingleEpisode, check_actions
+from evaluator.games.interface import EARLY_RESET, RuleBroken
+from evaluator.games.settings import MAX_LEVELS, GameSettings
+from evaluator.proxy.protocol import SharedBuffer
+from evaluator.proxy.videos import RolloutVideos, Video
+
+SPARE_EPISODE_STEPS = 1000
+
+
+def rollout_levels(secret: int, settings: GameSettings, episodes: int) -> list[int]:
+    """Return the level of each episode. Nothing that the agent does can change the list."""
+    end = settings.start_level + settings.num_levels if settings.num_levels else MAX_LEVELS
+    return np.random.default_rng(secret).integers(settings.start_level, end, episodes).tolist()
+
+
+@dataclass
+class Slot:
+    """One env of the agent's. Once it has no `episode` it is spare, and its frame is fixed."""
+
+    index: int
+    frame: NDArray[np.uint8]
+    episode: SingleEpisode | None = None
+    video: Video | None = None
+    episodes_begun: int = 0
+    stepped: bool = False
+
+
+class Rollout:
+    def __init__(
+        self,
+        secret: int,
+        settings: GameSettings,
+        episodes: int,
+        on_episode: Callable[[float], None],
+        videos: RolloutVideos,
+    ) -> None:
+        self.steps = 0
+        self.engine_seconds = 0.0
+        """The CPU time of the scored episodes. An agent could inflate their wall-clock time."""
+        self.declared_slots = 0
+        self._settings, self._on_episode, self._videos = settings, on_episode, videos
+        self._levels = rollout_levels(secret, settings, episodes)
+        self._begun = self._finished = 0
+        self._slots: list[Slot] = []
+        self._closed: list[Slot] = []
+        # This engine stays open, since the library would unload its images with its last engine.
+        self._first_level = SingleEpisode(settings, self._levels[0])
+
+    @property
+    def over(self) -> bool:
+        return self._finished == len(self._levels)
+
+    def take_slots(self, count: int) -> list[Slot]:
+        """Return `count` slots. Closed slots are resumed, unless declared slots are still new."""
+        resumed = []
+        if len(self._slots) + count > self.declared_slots:
+            self._closed.sort(key=lambda slot: (not slot.episode, slot.index))
+            resumed, self._closed = self._closed[:count], self._closed[count:]
+        indices = range(len(self._slots), len(self._slots) + count - len(resumed))
+        new = [Slot(index, self._first_level.frame) for index in indices]
+        self._slots += new
+        started = time.thread_time()
+        for slot in new:
+            self._begin_episode(slot)
+        if new and new[0].episode:
+            self.engine_seconds += time.thread_time() - started
+        return resumed + new
+
+    def release(self, slots: list[Slot]) -> None:
+        self._closed += slots
+
+    def step(self, live: list[tuple[int, Slot]], actions: list[int], buffer: SharedBuffer) -> None:
+        """Step the `live` slots, each of which is given with its row in `actions` and `buffer`."""
+        started = time.thread_time()
+        for row, slot in live:
+            assert slot.episode
+            slot.stepped = True
+            if slot.video:
+                slot.video.add(slot.frame)
+            reward, ended = slot.episode.step(actions[row])
+            if reward:
+                buffer.rewards[row] = reward
+            if ended:
+                self._end_episode(slot, slot.episode)
+                buffer.ends[row], buffer.live[row] = True, bool(slot.episode)
+            buffer.frames[row] = slot.frame
+        self.steps += len(live)
+        self.engine_seconds += time.thread_time() - started
+
+    def mistakes(self) -> Iterator[str]:
+        """Yield the ways in which the agent's use of its envs leaves episodes unplayed."""
+        if len(self._slots) < self.declared_slots:
+            yield (
+                f"The rollout declared slots={self.declared_slots} but opened {len(self._slots)} "
+                "envs. Episodes that are shared out to the others are never played: omit `slots`."
+            )
+        idle = sum(bool(slot.episode) and not slot.stepped for slot in self._slots)
+        if idle and self.steps:
+            yield (
+                f"The agent never stepped {idle} of its {len(self._slots)} envs, each of which has "
+                "a share of the episodes. Close an env that you do not use, before opening others."
+            )
+
+    def _begin_episode(self, slot: Slot) -> None:
+        """Give the slot the next level, unless it has had its share. See `episodes_per_slot`."""
+        total, slots = len(self._levels), max(self.declared_slots, len(self._slots))
+        share = len(range(slot.index, total, slots))
+        slot.episode = slot.video = None
+        if slot.episodes_begun < share and self._begun < total:
+            slot.episode = SingleEpisode(self._settings, self._levels[self._begun])
+            slot.frame, slot.video = slot.episode.frame, self._videos.begin()
+            slot.episodes_begun += 1
+            self._begun += 1
+
+    def _end_episode(self, slot: Slot, episode: SingleEpisode) -> None:
+        if slot.video:
+            slot.video.raw_return = episode.raw_return
+        episode.close()
+        self._finished += 1
+        self._on_episode(episode.raw_return)
+        self._begin_episode(slot)
+
+
+class RolloutEnvs:
+    """The slots that one client connection steps together."""
+
+    def __init__(self, rollout: Rollout, buffer: SharedBuffer) -> None:
+        self._rollout, self._buffer = rollout, buffer
+        self._slots = rollout.take_slots(len(buffer.frames))
+        self._live = [(row, slot) for row, slot in enumerate(self._slots) if slot.episode]
+        self._idle_steps = self._rollout_steps_seen = 0
+        for row, slot in enumerate(self._slots):
+            buffer.frames[row], buffer.live[row] = slot.frame, bool(slot.episode)
+
+    def step(self, actions: NDArray[np.int32]) -> None:
+        values = check_actions(actions)
+        self._buffer.rewards[:], self._buffer.ends[:] = 0, False
+        if self._live:
+            self._rollout.step(self._live, values, self._buffer)
+            self._live = [(row, slot) for row, slot in self._live if slot.episode]
+        else:
+            self._buffer.ends[:] = self._spare_episode_ends()
+
+    def reset(self) -> None:
+        if any(slot.episode and slot.episode.steps for _, slot in self._live):
+            raise RuleBroken(EARLY_RESET)
+
+    def close(self) -> None:
+        self._rollout.release(self._slots)
+
+    def _spare_episode_ends(self) -> bool:
+        """End an empty episode only for an agent that is evidently waiting for one.
+
+        An agent that counts ends, to know when to stop, must otherwise see only the scored ones.
+        """
+        if self._rollout_steps_seen != self._rollout.steps:
+            self._rollout_steps_seen, self._idle_steps = self._rollout.steps, 0
+        self._idle_steps += 1
+        return self._rollout.over or self._idle_steps % SPARE_EPISODE_STEPS == 0
