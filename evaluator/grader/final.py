@@ -95,9 +95,7 @@ def _check_round_is_over(
 
 def _entries(scored: list[Submission], most: int) -> list[Submission]:
     """Return a team's chosen submissions, or else its best on each track. Best mean first."""
-    ranked = sorted(
-        scored, key=lambda entry: -statistics.fmean(t["value"] for t in entry.tracks.values())
-    )
+    ranked = sorted(scored, key=lambda entry: -statistics.fmean(map(entry.score, entry.tracks)))
     tracks = ranked[0].tracks if ranked else {}
-    best = [max(ranked, key=lambda entry: entry.tracks[track]["value"]) for track in tracks]
+    best = [max(ranked, key=lambda entry: entry.score(track)) for track in tracks]
     return ([e for e in ranked if e.chosen] or [e for e in ranked if e in best])[:most]

@@ -82,13 +82,13 @@ def _ranked_rows(
 ) -> Iterator[dict[str, Any]]:
     """Yield each team's best submission. Ties share a rank, and the earlier one is listed first."""
     best: dict[int, Submission] = {}
-    for entry in sorted(scored, key=lambda entry: -entry.tracks[track]["value"]):
+    for entry in sorted(scored, key=lambda entry: -entry.score(track)):
         best.setdefault(entry.team, entry)
-    scores = [entry.tracks[track]["value"] for entry in best.values()]
+    scores = [entry.score(track) for entry in best.values()]
     for team, entry in best.items():
         result = entry.tracks[track]
         yield {
-            "rank": scores.index(result["value"]) + 1,
+            "rank": scores.index(entry.score(track)) + 1,
             "id": entry.id,
             "team": names[team],
             "tag": entry.tag,

@@ -67,6 +67,10 @@ class Submission:
     """Whether this is an entry in a final: a second record of a tag, which uses no quota."""
     id: int | None = None
 
+    def score(self, track: str) -> float:
+        """The score to rank by. It is rounded so that equal returns tie, in whatever order."""
+        return round(self.tracks[track]["value"], 10)
+
     def end_without_score(self, state: State, message: str, refund: bool) -> None:
         """End the current attempt. If it was a retry, the score from before the retry stands."""
         if self.tracks:

@@ -117,7 +117,8 @@ def test_a_tag_that_git_fails_to_make_costs_nothing(grader, team):
         (
             {
                 "a.txt": "x" * 200,
-                "table.npy": f"version https://git-lfs.github.com/spec/v1\noid sha256:{1:064}\nsize 9\n",
+                "table.npy": "version https://git-lfs.github.com/spec/v1\n"
+                f"oid sha256:{1:064}\nsize 9\n",
             },
             "table.npy: is a Git LFS pointer",
         ),

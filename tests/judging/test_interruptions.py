@@ -34,7 +34,7 @@ PAUSING_AGENT = """
             print(json.dumps(start | {"remembered": [p.exists() for p in notes]}))
             [path.touch() for path in notes]
 
-    notes = [folder / "seen" for folder in (outputs, Path(), Path.home(), Path(os.environ["TMPDIR"]))]
+    notes = [each / "seen" for each in (outputs, Path(), Path.home(), Path(os.environ["TMPDIR"]))]
 
     def pause():
         if not (outputs / f"go-{sys.argv[1]}").exists():

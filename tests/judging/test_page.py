@@ -14,7 +14,7 @@ DIVERGES_AND_FAILS_MAZE = f"""
 
     def train():
         (run := outputs / "mine/run").mkdir(parents=True)
-        rows = [{{"timesteps_total": s, "learner": {{"kl": kl}}}} for s, kl in ((10, 0.01), (20, 35))]
+        rows = [{{"timesteps_total": s, "learner": {{"kl": kl}}}} for s, kl in ((9, 0), (20, 35))]
         (run / "metrics.jsonl").write_text("\\n".join(map(json.dumps, rows)))
         envs = client.make_vec(8)
         with suppress(client.BudgetSpent):

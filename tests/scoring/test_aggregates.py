@@ -29,7 +29,7 @@ def test_with_one_run_the_interval_comes_from_resampling_episodes():
 
 def test_too_few_or_identical_episodes_give_no_interval():
     def shown(*episodes):
-        return f"{aggregates.ScoreSample([[episodes]]).interval(aggregates.mean):.1f}"
+        return f"{ScoreSample([[episodes]]).interval(mean):.1f}"
 
     assert (shown(0.0, 1.0), shown(*[0.0] * 50)) == ("0.5", "0.0")
     assert shown(*[0.0, 1.0] * 50) == "0.5 [0.4, 0.6]"
@@ -40,5 +40,5 @@ def test_the_probability_of_improvement_never_holds_all_pairs_of_runs(monkeypatc
     all_pairs = np.sign(after[:, :, None] - before[:, None]).mean((1, 2, 3))
     sizes, sign = [], np.sign
     monkeypatch.setattr(np, "sign", lambda gaps: sizes.append(gaps.size) or sign(gaps))
-    found = aggregates.probability_of_improvement(before, after)
+    found = improvement(before, after)
     assert found == pytest.approx((all_pairs + 1) / 2) and max(sizes) == before.size
