@@ -266,6 +266,7 @@ def check(rehearsal: Rehearsal, cancelled: set[Entry], chosen: dict[str, Entry])
     problems += differences(rehearsal, dict.fromkeys(finalists.values(), State.SCORED), final=True)
     log = (rehearsal.root / "grader.log").read_text().splitlines()
     outcomes = Counter(line.split("  ", 1)[1].split(": ")[0] for line in log if ": scored" in line)
+    problems += ["grader.log has a traceback" for line in log if "Traceback" in line]
     problems += [
         f"{name} was scored {count} times" for name, count in outcomes.items() if count > 1
     ]

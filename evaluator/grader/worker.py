@@ -101,8 +101,8 @@ class Worker:
         try:
             self._advance()
             self._last_error["host"] = ""
-        except (Failure, OSError) as error:
-            self._log_once("host", f"{describe_shortage(error) or error} The grader will retry.")
+        except Exception as error:
+            self._log_once("host", f"{_describe(error)} The grader will retry.")
 
     def _advance(self) -> bool:
         """Record what has happened, and start what can start. Return whether work remains."""
@@ -238,8 +238,7 @@ class Worker:
         else:
             message = "The grader failed on every attempt."
             submission.end_without_score(State.FAULT, message, refund=True)
-        cause = str(error) if isinstance(error, Failure) else describe_shortage(error)
-        return [cause or "".join(traceback.format_exception(error)), submission.message]
+        return [_describe(error), submission.message]
 
     def _remove_unfinished_runs(self, job: Job) -> None:
         """Free the disk of the copies that only a further attempt would have used."""
@@ -248,6 +247,12 @@ class Worker:
             for scratch in (evaluation / "prepared", *evaluation.glob("games/*/work")):
                 with suppress(OSError):
                     remove_folder(scratch)
+
+
+def _describe(error: BaseException) -> str:
+    """Return one line for an error that was foreseen, and otherwise its traceback."""
+    cause = str(error) if isinstance(error, Failure) else describe_shortage(error)
+    return cause or "".join(traceback.format_exception(error))
 
 
 def _label(job: Job) -> str:

@@ -20,7 +20,7 @@ from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings
 from evaluator.documents.storage import Format, claim_folder, try_lock
 from evaluator.games.settings import PrivateGame
-from evaluator.judging.results import RESULT, GameResult, Verdict
+from evaluator.judging.results import RESULT, GameResult, is_conclusive
 from evaluator.judging.snapshot import SubmissionFiles, select_files
 from evaluator.limits.process import Cancelled
 from evaluator.proxy.server_process import PACKAGE_ROOT
@@ -200,8 +200,7 @@ class EvaluationFolder:
 
     def unfinished(self) -> list[tuple[str, int]]:
         """Return the (game, seed) pairs with no result or with the verdict `EVALUATOR_FAULT`."""
-        results = {pair: self.result(*pair) for pair in self.record().plan.pairs}
-        return [p for p, r in results.items() if not r or r.verdict is Verdict.EVALUATOR_FAULT]
+        return [pair for pair in self.record().plan.pairs if not is_conclusive(self.result(*pair))]
 
     def progress(self, game: str, seed: int) -> dict[str, Any] | None:
         with suppress(InputError):

@@ -60,3 +60,8 @@ class GameResult(Settings):
     @property
     def episode_scores(self) -> list[float]:
         return [self.score_range.score(each) for each in self.counted_returns]
+
+
+def is_conclusive(result: GameResult | None) -> bool:
+    """Return whether a run with this result needs no further attempt."""
+    return result is not None and result.verdict is not Verdict.EVALUATOR_FAULT

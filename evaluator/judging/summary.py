@@ -8,7 +8,7 @@ import numpy as np
 
 from evaluator.documents.errors import InputError
 from evaluator.judging.folder import EvaluationFolder
-from evaluator.judging.results import GameResult, Verdict
+from evaluator.judging.results import GameResult, Verdict, is_conclusive
 from evaluator.rules.published import comparable, published_return
 from evaluator.scoring import aggregates
 from evaluator.scoring.aggregates import Interval, ScoreSample
@@ -28,7 +28,8 @@ class EvaluationSummary:
         self.rules = self.record.plan.rules
         found = {pair: folder.result(*pair) for pair in sorted(self.record.plan.pairs)}
         self.results = {pair: result for pair, result in found.items() if result}
-        self.missing = folder.unfinished()
+        # Read each result once, since a grader summarises evaluations that are still running.
+        self.missing = [pair for pair in self.record.plan.pairs if not is_conclusive(found[pair])]
 
     def sample(self, games: Sequence[str], seed: int = 0) -> ScoreSample:
         runs = range(self.rules.seeds)
