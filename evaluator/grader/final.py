@@ -91,6 +91,13 @@ def _check_round_is_over(
             f"round {number} has {waiting} still to be judged, which a team may have chosen. "
             "Let `grader run` finish, or cancel them."
         )
+    latest = records.latest_per_commit(round=number, debug=False)
+    if faults := [entry for entry in latest if entry.state is State.FAULT]:
+        raise InputError(
+            f"round {number} has {len(faults)} that the grader failed to judge, such as "
+            f"{faults[0].tag} of {records.team_of(faults[0]).name}. Run `grader retry` and "
+            "`grader run`, or cancel them."
+        )
 
 
 def _entries(scored: list[Submission], most: int) -> list[Submission]:

@@ -87,8 +87,12 @@ class GraderFolder:
             return self.public / f"round-{final.round}" / "final"
         return self.path / "finals" / f"round-{final.round}"
 
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations"
+
     def evaluation(self, submission: int | None, track: str) -> Path:
-        return (self.path / "evaluations" / str(submission) / track).resolve()
+        return (self.evaluations / str(submission) / track).resolve()
 
     def cache(self, team: Team) -> Path:
         """The team's own virtualenv cache, so that its `run.sh --setup` cannot alter another's."""

@@ -22,9 +22,9 @@ from evaluator.grader import status
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import TAG_PREFIX, Commit, Repository
-from evaluator.grader.requests import REQUEST_PREFIXES, apply_request
 from evaluator.grader.settings import GraderSettings
 from evaluator.grader.status import quota_of, round_dates, why_closed
+from evaluator.grader.team_requests import REQUEST_PREFIXES, apply_request
 from evaluator.grader.turns import count_ahead
 
 _TAGS = "refs/tags/"

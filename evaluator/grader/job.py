@@ -18,7 +18,7 @@ from evaluator.grader.turns import FairSemaphore
 from evaluator.judging.evaluation import Executor, judge_in_background
 from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, remove_folder
 from evaluator.judging.results import GameResult
-from evaluator.judging.set_up import SetUpFailed, environment_for, set_up
+from evaluator.judging.set_up import environment_for, set_up
 from evaluator.judging.snapshot import SubmissionFiles
 from evaluator.judging.summary import EvaluationSummary
 from evaluator.judging.task import GameTask
@@ -26,6 +26,10 @@ from evaluator.limits.process import Cancelled
 from evaluator.rules.rules import Rules
 
 _VIRTUALENVS_KEPT = 2
+
+
+class CommitRefused(Failure):
+    """The commit fails a check that has changed since its push. None of its code has run."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,8 @@ class Job:
             self._judge_runs(list(folders.values()), environment)
         summaries = {track: EvaluationSummary(folder) for track, folder in folders.items()}
         for summary in summaries.values():
-            for game, seed in summary.missing:
+            if summary.missing:
+                game, seed = summary.missing[0]
                 result = summary.results.get((game, seed))
                 raise Failure(result.detail if result else f"{game}'s result.json is damaged.")
         return {track: _team_visible_result(summary) for track, summary in summaries.items()}
@@ -91,8 +96,8 @@ class Job:
         commit = Commit(self.grader.repository(self.team), self.submission.commit_sha)
         try:
             manifest = commit.check(rules.max_file_mb)
-        except InputError as problem:  # The rules have changed since the push.
-            raise SetUpFailed(str(problem)) from None
+        except InputError as problem:
+            raise CommitRefused(str(problem)) from None
         with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
             export = Path(scratch, self.team.folder)
             files = SubmissionFiles(export, commit.export(export), left_out=[])
@@ -111,7 +116,7 @@ class Job:
         return environment
 
     def _set_up(self, folders: list[EvaluationFolder], environment: Path) -> None:
-        """Set-up takes a run's turn too, so that on one host it slows no timed run."""
+        """Set-up takes a run's turn too, so a host that judges one run at a time is not shared."""
         self.progress = "waiting to set up"
         turn = self.team.id, self.cancelled
         with self.machines.set_ups.turn(*turn), self.machines.runs.turn(*turn):

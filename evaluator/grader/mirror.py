@@ -10,7 +10,6 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,11 +20,11 @@ from evaluator.grader.folder import GraderFolder
 from evaluator.grader.hooks import REFUSED
 from evaluator.grader.queue import Refusal, Team
 from evaluator.grader.repository import MAX_TOTAL_MB, TAG_PREFIX, GitError, Repository
-from evaluator.grader.requests import FINAL_PREFIX, REQUEST_PREFIXES
+from evaluator.grader.team_requests import FINAL_PREFIX, REQUEST_PREFIXES
 
 _PREFIXES = (TAG_PREFIX, *REQUEST_PREFIXES)
 _FETCH_TIMEOUT_S = 300
-_PARALLEL_FETCHES = 8
+_PARALLEL_FETCHES = 32
 _TAGS_PER_FETCH = 20  # Checking a tag takes a second, and one team must not hold up the others.
 _URL = re.compile(r"(https?|ssh|git|file)://[^\s-]\S*|[\w.]+@\w[\w.-]*:\S+")
 
@@ -45,33 +44,45 @@ def checked_url(url: str) -> str:
 class Mirrors:
     def __init__(self, folder: GraderFolder, log: Callable[[str], None]) -> None:
         self._folder, self._log = folder, log
-        self._thread = threading.Thread()
+        self._fetches: dict[int, threading.Thread] = {}
+        """Each team's latest fetch. A slow host delays no other team's."""
+        self._connections = threading.Semaphore(_PARALLEL_FETCHES)
         self._next_fetch_at = 0.0
 
     def fetch_in_background(self, every_s: float) -> None:
-        """Start a fetch of every team's URL, if one is due and the last has finished."""
-        if time.monotonic() >= self._next_fetch_at and not self._thread.is_alive():
-            self._next_fetch_at = time.monotonic() + every_s
-            self._thread = threading.Thread(target=self.fetch_all, daemon=True)
-            self._thread.start()
+        """If a fetch is due, start one for each team whose last fetch has finished."""
+        if time.monotonic() < self._next_fetch_at:
+            return
+        self._next_fetch_at = time.monotonic() + every_s
+        with self._folder.transaction() as records:
+            teams = [team for team in records.teams() if team.url]
+        for team in teams:
+            if team.id not in self._fetches or not self._fetches[team.id].is_alive():
+                fetch = threading.Thread(target=self._fetch_in_turn, args=[team], daemon=True)
+                fetch.start()
+                self._fetches[team.id] = fetch
 
     def fetch_all(self) -> None:
+        self.fetch_in_background(every_s=0)
+        for fetch in self._fetches.values():
+            fetch.join()
+
+    def _fetch_in_turn(self, team: Team) -> None:
         try:
-            with self._folder.transaction() as records:
-                teams = [team for team in records.teams() if team.url]
-            with ThreadPoolExecutor(_PARALLEL_FETCHES) as threads:
-                list(threads.map(self._fetch_team, teams))
+            with self._connections:
+                self._fetch_team(team)
         except (Failure, OSError) as error:
-            self._log(f"Cannot fetch the teams' URLs: {error}")
+            self._log(f"Cannot fetch the URL of {team.name}: {error}")
 
     def _fetch_team(self, team: Team) -> None:
-        problem = ""
+        problems: list[str | None] = []
         try:
             mirror = self._update_mirror(team)
             for tag, sha in self._new_tags(team, mirror)[:_TAGS_PER_FETCH]:
-                self._push(team, mirror, tag, sha)
+                problems.append(self._push(team, mirror, tag, sha))
         except GitError as error:
-            problem = printable(str(error).replace(team.url, "its URL"))  # It may hold a password.
+            problems.append(str(error).replace(team.url, "its URL"))  # It may hold a password.
+        problem = printable("\n".join(filter(None, problems)))
         if problem != team.fetch_error:
             self._log(f"{team.name}: {problem or 'its URL can be fetched again.'}")
             with self._folder.transaction() as records:
@@ -105,27 +116,40 @@ class Mirrors:
     def _new_tags(self, team: Team, mirror: Repository) -> list[tuple[str, str]]:
         """Return the (tag, object) pairs to push, in order. An empty object deletes the tag."""
         theirs, ours = _tags(mirror), _tags(self._folder.repository(team))
-        deleted = [(tag, "") for tag in ours if tag.startswith(FINAL_PREFIX) and tag not in theirs]
+        # A tag whose object the mirror never had was pushed straight to the grader, so it stays.
+        chosen = [tag for tag in ours if tag.startswith(FINAL_PREFIX) and tag not in theirs]
+        deleted = [(tag, "") for tag in chosen if mirror.find(ours[tag])]
         changed = [(tag, sha) for tag, sha in theirs.items() if ours.get(tag) != sha]
         changed.sort(key=lambda pair: pair[0].startswith(REQUEST_PREFIXES))  # Submissions first.
+        pending = {(printable(tag), sha): tag for tag, sha in deleted + changed}
         with self._folder.transaction() as records:
-            refused = {(refusal.tag, refusal.sha) for refusal in records.refusals(team)}
-        return [(t, sha) for t, sha in deleted + changed if (printable(t), sha) not in refused]
+            for refusal in records.refusals(team):
+                if pending.pop((refusal.tag, refusal.sha), None) is None:  # The tag has gone.
+                    records.delete_refusal(refusal)
+        return [(tag, sha) for (_, sha), tag in pending.items()]
 
-    def _push(self, team: Team, mirror: Repository, tag: str, sha: str) -> None:
+    def _push(self, team: Team, mirror: Repository, tag: str, sha: str) -> str | None:
+        """Push one tag. If it failed without being refused by the hooks, return why."""
         destination = str(self._folder.repository(team).path)
         try:
             mirror.run("push", "--quiet", "--force", "--", destination, f"{sha}:refs/tags/{tag}")
-            self._log(f"{team.name}: fetched {'' if sha else 'the deletion of '}{printable(tag)}")
         except GitError as error:
             reply = "\n".join(re.findall(r"remote: (.*?) *$", str(error), re.MULTILINE))
-            if REFUSED not in reply:  # The grader is at fault, so the next fetch tries again.
-                raise GitError(f"{tag} will be fetched again, since the grader failed.") from None
+            if REFUSED not in reply:
+                return f"{tag} could not be submitted, and will be fetched again. {reply}".strip()
             message = printable(reply.partition(REFUSED)[0].strip())
             self._log(f"{team.name}: refused {printable(tag)}: {message}")
             with self._folder.transaction() as records:
                 records.add_refusal(Refusal(team.id, printable(tag), sha, time.time(), message))
                 status.publish_all(self._folder, records, self._folder.settings(), [team])
+            return None
+        self._log(f"{team.name}: fetched {'' if sha else 'the deletion of '}{printable(tag)}")
+        if not sha:  # A choice that was refused may fit now.
+            with self._folder.transaction() as records:
+                for refusal in records.refusals(team):
+                    if refusal.sha and refusal.tag.startswith(FINAL_PREFIX):
+                        records.delete_refusal(refusal)
+        return None
 
 
 def _tags(repository: Repository) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """An organiser's overrides: retry a submission at no cost in quota, cancel it, or disqualify it."""
 
 from evaluator.documents.errors import InputError
-from evaluator.grader import requests, status
+from evaluator.grader import status, team_requests
 from evaluator.grader.folder import GraderFolder, team_named
 from evaluator.grader.queue import Queue, State, Submission, failed_games
 from evaluator.grader.site import write_changed_pages
@@ -18,7 +18,9 @@ def retry(folder: GraderFolder, team: str | None, tag: str | None, setups: bool)
         if team and tag:
             chosen = [_require_failure(_latest_record(records, team, tag))]
         else:
-            chosen = _retry_candidates(records, team, setups)
+            states = (State.FAULT, State.FAILED) if setups else (State.FAULT,)
+            team_filter = {"team": team_named(records, team).id} if team else {}
+            chosen = [s for s in records.latest_per_commit(**team_filter) if s.state in states]
         for submission in chosen:
             evaluations = [folder.evaluation(submission.id, track) for track in submission.tracks]
             deleted = not all(path.exists() for path in evaluations)
@@ -37,9 +39,7 @@ def cancel(folder: GraderFolder, team: str, tag: str, reason: str, keep_charged:
     with folder.transaction() as records:
         submission = _latest_record(records, team, tag)
         message = f"Cancelled by the organiser. {reason}".strip()
-        if submission.final and submission.state is State.FAULT:  # It would block the release.
-            submission.state = State.QUEUED
-        requests.cancel(submission, message, refund=not keep_charged)
+        team_requests.cancel(submission, message, refund=not keep_charged)
         name = _set_state(folder, records, submission, submission.state, submission.message)
     write_changed_pages(folder, folder.settings())
     return name
@@ -47,7 +47,7 @@ def cancel(folder: GraderFolder, team: str, tag: str, reason: str, keep_charged:
 
 def disqualify(folder: GraderFolder, team: str, tag: str, reason: str, undo: bool) -> str:
     with folder.transaction() as records:
-        submission = requests.find_submission(records, team_named(records, team), tag)
+        submission = team_requests.find_submission(records, team_named(records, team), tag)
         required = State.DISQUALIFIED if undo else State.SCORED
         if submission.state is not required:
             raise InputError(f"{submission.tag} is {submission.state}, not {required}.")
@@ -70,7 +70,7 @@ def _set_state(
 
 def _latest_record(records: Queue, team: str, tag: str) -> Submission:
     """Return the tag's entry in a final if it has one, and otherwise its submission."""
-    submission = requests.find_submission(records, team_named(records, team), tag)
+    submission = team_requests.find_submission(records, team_named(records, team), tag)
     return records.submissions(team=submission.team, tag=submission.tag, final=None)[-1]
 
 
@@ -79,15 +79,6 @@ def _require_failure(submission: Submission) -> Submission:
     if not (partly_failed or submission.state in (State.FAILED, State.FAULT)):
         raise InputError(f"{submission.tag} is {submission.state}, with no failure to retry.")
     return submission
-
-
-def _retry_candidates(records: Queue, team: str | None, setups: bool) -> list[Submission]:
-    """Return the submissions to requeue, except resubmitted commits, which would get two tries."""
-    team_filter = {"team": team_named(records, team).id} if team else {}
-    found = records.submissions(final=None, **team_filter)
-    latest = {(s.team, s.round, s.commit_sha): s for s in found}
-    states = (State.FAULT, State.FAILED) if setups else (State.FAULT,)
-    return [submission for submission in latest.values() if submission.state in states]
 
 
 def _delete_failed_games(folder: GraderFolder, submission: Submission) -> None:

@@ -147,6 +147,11 @@ class Queue:
         rows = self._execute(f"SELECT * FROM submissions WHERE {where} ORDER BY id", filters)
         return [_from_row(dict(row)) for row in rows]
 
+    def latest_per_commit(self, **filters: object) -> list[Submission]:
+        """Return the submissions and final entries whose commit was not entered again later."""
+        found = self.submissions(final=None, **filters)
+        return list({(each.team, each.round, each.commit_sha): each for each in found}.values())
+
     def reread(self, submission: Submission) -> Submission:
         """Return the submission as it is now. A team or the organiser may have changed it."""
         return self.submissions(id=submission.id, final=None)[0]
@@ -198,6 +203,10 @@ class Queue:
 
     def add_refusal(self, refusal: Refusal) -> None:
         self._execute("INSERT INTO refusals VALUES (?, ?, ?, ?, ?)", refusal)
+        self.mark_changed(refusal.team)
+
+    def delete_refusal(self, refusal: Refusal) -> None:
+        self._execute("DELETE FROM refusals WHERE team = ? AND tag = ? AND sha = ?", refusal[:3])
         self.mark_changed(refusal.team)
 
     def mark_changed(self, team: int, submission: int | None = None) -> None:

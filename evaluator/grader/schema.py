@@ -2,6 +2,7 @@
 
 import sqlite3
 
+# Version 2 replaces `submissions`, so only the order of its columns matters here.
 _VERSION_1 = """
 CREATE TABLE teams (id INTEGER PRIMARY KEY, name TEXT NOT NULL, folder TEXT NOT NULL UNIQUE);
 CREATE TABLE rounds (number INTEGER PRIMARY KEY, contest TEXT NOT NULL);

@@ -6,8 +6,9 @@ a private game than its score and verdict, and a final's entries have no pages u
 
 import fcntl
 import shutil
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,15 @@ from evaluator.rules.rules import TRACKS
 
 
 def write_changed_pages(
-    folder: GraderFolder, settings: GraderSettings, and_running: bool = False
+    folder: GraderFolder,
+    settings: GraderSettings,
+    and_running: bool = False,
+    warn: Callable[[str], None] = lambda line: print(line, file=sys.stderr),
 ) -> None:
-    """Write the pages that the database marks as changed, and optionally all running ones."""
+    """Write the pages that the database marks as changed, and optionally all running ones.
+
+    A submission's or team's page that fails stays marked, and holds up no other page.
+    """
     with (folder.path / ".pages-lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # An older view must not overwrite a newer one.
         with folder.transaction() as records:
@@ -38,11 +45,18 @@ def write_changed_pages(
             teams = {team.id: team for team in records.teams()}
             released = {number for number, final in records.finals().items() if final.released}
             statuses = {i: status.team_status(records, teams[i], settings) for i in changes.teams}
+        failures: dict[tuple[int, int | None], Exception] = {}
         for entry in {each.id: each for each in (*changes.submissions, *running)}.values():
             if entry.state is not State.ARRIVING and (not entry.final or entry.round in released):
-                _write_submission_pages(folder, settings, teams[entry.team], entry)
+                try:
+                    _write_submission_pages(folder, settings, teams[entry.team], entry)
+                except Exception as error:
+                    failures[entry.team, entry.id] = error
         for team_id, team_status in statuses.items():
-            _write_team_page(folder, teams[team_id], team_status)
+            try:
+                _write_team_page(folder, teams[team_id], team_status)
+            except Exception as error:
+                failures[team_id, None] = error
         with folder.transaction() as records:
             rounds = {entry.round for entry in changes.submissions}
             if any(entry.final for entry in changes.submissions):
@@ -50,6 +64,10 @@ def write_changed_pages(
             for number in rounds:
                 leaderboard.write(folder, records, settings, number)
             records.clear_changes(changes.last_id)
+            for ids in failures:
+                records.mark_changed(*ids)
+    if failures:
+        warn(f"A page cannot be written, and `grader run` will retry: {[*failures.values()][0]}")
 
 
 def _write_team_page(folder: GraderFolder, team: Team, team_status: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 Every operation is one transaction or is safe to repeat, so the worker can be killed at any time.
 """
 
+import functools
 import time
 import traceback
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from evaluator.documents.storage import lock_folder
 from evaluator.games import library
 from evaluator.grader import hooks, leaderboard, status
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.job import Job, Machines
+from evaluator.grader.job import CommitRefused, Job, Machines
 from evaluator.grader.mirror import Mirrors
 from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import GitError
@@ -26,7 +27,7 @@ from evaluator.grader.turns import queued_in_turn
 from evaluator.judging.folder import remove_folder
 from evaluator.judging.set_up import SetUpFailed
 from evaluator.limits import sandbox
-from evaluator.limits.host import describe_shortage
+from evaluator.limits.host import HostShortage, describe_shortage, require_disk_space
 
 # Hidden from submissions, since people keep keys and clones there. Python installs stay visible.
 _USER_FOLDERS = ("~", "/home", "/root", "/srv", "/mnt", "/media", "/var/tmp")
@@ -52,11 +53,13 @@ class Worker:
     ) -> None:
         self._folder, self._machines, self._trust, self._log = folder, machines, trust, log
         self._settings = folder.settings()
-        self._last_error = {"settings": "", "host": ""}
+        self._last_error = dict.fromkeys(("settings", "host", "disk", "pages"), "")
         self._settings_read_at = self._pages_refreshed_at = 0.0
         self._jobs: dict[int, tuple[Job, Future[Tracks]]] = {}
         """The job of each team that has one. A team's jobs share its virtualenvs, so take turns."""
         self._threads = ThreadPoolExecutor(_MAX_JOBS)
+        self._may_have_scratch: dict[int | None, Submission] = {}
+        self._disk_is_suspect = False  # From a grader error until the disk is seen to have room.
         self._no_sandbox_reason = sandbox.why_unavailable()
         if self._no_sandbox_reason and not trust:
             raise Failure(
@@ -75,10 +78,11 @@ class Worker:
                     mirrors.fetch_all()
                     while self._advance():
                         time.sleep(_POLL_S)
+                    if self._last_error["disk"]:
+                        raise Failure("Submissions are still queued, since the disk is short.")
                     return
                 while True:
-                    mirrors.fetch_in_background(every_s=self._settings.fetch_interval)
-                    self._advance_despite_errors()
+                    self._advance_despite_errors(mirrors)
                     time.sleep(_POLL_S)
             finally:
                 for job, _ in self._jobs.values():
@@ -94,11 +98,15 @@ class Worker:
             for interrupted in records.submissions(state=State.RUNNING, final=None):
                 interrupted.state, interrupted.message = State.QUEUED, ""
                 records.save(interrupted)
+            for state in (State.QUEUED, State.CANCELLED):
+                begun = [s for s in records.submissions(state=state, final=None) if s.started]
+                self._may_have_scratch |= {each.id: each for each in begun}
             self._apply_settings(records, self._settings)
 
-    def _advance_despite_errors(self) -> None:
+    def _advance_despite_errors(self, mirrors: Mirrors) -> None:
         """A full disk stops the database too. Running jobs go on, and their results are kept."""
         try:
+            mirrors.fetch_in_background(every_s=self._settings.fetch_interval)
             self._advance()
             self._last_error["host"] = ""
         except Exception as error:
@@ -112,10 +120,12 @@ class Worker:
                 self._finish(job, future)
             else:
                 self._record_progress(job)
+        self._remove_scratch_of_ended()
         capacity = self._machines.runs.capacity = self._machines.capacity(self._settings.rules)
         with self._folder.transaction() as records:
             self._resolve_arrivals(records)
             queued = queued_in_turn(records)
+        queued = self._without_those_waiting_for_disk(queued)
         for entry in queued:
             due = entry.not_before <= time.time() and entry.team not in self._jobs
             if due and len(self._jobs) < capacity:
@@ -123,8 +133,21 @@ class Worker:
         refresh = time.monotonic() >= self._pages_refreshed_at + _PAGE_REFRESH_S
         if refresh:
             self._pages_refreshed_at = time.monotonic()
-        write_changed_pages(self._folder, self._settings, and_running=refresh)
+        warn = functools.partial(self._log_once, "pages")
+        write_changed_pages(self._folder, self._settings, refresh, warn)
         return bool(queued or self._jobs)
+
+    def _without_those_waiting_for_disk(self, queued: list[Submission]) -> list[Submission]:
+        """A short disk would fail the whole queue, so only retries start until it has room."""
+        if self._disk_is_suspect and not all(entry.faults for entry in queued):
+            try:
+                require_disk_space(self._folder.evaluations)
+            except HostShortage as shortage:
+                self._log_once("disk", f"New submissions wait until there is 1 GB: {shortage}")
+                return [entry for entry in queued if entry.faults]
+            self._disk_is_suspect = False
+        self._last_error["disk"] = ""
+        return queued
 
     def _reread_settings(self) -> None:
         """Reload grader.yaml. An invalid edit is logged, and must not stop a running grader."""
@@ -190,6 +213,7 @@ class Worker:
                 isolate_set_up=not self._no_sandbox_reason,
                 require_isolation=not self._trust,
             )
+        self._may_have_scratch[submission.id] = submission
         self._jobs[team.id] = job, self._threads.submit(job.judge)
 
     def _record_progress(self, job: Job) -> None:
@@ -214,8 +238,6 @@ class Worker:
         del self._jobs[job.team.id]
         for line in lines:
             self._log(f"{_label(job)}: {line}")
-        if submission.state is not State.QUEUED:
-            self._remove_unfinished_runs(job)
         with self._folder.transaction() as records:
             self._publish(records, job.team)
 
@@ -226,11 +248,13 @@ class Worker:
             submission.state, submission.message = State.SCORED, ""
             scores = (f"{name} {track['value']:.3f}" for name, track in submission.tracks.items())
             return [f"scored {', '.join(scores)}"]
-        if isinstance(error, SetUpFailed):
-            submission.end_without_score(State.FAILED, str(error), refund=False)
+        if isinstance(error, SetUpFailed | CommitRefused):
+            refund = isinstance(error, CommitRefused)
+            submission.end_without_score(State.FAILED, str(error), refund)
             return [str(error)]
         # The team is not told the cause, since it may reveal a private game.
         submission.faults += 1
+        self._disk_is_suspect = True
         if submission.faults <= self._settings.retries:
             submission.not_before = time.time() + self._settings.retry_delay
             submission.state = State.QUEUED
@@ -240,13 +264,17 @@ class Worker:
             submission.end_without_score(State.FAULT, message, refund=True)
         return [_describe(error), submission.message]
 
-    def _remove_unfinished_runs(self, job: Job) -> None:
+    def _remove_scratch_of_ended(self) -> None:
         """Free the disk of the copies that only a further attempt would have used."""
-        for track in job.contest.tracks:
-            evaluation = self._folder.evaluation(job.submission.id, track)
-            for scratch in (evaluation / "prepared", *evaluation.glob("games/*/work")):
+        with self._folder.transaction() as records:
+            idle = [s for s in self._may_have_scratch.values() if s.team not in self._jobs]
+            ended = [s for s in idle if records.reread(s).state is not State.QUEUED]
+        for submission in ended:
+            tracks = self._folder.evaluations / str(submission.id)
+            for scratch in (*tracks.glob("*/prepared"), *tracks.glob("*/games/*/work")):
                 with suppress(OSError):
                     remove_folder(scratch)
+            del self._may_have_scratch[submission.id]
 
 
 def _describe(error: BaseException) -> str:

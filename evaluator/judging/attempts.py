@@ -1,5 +1,7 @@
 """Decide what a run keeps after an interruption, and record what the next attempt will need."""
 
+import errno
+import os
 import shutil
 import subprocess
 from contextlib import suppress
@@ -12,6 +14,7 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.settings import Settings
 from evaluator.documents.storage import Format
+from evaluator.games.interface import RuleBroken
 from evaluator.judging.folder import remove_folder
 from evaluator.judging.phase import PhaseResult
 from evaluator.judging.results import Usage
@@ -156,8 +159,12 @@ def _copy(folders: list[Path], into: Path) -> None:
     """Copy whatever an agent may leave, such as sockets, sparse files and unreadable files."""
     subprocess.run(["chmod", "-R", "u+rX", *folders], capture_output=True)
     command = ["cp", "--archive", "--reflink=auto", *map(str, folders), str(into)]
-    if (copy := subprocess.run(command, capture_output=True)).returncode:
-        raise Failure(copy.stderr.decode(errors="replace").partition("\n")[0])
+    copy = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"})
+    first_error = copy.stderr.decode(errors="replace").partition("\n")[0]
+    if first_error.endswith(too_long := os.strerror(errno.ENAMETOOLONG)):
+        raise RuleBroken(f"training left a file that cannot be copied: {too_long}.")
+    if copy.returncode:
+        raise Failure(first_error)
 
 
 def _sync(folder: Path) -> None:

@@ -18,13 +18,15 @@ DIAGNOSTICS = {
     "vf_explained_var": "Explained variance",
     "grad_gnorm": "Gradient norm",
 }
+DIVERGED = "The learner diverged"
 DIVERGED_KL = 1.0  # The shipped recipes stay below 0.03.
 
 Curve = list[tuple[int, float]]
 """(steps, value) points."""
 
+_LOSS_NOT_FINITE = "loss_not_finite"
 _MAX_POINTS = 128
-_MAX_METRICS_BYTES = 200_000_000
+_MAX_METRICS_BYTES, _MAX_LINE_BYTES, _MAX_LINES = 200_000_000, 100_000, 200_000
 
 
 def write_curves(run: Path, curves: dict[str, Curve]) -> None:
@@ -53,18 +55,18 @@ class LearnerMetrics:
     def divergence(self) -> str | None:
         """Return a warning if the learner diverged."""
         for steps, learner in self._rows:
-            if learner.get("total_loss", 0) is None:  # The kit writes NaN and infinity as null.
-                return f"The learner diverged: its loss was not finite at {steps:,} steps."
+            if _LOSS_NOT_FINITE in learner:
+                return f"{DIVERGED}: its loss was not finite at {steps:,} steps."
         steps, kl = max(self._points("kl"), key=lambda point: point[1], default=(0, 0.0))
         if kl > DIVERGED_KL:
             return (
-                f"The learner diverged: an update's KL divergence was {kl:.3g} at {steps:,} steps, "
+                f"{DIVERGED}: an update's KL divergence was {kl:.3g} at {steps:,} steps, "
                 "where 0.01 to 0.05 is usual. Try a lower learning rate."
             )
         return None
 
     def _points(self, key: str) -> Curve:
-        return [(steps, row[key]) for steps, row in self._rows if _is_number(row.get(key))]
+        return [(steps, row[key]) for steps, row in self._rows if key in row]
 
 
 def _learner_rows(outputs: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -73,13 +75,26 @@ def _learner_rows(outputs: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             # The agent could link the file to one that its sandbox hides.
             if not (path.resolve().is_relative_to(outputs.resolve()) and path.is_file()):
                 return
-            with path.open("rb") as file:
-                lines = file.read(_MAX_METRICS_BYTES).splitlines()
-            for line in lines:
-                with suppress(ValueError, KeyError, TypeError, RecursionError):
+            for line in _first_lines(path):
+                with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
                     row = json.loads(line)
-                    if _is_number(row["timesteps_total"]) and isinstance(row["learner"], dict):
-                        yield int(row["timesteps_total"]), row["learner"]
+                    learner = row["learner"]
+                    kept = {
+                        key: learner[key] for key in DIAGNOSTICS if _is_number(learner.get(key))
+                    }
+                    if learner.get("total_loss", 0) is None:  # The kit's NaN or infinity.
+                        kept[_LOSS_NOT_FINITE] = True
+                    if _is_number(row["timesteps_total"]):
+                        yield int(row["timesteps_total"]), kept
+
+
+def _first_lines(path: Path) -> Iterator[bytes]:
+    """Read within bounds, since this runs in the judge, outside the agent's limits."""
+    with path.open("rb") as file:
+        for _ in range(_MAX_LINES):
+            if file.tell() > _MAX_METRICS_BYTES or not (line := file.readline(_MAX_LINE_BYTES)):
+                return
+            yield line
 
 
 def _is_number(value: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from evaluator.documents.errors import Failure
+from evaluator.games.interface import RuleBroken
 from evaluator.judging.attempts import Attempts
 from evaluator.judging.curves import LearnerMetrics, write_curves
 from evaluator.judging.phase import Phase, PhaseResult
@@ -61,8 +62,7 @@ def _train_and_roll_out(task: GameTask, cancelled: threading.Event) -> GameResul
         write_curves(task.folder, {"return": returns, **learner.curves()})
         fields: dict[str, Any] = {"training": training.usage}
         phases = [training]
-        if not (verdict := _violation(training, "training")):
-            attempts.begin_rollout()
+        if not (verdict := _violation(training, "training") or _begin_rollout(attempts)):
             rollout = Phase(task, task.terms(training=False), allocation, isolated, cancelled).run()
             phases.append(rollout)
             verdict = _violation(rollout, "rollout") or _verdict(training, rollout, task.rules)
@@ -85,6 +85,14 @@ def _train_and_roll_out(task: GameTask, cancelled: threading.Event) -> GameResul
     if ignored := sorted({key for each in phases for key in each.report.ignored}):
         notes.append(f"The agent asked for its own {', '.join(ignored)}, which the rules override.")
     return _make_result(task, host, notes=notes, **fields, **verdict)
+
+
+def _begin_rollout(attempts: Attempts) -> dict[str, Any] | None:
+    try:
+        attempts.begin_rollout()
+    except RuleBroken as broken:
+        return {"verdict": Verdict.RULE_BROKEN, "detail": str(broken)}
+    return None
 
 
 def _violation(result: PhaseResult, phase: str) -> dict[str, Any] | None:

@@ -46,7 +46,7 @@ class Phase:
         self._interruptions, self._on_progress = interruptions, on_progress
         self._allocation, self._isolated = allocation, isolated
         self._gpu = allocation.monitor_gpu()
-        self._host = HostMonitor(task.folder)
+        self._host = HostMonitor(*task.writable)
 
     def run(self) -> PhaseResult:
         task, terms, allocation = self._task, self._terms, self._allocation
@@ -109,7 +109,7 @@ class Phase:
             server.check()
             report, now = server.report, time.monotonic() - self._start_time
             self._host.check()
-            self._memory.sample(now=self._host.memory_is_low)
+            self._memory.sample(force=self._host.memory_is_low)
             if self._gpu:
                 self._gpu.sample()
             if report.violation or self._memory_over_limit() or self._host.agent_filled_disk:

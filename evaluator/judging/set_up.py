@@ -23,7 +23,7 @@ _INSTALLER_VARIABLES = re.compile(r"(?i)(pip|uv)_.*|\w+_proxy|ssl_cert_\w+|\w+_c
 
 
 class SetUpFailed(Failure):
-    """The submission could not be set up: `run.sh --setup` failed, or its commit was refused."""
+    """`run.sh --setup` failed, took too long or left files that cannot be copied."""
 
 
 def environment_for(submission: Path, cache: Path | None = None) -> Path:

@@ -34,7 +34,8 @@ class HostShortage(Failure):
 def describe_shortage(error: BaseException) -> str | None:
     """Return one line that explains `error`, if a shortage on this host caused it."""
     if isinstance(error, OSError) and error.errno in _FIXES:
-        place = f"{error.filename}: " if error.filename else ""
+        path = error.filename2 or error.filename  # A failed copy names its destination second.
+        place = f"{path}: " if path else ""
         return f"{place}{error.strerror}. {_FIXES[error.errno]}"
     if isinstance(error, shutil.Error) and isinstance(failed := error.args[0], list):
         _, copy, why = failed[0]  # `copytree` keeps only the text of each file's error.
@@ -67,17 +68,31 @@ class HostMonitor:
     def check_after_failure(self) -> None:
         """Raise `HostShortage` if a lack of disk space may explain the agent's failure."""
         for folder, free in self._least_free.items():
-            if free < _LOW_DISK_BYTES:
-                self._report_disk(folder, f"had only {free / 1e6:,.0f} MB free")
-            elif _over_quota(folder):
-                self._report_disk(folder, "has reached this account's quota")
+            if problem := _why_low(folder, free):
+                self._report_disk(folder, problem)
 
     def _report_disk(self, folder: Path, problem: str) -> None:
-        du = subprocess.run(["du", "-sB1", folder], capture_output=True)
-        used_gb = int((du.stdout.split() or [b"0"])[0]) / 1e9
+        du = subprocess.run(["du", "-sB1", "--total", *self._folders], capture_output=True)
+        used_gb = int(du.stdout.split()[-2]) / 1e9
         if used_gb <= MAX_AGENT_DISK_GB:
-            raise HostShortage(f"the disk of {folder} {problem}. Free some space.")
+            raise _disk_shortage(folder, problem)
         self.agent_filled_disk = f"the agent filled the disk, with {used_gb:,.0f} GB of files."
+
+
+def require_disk_space(folder: Path) -> None:
+    """Raise `HostShortage` if the disk is so low that any failure would be blamed on it."""
+    if folder.exists() and (problem := _why_low(folder, shutil.disk_usage(folder).free)):
+        raise _disk_shortage(folder, problem)
+
+
+def _disk_shortage(folder: Path, problem: str) -> HostShortage:
+    return HostShortage(f"the disk of {folder} {problem}. Free some space.")
+
+
+def _why_low(folder: Path, free: float) -> str | None:
+    if free < _LOW_DISK_BYTES:
+        return f"had only {free / 1e6:,.0f} MB free"
+    return "has reached this account's quota" if _over_quota(folder) else None
 
 
 def _over_quota(folder: Path) -> bool:

@@ -19,9 +19,9 @@ class MemoryMonitor:
         self._own_shm = own_shm
         self._next_sample_at = 0.0
 
-    def sample(self, now: bool = False) -> int:
-        """Take a measurement `now` or if one is due, and return the peak so far in bytes."""
-        if (began := time.monotonic()) >= self._next_sample_at or now:
+    def sample(self, force: bool = False) -> int:
+        """Take a measurement if one is due or forced, and return the peak so far in bytes."""
+        if (began := time.monotonic()) >= self._next_sample_at or force:
             cpu_start = time.thread_time()
             with suppress(psutil.NoSuchProcess):
                 self.peak = max(self.peak, self._measure(self._root.children(recursive=True)))

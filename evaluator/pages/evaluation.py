@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError
-from evaluator.judging.curves import DIAGNOSTICS, read_curves
+from evaluator.judging.curves import DIAGNOSTICS, DIVERGED, read_curves
 from evaluator.judging.results import GameResult, Verdict
 from evaluator.judging.summary import EvaluationSummary
 from evaluator.pages.charts import Chart, histogram, line_chart
@@ -38,6 +38,10 @@ class GameView:
     returns: Chart | None = None
     videos: list[dict[str, Any]] = field(default_factory=list)
     diagnostics: dict[str, Chart] = field(default_factory=dict)
+
+    @property
+    def diverged(self) -> bool:
+        return any(DIVERGED in result.detail for result in self.results)
 
 
 @dataclass

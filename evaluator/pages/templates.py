@@ -8,6 +8,7 @@ import jinja2
 
 from evaluator.documents.storage import atomic_file
 from evaluator.documents.text import format_duration, format_time
+from evaluator.scoring.aggregates import Interval
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -35,4 +36,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(time=format_time, duration=format_duration, number=_format_number)
+    environment.globals["is_known"] = lambda low, high: Interval(low, low, high).known
     return environment

@@ -31,7 +31,6 @@ class Slot:
     episode: SingleEpisode | None = None
     video: Video | None = None
     episodes_begun: int = 0
-    stepped: bool = False
 
 
 class Rollout:
@@ -46,7 +45,7 @@ class Rollout:
         self.steps = 0
         self.engine_seconds = 0.0
         """The CPU time of the scored episodes. An agent could inflate their wall-clock time."""
-        self.declared_slots = 0
+        self.declared_slots = self.envs_never_stepped = 0
         self._settings, self._on_episode, self._videos = settings, on_episode, videos
         self._levels = rollout_levels(secret, settings, episodes)
         self._begun = self._finished = 0
@@ -78,12 +77,14 @@ class Rollout:
     def release(self, slots: list[Slot]) -> None:
         self._closed += slots
 
-    def step(self, live: list[tuple[int, Slot]], actions: list[int], buffer: SharedBuffer) -> None:
-        """Step the `live` slots, each of which is given with its row in `actions` and `buffer`."""
+    def step(
+        self, slots: list[Slot], rows: list[int], actions: list[int], buffer: SharedBuffer
+    ) -> None:
+        """Step the given `rows`, which must be live. A closed slot may replace a finished one."""
         started = time.thread_time()
-        for row, slot in live:
+        for row in rows:
+            slot = slots[row]
             assert slot.episode
-            slot.stepped = True
             if slot.video:
                 slot.video.add(slot.frame)
             reward, ended = slot.episode.step(actions[row])
@@ -91,9 +92,10 @@ class Rollout:
                 buffer.rewards[row] = reward
             if ended:
                 self._end_episode(slot, slot.episode)
+                slot = slots[row] = slot if slot.episode else self._replace_with_closed(slot)
                 buffer.ends[row], buffer.live[row] = True, bool(slot.episode)
             buffer.frames[row] = slot.frame
-        self.steps += len(live)
+        self.steps += len(rows)
         self.engine_seconds += time.thread_time() - started
 
     def mistakes(self) -> Iterator[str]:
@@ -103,15 +105,25 @@ class Rollout:
                 f"The rollout declared slots={self.declared_slots} but opened {len(self._slots)} "
                 "envs. Episodes that are shared out to the others are never played: omit `slots`."
             )
-        idle = sum(bool(slot.episode) and not slot.stepped for slot in self._slots)
-        if idle and self.steps:
+        if self.envs_never_stepped and self.steps:
             yield (
-                f"The agent never stepped {idle} of its {len(self._slots)} envs, each of which has "
-                "a share of the episodes. Close an env that you do not use, before opening others."
+                f"The agent never stepped {self.envs_never_stepped} of its {len(self._slots)} envs. "
+                "Given enough episodes, every open env has a share: close one that you do not use."
             )
 
+    def _replace_with_closed(self, finished: Slot) -> Slot:
+        """Return a closed slot that has episodes left, or else `finished`.
+
+        An agent that declares `slots` may count each env's episodes, so its shares stay fixed.
+        """
+        for index, closed in enumerate(() if self.declared_slots else self._closed):
+            if closed.episode:
+                self._closed[index] = finished
+                return closed
+        return finished
+
     def _begin_episode(self, slot: Slot) -> None:
-        """Give the slot the next level, unless it has had its share. See `episodes_per_slot`."""
+        """Give the slot the next level, unless it has had its share of the episodes."""
         total, slots = len(self._levels), max(self.declared_slots, len(self._slots))
         share = len(range(slot.index, total, slots))
         slot.episode = slot.video = None
@@ -136,7 +148,9 @@ class RolloutEnvs:
     def __init__(self, rollout: Rollout, buffer: SharedBuffer) -> None:
         self._rollout, self._buffer = rollout, buffer
         self._slots = rollout.take_slots(len(buffer.frames))
-        self._live = [(row, slot) for row, slot in enumerate(self._slots) if slot.episode]
+        self._live_rows = [row for row, slot in enumerate(self._slots) if slot.episode]
+        self._never_stepped = len(self._slots)
+        rollout.envs_never_stepped += self._never_stepped
         self._idle_steps = self._rollout_steps_seen = 0
         for row, slot in enumerate(self._slots):
             buffer.frames[row], buffer.live[row] = slot.frame, bool(slot.episode)
@@ -144,18 +158,25 @@ class RolloutEnvs:
     def step(self, actions: NDArray[np.int32]) -> None:
         values = check_actions(actions)
         self._buffer.rewards[:], self._buffer.ends[:] = 0, False
-        if self._live:
-            self._rollout.step(self._live, values, self._buffer)
-            self._live = [(row, slot) for row, slot in self._live if slot.episode]
+        self._mark_as_used()
+        if self._live_rows:
+            self._rollout.step(self._slots, self._live_rows, values, self._buffer)
+            self._live_rows = [row for row in self._live_rows if self._slots[row].episode]
         else:
             self._buffer.ends[:] = self._spare_episode_ends()
 
     def reset(self) -> None:
-        if any(slot.episode and slot.episode.steps for _, slot in self._live):
+        if any(slot.episode and slot.episode.steps for slot in self._slots):
             raise RuleBroken(EARLY_RESET)
 
     def close(self) -> None:
+        if not self._rollout.steps:  # A later close may be no more than the agent's exit.
+            self._mark_as_used()
         self._rollout.release(self._slots)
+
+    def _mark_as_used(self) -> None:
+        self._rollout.envs_never_stepped -= self._never_stepped
+        self._never_stepped = 0
 
     def _spare_episode_ends(self) -> bool:
         """End an empty episode only for an agent that is evidently waiting for one.

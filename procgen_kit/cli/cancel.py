@@ -6,7 +6,7 @@ examples:
 
 import argparse
 
-from evaluator.grader.requests import CANCEL_PREFIX
+from evaluator.grader.team_requests import CANCEL_PREFIX
 from procgen_kit.cli import arguments
 from procgen_kit.submission.remote import Remote, repository_at
 

@@ -8,7 +8,7 @@ examples:
 import argparse
 
 from evaluator.documents.errors import InputError
-from evaluator.grader.requests import FINAL_PREFIX
+from evaluator.grader.team_requests import FINAL_PREFIX
 from procgen_kit.cli import arguments
 from procgen_kit.submission.remote import Remote, repository_at
 

@@ -102,9 +102,10 @@ def _run_phase(
         problems.append(f"The agent exited with status {status}.")
     if terms.episodes and report.ended_by != "episodes":
         problems.append(f"The rollout played {report.episodes:,} of {terms.episodes:,} episodes.")
-    problems += report.mistakes
     notes = [f"Note: the rules override the agent's {key}." for key in report.ignored]
-    print("\n".join([_describe(terms, report), *notes, *problems]), file=sys.stderr)
+    print(
+        "\n".join([_describe(terms, report), *notes, *problems, *report.mistakes]), file=sys.stderr
+    )
     return not problems
 
 

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +24,7 @@ from procgen_kit.cluster.nodes import Node, hide_unreserved_gpus, largest, live_
 from procgen_kit.cluster.session import ray_session
 
 _LOST_NODES_PER_RUN = 10  # After this many, the run itself is the likely cause.
+_UNFIT_FOR_S = 240  # Under the default `retry_delay`, so that a retry tries the node again.
 _NEEDS_TOKEN = (
     "Ray's token authentication is off, so a submission's set-up, which has network access, could "
     "start jobs outside its sandbox. Set RAY_AUTH_MODE=token and a token on every node"
@@ -39,9 +41,15 @@ class Cluster:
 
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
-        self._unfit: dict[str, str] = {}
+        self._found_unfit: dict[_UnfitNode, float] = {}
         # A run on a lost node continues on another node. Each run gets a fresh worker.
         self._remote = ray.remote(max_calls=1, max_retries=_LOST_NODES_PER_RUN)(_judge)
+
+    @property
+    def _unfit(self) -> dict[str, str]:
+        """The reason for each node that was recently found unfit. It may be repaired later."""
+        since = time.monotonic() - _UNFIT_FOR_S
+        return {node.id: node.why for node, at in self._found_unfit.items() if at > since}
 
     def capacity(self, rules: Rules) -> int:
         """Return the number of runs that the nodes which are up now can judge at once."""
@@ -52,9 +60,11 @@ class Cluster:
 
     def judge(self, task: GameTask, cancelled: threading.Event) -> GameResult:
         while isinstance(outcome := self._run_on_a_node(task, cancelled), _UnfitNode):
+            if not task.evaluation.snapshot.is_dir():  # No node is to blame.
+                raise Failure(f"{task.evaluation.snapshot}: has been deleted.")
             if outcome.id not in self._unfit:
-                self._unfit = self._unfit | {outcome.id: outcome.why}
-                self._log(f"A node will get no runs until this command restarts. {outcome.why}")
+                self._found_unfit = self._found_unfit | {outcome: time.monotonic()}
+                self._log(f"A node will get no runs for {_UNFIT_FOR_S} s. {outcome.why}")
         return outcome
 
     def _run_on_a_node(self, task: GameTask, cancelled: threading.Event) -> GameResult | _UnfitNode:

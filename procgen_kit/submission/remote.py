@@ -9,8 +9,8 @@ from typing import Any
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.grader import status
 from evaluator.grader.repository import TAG_PREFIX, GitError, Repository
-from evaluator.grader.requests import FINAL_PREFIX
 from evaluator.grader.status import Quota
+from evaluator.grader.team_requests import FINAL_PREFIX
 
 _DEFAULT_REMOTES = ("grader", "origin")
 

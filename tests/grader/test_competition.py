@@ -7,9 +7,11 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
+from evaluator.grader.mirror import Mirrors
 from evaluator.grader.queue import State, Submission
 from evaluator.grader.turns import FairSemaphore, queued_in_turn
 from evaluator.limits import sandbox
@@ -69,6 +71,7 @@ def test_a_round_shares_its_levels_and_its_final_has_new_ones_and_stays_hidden(g
     ants.submit("one-env", PRINTS_ITS_LEVELS.format(envs=1))
     bees.submit("two-envs", PRINTS_ITS_LEVELS.format(envs=2))
     bees.submit("idle", "ACTION = 4")
+    bees.push("HEAD:refs/tags/final")
     assert bees.run("choose", "two-envs")[0] == 0
     assert "at most 1 in the final" in bees.run("choose", "two-envs", "idle")[1]
     assert "idle is chosen" in bees.run("choose", "idle")[1]
@@ -180,7 +183,7 @@ def test_cancelling_stops_a_run_and_returns_only_unused_quota(grader, team, root
     assert "Only a queued or running" in team.run("cancel", "running")[1]
     assert "Did you mean" in team.run("cancel", "runing")[1]
     grader.team("Bees").submit("theirs")
-    assert "Ants has no tag" in team.push("HEAD:refs/tags/cancel/submission-theirs")[1]
+    assert "Ants has no tag" in team.push("HEAD:refs/tags/cancel-submission-theirs")[1]
 
 
 @slow
@@ -223,15 +226,77 @@ def test_a_nearly_full_disk_is_the_graders_fault_and_costs_no_quota(grader, team
     (grader.path / "evaluations").symlink_to(small_disk("70m"))
     grader.configure({"episodes": 2}, retries=1)
     team.submit("a", "def train(): honest_train(); (outputs / 'w').write_bytes(bytes(80_000_000))")
-    printed = grader.work()
-    assert printed.count("Free some space.") == 2 and "Traceback" not in printed
-    assert [(entry.state, entry.charged) for entry in grader.submissions()] == [
-        (State.FAULT, False)
-    ]
+    team.submit("b")
+    code, printed = grader.run("run", "--once", "--trust-submissions")
+    assert printed.count("submission-a: the disk") == 2 and "Traceback" not in printed
+    assert code == 1 and "New submissions wait" in printed
+    found = [(entry.state, entry.charged, entry.faults) for entry in grader.submissions()]
+    assert found == [(State.FAULT, False, 2), (State.QUEUED, True, 0)]
+
     small_disk("2g")
+    grader.configure({"episodes": 2}, closes="2020-11-02")
+    grader.run("cancel", "Ants", "b")
+    assert "1 that the grader failed to judge" in grader.run("final")[1]
     grader.run("retry")
     grader.work()
-    assert grader.rows()[0]["failed"] == {}
+    assert grader.rows()[0]["failed"] == {} and grader.run("final")[0] == 0
+
+
+def test_a_commit_that_later_rules_refuse_costs_no_quota(grader, team):
+    team.submit("a", weights="0" * 2_000_000)
+    grader.configure({"max_file_mb": 1})
+    grader.work()
+    assert [(entry.state, entry.charged) for entry in grader.submissions()] == [("failed", False)]
+
+
+def test_a_page_that_cannot_be_written_holds_up_no_other(grader, team):
+    for name in "ab":
+        team.submit(name)
+    (pages := grader.path / "public/submissions").mkdir(parents=True)
+    (pages / "1").touch()
+    with grader.folder.transaction() as records:  # As if the worker had begun it and been killed.
+        records.save(replace(records.submissions()[0], started=1.0))
+    (scratch := grader.path / "evaluations/1/sample-efficiency/prepared").mkdir(parents=True)
+    for name in "ab":
+        code, printed = grader.run("cancel", "Ants", name)
+        assert code == 0 and "A page cannot be written" in printed
+    assert (pages / "2/index.html").exists() and grader.rows() == []
+    (pages / "1").unlink()
+    grader.work()
+    assert (pages / "1/index.html").exists() and not scratch.exists()
+
+
+@slow
+def test_at_a_teams_own_url_one_bad_tag_or_choice_blocks_no_other(grader, cli, tmp_path):
+    hosted = tmp_path / "hosted.git"
+    subprocess.run(["git", "init", "-q", "--bare", hosted], check=True)
+    grader.configure(final={"entries": 1})
+    grader.run("add-team", "Otters", f"--url={hosted}")
+    team = Team(tmp_path / "otters", str(hosted), cli)
+
+    def fetch():
+        Mirrors(grader.folder, print).fetch_all()
+        return {
+            entry.tag.removeprefix("submission-"): entry.chosen for entry in grader.submissions()
+        }
+
+    team.submit("a")
+    team.push("HEAD:refs/tags/final-submission-a")
+    fetch()
+    team.git("tag", "--delete", "submission-a")
+    team.push(":refs/tags/submission-a")
+    team.submit("a/2"), team.submit("b")  # git cannot store a/2 beside the grader's a.
+    team.push("HEAD:refs/tags/final-submission-b")
+    assert fetch() == {"a": True, "b": False}
+    team.push(":refs/tags/final-submission-a")
+    fetch()
+    assert fetch() == {"a": False, "b": True}
+
+    team.push(":refs/tags/final-submission-b")
+    team.git("remote", "set-url", "grader", grader.path / "teams/otters.git")
+    assert "submission-a/2 could not be submitted" in team.status()["fetch_error"]
+    team.run("choose", "a")
+    assert fetch() == {"a": True, "b": False}
 
 
 FAILS_LOUDLY = f"""

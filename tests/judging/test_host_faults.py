@@ -55,6 +55,16 @@ def test_an_agent_that_fills_the_disk_itself_breaks_a_rule(agent, cli, small_dis
 
 
 @slow
+def test_files_that_cannot_be_copied_are_not_the_judges_fault(agent, cli):
+    agent.write(
+        "def train():\n    for _ in range(30):\n        os.mkdir('d' * 200), os.chdir('d' * 200)"
+    )
+    cli(*agent.arguments)
+    result = agent.result()
+    assert result["verdict"] == "rule broken" and "cannot be copied" in result["detail"]
+
+
+@slow
 def test_a_crash_on_a_host_with_no_free_memory_is_the_judges_fault(agent, cli, monkeypatch):
     agent.write("def train():\n    (outputs / 'full').touch()\n    time.sleep(1)\n    os.abort()")
     memory, full = psutil.virtual_memory(), agent.out / "games/starpilot-0/outputs/full"

@@ -245,6 +245,25 @@ def test_mistakes_that_leave_episodes_unplayed_are_named(serve):
     assert "slots=4 but opened 3" in declared and "never stepped 1 of its 3" in idle and unused.live
 
 
+def test_an_unused_env_is_named_even_if_too_few_episodes_reach_it(serve):
+    server, envs, unused = serve(episodes=2), client.make_vec(4), client.make()
+    while envs.live.any():
+        envs.step([4] * 4)
+    unused.close()
+    (idle,) = server.finish().mistakes
+    assert "never stepped 1 of its 5" in idle
+
+
+def test_open_envs_play_the_shares_of_closed_ones(serve):
+    expected, server = episodes_on_the_levels(7), serve(episodes=7)
+    client.make_vec(5).close()
+    envs = client.make_vec(2)
+    while envs.live.any():
+        envs.step([9, 9])
+    report = server.finish()
+    assert sorted(report.returns) == sorted(each[1] for each in expected) and not report.mistakes
+
+
 def test_a_vector_env_too_large_for_one_message_is_refused_when_opened(serve):
     server = serve(max_envs=20_480)
     with pytest.raises(Failure, match="at most 8,191 envs"):

@@ -5,7 +5,8 @@ from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import TAG_PREFIX
 from evaluator.grader.settings import GraderSettings
 
-CANCEL_PREFIX, FINAL_PREFIX = "cancel/", "final/"
+# With a slash, git would refuse these tags to a team that has an ordinary tag named "final".
+CANCEL_PREFIX, FINAL_PREFIX = "cancel-", "final-"
 REQUEST_PREFIXES = (CANCEL_PREFIX + TAG_PREFIX, FINAL_PREFIX + TAG_PREFIX)
 _CAN_BE_CHOSEN = (State.QUEUED, State.RUNNING, State.SCORED)
 
@@ -14,7 +15,7 @@ def apply_request(
     records: Queue, team: Team, tag: str, deleted: bool, settings: GraderSettings
 ) -> str | None:
     """Obey the creation or deletion of a request's tag, and return what to tell the team."""
-    name = tag.partition("/")[2]
+    name = tag.partition("-")[2]
     if tag.startswith(CANCEL_PREFIX):
         return None if deleted else _cancel_for_team(records, find_submission(records, team, name))
     if deleted and not records.submissions(team=team.id, tag=name, chosen=True):
@@ -33,8 +34,11 @@ def find_submission(records: Queue, team: Team, name: str) -> Submission:
 
 
 def cancel(submission: Submission, message: str, refund: bool) -> None:
-    """Mark a submission as cancelled. If it is running, the worker notices and stops it."""
-    if submission.state not in (State.QUEUED, State.RUNNING):
+    """Mark a submission as cancelled. If it is running, the worker notices and stops it.
+
+    One that ended in a grader error can be cancelled too, since it holds up a final.
+    """
+    if submission.state not in (State.QUEUED, State.RUNNING, State.FAULT):
         raise InputError(
             f"{submission.tag} is {submission.state}. Only a queued or running submission can be "
             "cancelled."
@@ -59,7 +63,7 @@ def _choose(records: Queue, submission: Submission, chosen: bool, most: int) -> 
     if chosen and len(others := [each for each in others if each.id != submission.id]) >= most:
         raise InputError(
             f"{submission.tag}: a team has at most {most} in the final, and yours has chosen "
-            f"{', '.join(each.tag for each in others)}. Delete a {FINAL_PREFIX} tag first."
+            f"{', '.join(each.tag for each in others)}. Withdraw one, and then choose again."
         )
     submission.chosen = chosen
     records.save(submission)
