@@ -170,6 +170,8 @@ def _admit(records: Queue, new: Submission, settings: GraderSettings) -> None:
     for old in earlier:
         if old.tag == new.tag:
             raise InputError(f"{new.tag}: was submitted already. Use a new name.")
+        if old.tag.startswith(f"{new.tag}/") or new.tag.startswith(f"{old.tag}/"):
+            raise InputError(f"{new.tag}: git cannot store this beside {old.tag}. Use a new name.")
         if old.charged and (old.round, old.commit_sha) == (new.round, new.commit_sha):
             raise InputError(
                 f"{new.tag}: this commit was submitted as {old.tag}, and a commit is judged only "

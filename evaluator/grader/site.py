@@ -67,7 +67,8 @@ def write_changed_pages(
             for ids in failures:
                 records.mark_changed(*ids)
     if failures:
-        warn(f"A page cannot be written, and `grader run` will retry: {[*failures.values()][0]}")
+        first = next(iter(failures.values()))
+        warn(f"A page cannot be written, and `grader run` will retry: {first}")
 
 
 def _write_team_page(folder: GraderFolder, team: Team, team_status: dict[str, Any]) -> None:

@@ -105,9 +105,9 @@ class Rollout:
                 f"The rollout declared slots={self.declared_slots} but opened {len(self._slots)} "
                 "envs. Episodes that are shared out to the others are never played: omit `slots`."
             )
-        if self.envs_never_stepped and self.steps:
+        if (unused := self.envs_never_stepped) and self.steps:
             yield (
-                f"The agent never stepped {self.envs_never_stepped} of its {len(self._slots)} envs. "
+                f"The agent never stepped {unused} of its {len(self._slots)} envs. "
                 "Given enough episodes, every open env has a share: close one that you do not use."
             )
 

@@ -276,16 +276,17 @@ def test_at_a_teams_own_url_one_bad_tag_or_choice_blocks_no_other(grader, cli, t
 
     def fetch():
         Mirrors(grader.folder, print).fetch_all()
-        return {
-            entry.tag.removeprefix("submission-"): entry.chosen for entry in grader.submissions()
-        }
+        queued = [entry for entry in grader.submissions() if entry.state is State.QUEUED]
+        return {entry.tag.removeprefix("submission-"): entry.chosen for entry in queued}
 
     team.submit("a")
     team.push("HEAD:refs/tags/final-submission-a")
     fetch()
     team.git("tag", "--delete", "submission-a")
     team.push(":refs/tags/submission-a")
-    team.submit("a/2"), team.submit("b")  # git cannot store a/2 beside the grader's a.
+    (grader.path / "teams/otters.git/refs/tags/submission-a3.lock").touch()
+    for name in ("a/2", "a3", "b"):
+        team.submit(name)
     team.push("HEAD:refs/tags/final-submission-b")
     assert fetch() == {"a": True, "b": False}
     team.push(":refs/tags/final-submission-a")
@@ -294,7 +295,9 @@ def test_at_a_teams_own_url_one_bad_tag_or_choice_blocks_no_other(grader, cli, t
 
     team.push(":refs/tags/final-submission-b")
     team.git("remote", "set-url", "grader", grader.path / "teams/otters.git")
-    assert "submission-a/2 could not be submitted" in team.status()["fetch_error"]
+    status = team.status()
+    assert "submission-a3 could not be submitted" in status["fetch_error"]
+    assert "git cannot store this beside submission-a" in status["refusals"][0]["message"]
     team.run("choose", "a")
     assert fetch() == {"a": True, "b": False}
 
