@@ -88,7 +88,12 @@ class Rehearsal:
     def configure(self, closes: str) -> None:
         rules = {"extends": "smoke", "games": GAMES, "episodes": EPISODES, "share_host": False}
         rules["instance"] = {"vcpus": 1, "memory_gib": 1}
-        settings = {"title": "Rehearsal", "tracks": TRACK, "rules": rules, "closes": closes}
+        settings: dict[str, Any] = {
+            "title": "Rehearsal",
+            "tracks": TRACK,
+            "rules": rules,
+            "closes": closes,
+        }
         settings |= {
             "per_day": 99,
             "fetch_interval": 5,
