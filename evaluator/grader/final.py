@@ -5,6 +5,7 @@ import statistics
 import time
 
 from evaluator.documents.errors import InputError
+from evaluator.documents.text import format_time
 from evaluator.grader import status
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Final, Queue, State, Submission
@@ -83,8 +84,10 @@ def _check_round_is_over(
     if not (submissions := records.submissions(round=number, debug=False)):
         raise InputError(f"round {number} has no submission. Name another with --round.")
     if number == settings.round and not settings.is_over(time.time()):
+        until = f" until {format_time(settings.closes)}" if settings.closes else ""
         raise InputError(
-            f"round {number} is still open. Set `closes` in {folder.rules_file}, and wait for it."
+            f"round {number} is still open{until}. To close it now, set `closes` in "
+            f"{folder.rules_file} to a time that has passed."
         )
     if waiting := sum(entry.state in _UNFINISHED for entry in submissions):
         raise InputError(

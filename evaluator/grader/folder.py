@@ -59,6 +59,8 @@ class GraderFolder:
     @classmethod
     def create(cls, path: Path) -> "GraderFolder":
         folder = cls(path.resolve())
+        if folder.database.exists():
+            raise InputError(f"{path}: is a grader already. Name a new or empty folder.")
         claim_folder(path, "Name a new or empty folder.")
         (path / ".gitignore").write_text("*\n")
         shutil.copyfile(_HERE / "grader.yaml", folder.rules_file)
@@ -146,7 +148,8 @@ class GraderFolder:
             raise InputError(f"{name!r} is not a valid team name. Use 1-64 printable characters.")
         if fold_name(name) in (fold_name(team.name) for team in teams):
             raise InputError(f"there is a team named {name!r} already. Choose another name.")
-        slug = "-".join(re.findall(r"[a-z0-9]+", name.lower())) or "team"
+        unaccented = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name))
+        slug = "-".join(re.findall(r"[a-z0-9]+", unaccented.lower())) or "team"
         used_slugs = {team.folder for team in teams}
         numbered = (f"{slug}-{number}" for number in range(2, len(teams) + 3))
         team = records.add_team(name, next(f for f in (slug, *numbered) if f not in used_slugs))

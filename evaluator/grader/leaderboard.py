@@ -10,7 +10,7 @@ from evaluator.documents.storage import Format
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Queue, State, Submission
 from evaluator.grader.settings import Contest, GraderSettings
-from evaluator.judging.summary import ONE_SEED_CAVEAT
+from evaluator.judging.summary import seed_caveats
 from evaluator.pages.templates import write_page
 from evaluator.rules.published import comparable, published_return
 from evaluator.rules.ranges import score_range
@@ -27,6 +27,7 @@ def write(folder: GraderFolder, records: Queue, settings: GraderSettings, round_
         "title": settings.title,
         "rounds": sorted({*contests, round_id}),
         "finals": [number for number, final in sorted(finals.items()) if final.released],
+        "final_began": round_id in finals,
         "opens": settings.opens if current else None,
         "closes": settings.closes if current else None,
     }
@@ -48,9 +49,8 @@ def _write_board(directory: Path, data: dict[str, Any], root_link: str | None) -
 def _board(records: Queue, contest: Contest, round_id: int, final: bool) -> dict[str, Any]:
     names = {team.id: team.name for team in records.teams()}
     entries = records.submissions(round=round_id, final=final)
-    barred = {(s.team, s.tag) for s in records.submissions(state=State.DISQUALIFIED)}
     # A submission that is being retried keeps its rank until the retry finishes.
-    scored = [s for s in entries if s.tracks and not s.debug and (s.team, s.tag) not in barred]
+    scored = [s for s in entries if s.tracks and not s.debug and s.state is not State.DISQUALIFIED]
     private = {name: game.weight for name, game in contest.private_games.items()}
     tracks = {
         track: {
@@ -73,7 +73,7 @@ def _board(records: Queue, contest: Contest, round_id: int, final: bool) -> dict
             for s in entries
             if s.state is not State.ARRIVING
         ],
-        "notes": [ONE_SEED_CAVEAT] if contest.rules.seeds == 1 else [],
+        "notes": seed_caveats(contest.rules.seeds),
     }
 
 

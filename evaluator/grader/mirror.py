@@ -81,10 +81,12 @@ class Mirrors:
             for tag, sha in self._new_tags(team, mirror)[:_TAGS_PER_FETCH]:
                 problems.append(self._push(team, mirror, tag, sha))
         except GitError as error:
-            problems.append(str(error).replace(team.url, "its URL"))  # It may hold a password.
+            problems.append(re.sub(r"://[^/\s]*@", "://", str(error)))  # Hides a URL's password.
         problem = printable("\n".join(filter(None, problems)))
         if problem != team.fetch_error:
-            self._log(f"{team.name}: {problem or 'its URL can be fetched again.'}")
+            self._log(
+                f"{team.name}: {problem or 'its tags are being fetched without errors again.'}"
+            )
             with self._folder.transaction() as records:
                 (current,) = [each for each in records.teams() if each.id == team.id]
                 records.save_team(replace(current, fetch_error=problem))
@@ -138,7 +140,7 @@ class Mirrors:
             if REFUSED not in reply:
                 return f"{tag} could not be submitted, and will be fetched again. {reply}".strip()
             message = printable(reply.partition(REFUSED)[0].strip())
-            self._log(f"{team.name}: refused {printable(tag)}: {message}")
+            self._log(f"{team.name}: refused {printable(tag)}: {message.removeprefix(f'{tag}: ')}")
             with self._folder.transaction() as records:
                 records.add_refusal(Refusal(team.id, printable(tag), sha, time.time(), message))
                 status.publish_all(self._folder, records, self._folder.settings(), [team])

@@ -38,7 +38,7 @@ def retry(folder: GraderFolder, team: str | None, tag: str | None, setups: bool)
 def cancel(folder: GraderFolder, team: str, tag: str, reason: str, keep_charged: bool) -> str:
     with folder.transaction() as records:
         submission = _latest_record(records, team, tag)
-        message = f"Cancelled by the organiser. {reason}".strip()
+        message = f"Cancelled by the organiser{f': {reason}' if reason else ''}".rstrip(". ") + "."
         team_requests.cancel(submission, message, refund=not keep_charged)
         name = _set_state(folder, records, submission, submission.state, submission.message)
     write_changed_pages(folder, folder.settings())
@@ -52,6 +52,9 @@ def disqualify(folder: GraderFolder, team: str, tag: str, reason: str, undo: boo
         if submission.state is not required:
             raise InputError(f"{submission.tag} is {submission.state}, not {required}.")
         state = State.SCORED if undo else State.DISQUALIFIED
+        for entry in records.submissions(True, team=submission.team, tag=submission.tag):
+            if entry.tracks:  # The worker disqualifies an entry that is still to be scored.
+                _set_state(folder, records, entry, state, reason)
         name = _set_state(folder, records, submission, state, reason)
     write_changed_pages(folder, folder.settings())
     return name

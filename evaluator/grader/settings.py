@@ -105,6 +105,15 @@ class GraderSettings(Contest):
             raise ValueError("closes should be later than opens.")
         return seconds
 
+    @field_validator("team_pages_url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        if url and not re.match(r"(?i)(https?|file)://", url):
+            raise ValueError(
+                "team_pages_url should be a whole address, such as https://HOST/teams."
+            )
+        return url
+
     def is_over(self, now: float) -> bool:
         return not self.per_round or (self.closes is not None and now >= self.closes)
 

@@ -1,7 +1,7 @@
 """Keep the grader's static pages up to date: each submission's, each team's and the leaderboards.
 
 A submission has a public page, and one with its logs among its team's pages. Neither shows more of
-a private game than its score and verdict, and a final's entries have no pages until its release.
+a private game than its score and verdict, and only the organiser sees an unreleased final.
 """
 
 import fcntl
@@ -43,13 +43,17 @@ def write_changed_pages(
             if not (changes.last_id or running):
                 return
             teams = {team.id: team for team in records.teams()}
-            released = {number for number, final in records.finals().items() if final.released}
+            finals = records.finals()
             statuses = {i: status.team_status(records, teams[i], settings) for i in changes.teams}
         failures: dict[tuple[int, int | None], Exception] = {}
         for entry in {each.id: each for each in (*changes.submissions, *running)}.values():
-            if entry.state is not State.ARRIVING and (not entry.final or entry.round in released):
+            if entry.state is not State.ARRIVING:
+                team = teams[entry.team]
+                sites = {folder.public / "submissions": "public", folder.team_page(team): "team"}
+                if entry.final and not finals[entry.round].released:
+                    sites = {folder.final_board(finals[entry.round]) / "submissions": "organiser"}
                 try:
-                    _write_submission_pages(folder, settings, teams[entry.team], entry)
+                    _write_submission_pages(folder, settings.title, team, entry, sites)
                 except Exception as error:
                     failures[entry.team, entry.id] = error
         for team_id, team_status in statuses.items():
@@ -79,23 +83,23 @@ def _write_team_page(folder: GraderFolder, team: Team, team_status: dict[str, An
 
 
 def _write_submission_pages(
-    folder: GraderFolder, settings: GraderSettings, team: Team, submission: Submission
+    folder: GraderFolder, title: str, team: Team, submission: Submission, sites: dict[Path, str]
 ) -> None:
-    public = folder.public / "submissions" / str(submission.id)
-    own = folder.team_page(team) / str(submission.id)
-    evaluations = dict(_evaluation_views(folder, submission, [public, own]))
-    for directory in (public, own):
+    """`sites` maps each folder that gets a page to who can read it."""
+    pages = {site / str(submission.id): reader for site, reader in sites.items()}
+    evaluations = dict(_evaluation_views(folder, submission, list(pages)))
+    for directory, reader in pages.items():
         write_page(
             directory / "index.html",
             "grader/submission.html",
-            title=settings.title,
+            title=title,
             team=team.name,
             submission=submission,
             tracks=[
                 track for track in TRACKS if track in evaluations or track in submission.tracks
             ],
             evaluations=evaluations,
-            with_logs=directory == own,
+            reader=reader,
             updated=time.time(),
         )
 

@@ -80,6 +80,14 @@ def why_closed(dates: Mapping[str, Any], now: float) -> str | None:
     return "The round is closed, since its final has begun." if dates.get("final_began") else None
 
 
+def describe_round(records: Queue, settings: GraderSettings) -> str:
+    until = f" until {format_time(settings.closes)}" if settings.closes else ""
+    closed = why_closed(round_dates(records, settings), time.time())
+    if not (closed or settings.per_round):
+        closed = "It takes no submission, since per_round is 0."
+    return f"This is round {settings.round}. {closed or f'It is open{until}.'}"
+
+
 def describe_quota(status: Mapping[str, Any], now: float) -> str:
     if closed := why_closed(status, now):
         return closed

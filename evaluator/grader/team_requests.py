@@ -29,7 +29,7 @@ def find_submission(records: Queue, team: Team, name: str) -> Submission:
     tag = TAG_PREFIX + name.removeprefix(TAG_PREFIX)
     by_tag = {entry.tag: entry for entry in records.submissions(team=team.id)}
     if tag not in by_tag:
-        raise InputError(f"{team.name} has no tag {tag!r}. {suggestion(tag, by_tag)}")
+        raise InputError(f"{team.name} has no accepted tag {tag!r}. {suggestion(tag, by_tag)}")
     return by_tag[tag]
 
 
@@ -50,7 +50,8 @@ def _cancel_for_team(records: Queue, submission: Submission) -> str:
     # Its page shows scores as they come, so a refund after the start would be a free submission.
     cancel(submission, "Cancelled by the team.", refund=not submission.started)
     records.save(submission)
-    return f"{submission.tag}: {submission.message}"
+    quota = " It had begun, so it still uses quota." if submission.charged else ""
+    return f"{submission.tag}: {submission.message}{quota}"
 
 
 def _choose(records: Queue, submission: Submission, chosen: bool, most: int) -> None:
@@ -62,8 +63,8 @@ def _choose(records: Queue, submission: Submission, chosen: bool, most: int) -> 
     others = records.submissions(team=submission.team, round=submission.round, chosen=True)
     if chosen and len(others := [each for each in others if each.id != submission.id]) >= most:
         raise InputError(
-            f"{submission.tag}: a team has at most {most} in the final, and yours has chosen "
-            f"{', '.join(each.tag for each in others)}. Withdraw one, and then choose again."
+            f"{submission.tag}: a team has at most {most} in the final, so this cannot be chosen "
+            f"together with {', '.join(each.tag for each in others)}."
         )
     submission.chosen = chosen
     records.save(submission)

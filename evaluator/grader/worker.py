@@ -155,10 +155,12 @@ class Worker:
             return
         self._settings_read_at = time.monotonic()
         try:
-            if (settings := self._folder.settings()) != self._settings:
+            settings = self._folder.settings()
+            if settings != self._settings or self._last_error["settings"]:
                 with self._folder.transaction() as records:
                     self._apply_settings(records, settings)
-                self._log(f"Reloaded {self._folder.rules_file}.")
+                    round_state = status.describe_round(records, settings)
+                self._log(f"Reloaded {self._folder.rules_file}. {round_state}")
             self._last_error["settings"] = ""
         except InputError as error:
             effect = "Until fixed, new tags are refused and the old settings apply."
@@ -232,6 +234,9 @@ class Worker:
             submission = records.reread(job.submission)
             if submission.state is State.RUNNING:
                 lines = self._set_outcome(submission, future)
+                (in_round,) = records.submissions(team=submission.team, tag=submission.tag)
+                if in_round.state is State.DISQUALIFIED and submission.tracks:
+                    submission.state, submission.message = in_round.state, in_round.message
                 records.save(submission)
             else:
                 lines = ["stopped, since it was cancelled"]

@@ -14,12 +14,20 @@ from evaluator.scoring import aggregates
 from evaluator.scoring.aggregates import Interval, ScoreSample
 from evaluator.scoring.estimates import Estimate
 
-ONE_SEED_CAVEAT = (
+_ONE_SEED_CAVEAT = (
     "With one seed per game, the intervals cover only the variation between episodes. They omit "
     "the variation between training runs, which is usually larger."
 )
-ONE_SEED = f"{ONE_SEED_CAVEAT} Use --seeds 3 or more."
+ONE_SEED = f"{_ONE_SEED_CAVEAT} Use --seeds 3 or more."
 TOO_FEW = f"With fewer than {aggregates.MIN_EPISODES} episodes per game, scores have no interval."
+
+
+def seed_caveats(seeds: int) -> list[str]:
+    """Return the warning, if any, that intervals from this many seeds per game need."""
+    if seeds == 1:
+        return [_ONE_SEED_CAVEAT]
+    too_narrow = f"With only {seeds} seeds per game, the intervals tend to be too narrow."
+    return [too_narrow] if seeds < 5 else []
 
 
 class EvaluationSummary:
@@ -64,6 +72,8 @@ class EvaluationSummary:
         notes = [*self.record.left_out, *dict.fromkeys(notes)]
         if self.rules.seeds == 1 and not self.missing:
             notes.append(ONE_SEED if self.rules.episodes >= aggregates.MIN_EPISODES else TOO_FEW)
+        elif not self.missing:
+            notes += seed_caveats(self.rules.seeds)
         return notes
 
     def as_json(self) -> dict[str, Any]:
@@ -120,8 +130,8 @@ def compare(a: EvaluationSummary, b: EvaluationSummary) -> EvaluationComparison:
             notes.append(f"{name} is scaled down or altered: {'; '.join(departures)}.")
         if failed := sorted({r.game for r in each.results.values() if not r.verdict.passed}):
             notes.append(f"{name} failed {', '.join(failed)}, scored at the minimum return.")
-    if 1 in (a.rules.seeds, b.rules.seeds):
-        notes.append(ONE_SEED)
+    seeds = min(a.rules.seeds, b.rules.seeds)
+    notes += [ONE_SEED] if seeds == 1 else seed_caveats(seeds)
     if not (before.enough and after.enough):  # An interval would cover only one side's variation.
         before.resampled, after.resampled = before.scores[None], after.scores[None]
     gain = mean(after.scores) - mean(before.scores)

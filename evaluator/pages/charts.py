@@ -73,11 +73,11 @@ def line_chart(curves: Sequence[Curve], baseline: Curve | None = None) -> Chart 
     return Chart(x.ticks(1), y.ticks(), list(map(points, curves)), points(baseline))
 
 
-def histogram(returns: Sequence[float], low: float, high: float) -> Chart | None:
-    """Plot the number of episodes by return, over a range that includes `low` and `high`."""
+def histogram(returns: Sequence[float]) -> Chart | None:
+    """Plot the number of episodes by return, over at least 0 to 10, which most games span."""
     if not returns:
         return None
-    low, high = math.floor(min(low, *returns)), max(high, *returns)
+    low, high = math.floor(min(0, *returns)), max(10, *returns)
     width = math.ceil((high - low + 1) / _HISTOGRAM_BINS)  # Most games' returns are whole numbers.
     edges = np.arange(low - 0.5, high + width + 0.5, width)
     counts, _ = np.histogram(returns, edges)

@@ -61,6 +61,7 @@ def write_evaluation_page(summary: EvaluationSummary) -> Path:
         summary.folder.path / "index.html",
         "pages/evaluation.html",
         record=summary.record,
+        folder_name=summary.folder.path.name,
         overall=summary.overall(),
         notes=summary.notes(),
         evaluation=EvaluationView.of(summary, _embedded),
@@ -94,7 +95,7 @@ def _game_view(summary: EvaluationSummary, game: str, video_url: VideoUrl) -> Ga
     if results:
         first = results[0]
         played = [each for result in results for each in result.returns]
-        view.returns = histogram(played, first.score_range.return_min, first.score_range.return_max)
+        view.returns = histogram(played)
         view.published_score = summary.published_score(first)
         view.videos = list(_videos(folder.game(game, first.seed) / "videos", video_url))
         if view.score:

@@ -108,7 +108,7 @@ class Rollout:
         if (unused := self.envs_never_stepped) and self.steps:
             yield (
                 f"The agent never stepped {unused} of its {len(self._slots)} envs. "
-                "Given enough episodes, every open env has a share: close one that you do not use."
+                "In a full rollout every open env gets episodes to play, so close unused ones."
             )
 
     def _replace_with_closed(self, finished: Slot) -> Slot:

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import sys
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
@@ -80,6 +81,14 @@ def add_experiment_to_check(parser: argparse.ArgumentParser) -> None:
 def add_remote(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--remote", help="the git remote (default: grader, or else origin)")
     parser.add_argument("--folder", type=Path, metavar="DIR", help="default: this submission")
+
+
+def repository_folder(options: argparse.Namespace) -> Path:
+    """Return the submission's folder, with a note if the user is in another git repository."""
+    folder = submission_folder(options)
+    if not options.folder and Path(".git").exists() and not folder.samefile("."):
+        print(f"Note: this acts on {folder}. For this folder, add --folder .", file=sys.stderr)
+    return folder
 
 
 def submission_folder(options: argparse.Namespace) -> Path:

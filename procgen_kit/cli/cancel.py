@@ -17,6 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    remote = Remote(repository_at(arguments.submission_folder(options)), options.remote)
+    remote = Remote(repository_at(arguments.repository_folder(options)), options.remote)
     remote.request([CANCEL_PREFIX + remote.submitted_tag(options.name)])
     return 0

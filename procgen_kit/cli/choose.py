@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if bool(options.names) == options.none:
         raise InputError("name the submissions to enter, or give --none to withdraw your choice.")
-    remote = Remote(repository_at(arguments.submission_folder(options)), options.remote)
+    remote = Remote(repository_at(arguments.repository_folder(options)), options.remote)
     tags = list(dict.fromkeys(map(remote.submitted_tag, options.names)))
     dropped = [tag for tag in remote.chosen_tags(tags) if tag not in tags]
     if tags or dropped:

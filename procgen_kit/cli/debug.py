@@ -112,13 +112,14 @@ def _run_phase(
 def _describe(terms: Terms, report: PhaseReport) -> str:
     name = "Rollout" if terms.episodes else "Training"
     text = (
-        f"{name} on {terms.game.env_name}: {report.steps:,} steps and {report.episodes:,} episodes "
-        f"in {report.seconds:.1f} s."
+        f"{name} on {terms.game.env_name}: {report.steps:,} steps in {report.seconds:.1f} s. "
+        f"Episodes finished: {report.episodes:,}."
     )
     if report.returns:
         mean = statistics.fmean(report.returns)
         score = terms.game.score_range.score(mean)
-        text += f" Mean return of the last {len(report.returns):,}: {mean:.2f} (score {score:.3f})."
+        which = f" of the last {len(report.returns)}" * (len(report.returns) < report.episodes)
+        text += f" Mean return{which}: {mean:.2f} (score {score:.3f})."
     return text
 
 

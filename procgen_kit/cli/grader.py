@@ -175,12 +175,14 @@ def _log(line: str) -> None:
 
 
 def _list(options: argparse.Namespace) -> None:
-    """Show every team, and every submission with its state."""
+    """Show every team and submission, and the round's state. This also checks grader.yaml."""
     folder = GraderFolder.open(options.dir)
     with folder.transaction() as records:
         teams, submissions = records.teams(), records.submissions(final=None)
     print_report(queue_report(folder, teams, submissions))
-    folder.settings()  # Report any error in grader.yaml, since it makes the hooks refuse all tags.
+    settings = folder.settings()  # Last, so that an error in grader.yaml hides nothing.
+    with folder.transaction() as records:
+        print(status.describe_round(records, settings))
 
 
 def _retry(options: argparse.Namespace) -> None:

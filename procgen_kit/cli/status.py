@@ -26,9 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    remote = Remote(repository_at(arguments.submission_folder(options)), options.remote)
+    remote = Remote(repository_at(arguments.repository_folder(options)), options.remote)
     if not (status := remote.status):
-        raise InputError(f"{remote.name} is not a procgen-kit grader. Choose one with --remote.")
+        raise InputError(
+            f"{remote.name} is not a procgen-kit grader. Choose one with --remote. If a grader "
+            "fetches from there, your status is on your team's pages: ask the organiser for them."
+        )
     tags = [submission["tag"] for submission in status["submissions"]]
     tag = options.name and TAG_PREFIX + options.name.removeprefix(TAG_PREFIX)
     if tag and tag not in tags:

@@ -7,6 +7,7 @@ examples:
 """
 
 import argparse
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    root = arguments.submission_folder(options)
+    root = arguments.repository_folder(options)
     repository = repository_at(root)
     tag = _tag_name(repository, options.name)
     if not (sha := repository.find("HEAD")):
@@ -70,7 +71,9 @@ def run(options: argparse.Namespace) -> int:
         _run_smoke_test(commit, options.smoke)
     if not options.dry_run:
         remote.submit(tag, sha, options.message or description)
-        print("Submitted. Check progress with: ./run.sh status" if remote.status else "Submitted.")
+        folder = f" --folder {shlex.quote(str(options.folder))}" if options.folder else ""
+        submitted = f"Submitted. Check progress with: ./run.sh status{folder}"
+        print(submitted if remote.status else "Pushed. It counts once a grader has accepted it.")
     return 0
 
 

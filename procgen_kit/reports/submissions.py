@@ -34,7 +34,12 @@ def status_report(status: dict[str, Any], tag: str | None) -> Iterator[Table | s
     yield _overview(submissions, "round")
     if final := status.get("final"):
         yield from ("\nIn the final:", _overview(final, "round"))
-    yield from _details(next((s for s in submissions if s["tag"] == tag), submissions[-1]))
+    latest = next((s for s in reversed(submissions) if s["state"] != "cancelled"), submissions[-1])
+    shown = next((s for s in submissions if s["tag"] == tag), latest)
+    yield from _details(shown, shown["tag"])
+    for entry in final or ():
+        if entry["tag"] == shown["tag"] and entry["tracks"]:
+            yield from _details(entry, f"{entry['tag']} in the final")
 
 
 def queue_report(
@@ -75,9 +80,9 @@ def _interval(result: dict[str, Any]) -> Interval:
     return Interval(result["value"], result["low"], result["high"])
 
 
-def _details(submission: dict[str, Any]) -> Iterator[Table | str]:
+def _details(submission: dict[str, Any], name: str) -> Iterator[Table | str]:
     results = submission["tracks"]
-    yield f"\n{submission['tag']}: {submission['state']}. {submission['message']}".rstrip()
+    yield f"\n{name}: {submission['state']}. {submission['message']}".rstrip()
     if not results:
         return
     table = games_table(*results)

@@ -1,5 +1,7 @@
 """The git remote that submissions are pushed to."""
 
+import re
+import shlex
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -8,6 +10,7 @@ from typing import Any
 
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.grader import status
+from evaluator.grader.hooks import REFUSED
 from evaluator.grader.repository import TAG_PREFIX, GitError, Repository
 from evaluator.grader.status import Quota
 from evaluator.grader.team_requests import FINAL_PREFIX
@@ -52,7 +55,7 @@ class Remote:
     def problems(self, tag: str, commit: str) -> Iterator[str]:
         submitted = self._submitted_tags()
         if tag in submitted:
-            yield f"{tag}: was submitted already. Choose another name."
+            yield f"{tag}: was submitted already. Choose another name.{self._undo_advice(tag)}"
         elif self.repository.find(f"refs/tags/{tag}"):
             yield f"{tag}: this tag already exists locally. Choose another name, or delete the tag."
         if self.status:  # A commit may be resubmitted in a new round, or after a grader error.
@@ -64,7 +67,14 @@ class Remote:
             elif not (quota := Quota(**self.status["quota"])).left(time.time()):
                 yield f"{tag}: over the quota. {quota.describe(time.time())}"
         for earlier in (name for name, sha in submitted.items() if sha == commit):
-            yield f"this commit was submitted as {earlier} already. Commit a change first."
+            advice = "" if earlier == tag else self._undo_advice(earlier)
+            yield f"this commit was submitted as {earlier} already. Commit a change first.{advice}"
+
+    def _undo_advice(self, tag: str) -> str:
+        """On the team's own repository, a tag stays even if the grader has refused it."""
+        name, remote = shlex.quote(tag), shlex.quote(self.name)
+        delete = f"git tag -d {name}; git push {remote} --delete {name}"
+        return "" if self.status else f" If the grader refused it, delete it first: {delete}"
 
     def submit(self, tag: str, commit: str, message: str) -> None:
         """Create the tag and push it. The local tag is deleted if the push fails."""
@@ -103,8 +113,12 @@ class Remote:
         refspecs = [f"+{commit}:refs/tags/{tag}" for tag in create]
         refspecs += [f":refs/tags/{tag}" for tag in delete]
         push = ("push", "--quiet", "--no-follow-tags", "--", self.name, *refspecs)
-        if subprocess.run(self.repository.command(*push)).returncode:
-            raise Failure(f"The push to {self.name} failed: see git's output.")
+        pushing = subprocess.run(self.repository.command(*push), stderr=subprocess.PIPE)
+        output = pushing.stderr.decode(errors="replace").strip()
+        reply = "\n".join(re.findall(r"^remote: (.*?) *$", output, re.MULTILINE))
+        if pushing.returncode:
+            raise Failure(reply if REFUSED in reply else f"The push failed.\n{output}")
+        print(reply, end="\n" if reply else "")
         if not self.status:
             print(f"Pushed. It takes effect when a grader fetches from {self.name}.")
 

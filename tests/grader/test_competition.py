@@ -94,6 +94,8 @@ def test_a_round_shares_its_levels_and_its_final_has_new_ones_and_stays_hidden(g
     assert [(each["state"], each["tracks"]) for each in bees.status()["final"]] == [("hidden", {})]
     assert grader.rows() == [first, second] and len(ants.status()["quota"]["charged"]) == 1
     assert not [*grader.path.glob("public/**/final"), *grader.path.glob("*/*/[45]/index.html")]
+    assert "The final has begun" in (grader.path / "public/index.html").read_text()
+    assert "<video" in (grader.path / "finals/round-1/submissions/4/index.html").read_text()
     hidden = grader.leaderboard("../finals/round-1")["tracks"]
 
     assert grader.run("release")[0] == 0
@@ -105,7 +107,9 @@ def test_a_round_shares_its_levels_and_its_final_has_new_ones_and_stays_hidden(g
     assert bees.status()["final"][0]["tracks"]["sample-efficiency"]["value"] == -2.5 / 61.5
     grader.run("disqualify", "Ants", "one-env")
     (row,) = grader.leaderboard("round-1/final")["tracks"]["sample-efficiency"]["rows"]
-    assert row["team"] == "Bees"
+    assert row["team"] == "Bees" and ants.status()["final"][0]["state"] == "disqualified"
+    assert "too narrow" in board["notes"][0]
+    assert "submission-idle in the final: scored" in bees.run("status")[1]
 
 
 def test_a_tag_outside_the_rounds_dates_is_refused_at_no_quota(grader, team):
@@ -124,9 +128,10 @@ def test_a_tag_outside_the_rounds_dates_is_refused_at_no_quota(grader, team):
         ({"closes": "31/01/2027"}, "closes should be a date such as"),
         ({"opens": 1800000000}, "opens should be a date such as"),
         ({"opens": "2027-02-01", "closes": "2027-01-31"}, "later than opens"),
+        ({"team_pages_url": "example.org/teams"}, "should be a whole address"),
     ],
 )
-def test_bad_dates_are_refused(grader, dates, message):
+def test_bad_dates_and_addresses_are_refused(grader, dates, message):
     grader.configure(**dates)
     code, printed = grader.run("list")
     assert code == 2 and "grader.yaml:1" in printed and message in printed
@@ -183,7 +188,7 @@ def test_cancelling_stops_a_run_and_returns_only_unused_quota(grader, team, root
     assert "Only a queued or running" in team.run("cancel", "running")[1]
     assert "Did you mean" in team.run("cancel", "runing")[1]
     grader.team("Bees").submit("theirs")
-    assert "Ants has no tag" in team.push("HEAD:refs/tags/cancel-submission-theirs")[1]
+    assert "Ants has no accepted tag" in team.push("HEAD:refs/tags/cancel-submission-theirs")[1]
 
 
 @slow

@@ -226,7 +226,7 @@ def test_an_ssh_key_reaches_only_its_own_teams_repository(grader, team, on_path,
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["init"], "holds other files"),
+        (["init"], "is a grader already"),
         (["add-team", "ANTS "], "a team named 'ANTS' already"),
         (["add-team", "two\nlines"], "not a valid team name"),
         (["add-key", "Ants", __file__], "expected one public ssh key"),

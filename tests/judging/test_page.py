@@ -71,7 +71,7 @@ def test_published_ppo_is_drawn_as_far_as_the_run_went():
 
 
 def test_a_histogram_holds_every_return_even_outside_the_range():
-    bars = histogram([-3, 0, 0, 10, 99.5], low=0, high=10).bars
+    bars = histogram([-3, 0, 0, 10, 99.5]).bars
     assert sum(int(bar.label.split()[0]) for bar in bars) == 5
 
 
