@@ -42,4 +42,4 @@ class Estimate:
         return Estimate(score_range.return_blind + self.mean * score_range.width, error)
 
     def __format__(self, spec: str) -> str:
-        return f"{self.mean:{spec}}" + (f" ± {self.error:{spec}}" if self.error else "")
+        return f"{self.mean:{spec}}" + ("" if self.error is None else f" ± {self.error:{spec}}")

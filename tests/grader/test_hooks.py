@@ -231,7 +231,7 @@ def test_an_ssh_key_reaches_only_its_own_teams_repository(grader, team, on_path,
         (["add-team", "two\nlines"], "not a valid team name"),
         (["add-key", "Ants", __file__], "expected one public ssh key"),
         (["retry", "Ents"], "Did you mean 'Ants'?"),
-        (["retry", "Ants", "nothing"], "no tag 'submission-nothing'"),
+        (["retry", "Ants", "nothing"], "no accepted tag 'submission-nothing'"),
     ],
 )
 def test_an_organisers_bad_command_is_refused(grader, team, arguments, message):

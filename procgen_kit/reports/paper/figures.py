@@ -145,7 +145,7 @@ def _profiles(methods: list[Method], samples: list[aggregates.ScoreSample]) -> R
     margin = 0.05 * np.ptp(scores) + 1e-3
     x = np.linspace(scores.min() - margin, scores.max() + margin, 120)
     for sample, colour in zip(samples, COLOURS, strict=False):
-        resampled = sample.resampled[:1000].reshape(1000, -1)
+        resampled = sample.resampled[:1000].reshape(-1, sample.scores.size)
         low, high = np.percentile([(resampled > each).mean(1) for each in x], [2.5, 97.5], axis=1)
         axes.plot(x, (sample.scores.reshape(-1, 1) > x).mean(0), color=colour)
         axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
