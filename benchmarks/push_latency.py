@@ -61,6 +61,7 @@ def main() -> int:
         source = Path(__file__).resolve().parents[1]
         Repository(Path(temporary)).run("clone", "--no-tags", str(source), "work")
         with grader.transaction() as records:
+            grader.save_round(records, grader.settings())
             team = grader.add_team(records, "Busy")
             add_scored_submissions(records, team, work, options.stored)
         grader.repository(team).run("fetch", "--tags", str(work.path))
