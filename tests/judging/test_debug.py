@@ -12,7 +12,7 @@ def test_a_folder_is_trained_and_rolled_out(cli, root, tmp_path):
     flags = ["--game=BigFish", "--steps=64", f"--out={tmp_path}"]
     status, printed = cli("debug", root / "examples/bandit", *flags)
     assert status == 0 and (tmp_path / "rewards.npy").exists(), printed
-    assert "Training on bigfish: 64 steps" in printed and " and 2 episodes in " in printed
+    assert "Training on bigfish: 64 steps" in printed and "Episodes finished: 2." in printed
 
 
 @slow

@@ -205,7 +205,7 @@ def test_the_example_is_judged_by_the_rules_that_its_manifest_selects(root, tmp_
     (example / "aicrowd.json").write_text('{"debug": true, "gpu": false}')
     status, printed = cli("evaluate", example, "--games", "starpilot")
     assert status == 0 and "on a m5.xlarge: 1,024 steps" in printed, printed
-    assert "Scaled-down score" in printed and "variation between training runs" in printed
+    assert "Scaled-down score" in printed and "scores have no interval" in printed
     (path,) = example.glob("evaluations/*/games/starpilot-0/result.json")
     result = json.loads(path.read_text())
     assert (result["verdict"], result["training"]["steps"]) == ("ok", 1024)
