@@ -17,6 +17,7 @@ import pytest
 from hypothesis import settings
 
 from evaluator.games import library
+from evaluator.judging.set_up import environment_for
 from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.streams import note_once
 from tests.fast_engine import copy_uncompressed
@@ -245,9 +246,16 @@ class Submission:
             for file in ROOT.glob(pattern):
                 shutil.copy(file, path)
         self.env["PROCGEN_KIT_CACHE"] = str(cache)
+        self._cache = cache
         # The judge does not pass OMP_NUM_THREADS on to the agent.
         self.write("experiments/tiny.yaml", f"{TINY}    num_cpus_for_main_process: 1\n")
         self.write("aicrowd.json", '{"experiment": "experiments/tiny.yaml"}')
+
+    def reuse_environment(self):
+        """Let the judge use this Python environment, which saves minutes of installing another."""
+        cached = environment_for(self.path, self._cache)
+        cached.parent.mkdir(exist_ok=True)
+        cached.symlink_to(sys.prefix)
 
     def write(self, name, text):
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -112,12 +112,12 @@ class Rollout:
             )
 
     def _replace_with_closed(self, finished: Slot) -> Slot:
-        """Return a closed slot that has episodes left, or else `finished`.
+        """Return a closed slot that is at the start of an episode, or else `finished`.
 
         An agent that declares `slots` may count each env's episodes, so its shares stay fixed.
         """
         for index, closed in enumerate(() if self.declared_slots else self._closed):
-            if closed.episode:
+            if closed.episode and not closed.episode.steps:
                 self._closed[index] = finished
                 return closed
         return finished

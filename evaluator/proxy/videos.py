@@ -60,6 +60,7 @@ def write_video(frames: Iterable[NDArray[np.uint8]], path: Path, size: int, crf:
 
     encoding = ["-vf", f"scale={size}:{size}:flags=neighbor", "-crf", str(crf)]
     options = {"fps": FRAMES_PER_SECOND, "quality": None, "output_params": encoding}
+    options["codec"] = "libx264"  # Otherwise the library runs ffmpeg twice more, to choose one.
     writer = imageio_ffmpeg.write_frames(path.absolute(), FRAME_SHAPE[:2], **options)
     writer.send(None)
     for frame in frames:

@@ -4,12 +4,10 @@ import json
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from evaluator.judging.set_up import environment_for
 from procgen_kit.cli.main import COMMANDS, command_line
 
 ROOT = Path(__file__).parents[2]
@@ -104,10 +102,8 @@ SHRUNK = {  # Flags that shorten each command. If a flag is repeated, its last v
 
 
 @pytest.mark.slow
-def test_the_readme_s_commands_run_in_order(submission, cache, cli, tmp_path):
-    cached = environment_for(submission.path, cache)
-    cached.parent.mkdir()
-    cached.symlink_to(sys.prefix)  # Avoids minutes of installing a new environment.
+def test_the_readme_s_commands_run_in_order(submission, cli, tmp_path):
+    submission.reuse_environment()
     submission.write(".gitignore", (ROOT / ".gitignore").read_text())
     cli("grader", "init", tmp_path / "grader")
     remote = cli("grader", "add-team", tmp_path / "grader", "Ants")[1].splitlines()[0]

@@ -6,8 +6,6 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from evaluator.judging.set_up import environment_for
-
 PRELUDE = """\
 import os, signal, subprocess, sys, time
 from contextlib import suppress
@@ -78,11 +76,8 @@ class Agent:
 
 @pytest.fixture
 def this_environment(submission, monkeypatch):
-    """Link the test environment into the cache, to avoid minutes of installing a new one."""
     monkeypatch.setenv("PROCGEN_KIT_CACHE", submission.env["PROCGEN_KIT_CACHE"])
-    cached = environment_for(submission.path)
-    cached.parent.mkdir(parents=True)
-    cached.symlink_to(sys.prefix)
+    submission.reuse_environment()
 
 
 @pytest.fixture

@@ -404,5 +404,6 @@ def test_compare_gives_differences_and_the_probability_of_improvement(agent, cli
     assert "B - A: 0.250 [" in printed and "better on a game: 0.62 [" in printed
     assert f"A: the agent, in {a}" in lines and "game A: the agent B: the agent B - A" in lines
     assert "different rules: games" in printed and "heist" not in printed
+    assert "With only 2 seeds per game" in printed
     status, printed = cli("compare", a, store_evaluation(agent, "c", {"maze": [5]}))
     assert status == 2 and "no result yet for 1 of its runs" in printed

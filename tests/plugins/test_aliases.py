@@ -109,6 +109,7 @@ def test_an_old_env_and_torch_model_train_and_roll_out(old_torch, flag):
 
 @pytest.mark.slow
 def test_they_run_under_the_judge_too(old_torch):
+    old_torch.reuse_environment()
     flags = "--preset=smoke", "--games=starpilot", "--steps=128"
     status, printed = old_torch.run("--evaluate", *flags)
     assert status == 0, printed

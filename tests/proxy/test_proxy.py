@@ -264,6 +264,15 @@ def test_open_envs_play_the_shares_of_closed_ones(serve):
     assert sorted(report.returns) == sorted(each[1] for each in expected) and not report.mistakes
 
 
+def test_an_env_is_not_handed_the_middle_of_an_episode(serve):
+    server, closed, env = serve(episodes=2), client.make(), client.make()
+    closed.step(4), closed.close()
+    while not env.step(4)[2]:
+        pass
+    env.reset()
+    assert not env.live and server.finish().violation is None
+
+
 def test_a_vector_env_too_large_for_one_message_is_refused_when_opened(serve):
     server = serve(max_envs=20_480)
     with pytest.raises(Failure, match="at most 8,191 envs"):
