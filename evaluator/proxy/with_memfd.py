@@ -18,8 +18,12 @@ def memfd_create(name: str, flags: int) -> int:
     return descriptor
 
 
-if __name__ == "__main__":
+def define_memfd() -> None:
     # The values are those of Linux's <linux/memfd.h> and <linux/fcntl.h>.
     vars(os).update(memfd_create=memfd_create, MFD_CLOEXEC=1, MFD_ALLOW_SEALING=2)
     vars(fcntl).update(F_ADD_SEALS=1033, F_SEAL_SEAL=1, F_SEAL_SHRINK=2, F_SEAL_GROW=4)
+
+
+if __name__ == "__main__":
+    define_memfd()
     runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)

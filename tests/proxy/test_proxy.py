@@ -24,6 +24,7 @@ from evaluator.proxy.remote import RemoteSource
 from evaluator.proxy.rollout import SPARE_EPISODE_STEPS, rollout_levels
 from evaluator.proxy.server_process import ServerProcess
 from evaluator.proxy.videos import MAX_FRAMES, VIDEOS, RolloutVideos
+from evaluator.proxy.with_memfd import define_memfd
 from evaluator.rules.ranges import GAMES
 from evaluator.rules.rules import load_rules
 
@@ -222,6 +223,7 @@ def test_an_agent_that_counts_episode_ends_sees_only_the_scored_ones(serve):
 
 def test_the_clock_is_refunded_only_the_engines_time_on_scored_episodes():
     terms = Terms.by_rules(load_rules("smoke"), GameSettings(env_name="bossfight"), 0, False)
+    define_memfd()  # As the server's launcher does.
     referee = Referee(terms, SECRET, terms.game, None, RolloutVideos(None))
     live, spare = referee.open(2, 66, {}), referee.open(64, None, {})
 
