@@ -59,9 +59,11 @@ def write_video(frames: Iterable[NDArray[np.uint8]], path: Path, size: int, crf:
     import imageio_ffmpeg  # Late, since an agent's environment needs only the client's libraries.
 
     encoding = ["-vf", f"scale={size}:{size}:flags=neighbor", "-crf", str(crf)]
-    options = {"fps": FRAMES_PER_SECOND, "quality": None, "output_params": encoding}
-    options["codec"] = "libx264"  # Otherwise the library runs ffmpeg twice more, to choose one.
-    writer = imageio_ffmpeg.write_frames(path.absolute(), FRAME_SHAPE[:2], **options)
+    # Unless the codec is named, the library runs ffmpeg twice more to choose one.
+    options = {"codec": "libx264", "fps": FRAMES_PER_SECOND, "quality": None}
+    writer = imageio_ffmpeg.write_frames(
+        path.absolute(), FRAME_SHAPE[:2], output_params=encoding, **options
+    )
     writer.send(None)
     for frame in frames:
         writer.send(frame)
