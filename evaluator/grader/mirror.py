@@ -19,7 +19,7 @@ from evaluator.grader import status
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.hooks import REFUSED
 from evaluator.grader.queue import Refusal, Team
-from evaluator.grader.repository import MAX_TOTAL_MB, TAG_PREFIX, GitError, Repository
+from evaluator.grader.repository import MAX_TOTAL_MB, TAG_PREFIX, GitError, Repository, remote_reply
 from evaluator.grader.team_requests import FINAL_PREFIX, REQUEST_PREFIXES
 
 _PREFIXES = (TAG_PREFIX, *REQUEST_PREFIXES)
@@ -136,7 +136,7 @@ class Mirrors:
         try:
             mirror.run("push", "--quiet", "--force", "--", destination, f"{sha}:refs/tags/{tag}")
         except GitError as error:
-            reply = "\n".join(re.findall(r"remote: (.*?) *$", str(error), re.MULTILINE))
+            reply = remote_reply(str(error).removeprefix("git push: "))
             if REFUSED not in reply:
                 return f"{tag} could not be submitted, and will be fetched again. {reply}".strip()
             message = printable(reply.partition(REFUSED)[0].strip())

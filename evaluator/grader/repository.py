@@ -63,6 +63,11 @@ class Repository:
         return self.run("cat-file", "--batch-check", stdin=stdin).split("\n")
 
 
+def remote_reply(push_output: str) -> str:
+    """Return what the remote's hooks printed, given the error output of `git push`."""
+    return "\n".join(re.findall(r"^remote: (.*?) *$", push_output, re.MULTILINE))
+
+
 class Entry(NamedTuple):
     mode: str
     blob: str

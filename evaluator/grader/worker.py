@@ -271,8 +271,9 @@ class Worker:
 
     def _remove_scratch_of_ended(self) -> None:
         """Free the disk of the copies that only a further attempt would have used."""
+        if not (idle := [s for s in self._may_have_scratch.values() if s.team not in self._jobs]):
+            return
         with self._folder.transaction() as records:
-            idle = [s for s in self._may_have_scratch.values() if s.team not in self._jobs]
             ended = [s for s in idle if records.reread(s).state is not State.QUEUED]
         for submission in ended:
             tracks = self._folder.evaluations / str(submission.id)

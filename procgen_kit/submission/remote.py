@@ -1,6 +1,5 @@
 """The git remote that submissions are pushed to."""
 
-import re
 import shlex
 import subprocess
 import time
@@ -11,7 +10,7 @@ from typing import Any
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.grader import status
 from evaluator.grader.hooks import REFUSED
-from evaluator.grader.repository import TAG_PREFIX, GitError, Repository
+from evaluator.grader.repository import TAG_PREFIX, GitError, Repository, remote_reply
 from evaluator.grader.status import Quota
 from evaluator.grader.team_requests import FINAL_PREFIX
 
@@ -115,10 +114,11 @@ class Remote:
         push = ("push", "--quiet", "--no-follow-tags", "--", self.name, *refspecs)
         pushing = subprocess.run(self.repository.command(*push), stderr=subprocess.PIPE)
         output = pushing.stderr.decode(errors="replace").strip()
-        reply = "\n".join(re.findall(r"^remote: (.*?) *$", output, re.MULTILINE))
+        reply = remote_reply(output)
         if pushing.returncode:
             raise Failure(reply if REFUSED in reply else f"The push failed.\n{output}")
-        print(reply, end="\n" if reply else "")
+        if reply:
+            print(reply)
         if not self.status:
             print(f"Pushed. It takes effect when a grader fetches from {self.name}.")
 
