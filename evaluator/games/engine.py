@@ -108,7 +108,7 @@ def check_actions(actions: NDArray[np.integer]) -> list[int]:
 
 
 class SingleEpisode:
-    """One episode on a chosen level. It has its own engine, as an open one picks its levels."""
+    """One episode on a chosen level. An engine's level range is fixed, so each gets its own."""
 
     def __init__(self, settings: GameSettings, level: int) -> None:
         frames = np.zeros((1, *FRAME_SHAPE), np.uint8)

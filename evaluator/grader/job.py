@@ -116,7 +116,7 @@ class Job:
         return environment
 
     def _set_up(self, folders: list[EvaluationFolder], environment: Path) -> None:
-        """Set-up takes a run's turn too, so a host that judges one run at a time is not shared."""
+        """Set-up counts as a run, so on a host with room for one run it slows no timed run."""
         self.progress = "waiting to set up"
         turn = self.team.id, self.cancelled
         with self.machines.set_ups.turn(*turn), self.machines.runs.turn(*turn):

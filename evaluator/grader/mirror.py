@@ -97,8 +97,8 @@ class Mirrors:
         mirror.path.mkdir(parents=True, exist_ok=True)
         mirror.run("init", "--bare", "--template=")
         for leftover in (*mirror.path.rglob("*.lock"), *mirror.path.glob("objects/pack/tmp_*")):
-            leftover.unlink()  # Of a fetch that was killed.
-        # Storing the download as one pack lets the limit on a file's size bound it.
+            leftover.unlink()  # Left by a fetch that was killed.
+        # git stores the download as one pack, so a limit on file size bounds the download.
         limits = ["timeout", str(_FETCH_TIMEOUT_S), "prlimit", f"--fsize={2 * MAX_TOTAL_MB}000000"]
         config = ["-c", "fetch.unpackLimit=1", "-c", "fetch.fsckObjects=true"]
         refspecs = [f"+refs/tags/{prefix}*:refs/tags/{prefix}*" for prefix in _PREFIXES]

@@ -20,6 +20,7 @@ def retry(folder: GraderFolder, team: str | None, tag: str | None, setups: bool)
         else:
             states = (State.FAULT, State.FAILED) if setups else (State.FAULT,)
             team_filter = {"team": team_named(records, team).id} if team else {}
+            # A commit that was resubmitted is left out, since it would get two tries.
             chosen = [s for s in records.latest_per_commit(**team_filter) if s.state in states]
         for submission in chosen:
             evaluations = [folder.evaluation(submission.id, track) for track in submission.tracks]
@@ -52,7 +53,7 @@ def disqualify(folder: GraderFolder, team: str, tag: str, reason: str, undo: boo
         if submission.state is not required:
             raise InputError(f"{submission.tag} is {submission.state}, not {required}.")
         state = State.SCORED if undo else State.DISQUALIFIED
-        for entry in records.submissions(True, team=submission.team, tag=submission.tag):
+        for entry in records.submissions(final=True, team=submission.team, tag=submission.tag):
             if entry.tracks:  # The worker disqualifies an entry that is still to be scored.
                 _set_state(folder, records, entry, state, reason)
         name = _set_state(folder, records, submission, state, reason)

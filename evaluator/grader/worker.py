@@ -56,10 +56,10 @@ class Worker:
         self._last_error = dict.fromkeys(("settings", "host", "disk", "pages"), "")
         self._settings_read_at = self._pages_refreshed_at = 0.0
         self._jobs: dict[int, tuple[Job, Future[Tracks]]] = {}
-        """The job of each team that has one. A team's jobs share its virtualenvs, so take turns."""
+        """Each team's running job. A team has one at most, as its jobs share virtualenvs."""
         self._threads = ThreadPoolExecutor(_MAX_JOBS)
         self._may_have_scratch: dict[int | None, Submission] = {}
-        self._disk_is_suspect = False  # From a grader error until the disk is seen to have room.
+        self._must_check_disk = False  # From a grader error until the disk is seen to have room.
         self._no_sandbox_reason = sandbox.why_unavailable()
         if self._no_sandbox_reason and not trust:
             raise Failure(
@@ -125,7 +125,7 @@ class Worker:
         with self._folder.transaction() as records:
             self._resolve_arrivals(records)
             queued = queued_in_turn(records)
-        queued = self._without_those_waiting_for_disk(queued)
+        queued = self._allowed_by_disk_space(queued)
         for entry in queued:
             due = entry.not_before <= time.time() and entry.team not in self._jobs
             if due and len(self._jobs) < capacity:
@@ -137,15 +137,15 @@ class Worker:
         write_changed_pages(self._folder, self._settings, refresh, warn)
         return bool(queued or self._jobs)
 
-    def _without_those_waiting_for_disk(self, queued: list[Submission]) -> list[Submission]:
-        """A short disk would fail the whole queue, so only retries start until it has room."""
-        if self._disk_is_suspect and not all(entry.faults for entry in queued):
+    def _allowed_by_disk_space(self, queued: list[Submission]) -> list[Submission]:
+        """A nearly full disk would fail the whole queue, so only retries start on one."""
+        if self._must_check_disk and not all(entry.faults for entry in queued):
             try:
                 require_disk_space(self._folder.evaluations)
             except HostShortage as shortage:
                 self._log_once("disk", f"New submissions wait until there is 1 GB: {shortage}")
                 return [entry for entry in queued if entry.faults]
-            self._disk_is_suspect = False
+            self._must_check_disk = False
         self._last_error["disk"] = ""
         return queued
 
@@ -259,7 +259,7 @@ class Worker:
             return [str(error)]
         # The team is not told the cause, since it may reveal a private game.
         submission.faults += 1
-        self._disk_is_suspect = True
+        self._must_check_disk = True
         if submission.faults <= self._settings.retries:
             submission.not_before = time.time() + self._settings.retry_delay
             submission.state = State.QUEUED

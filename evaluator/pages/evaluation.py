@@ -99,7 +99,7 @@ def _game_view(summary: EvaluationSummary, game: str, video_url: VideoUrl) -> Ga
         view.published_score = summary.published_score(first)
         view.videos = list(_videos(folder.game(game, first.seed) / "videos", video_url))
         if view.score:
-            view.mean_return = view.score.unscored(first.score_range)
+            view.mean_return = view.score.as_return(first.score_range)
     return view
 
 

@@ -59,7 +59,7 @@ class Rollout:
         return self._finished == len(self._levels)
 
     def take_slots(self, count: int) -> list[Slot]:
-        """Return `count` slots. Closed slots are resumed, unless declared slots are still new."""
+        """Return `count` slots. Closed ones are resumed once all declared slots are open."""
         resumed = []
         if len(self._slots) + count > self.declared_slots:
             self._closed.sort(key=lambda slot: (not slot.episode, slot.index))
@@ -170,7 +170,7 @@ class RolloutEnvs:
             raise RuleBroken(EARLY_RESET)
 
     def close(self) -> None:
-        if not self._rollout.steps:  # A later close may be no more than the agent's exit.
+        if not self._rollout.steps:  # Once play has begun, a close may be the agent exiting.
             self._mark_as_used()
         self._rollout.release(self._slots)
 

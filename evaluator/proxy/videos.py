@@ -43,14 +43,14 @@ class RolloutVideos:
         return self._videos[-1]
 
     def write(self) -> None:
-        videos = {f"episode-{i}.mp4": f for i, f in enumerate(self._videos, 1) if f.frames}
+        videos = {f"episode-{i}.mp4": v for i, v in enumerate(self._videos, 1) if v.frames}
         if not (self._folder and videos):
             return
         self._folder.mkdir(exist_ok=True)
         for name, video in videos.items():
             # Doubling the size keeps each pixel's colour, which H.264 stores at half resolution.
             write_video(video.frames, self._folder / name, size=128, crf=28)
-        index = [{"file": n, "steps": f.steps, "return": f.raw_return} for n, f in videos.items()]
+        index = [{"file": n, "steps": v.steps, "return": v.raw_return} for n, v in videos.items()]
         VIDEOS.write(self._folder / "videos.json", {"videos": index})
 
 

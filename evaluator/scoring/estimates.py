@@ -36,7 +36,7 @@ class Estimate:
         error = None if self.error is None else self.error / score_range.width
         return Estimate(score_range.score(self.mean), error)
 
-    def unscored(self, score_range: ScoreRange) -> "Estimate":
+    def as_return(self, score_range: ScoreRange) -> "Estimate":
         """Convert this estimate of a normalised score to an estimate of the raw return."""
         error = None if self.error is None else self.error * score_range.width
         return Estimate(score_range.return_blind + self.mean * score_range.width, error)

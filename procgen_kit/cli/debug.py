@@ -118,7 +118,9 @@ def _describe(terms: Terms, report: PhaseReport) -> str:
     if report.returns:
         mean = statistics.fmean(report.returns)
         score = terms.game.score_range.score(mean)
-        which = f" of the last {len(report.returns)}" * (len(report.returns) < report.episodes)
+        which = (
+            f" of the last {len(report.returns)}" if len(report.returns) < report.episodes else ""
+        )
         text += f" Mean return{which}: {mean:.2f} (score {score:.3f})."
     return text
 

@@ -102,6 +102,7 @@ def comparison_report(
 ) -> Iterator[Table | str]:
     for letter, summary in (("A", first), ("B", second)):
         commit = summary.record.commit
+        # Shorten the 40-character hash, and keep any text after it.
         version = f" at commit {commit[:10]}{commit[40:]}" if commit else ""
         yield f"{letter}: {summary.record.title}{version}, in {summary.folder.path}"
     table = games_table(f"A: {first.record.title}", f"B: {second.record.title}", "B - A")
