@@ -110,6 +110,12 @@ class EvaluationComparison:
 
 
 def compare(a: EvaluationSummary, b: EvaluationSummary) -> EvaluationComparison:
+    if a.rules.distribution_mode != b.rules.distribution_mode:
+        raise InputError(
+            f"{a.folder.path} was judged in {a.rules.distribution_mode} mode and {b.folder.path} "
+            f"in {b.rules.distribution_mode} mode, so their scores are not comparable. "
+            "Evaluate both in one mode."
+        )
     for each in (a, b):
         if each.missing:
             raise InputError(

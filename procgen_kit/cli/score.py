@@ -2,7 +2,7 @@
 
 examples:
   procgen-kit score outputs/quick
-  procgen-kit score coinrun.json bigfish.json
+  procgen-kit score coinrun.json bigfish.json --by-level
 """
 
 import argparse
@@ -20,8 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="rollout files, or folders to search for them",
     )
+    parser.add_argument(
+        "--by-level", action="store_true", help="also print each level's mean return, worst first"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    print_report(score_tables(find_rollouts(options.paths)))
+    print_report(score_tables(find_rollouts(options.paths), options.by_level))
     return 0
