@@ -129,12 +129,12 @@ def build(tiny, registry, tmp_path):
 
     built = []
 
-    def make(*overrides, resume=False, restore=None):
+    def make(*overrides, resume=False, restore=None, fine_tune=None):
         file, overrides, outputs = read_experiment(tiny), list(overrides), tmp_path / "runs"
         if resume:
             spec = resumed_run(file, overrides, latest_run(file, overrides, outputs), registry)
         else:
-            spec = new_run(file, overrides, outputs, registry, restore)
+            spec = new_run(file, overrides, outputs, registry, restore, fine_tune)
         spec.record()
         built.append(build_algorithm(spec))
         return built[-1]

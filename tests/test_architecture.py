@@ -12,9 +12,9 @@ PACKAGES = {
         "grader",
     ],
     "procgen_kit": [
-        *("install", "plugins", "experiment", "learning", "sampling"),
-        *("runs", "cluster", "rllib", "training", "parity", "sweeps", "cloud", "reports"),
-        *("submission", "cli"),
+        *("install", "gym", "plugins", "experiment", "learning", "sampling"),
+        *("runs", "cluster", "rllib", "training", "agents", "parity", "sweeps", "cloud"),
+        *("reports", "submission", "cli"),
     ],
 }
 PLUGINS = ("models", "envs", "algorithms")

@@ -1,9 +1,10 @@
-"""Times and names as people read them."""
+"""Times, names and paths as people read them."""
 
 import re
 import time
 import unicodedata
 from datetime import timedelta
+from pathlib import Path
 
 # Invisible, but part of ordinary spelling: the joiners of Persian, Indic scripts and emoji, and
 # the tag characters of flags. Python counts them as unprintable.
@@ -31,3 +32,8 @@ def printable(text: str) -> str:
 def fold_name(name: str) -> str:
     """Normalise a name for comparison, so that names which look alike are equal."""
     return " ".join(unicodedata.normalize("NFKC", _JOINERS.sub("", name)).casefold().split())
+
+
+def display_path(path: Path) -> Path:
+    """`path` relative to the current folder if it lies inside it, and otherwise unchanged."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -14,6 +14,8 @@ from evaluator.games.settings import GameSettings
 
 FRAME_SHAPE = (64, 64, 3)
 NUM_ACTIONS = 15
+HIDDEN_LEVEL = -1
+"""Stands for a level in an array of level seeds, where the judge hides the real ones."""
 EARLY_RESET = (
     "reset() was called in mid-episode, which the rules forbid. "
     "Call it only before the first step or right after an episode ends."
@@ -41,6 +43,19 @@ class Episode:
     slot: int  # The index of the env that played the episode, in the order the envs were opened.
     raw_return: float
     steps: int
+    level_seed: int | None = None  # The level on which the episode began. The judge hides it.
+    game: str | None = None
+
+
+class PlayedStep(NamedTuple):
+    """One step of N envs, as a recorder sees it."""
+
+    frames: NDArray[np.uint8]
+    """The frames from before the step."""
+    actions: NDArray[np.integer]
+    rewards: NDArray[np.float32]
+    ended: dict[int, Episode]
+    """The episodes that the step ended, by the env's index."""
 
 
 class Budget(NamedTuple):
@@ -63,8 +78,7 @@ class GameSource(ABC):
     def __init__(self, step_limit: float = math.inf) -> None:
         self.steps = 0
         self.slots = 0
-        self.on_step: Callable[[Games, StepResult], None] | None = None
-        """Called after each step, with the frames from before the step instead of the new ones."""
+        self.on_step: Callable[[Games, PlayedStep], None] | None = None
         self._step_limit = step_limit
         self._episodes: list[Episode] = []
         self._opened: list[Games] = []
@@ -83,6 +97,10 @@ class GameSource(ABC):
     def budget(self) -> Budget:
         """Return the steps and seconds that remain."""
         return Budget(steps=self._step_limit - self.steps)
+
+    def level_seeds(self) -> NDArray[np.int64]:
+        """Return the level that each open env is playing, in the order of their slots."""
+        return np.concatenate([games.level_seeds for games in self._opened], dtype=np.int64)
 
     def take_episodes(self) -> list[Episode]:
         """Return the episodes that have ended since the last call."""
@@ -111,10 +129,13 @@ class Games(ABC):
     def __init__(self, source: GameSource, settings: GameSettings, count: int) -> None:
         self.settings, self.count, self._source = settings, count, source
         self.first_slot = source.slots
+        self.level_seeds: NDArray[np.int32] = np.full(count, HIDDEN_LEVEL, np.int32)
+        """The level that each env's current frame shows."""
+        self._episode_levels: list[int | None] = [None] * count
         self._step_index = 0
         self._episode_starts = [0] * count
         self._returns = [0.0] * count
-        self._previous_frames: NDArray[np.uint8] | None = None
+        self._before_step: tuple[NDArray[np.uint8], NDArray[np.integer]] | None = None
 
     @abstractmethod
     def _send(self, actions: NDArray[np.integer]) -> None: ...
@@ -125,6 +146,10 @@ class Games(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def _begin_episode(self, index: int, ended: Episode | None) -> int | None:
+        """Called as an env begins an episode. Return its level, unless that is hidden."""
+        return None
+
     def send(self, actions: ArrayLike) -> None:
         actions = np.asarray(actions)
         if actions.shape != (self.count,) or actions.dtype.kind not in "iu":
@@ -134,7 +159,7 @@ class Games(ABC):
             )
         if self._source.steps + self.count > self._source._step_limit:
             raise BudgetSpent
-        self._previous_frames = self.frames.copy() if self._source.on_step else None
+        self._before_step = (self.frames.copy(), actions.copy()) if self._source.on_step else None
         self._send(actions)
         self._source.steps += self.count
 
@@ -150,13 +175,19 @@ class Games(ABC):
         # caches, so looping over the non-zero entries is faster than vectorised NumPy arithmetic.
         for i in step.rewards.nonzero()[0].tolist():
             self._returns[i] += step.rewards.item(i)
-        for i in step.ends.nonzero()[0].tolist():
-            length = self._step_index - self._episode_starts[i]
-            self._source._episodes.append(Episode(self.first_slot + i, self._returns[i], length))
-            self._returns[i], self._episode_starts[i] = 0.0, self._step_index
-        if self._source.on_step and self._previous_frames is not None:
-            self._source.on_step(self, step._replace(frames=self._previous_frames))
+        ended = {i: self._end_episode(i) for i in step.ends.nonzero()[0].tolist()}
+        if self._source.on_step and self._before_step:
+            self._source.on_step(self, PlayedStep(*self._before_step, step.rewards, ended))
         return step
+
+    def _end_episode(self, i: int) -> Episode:
+        length = self._step_index - self._episode_starts[i]
+        level, game = self._episode_levels[i], self.settings.env_name
+        episode = Episode(self.first_slot + i, self._returns[i], length, level, game)
+        self._source._episodes.append(episode)
+        self._returns[i], self._episode_starts[i] = 0.0, self._step_index
+        self._episode_levels[i] = self._begin_episode(i, episode)
+        return episode
 
     def step(self, actions: ArrayLike) -> StepResult:
         self.send(actions)

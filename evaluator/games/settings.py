@@ -23,6 +23,12 @@ GAMES_BY_MODE = {
 }
 
 
+def check_game_has_mode(game: object, mode: str) -> None:
+    if game in GAMES and game not in GAMES_BY_MODE[mode]:
+        modes = ", ".join(other for other, games in GAMES_BY_MODE.items() if game in games)
+        raise ValueError(f"{game} has no {mode} distribution_mode. Choose from: {modes}.")
+
+
 class GameSettings(Settings):
     """Procgen's env options. The default mode is easy, as in the rules; Procgen's is hard."""
 
@@ -57,10 +63,8 @@ class GameSettings(Settings):
     @field_validator("distribution_mode", mode="before")
     @classmethod
     def _check_mode(cls, name: Any, info: ValidationInfo) -> str:
-        mode, game = one_of("distribution_mode", name, GAMES_BY_MODE), info.data.get("env_name")
-        if game in GAMES and game not in GAMES_BY_MODE[mode]:
-            modes = ", ".join(other for other, games in GAMES_BY_MODE.items() if game in games)
-            raise ValueError(f"{game} has no {mode} distribution_mode. Choose from: {modes}.")
+        mode = one_of("distribution_mode", name, GAMES_BY_MODE)
+        check_game_has_mode(info.data.get("env_name"), mode)
         return mode
 
     @model_validator(mode="after")
@@ -80,11 +84,21 @@ class GameSettings(Settings):
     def score_range(self) -> ScoreRange:
         return self.private_range or score_range(self.env_name, self.distribution_mode)
 
+    def on_level(self, level: int) -> Self:
+        return self.model_copy(update={"start_level": level, "num_levels": 1})
+
+    @property
+    def level_range(self) -> range:
+        end = self.start_level + self.num_levels if self.num_levels else MAX_LEVELS
+        return range(self.start_level, end)
+
     @property
     def levels(self) -> str:
         """A description of the level set, such as "levels 0 to 199"."""
         if self.num_levels == 0:
             return f"levels {self.start_level:,} and above" if self.start_level else "all levels"
+        if self.num_levels == 1:
+            return f"level {self.start_level}"
         return f"levels {self.start_level:,} to {self.start_level + self.num_levels - 1:,}"
 
 

@@ -1,5 +1,6 @@
 """Record videos of a rollout's first episodes. They are encoded after the agent has exited."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluator.documents.storage import Format
-from evaluator.games.interface import FRAME_SHAPE
 
 VIDEOS = Format("procgen-kit videos", 1)
 VIDEOS_PER_ROLLOUT = 3
@@ -49,22 +49,23 @@ class RolloutVideos:
         self._folder.mkdir(exist_ok=True)
         for name, video in videos.items():
             # Doubling the size keeps each pixel's colour, which H.264 stores at half resolution.
-            write_video(video.frames, self._folder / name, size=128, crf=28)
+            write_video(video.frames, self._folder / name, height=128, crf=28)
         index = [{"file": n, "steps": v.steps, "return": v.raw_return} for n, v in videos.items()]
         VIDEOS.write(self._folder / "videos.json", {"videos": index})
 
 
-def write_video(frames: Iterable[NDArray[np.uint8]], path: Path, size: int, crf: int) -> None:
-    """Write an MP4 of `size` × `size` pixels. `crf` is H.264's quality setting: lower is better."""
+def write_video(frames: Iterable[NDArray[np.uint8]], path: Path, height: int, crf: int) -> None:
+    """Write an MP4, scaled to `height` pixels. `crf` is H.264's quality: lower is better."""
     import imageio_ffmpeg  # Late, since an agent's environment needs only the client's libraries.
 
-    encoding = ["-vf", f"scale={size}:{size}:flags=neighbor", "-crf", str(crf)]
+    first = next(frames := iter(frames))
+    encoding = ["-vf", f"scale=-2:{height}:flags=neighbor", "-crf", str(crf)]
     # Unless the codec is named, the library runs ffmpeg twice more to choose one.
     options = {"codec": "libx264", "fps": FRAMES_PER_SECOND, "quality": None}
     writer = imageio_ffmpeg.write_frames(
-        path.absolute(), FRAME_SHAPE[:2], output_params=encoding, **options
+        path.absolute(), first.shape[1::-1], output_params=encoding, **options
     )
     writer.send(None)
-    for frame in frames:
+    for frame in itertools.chain([first], frames):
         writer.send(frame)
     writer.close()

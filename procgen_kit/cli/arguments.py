@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
-from evaluator.rules.manifest import MANIFEST, read_manifest
-from procgen_kit.experiment.file import ExperimentFile, read_experiment
+from evaluator.documents.text import display_path as display_path
+from evaluator.rules.manifest import MANIFEST
+from procgen_kit.experiment.file import ExperimentFile, experiment_path, read_experiment
 
 
 def non_negative(text: str) -> float:
@@ -104,22 +105,7 @@ def submission_folder(options: argparse.Namespace) -> Path:
 
 
 def experiment_file(options: argparse.Namespace) -> Path:
-    """Find the experiment's file. A relative path is tried here, then in the submission."""
-    submission = submission_folder(options)
-    if given := options.file or os.environ.get("EXPERIMENT"):
-        inside = submission / given
-        return display_path(inside) if inside.exists() and not Path(given).exists() else Path(given)
-    return manifests_experiment(submission)
-
-
-def manifests_experiment(submission: Path) -> Path:
-    path = submission / read_manifest(display_path(submission)).experiment
-    if not path.is_file():
-        raise InputError(
-            f"{display_path(submission / MANIFEST)}: experiment is {str(display_path(path))!r}, "
-            "and there is no such file. Name one from experiments/."
-        )
-    return display_path(path)
+    return experiment_path(options.file, submission_folder(options))
 
 
 def chosen_experiment(options: argparse.Namespace) -> ExperimentFile:
@@ -129,8 +115,3 @@ def chosen_experiment(options: argparse.Namespace) -> ExperimentFile:
 def outputs_folder(options: argparse.Namespace) -> Path:
     given = options.local_dir or os.environ.get("OUTPUTS_DIR")
     return Path(given or submission_folder(options) / "outputs").resolve()
-
-
-def display_path(path: Path) -> Path:
-    """`path` relative to the current folder if it lies inside it, and otherwise unchanged."""
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

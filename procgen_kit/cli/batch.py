@@ -13,8 +13,8 @@ from pathlib import Path
 from evaluator.documents.errors import InputError
 from evaluator.documents.parser import read_yaml
 from evaluator.documents.storage import lock_folder
+from evaluator.documents.text import display_path
 from procgen_kit.cli import arguments
-from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.sweep import add_plan_arguments, chosen_plan, report_results, sweep_folder
 from procgen_kit.cloud import batch
 from procgen_kit.cloud.settings import AwsSettings, describe_cost

@@ -91,8 +91,7 @@ def describe(progress: Progress, experiment: Experiment) -> tuple[float | None, 
     if progress.steps_per_second:
         parts.append(f"{progress.steps_per_second:,.0f} steps/s")
     if progress.mean_return is not None:
-        score = experiment.config.env_config.score_range.score(progress.mean_return)
-        parts.append(f"return {progress.mean_return:.2f}, score {score:.3f}")
+        parts.append(f"return {progress.mean_return:.2f}, score {progress.score:.3f}")
     if progress.seconds_left is None:
         return None, " | ".join(parts)
     parts.append(f"{format_duration(progress.seconds_left)} left")

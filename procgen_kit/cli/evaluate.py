@@ -18,7 +18,7 @@ from pathlib import Path
 
 from evaluator.documents.errors import InputError
 from evaluator.documents.storage import lock_folder
-from evaluator.documents.text import format_duration
+from evaluator.documents.text import display_path, format_duration
 from evaluator.games import library
 from evaluator.games.settings import GameSettings
 from evaluator.judging.evaluation import Executor, default_jobs, judge_in_background
@@ -31,7 +31,6 @@ from evaluator.pages.evaluation import write_evaluation_page
 from evaluator.rules.manifest import read_manifest
 from evaluator.rules.rules import Rules
 from procgen_kit.cli import arguments
-from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.cli.rules import add_rules, chosen_rules
 from procgen_kit.experiment.file import read_experiment

@@ -16,11 +16,13 @@ from procgen_kit.streams import tolerate_closed_outputs
 
 _COMMAND_NAMES = (
     *("init", "train", "rollout", "validate", "score", "evaluate", "debug", "compare", "fit"),
-    *("parity", "sweep", "batch", "report", "submit", "status", "cancel", "choose", "grader"),
-    "doctor",
+    *("parity", "sweep", "study", "batch", "report", "submit", "status", "cancel", "choose"),
+    *("grader", "doctor"),
 )
 COMMANDS = {name: importlib.import_module(f"procgen_kit.cli.{name}") for name in _COMMAND_NAMES}
-_PLUGIN_COMMANDS = ("train", "rollout", "validate", "fit", "parity", "sweep", "batch", "submit")
+_PLUGIN_COMMANDS = (
+    *("train", "rollout", "validate", "fit", "parity", "sweep", "study", "batch", "submit"),
+)
 
 
 def main(arguments: Sequence[str] | None = None, submission: Path | None = None) -> int:

@@ -3,20 +3,22 @@
 examples:
   procgen-kit report outputs/quick outputs/ppg
   procgen-kit report evaluations/1a2b3c4d --videos --out figures --title "My agent"
+  procgen-kit report outputs/quick outputs/ppg --name quick=PPO --name ppg=PPG --order PPO PPG
 """
 
 import argparse
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from evaluator.documents.errors import InputError
 from evaluator.documents.storage import claim_folder
 from procgen_kit.cli import arguments
 from procgen_kit.cli.arguments import display_path
-from procgen_kit.reports.paper.methods import Method
+from procgen_kit.reports.paper.methods import Method, ranked
 from procgen_kit.reports.paper.run_loader import RunLoader
+from procgen_kit.reports.paper.sections import count_runs, make_sections
 from procgen_kit.reports.tables import pluralise
 from procgen_kit.runs.folder import RunFolder, dated_names
 
@@ -27,6 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, metavar="DIR", help="a new folder (default: in outputs/reports/)"
     )
     parser.add_argument("--title", default="Procgen results", help="the page's title")
+    parser.add_argument(
+        "--name",
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="rename a method (repeatable)",
+    )
+    parser.add_argument(
+        "--order",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="METHOD",
+        help="show these methods first, by their new names (default: best first)",
+    )
     parser.add_argument("--videos", action="store_true", help="record videos of the best method")
     parser.set_defaults(local_dir=None)
 
@@ -35,23 +52,44 @@ def run(options: argparse.Namespace) -> int:
     if not (folder := options.out):
         candidates = dated_names(arguments.outputs_folder(options) / "reports", "report")
         folder = next(path for path in candidates if not path.exists())
-    found = RunLoader(options.paths)
-    if not found.methods:
-        raise InputError("\n".join([*found.notes, "No run has a result yet. Try again later."]))
-    claim_folder(folder, "Name a new folder with --out.")
-    from procgen_kit.reports.paper.page import ranked, write_report
-
-    methods = ranked([Method(name, runs) for name, runs in found.methods.items()])
-    if options.videos:
-        submission = arguments.submission_folder(options)
-        found.notes += _record_videos(methods[0], folder / "videos", submission)
-    write_report(folder, methods, found.notes, options.title)
-    for note in found.notes:
-        print(f"Note: {note}")
-    runs = sum(len(each.runs) for each in methods)
-    page = display_path(folder.resolve() / "index.html")
-    print(f"{pluralise(runs, 'run')} of {pluralise(len(methods), 'method')}: {page}")
+    submission = arguments.submission_folder(options) if options.videos else None
+    page = make_report(
+        options.paths, folder, options.title, options.order, options.name, submission
+    )
+    print(f"Figures and tables: {display_path(page.resolve())}")
     return 0
+
+
+def make_report(
+    paths: list[Path],
+    folder: Path,
+    title: str,
+    order: Sequence[str] = (),
+    renames: Sequence[str] = (),
+    videos_with: Path | None = None,
+) -> Path:
+    """Claim `folder`, write the report, print its notes, and return the page's path.
+
+    `renames` holds `OLD=NEW` texts. If `videos_with` is a submission, it records videos.
+    """
+    found = RunLoader(paths, renames)
+    sections = make_sections(found, order)
+    claim_folder(folder, "Name a new folder with --out.")
+    from procgen_kit.reports.paper.page import write_report
+
+    notes = list(found.notes)
+    for section in sections:
+        own = list(section.notes())
+        if videos_with:
+            best, videos = ranked(section.methods)[0], folder / f"videos{section.suffix}"
+            own += _record_videos(best, videos, videos_with)
+        notes += [f"In {section.mode} mode: {note}" if section.suffix else note for note in own]
+    page = write_report(folder, sections, notes, title)
+    for note in notes:
+        print(f"Note: {note}")
+    runs = pluralise(count_runs(sections), "run")
+    print(f"{runs} of {pluralise(len(found.methods), 'method')}.")
+    return page
 
 
 def _record_videos(method: Method, folder: Path, submission: Path) -> list[str]:
@@ -63,6 +101,8 @@ def _record_videos(method: Method, folder: Path, submission: Path) -> list[str]:
             continue
         print(f"Recording a video of {game}", flush=True)
         command = [sys.executable, str(submission / "rollout.py"), str(first.path), "--episodes=1"]
+        if first.all_games:
+            command.append(f"--set=config.env_config.env_name={game}")
         # Discard the result, so that this one episode is not counted among the run's rollouts.
         with tempfile.TemporaryDirectory() as scratch:
             command += [f"--video-dir={folder}", f"--out={scratch}/rollout.json"]

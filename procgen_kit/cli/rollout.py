@@ -3,7 +3,9 @@
 examples:
   procgen-kit rollout --episodes 1000
   procgen-kit rollout outputs/smoke --greedy --video-dir videos
-  procgen-kit rollout --best
+  procgen-kit rollout --best --episodes 1000 --by-level
+  procgen-kit rollout --level 17 --episodes 1 --video-dir videos --saliency
+  procgen-kit rollout --episodes 100 --dataset datasets/expert
   procgen-kit rollout outputs/impala-deep --ensemble outputs/ppg outputs/nature
   procgen-kit rollout --set config.env_config.num_levels=200 --out training-levels.json
 """
@@ -11,22 +13,29 @@ examples:
 import argparse
 import os
 import secrets
+from collections.abc import Iterator
 from itertools import chain, repeat
 from pathlib import Path
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.storage import claim_folder
+from evaluator.documents.text import display_path
+from evaluator.games.library import under_judge
+from evaluator.games.settings import MAX_LEVELS
+from evaluator.scoring.estimates import Estimate
 from procgen_kit.cli import arguments, legacy
-from procgen_kit.cli.arguments import display_path
-from procgen_kit.cli.display import ProgressDisplay
+from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.experiment.experiment import RolloutSettings
 from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.libraries import use_tensorflow
 from procgen_kit.plugins.scan import locate_error
+from procgen_kit.reports.scores import level_table
 from procgen_kit.reports.tables import pluralise
-from procgen_kit.runs.checkpoints import Checkpoint, select_checkpoints
-from procgen_kit.runs.folder import dated_names, find_checkpoint
+from procgen_kit.runs.checkpoints import Checkpoint, checkpoints_at
+from procgen_kit.runs.folder import dated_names
 from procgen_kit.runs.rollouts import Rollout
 
 _DEFAULT_EPISODES = 5
@@ -81,6 +90,19 @@ def add_play_arguments(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--video-dir", type=Path, metavar="DIR", help="record up to 8 episodes as MP4"
     )
+    parser.add_argument(
+        "--saliency",
+        action="store_true",
+        default=None,
+        help="in the videos, show the pixels on which the policy's choice depends",
+    )
+    parser.add_argument(
+        "--dataset", type=Path, metavar="DIR", help="store every frame, action and reward"
+    )
+    parser.add_argument("--level", type=arguments.whole, metavar="N", help="play only this level")
+    parser.add_argument(
+        "--by-level", action="store_true", default=None, help="print each level's mean return"
+    )
     actions = parser.add_mutually_exclusive_group()
     actions.add_argument(
         "--temperature",
@@ -107,7 +129,8 @@ def _episode_count(text: str) -> int:
 
 
 def first_play_argument(options: argparse.Namespace) -> str | None:
-    names = ("episodes", "steps", "out", "video_dir", "temperature")
+    names: tuple[str, ...] = ("episodes", "steps", "out", "video_dir", "temperature")
+    names += ("saliency", "dataset", "level", "by_level")
     given = (name for name in names if getattr(options, name) is not None)
     return next((f"--{name.replace('_', '-')}" for name in given), None)
 
@@ -122,6 +145,16 @@ def check_play_arguments(options: argparse.Namespace) -> None:
         raise InputError(f"EPISODES {error}.") from None
     if options.out and options.out.exists():
         raise InputError(f"--out {options.out}: already there. Name a new file.")
+    if options.saliency and not options.video_dir:
+        raise InputError("--saliency is drawn in videos. Add --video-dir DIR.")
+    if under_judge() and (options.level is not None or options.by_level):
+        raise InputError(
+            "the judge chooses the levels and hides them. Remove --level and --by-level."
+        )
+    if options.level is not None and options.level >= MAX_LEVELS:
+        raise InputError(f"--level {options.level}: the last level is {MAX_LEVELS - 1}.")
+    if options.dataset:
+        claim_folder(options.dataset, "Name a new folder with --dataset.")
     for folder in filter(None, [options.out and options.out.parent, options.video_dir]):
         _make_folder(folder)
 
@@ -141,17 +174,50 @@ def roll_out_and_report(
     paths: list[Path], overrides: list[str], options: argparse.Namespace, registry: PluginRegistry
 ) -> None:
     """Play `paths` as one ensemble, and report. A path is a checkpoint or a run's folder."""
-    found = [_checkpoints_at(display_path(path), overrides) for path in paths]
+    if options.level is not None:
+        keys = {"start_level": options.level, "num_levels": 1}
+        overrides = [*overrides, *(f"config.env_config.{k}={v}" for k, v in keys.items())]
+    found = [checkpoints_at(display_path(path), overrides) for path in paths]
     checkpoints = list({each.path.resolve(): each for some, _ in found for each in some}.values())
     for verb, each in zip(chain(["Playing"], repeat("   with")), checkpoints, strict=False):
         print(f"{verb} {display_path(each.path)}, trained for {each.steps:,} steps", flush=True)
     settings = found[0][1]
     if options.temperature is not None:
         settings = settings.model_copy(update={"temperature": options.temperature})
-    result = _roll_out(checkpoints, settings, overrides, options, registry)
+    _check_can_play(checkpoints, overrides, options)
+    scores = []
+    for result in _roll_out(checkpoints, settings, overrides, options, registry):
+        _report(result, options, checkpoints[0].path)
+        scores.append(result.score)
+    if len(scores) > 1:
+        print(f"Mean score over {len(scores)} games: {Estimate.mean_of(scores):.3f}")
+
+
+def _check_can_play(
+    checkpoints: list[Checkpoint], overrides: list[str], options: argparse.Namespace
+) -> None:
+    first = checkpoints[0]
+    document = with_overrides(Document(first.experiment, str(first.path)), overrides)
+    config = document.section("config", "env_config").read_as(EnvConfig)
+    if options.out and len(config.games) > 1 and not under_judge():
+        raise InputError(
+            f"--out {options.out}: each of this agent's {len(config.games)} games has a result "
+            "file. Leave out --out, or play one game with --set config.env_config.env_name=GAME."
+        )
+    if options.level is not None and config.distribution_mode == "exploration":
+        raise InputError("--level: the exploration mode has one fixed level. Remove this flag.")
+    if options.saliency and len(checkpoints) > 1:
+        raise InputError("--saliency is drawn for one checkpoint, not an ensemble. Name its file.")
+
+
+def _report(result: Rollout, options: argparse.Namespace, checkpoint: Path) -> None:
+    game, count = result.game, len(result.returns)
     if options.video_dir:
         print(f"The videos are in {options.video_dir}")
-    game, count = result.game, len(result.returns)
+    if options.dataset:
+        print(f"The dataset is in {options.dataset / game.env_name}")
+    if options.by_level:
+        print_report([level_table(result)])
     print(
         f"{game.env_name} ({game.distribution_mode}, {game.levels}), "
         f"{pluralise(count, 'episode')}: return {result.mean_return:.2f}, score {result.score:.3f}"
@@ -160,24 +226,9 @@ def roll_out_and_report(
         print(f"Not the rules' score: {caveat}.")
     if result.episodes_wanted < 100:
         print("So few episodes give only a rough score. The rules play 1,000: add --episodes 1000.")
-    out = options.out or _default_out(checkpoints[0].path, game.env_name)
+    out = options.out or _default_out(checkpoint, game.env_name)
     result.write(out)
     print(f"Saved {display_path(out)}")
-
-
-def _checkpoints_at(path: Path, overrides: list[str]) -> tuple[list[Checkpoint], RolloutSettings]:
-    latest = Checkpoint.open(find_checkpoint(path))
-    document = with_overrides(Document(latest.experiment, str(latest.path)), overrides)
-    settings = document.section("rollout").read_as(RolloutSettings)
-    if path.is_file():
-        selecting_keys = ("rollout.checkpoint", "rollout.ensemble")
-        if any(each.lower().startswith(selecting_keys) for each in overrides):
-            raise InputError(
-                f"{path}: this is one checkpoint. To choose among a run's, name its folder."
-            )
-        return [latest], settings
-    window = latest.experiment["config"]["metrics_num_episodes_for_smoothing"]
-    return list(map(Checkpoint.open, select_checkpoints(latest.path, window, settings))), settings
 
 
 def _roll_out(
@@ -186,29 +237,36 @@ def _roll_out(
     overrides: list[str],
     options: argparse.Namespace,
     registry: PluginRegistry,
-) -> Rollout:
+) -> Iterator[Rollout]:
     if any(each.experiment["config"]["framework"] == "tf2" for each in checkpoints):
         use_tensorflow(registry.submission)  # Before RLlib is imported.
-    from procgen_kit.training.rollout import RolloutOptions, run_rollout
+    from procgen_kit.training.rollout import RolloutOptions, run_rollouts
 
     wanted = options.episodes
-    with ProgressDisplay(plain=options.debug) as display:
-        rollout_options = RolloutOptions(
-            wanted,
-            secrets.randbits(31) if options.seed is None else options.seed,
-            settings.temperature,
-            options.steps,
-            options.video_dir,
-            lambda done: display.show(done / wanted, f"{done:,}/{wanted:,} episodes"),
-            settings.repeat_penalty,
-        )
-        try:
-            return run_rollout(checkpoints, overrides, registry, rollout_options)
-        except Exception as error:
-            if options.debug or isinstance(error, Failure):
-                raise
-            why = locate_error(error, registry.submission)
-            raise Failure(f"Rollout failed: {why}\nAdd --debug for the traceback.") from None
+    rollout_options = RolloutOptions(
+        wanted,
+        secrets.randbits(31) if options.seed is None else options.seed,
+        settings.temperature,
+        options.steps,
+        options.video_dir,
+        lambda done: display.show(done / wanted, f"{done:,}/{wanted:,} episodes"),
+        settings.repeat_penalty,
+        bool(options.saliency),
+        options.dataset,
+    )
+    rollouts = run_rollouts(checkpoints, overrides, registry, rollout_options)
+    while True:
+        with ProgressDisplay(plain=options.debug) as display:  # One progress bar for each game.
+            try:
+                rollout = next(rollouts, None)
+            except Exception as error:
+                if options.debug or isinstance(error, Failure):
+                    raise
+                why = locate_error(error, registry.submission)
+                raise Failure(f"Rollout failed: {why}\nAdd --debug for the traceback.") from None
+        if rollout is None:
+            return
+        yield rollout
 
 
 def _default_out(checkpoint: Path, game: str) -> Path:

@@ -14,14 +14,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.text import display_path
 from evaluator.grader.repository import TAG_PREFIX, Commit, GitError, Repository
 from evaluator.rules.manifest import MANIFEST, Manifest, read_manifest
 from evaluator.rules.rules import Rules
 from procgen_kit.cli import arguments, evaluate
-from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.rules import chosen_rules
 from procgen_kit.experiment.experiment import check_experiment
-from procgen_kit.experiment.file import read_experiment
+from procgen_kit.experiment.file import manifests_experiment, read_experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.submission import checks
 from procgen_kit.submission.remote import Remote, repository_at
@@ -99,7 +99,7 @@ def _check_kit_submission(
 ) -> tuple[str, list[str]]:
     """Check that the experiment is committed, then validate it. Return a description and notes."""
     root = commit.repository.path
-    file = arguments.manifests_experiment(root)
+    file = manifests_experiment(root)
     _, name, document = read_experiment(file)
     needed = checks.needed_files(root, root / manifest.experiment, document)
     _raise_if_any(checks.uncommitted_problems(commit, needed, changed))

@@ -9,13 +9,17 @@ examples:
 import argparse
 import signal
 import statistics
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.parser import parse_yaml
 from evaluator.documents.storage import lock_folder
+from evaluator.documents.text import display_path
 from evaluator.games.library import under_judge
 from procgen_kit.cli import arguments
-from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.file import with_overrides
@@ -48,6 +52,13 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--method", help="search method: random (the default), asha, bohb or pbt")
     add("--samples", type=positive, metavar="N", help="number of samples from the search space")
     add("--episodes", type=arguments.whole, metavar="N", help="score by a final N-episode rollout")
+    add(
+        "--compare",
+        nargs="+",
+        action="append",
+        metavar=("NAME", "KEY=VALUE"),
+        help="a method to compare, and the keys that it changes; may be repeated",
+    )
     add("--out", type=Path, metavar="DIR", help="sweep folder (default: in outputs/<experiment>/)")
     add("--dry-run", action="store_true", help="only list the runs and estimate their duration")
     add("--speed", type=positive, metavar="N", help="steps per second to assume in the estimate")
@@ -55,14 +66,34 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_plan(
-    options: argparse.Namespace, registry: PluginRegistry
+    options: argparse.Namespace,
+    registry: PluginRegistry,
+    prepare: Callable[[Document], Document] = lambda document: document,
 ) -> tuple[SweepPlan, list[Experiment]]:
+    """`prepare` changes the file's experiment before the flags do."""
+    if under_judge():
+        raise InputError("the judge trains one experiment, not a sweep. Submit its best.yaml.")
     _, name, document = arguments.chosen_experiment(options)
-    document = with_overrides(document, options.overrides)
+    document = with_overrides(prepare(document), options.overrides)
+    if methods := getattr(options, "compare", None):
+        document = document.replacing(["sweep", "compare"], _parse_methods(methods), "--compare")
     for flag in _FLAGS:
         if (value := getattr(options, flag, None)) is not None:
             document = document.replacing(["sweep", flag], value, f"--{flag}")
     return make_plan(name, document, registry)
+
+
+def _parse_methods(flags: list[list[str]]) -> dict[str, dict[str, Any]]:
+    methods: dict[str, dict[str, Any]] = {}
+    for name, *changes in flags:
+        if name in methods or name.startswith("config.") or not all("=" in c for c in changes):
+            raise InputError(
+                f"--compare {' '.join([name, *changes])}: give a new name and then KEY=VALUE "
+                "pairs, as in --compare PLR config.level_sampler=plr. Put the file first."
+            )
+        pairs = (change.split("=", 1) for change in changes)
+        methods[name] = {key: parse_yaml(value, f"--compare {name}").data for key, value in pairs}
+    return methods
 
 
 def sweep_folder(options: argparse.Namespace, plan: SweepPlan) -> Path:
@@ -71,12 +102,16 @@ def sweep_folder(options: argparse.Namespace, plan: SweepPlan) -> Path:
 
 
 def run(options: argparse.Namespace) -> int:
-    if under_judge():
-        raise InputError("the judge trains one experiment, not a sweep. Submit its best.yaml.")
     registry = PluginRegistry(arguments.submission_folder(options))
-    plan, trials = chosen_plan(options, registry)
+    return run_plan(options, *chosen_plan(options, registry), registry)
+
+
+def run_plan(
+    options: argparse.Namespace, plan: SweepPlan, trials: list[Experiment], registry: PluginRegistry
+) -> int:
     print(describe_plan(plan))
-    for note in trials[0].notes:
+    described = trials if plan.sweep.compare else trials[:1]
+    for note in dict.fromkeys(note for trial in described for note in trial.notes):
         print(f"Note: {note}")
     if options.dry_run:
         _print_estimate(plan, trials, options.speed, registry)

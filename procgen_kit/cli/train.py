@@ -17,15 +17,14 @@ from functools import partial
 from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
-from evaluator.documents.text import format_duration
+from evaluator.documents.text import display_path, format_duration
 from evaluator.games.library import RESUME_VARIABLE, under_judge
 from procgen_kit.cli import arguments, legacy, rollout, sweep
-from procgen_kit.cli.arguments import display_path
 from procgen_kit.cli.display import ProgressDisplay, plain_console, showing_progress
 from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.space import is_sweep
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.folder import ANNOUNCEMENT, RunFolder
 from procgen_kit.runs.monitor import INTERRUPTED, Progress, TrainingFailed
 from procgen_kit.runs.spec import RunSpec, latest_run, named_run, new_run, resumed_run
 from procgen_kit.training.watchdog import stop_signals, supervise
@@ -44,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     origin.add_argument(
         "--restore", type=Path, metavar="CHECKPOINT", help="start a new run from this checkpoint"
+    )
+    origin.add_argument(
+        "--fine-tune",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="start a new run from this checkpoint's weights, with fresh counters and schedules",
     )
     parser.add_argument(
         "--seed", type=arguments.whole, metavar="N", help="sets config.seed and the rollout's seed"
@@ -91,8 +96,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _run_as_sweep(options: argparse.Namespace) -> int:
-    if options.debug or options.restore or options.seed is not None:
-        raise InputError("this experiment is a sweep, which takes no --debug, --restore or --seed.")
+    if options.debug or options.restore or options.fine_tune or options.seed is not None:
+        raise InputError(
+            "this experiment is a sweep, which takes no --debug, --restore, --fine-tune or --seed."
+        )
     return sweep.run(
         argparse.Namespace(**vars(options) | {"out": None, "dry_run": False, "storage": None})
     )
@@ -134,7 +141,7 @@ def _make_spec(
     with ProgressDisplay(plain=options.debug) as display:
         display.show(None, f"Checking {file.path} and loading its plugins", topic="checking")
         if options.resume is None and not _judge_asks_to_resume(outputs / file.name):
-            return new_run(file, overrides, outputs, registry, options.restore)
+            return new_run(file, overrides, outputs, registry, options.restore, options.fine_tune)
         run = resumed or latest_run(file, overrides, outputs)
         return resumed_run(file, overrides, run, registry)
 
@@ -147,9 +154,11 @@ def _judge_asks_to_resume(runs: Path) -> bool:
 
 def _announce(spec: RunSpec) -> None:
     print(f"Training {spec.experiment}, seed {spec.seed}")
-    print(f"Run folder: {display_path(spec.run.path)}")
+    print(f"{ANNOUNCEMENT}{display_path(spec.run.path)}")
     if checkpoint := spec.checkpoint:
         print(f"Continuing from step {checkpoint.steps:,}: {display_path(checkpoint.path)}")
+    elif spec.weights_from:
+        print(f"Fine-tuning the weights of {display_path(spec.weights_from)}")
     for change in spec.changes:
         print(f"Changed {change}")
     for note in spec.experiment.notes:

@@ -9,13 +9,14 @@ from evaluator.documents.errors import InputError
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
 
-_FIXED_BY_CHECKPOINT: list[Keys] = [
-    ("run",),
-    ("env",),
+_MODEL_KEYS: list[Keys] = [
     ("config", "framework"),
     *(("config", "model", key) for key in ("custom_model", "custom_model_config")),
 ]
-_FIXED_WITHIN_RUN: list[Keys] = [("config", key) for key in ("env_config", "wrappers", "seed")]
+_FIXED_BY_CHECKPOINT: list[Keys] = [("run",), ("env",), *_MODEL_KEYS]
+_FIXED_WITHIN_RUN: list[Keys] = [
+    ("config", key) for key in ("env_config", "wrappers", "seed", "level_sampler")
+]
 
 
 def allowed_changes(
@@ -26,16 +27,34 @@ def allowed_changes(
     same_run: bool,
 ) -> list[str]:
     """Describe each setting that differs from `before`. Raise if one of them must not change."""
+    fixed = _FIXED_BY_CHECKPOINT + [("config", key) for key in now.config.FIXED_ON_RESUME]
+    fixed += _FIXED_WITHIN_RUN if same_run else []
+    flag = "--resume" if same_run else "--restore"
+    return _changes(before, now, document, registry, fixed, flag)
+
+
+def check_same_model(
+    before: dict[str, Any], now: Experiment, document: Document, registry: PluginRegistry
+) -> None:
+    """Fine-tuning loads only the weights, so everything but the model may differ from `before`."""
+    _changes(before, now, document, registry, _MODEL_KEYS, "--fine-tune")
+
+
+def _changes(
+    before: dict[str, Any],
+    now: Experiment,
+    document: Document,
+    registry: PluginRegistry,
+    fixed: list[Keys],
+    flag: str,
+) -> list[str]:
     with suppress(InputError):  # Fill in the defaults of keys added since the checkpoint was saved.
         earlier = Document(before, "the earlier run")
         before = check_experiment(now.name, earlier, registry).resolved()
-    fixed = _FIXED_BY_CHECKPOINT + [("config", key) for key in now.config.FIXED_ON_RESUME]
-    fixed += _FIXED_WITHIN_RUN if same_run else []
     allowed, refused = [], []
     for keys, old, new in _differences(before, now.resolved(), ()):
         key = ".".join(keys)
         if any(keys[: len(prefix)] == prefix for prefix in fixed):
-            flag = "--resume" if same_run else "--restore"
             refused.append(
                 f"{document.where(*keys)}: {key} was {old!r} and is now {new!r}, which {flag} "
                 f"cannot apply. Restore the old value, or start a new run without {flag}."

@@ -13,6 +13,7 @@ from evaluator.games.settings import GameSettings
 from procgen_kit.experiment import listed
 from procgen_kit.experiment.framework import check_framework, check_model_class, with_framework
 from procgen_kit.experiment.legacy import Translation
+from procgen_kit.experiment.levels import check_envs_for_each_game, check_level_sampler
 from procgen_kit.experiment.notes import schedule_ends, setting_notes, unused_model_options
 from procgen_kit.experiment.options import declared_options
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EnvConfig, ModelConfig
@@ -85,7 +86,7 @@ class Experiment:
     def __str__(self) -> str:
         game, model = self.config.env_config, self.config.model.custom_model
         return (
-            f"{self.name}: {self.run} with {model} on {game.env_name} "
+            f"{self.name}: {self.run} with {model} on {game.games_label} "
             f"({game.distribution_mode}, {game.levels})"
         )
 
@@ -143,6 +144,8 @@ def check_experiment(name: str, document: Document, registry: PluginRegistry) ->
             f"but a single step of all the envs counts as {envs}. Raise it to {envs} or more."
         )
     _check_schedule_unit(document, config, top_level.stop)
+    check_envs_for_each_game(section, config)
+    check_level_sampler(section, config, registry)
     experiment = Experiment(
         name,
         top_level.run,
@@ -217,11 +220,16 @@ def _with_declared_options(
             raise InputError(f"{config.where(*keys, key)}: {problem}")
     if options := declared_options(registry.load(PluginKind.ENV, env)):
         section, env_config = config.section("env_config"), settings.env_config
-        given = replace(section, data=env_config.game.model_dump() | env_config.own_options)
+        game = env_config.for_game(env_config.games[0]).game
+        given = replace(section, data=game.model_dump() | env_config.own_options)
         # Include the game's keys, so that the error for `num_level` can suggest `num_levels`.
         schema = pydantic.create_model("EnvOptions", __base__=(options, GameSettings))
-        checked = given.read_as(schema)
-        config = config.replacing(["env_config"], checked.model_dump(mode="json"))
+        checked = given.read_as(schema).model_dump(mode="json")
+        config = config.replacing(["env_config"], checked | {"env_name": env_config.env_name})
+    if sampler := settings.level_sampler:
+        section = config.section("level_sampler", sampler.name)
+        data = listed.check_entry(sampler, PluginKind.LEVEL_SAMPLER, section, registry)
+        config = config.replacing(["level_sampler"], data)
     for key, field_info in type(settings).model_fields.items():
         for kind in (each for each in field_info.metadata if isinstance(each, PluginKind)):
             data = listed.check_listed(getattr(settings, key), kind, config.section(key), registry)

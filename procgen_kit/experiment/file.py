@@ -1,14 +1,18 @@
 """Read one experiment from a YAML file, and apply `--set` overrides to it."""
 
+import json
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.parser import parse_yaml, read_yaml, refuse_repeats
 from evaluator.documents.settings import fold_case
+from evaluator.documents.text import display_path
+from evaluator.rules.manifest import MANIFEST, read_manifest
 from procgen_kit.experiment.experiment import TopLevelSettings
 from procgen_kit.experiment.legacy import is_from_2020
 
@@ -47,6 +51,40 @@ def read_experiment(path: Path, name: str | None = None) -> ExperimentFile:
         )
     document = entries[chosen] if is_from_2020(entries[chosen]) else refuse_repeats(entries[chosen])
     return ExperimentFile(path, name, document)
+
+
+def experiment_path(given: str | os.PathLike[str] | None, submission: Path) -> Path:
+    """Find the experiment's file. A relative path is tried here, then in the submission."""
+    if given := given or os.environ.get("EXPERIMENT"):
+        inside = submission / given
+        return display_path(inside) if inside.exists() and not Path(given).exists() else Path(given)
+    return manifests_experiment(submission)
+
+
+def manifests_experiment(submission: Path) -> Path:
+    path = submission / read_manifest(display_path(submission)).experiment
+    if not path.is_file():
+        raise InputError(
+            f"{display_path(submission / MANIFEST)}: experiment is {str(display_path(path))!r}, "
+            "and there is no such file. Name one from experiments/."
+        )
+    return display_path(path)
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    """Convert dotted keys and Python values to the form that `--set` takes."""
+    if not isinstance(values, Mapping):
+        raise InputError(
+            f'overrides should be a dict, such as {{"config.lr": 1e-4}}, not {values!r:.60}.'
+        )
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return [
+        f"{key}={json.dumps(value, default=plain, ensure_ascii=False)}"
+        for key, value in values.items()
+    ]
 
 
 def with_overrides(document: Document, overrides: Iterable[str]) -> Document:

@@ -1,26 +1,38 @@
 """Override an experiment's settings with the judge's rules, which fix the game and its levels."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 from evaluator.documents.document import Document, Keys
+from evaluator.documents.errors import InputError
 from evaluator.games.library import under_judge
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
 from procgen_kit.experiment.experiment import Stop
+from procgen_kit.experiment.settings import TEST_INTERVALS, parse_games
 
 _ORIGIN = "the judge's rules"
 
 
 def overridden_settings(document: Document, game: GameSettings) -> list[str]:
-    """Return a warning for each game option or `evaluation_interval` that the judge overrides."""
+    """Return a warning for each setting that the judge overrides. Refuse a level sampler."""
+    if (sampler := document.section("config", "level_sampler")).data:
+        raise InputError(
+            f"{sampler.origin}: the judge chooses the levels and hides them, so an experiment "
+            "with a level_sampler cannot be judged. Remove that key."
+        )
     lines = []
     for key, value in game:
         given = document.section("config", "env_config", key)
         differs = given.data is not None and str(given.data).lower() != str(value).lower()
         if differs and key != "env_name":
             lines.append(f"{given.origin}: under the judge, {key} is {value}, not {given.data}.")
-    if (interval := document.section("config", "evaluation_interval")).data:
-        lines.append(f"{interval.origin}: under the judge, there is no test on unseen levels.")
+    games = document.section("config", "env_config", "env_name")
+    with suppress(ValueError, TypeError):  # The judge replaces an invalid name too.
+        if len(parse_games(games.data)) > 1:
+            lines.append(f"{games.origin}: under the judge, each agent trains on one game.")
+    for key in TEST_INTERVALS:
+        if (interval := document.section("config", key)).data:
+            lines.append(f"{interval.origin}: under the judge, there is no test on unseen levels.")
     return lines
 
 
@@ -40,7 +52,8 @@ def apply_judge_rules(document: Document) -> tuple[Document, list[str]]:
     changes: dict[Keys, object] = {
         ("config", "env_config", key): value for key, value in terms.game.model_dump().items()
     }
-    changes |= {("config", "evaluation_interval"): None, ("config", "seed"): terms.seed}
+    changes |= {("config", key): None for key in TEST_INTERVALS}
+    changes["config", "seed"] = terms.seed
     changes["wandb",] = None  # There is no network access under the judge.
     if terms.steps:  # The experiment may set a lower step limit than the judge's.
         given = document.section("stop").read_as(Stop).timesteps_total

@@ -51,23 +51,35 @@ RewardTransforms = Annotated[
 ]
 
 
+def _only_entry(given: Any) -> Any:
+    if isinstance(given, list) and len(given) > 1:
+        raise ValueError("an experiment has one level_sampler. Name only one.")
+    return (given or [None])[0] if isinstance(given, list) else given
+
+
+LevelSamplerEntry = Annotated[_Entry | None, BeforeValidator(_only_entry)]
+
+
 def check_listed(
     entries: Iterable[Entry], kind: PluginKind, place: Document, registry: PluginRegistry
 ) -> Any:
     """Validate `entries`. Return them as plain data, with registered names and default options."""
-    data = []
-    for i, (given, options) in enumerate(entries):
-        section = place.section(str(i), given)
-        try:
-            name = registry.resolve(kind, given)
-        except InputError as problem:
-            raise InputError(f"{section.origin}: {problem}") from None
-        schema = _options_schema(registry.load(kind, name))
-        checked = Document(options, section.origin, section.places).read_as(schema)
-        scalars = {k for k, v in checked if isinstance(v, bool | int | float | str | None)}
-        omit = set(schema.model_fields) - checked.model_fields_set - scalars
-        data.append({name: checked.model_dump(mode="json", exclude=omit)})
-    return data
+    return [
+        check_entry(entry, kind, place.section(str(i), entry.name), registry)
+        for i, entry in enumerate(entries)
+    ]
+
+
+def check_entry(entry: Entry, kind: PluginKind, section: Document, registry: PluginRegistry) -> Any:
+    try:
+        name = registry.resolve(kind, entry.name)
+    except InputError as problem:
+        raise InputError(f"{section.origin}: {problem}") from None
+    schema = _options_schema(registry.load(kind, name))
+    checked = Document(entry.options, section.origin, section.places).read_as(schema)
+    scalars = {k for k, v in checked if isinstance(v, bool | int | float | str | None)}
+    omit = set(schema.model_fields) - checked.model_fields_set - scalars
+    return {name: checked.model_dump(mode="json", exclude=omit)}
 
 
 def load_listed(

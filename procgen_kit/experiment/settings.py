@@ -1,5 +1,6 @@
 """The `config` keys that all algorithms share. Keys that RLlib also has use RLlib's names."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -12,18 +13,22 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     StrictBool,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
-from evaluator.documents.settings import Settings, fold_case
-from evaluator.games.settings import GameSettings
-from procgen_kit.experiment.listed import RewardTransforms, Wrappers
+from evaluator.documents.settings import Settings, fold_case, one_of
+from evaluator.games.settings import GameSettings, check_game_has_mode
+from evaluator.rules.ranges import GAMES
+from procgen_kit.experiment.listed import LevelSamplerEntry, RewardTransforms, Wrappers
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 """Use as `Annotated[Literal[...], AnyCase]` to make a choice case-insensitive."""
 _none_as_empty = BeforeValidator(lambda value: {} if value is None else value)
 Auto = Annotated[Literal["auto"], AnyCase]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+TEST_INTERVALS = ("evaluation_interval", "evaluation_interval_steps")
 Points = tuple[tuple[NonNegativeFloat, NonNegativeFloat], ...]
 
 
@@ -41,14 +46,58 @@ EpsilonStyle = Annotated[Literal["tensorflow", "torch"], AnyCase]
 """Whether Adam adds epsilon before (TensorFlow) or after (torch) its bias correction."""
 
 
+def parse_games(given: Any) -> tuple[str, ...]:
+    """Read `all`, a list of games, or their names joined by `+` or commas."""
+    names = re.split("[+,]", given) if isinstance(given, str) else given
+    if not names:
+        raise ValueError("env_name is an empty list. Name one game or several.")
+    if [fold_case(name).strip() for name in names] == ["all"]:
+        return GAMES
+    games = tuple(one_of("game", name, GAMES) for name in names)
+    if repeated := [game for game in games if games.count(game) > 1]:
+        raise ValueError(f"env_name lists {repeated[0]} twice. List each game once.")
+    return games
+
+
 class EnvConfig(GameSettings):
-    """The game's settings, plus any extra keys for a custom env creator."""
+    """The settings of one game or several, plus any extra keys for a custom env creator."""
 
     model_config = ConfigDict(extra="allow")
     FILLED_IN: ClassVar = ("rollout", "return_min", "return_blind", "return_max")
 
+    env_name: str | tuple[str, ...]  # type: ignore[assignment]
+
+    @field_validator("env_name", mode="before")
+    @classmethod
+    def _check_game(cls, name: Any, info: ValidationInfo) -> Any:
+        if info.data.get("private_range") or not isinstance(name, str | list | tuple):
+            return super()._check_game(name, info)
+        games = parse_games(name)
+        return games if len(games) > 1 else games[0]
+
+    @field_validator("distribution_mode")
+    @classmethod
+    def _check_mode_of_each_game(cls, mode: str, info: ValidationInfo) -> str:
+        if isinstance(games := info.data.get("env_name"), tuple):
+            for game in games:
+                check_game_has_mode(game, mode)
+        return mode
+
+    @property
+    def games(self) -> tuple[str, ...]:
+        return (self.env_name,) if isinstance(self.env_name, str) else self.env_name
+
+    @property
+    def games_label(self) -> str:
+        """A short name for the games, for use in a message or a folder's name."""
+        return "+".join(self.games) if len(self.games) <= 4 else f"{len(self.games)}-games"
+
+    def for_game(self, game: str) -> Self:
+        return self.model_copy(update={"env_name": game})
+
     @property
     def game(self) -> GameSettings:
+        """The engine's settings. With several games, use `for_game` first."""
         return GameSettings(**{key: getattr(self, key) for key in GameSettings.model_fields})
 
     @property
@@ -81,6 +130,7 @@ class AlgorithmSettings(Settings):
     env_config: EnvConfig
     wrappers: Wrappers = ()
     reward_transforms: RewardTransforms = ()
+    level_sampler: LevelSamplerEntry = None
     model: ModelConfig = ModelConfig()
     callbacks: str | None = None
     seed: NonNegativeInt | None = None
@@ -98,6 +148,7 @@ class AlgorithmSettings(Settings):
     schedule_by: Annotated[Literal["steps", "seconds", "budget"], AnyCase] = "steps"
 
     evaluation_interval: PositiveInt | None = None
+    evaluation_interval_steps: PositiveInt | None = None
     evaluation_duration: PositiveInt = 64
     metrics_num_episodes_for_smoothing: PositiveInt = 100
 

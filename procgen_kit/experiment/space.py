@@ -22,6 +22,12 @@ def is_sweep(document: Document) -> bool:
     return document.section("sweep").data is not None or any(_find_spaces(document.data, ()))
 
 
+def is_search_space(value: Any) -> bool:
+    return isinstance(value, dict) and [fold_case(k) in DISCRETE_KINDS + RANGES for k in value] == [
+        True
+    ]
+
+
 def search_spaces(document: Document) -> dict[str, SearchSpace]:
     """Return the validated search spaces in `document`, keyed by dotted path (`config.lr`)."""
     space = {}
@@ -36,7 +42,7 @@ def _find_spaces(data: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, 
     if not isinstance(data, dict | list):
         return
     for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-        if keys and len(data) == 1 and fold_case(key) in DISCRETE_KINDS + RANGES:
+        if keys and is_search_space(data):
             yield keys, fold_case(key), value
         else:
             yield from _find_spaces(value, (*keys, str(key)))

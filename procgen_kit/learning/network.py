@@ -82,6 +82,14 @@ class Network:
             self._first_extras = outputs.extras
         return outputs
 
+    def plain_logits(self, columns: Columns) -> Tensor:
+        """Return logits from torch's own fp32 operations, which give the inputs a gradient too."""
+        self.model.eval()
+        if self.recurrence and "state" not in columns:
+            size = count_rows(columns), self.recurrence.state_size
+            columns = columns | {"state": torch.zeros(size, device=self.device)}
+        return self._executor.run_plain(columns).logits
+
     def load(self, arrays: Mapping[str, Any]) -> Columns:
         """Convert NumPy arrays to tensors on the network's device, keeping their dtypes."""
         return tree.map_structure(lambda array: to_device(array, self.device), dict(arrays.items()))

@@ -15,6 +15,7 @@ class Stream(IntEnum):
     ROLLOUT = 3
     RUNNERS = 4
     WRAPPERS = 5
+    LEVEL_SAMPLER = 6
 
 
 def seed_sequence(seed: int, stream: Stream, step: int = 0) -> np.random.SeedSequence:

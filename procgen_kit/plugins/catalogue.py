@@ -20,6 +20,7 @@ _KIT_REGISTRY: dict[PluginKind, dict[str, Any]] = {
     PluginKind.WRAPPER: {},
     PluginKind.AUGMENTATION: {},
     PluginKind.REWARD_TRANSFORM: {},
+    PluginKind.LEVEL_SAMPLER: {},
 }
 _WRAPPER_LIBRARIES = ("gym.wrappers", "gymnasium.wrappers")
 
@@ -45,6 +46,11 @@ def register_augmentation(name: str, augmentation: Callable[..., Any]) -> None:
 def register_reward_transform(name: str, transform: Callable[..., Any]) -> None:
     """Register a function from trajectories to rewards, for use in `config.reward_transforms`."""
     _KIT_REGISTRY[PluginKind.REWARD_TRANSFORM][name] = transform
+
+
+def register_level_sampler(name: str, sampler: type) -> None:
+    """Register a `LevelSampler` subclass, for use as `config.level_sampler: name`."""
+    _KIT_REGISTRY[PluginKind.LEVEL_SAMPLER][name] = sampler
 
 
 class PluginRegistry:

@@ -24,6 +24,7 @@ class PluginKind(Enum):
     WRAPPER = "register_wrapper"
     AUGMENTATION = "register_augmentation"
     REWARD_TRANSFORM = "register_reward_transform"
+    LEVEL_SAMPLER = "register_level_sampler"
 
     def __str__(self) -> str:
         return self.name.lower().replace("_", " ")

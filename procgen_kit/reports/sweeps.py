@@ -50,4 +50,6 @@ def sweep_report(sweep: Sweep) -> Iterator[Table | str]:
         steps = max(each.steps for each in last.runs.values()) if last else 0
         table.add_row(name, score, f"{steps:,}", state, sweep.label(name))
     yield table
+    if sweep.has_several_modes:
+        yield "The trials are not ranked, because their distribution modes differ."
     yield from failures

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 from unittest import mock
 
+import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.env import env_runner_group
 
@@ -18,7 +19,7 @@ from evaluator.documents.errors import Failure
 from evaluator.games.interface import BudgetSpent
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.listed import load_listed
-from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.execution.gpu_check import choose_gpu_share
 from procgen_kit.learning.execution.hardware import (
     Threads,
@@ -41,23 +42,29 @@ from procgen_kit.rllib.config import rllib_config
 from procgen_kit.rllib.env_runners import EnvRunnerGroup
 from procgen_kit.rllib.plugin_notes import PluginNotes
 from procgen_kit.runs.callbacks import Callbacks
-from procgen_kit.runs.checkpoints import passes_each_model_option, schedule_time
+from procgen_kit.runs.checkpoints import Checkpoint, passes_each_model_option, schedule_time
 from procgen_kit.runs.monitor import (
     INTERRUPTED,
     Counters,
     Progress,
     StopMonitor,
     Stopped,
-    summarise_episodes,
 )
 from procgen_kit.runs.recorder import Recorder, WandbLogger
+from procgen_kit.runs.returns import summarise_episodes
 from procgen_kit.runs.spec import RunSpec
-from procgen_kit.sampling.episodes import play_unseen_levels
+from procgen_kit.sampling.episodes import play_test_episodes, unseen_levels
 from procgen_kit.sampling.games import game_source
+from procgen_kit.sampling.levels import RunLevelSamplers
 from procgen_kit.sampling.make_env import EnvFactory, describe_path, make_training_env
 from procgen_kit.sampling.sampler import Sampler
 from procgen_kit.sampling.trajectories import transformed_rewards
-from procgen_kit.sampling.wrapper_state import WrapperStates, load_wrapper_states, wrapper_states
+from procgen_kit.sampling.wrapper_state import (
+    WrapperStates,
+    load_wrapper_states,
+    states_for_games,
+    wrapper_states,
+)
 
 
 class KitAlgorithm(Algorithm):
@@ -76,10 +83,14 @@ class KitAlgorithm(Algorithm):
         prepare_process(self._threads.network)
         seed_all(seed_sequence(spec.seed, Stream.LEARNING))
         saved = spec.checkpoint.state() if spec.checkpoint else {}
-        self._make_envs(saved.get("tally", {}))
+        self._make_envs(saved)
         sized = self.settings.model_copy(update={"rollout_fragment_length": self.fragment_length})
         experiment = dataclasses.replace(spec.experiment, config=sized)
-        self._each_model_option = not saved or passes_each_model_option(saved)
+        pretrained = {}
+        if spec.weights_from and not saved:
+            pretrained = Checkpoint.open(spec.weights_from).state()
+        weights = saved or pretrained
+        self._each_model_option = not weights or passes_each_model_option(weights)
         config = rllib_config(
             type(self), experiment, spec.registry, self.env, self._gpus, self._each_model_option
         )
@@ -91,6 +102,8 @@ class KitAlgorithm(Algorithm):
         if saved:
             self.get_policy().now = schedule_time(saved, self.settings)
             self.load_state_dict(saved)
+        elif pretrained:
+            self.get_policy().load_weights(pretrained["policy"]["model"])
         self._recorder = Recorder(spec.run, spec.experiment, self.counters, self.hooks)
         wandb = spec.experiment.wandb
         self._wandb = wandb and WandbLogger(spec.run, spec.experiment, wandb, self._source)
@@ -167,6 +180,8 @@ class KitAlgorithm(Algorithm):
         columns = (self._runners or self._sampler).sample(self.fragment_length)
         for transform in self._transforms:
             columns["rewards"] = transformed_rewards(columns, transform)
+        if self.level_samplers:
+            self.level_samplers.add_batch(columns)
         return columns
 
     def heartbeat(self, phase: str, done: float) -> None:
@@ -184,6 +199,7 @@ class KitAlgorithm(Algorithm):
             "policy": self.get_policy().state_dict(),
             "wrappers": self._wrapper_states(),
             "callbacks": {self.settings.callbacks: self.hooks.state_dict()},
+            "level_sampler": self.level_samplers and self.level_samplers.state_dict(),
             "tally": self.counters.state_dict(),  # The key is part of the checkpoint format.
             "generators": generator_states(),
             "budget_used": self._stop_monitor.budget_used(self.spec.budget_share),
@@ -194,10 +210,11 @@ class KitAlgorithm(Algorithm):
         self.get_policy().load_state_dict(state["policy"])
         if self.settings.callbacks in state["callbacks"]:
             self.hooks.load_state_dict(state["callbacks"][self.settings.callbacks])
+        wrappers = states_for_games(state["wrappers"], self.settings.env_config.games)
         if self._runners:
-            self._runners.wrapper_states = state["wrappers"]
+            self._runners.wrapper_states = wrappers
         else:
-            load_wrapper_states(self.env, state["wrappers"])
+            load_wrapper_states(self.env, wrappers)
         if self.spec.same_run:  # `--restore` starts a new run, which keeps its own seed.
             load_generator_states(state["generators"])
 
@@ -205,7 +222,7 @@ class KitAlgorithm(Algorithm):
     def _sampler(self) -> Sampler:
         """Created on first use, so that wrappers load their saved state before they are reset."""
         on_progress = functools.partial(self.heartbeat, "sampling")
-        return Sampler(self.env, self.get_policy().act, on_progress)
+        return Sampler(self.env, self._source, self.get_policy().act, on_progress)
 
     def _close_logs(self) -> None:
         self._recorder.close()
@@ -216,15 +233,17 @@ class KitAlgorithm(Algorithm):
     def _wrapper_states(self) -> WrapperStates:
         return self._runners.wrapper_states if self._runners else wrapper_states(self.env)
 
-    def _make_envs(self, saved_counters: dict[str, Any]) -> None:
-        settings, spec = self.settings, self.spec
+    def _make_envs(self, saved: dict[str, Any]) -> None:
+        settings, spec, saved_counters = self.settings, self.spec, saved.get("tally", {})
         if not spec.same_run:  # `--restore` may change the game, so drop the recent episodes.
             saved_counters = saved_counters | {"recent": (), "balanced_return": None}
         steps = saved_counters.get("steps", 0)
         left = (spec.experiment.stop.timesteps_total or math.inf) - steps
         # The seed depends on the step, or each resume would replay the run's first levels.
         levels = seed_sequence(spec.seed, Stream.LEVELS, steps)
-        self._source = game_source(levels, left, settings.num_envs, self._threads.engine)
+        self.level_samplers = self._make_level_samplers(saved, steps)
+        choose = self.level_samplers.choose_level if self.level_samplers else None
+        self._source = game_source(levels, left, settings.num_envs, self._threads.engine, choose)
         self.counters = Counters(self._source, spec.started, settings, saved_counters)
         # training/watchdog.py needs the elapsed time even if a wrapper hangs before the first step.
         Progress(steps=steps, seconds=self.counters.seconds).write(spec.run)
@@ -242,6 +261,17 @@ class KitAlgorithm(Algorithm):
             whole_rounds = max(1, int(left // settings.num_envs)) * settings.num_envs
             self._batch_steps = min(self.fragment_length * fragments, whole_rounds)
 
+    def _make_level_samplers(self, saved: dict[str, Any], steps: int) -> RunLevelSamplers | None:
+        """Their state is loaded here, because they choose the envs' first levels too."""
+        if not (entry := self.settings.level_sampler):
+            return None
+        (make,) = load_listed([entry], PluginKind.LEVEL_SAMPLER, self.spec.registry)
+        seeds = np.random.default_rng(seed_sequence(self.spec.seed, Stream.LEVEL_SAMPLER, steps))
+        samplers = RunLevelSamplers(make, self.settings, seeds)
+        if saved:
+            samplers.load_state_dict(saved.get("level_sampler"))
+        return samplers
+
     def _train_one_batch(self) -> tuple[str | None, dict[str, Any]]:
         """Return the reason to stop (or None), and the `learner` and `evaluation` metrics."""
         if reason := self._stop_monitor.reason_to_stop(self._batch_steps):
@@ -249,13 +279,13 @@ class KitAlgorithm(Algorithm):
         self._stop_monitor.begin_batch()
         self.get_policy().now = self._schedule_time()
         sections: dict[str, Any] = {}
+        steps_before = self.counters.steps
         try:
             stats = super().step()["info"]["learner"]["default_policy"]["learner_stats"]
             sections["learner"] = {name: float(value) for name, value in stats.items()}
             self._check_finite(sections["learner"])
-            every = self.settings.evaluation_interval
-            if every and (self.counters.iteration + 1) % every == 0:
-                sections["evaluation"] = self._test_on_unseen_levels()
+            if self._test_is_due(steps_before):
+                sections["evaluation"] = self._test()
         except Stopped as stopped:
             self._check_finite({})
             return stopped.reason, sections
@@ -269,21 +299,43 @@ class KitAlgorithm(Algorithm):
         by_steps = self.settings.schedule_by == "steps"
         return self.counters.steps if by_steps else self.counters.seconds
 
-    def _test_on_unseen_levels(self) -> dict[str, Any]:
-        policy = self.get_policy()
+    def _test_is_due(self, steps_before: int) -> bool:
+        """Tests come at the experiment's intervals, and after the last batch within its limits."""
+        batches, steps = self.settings.evaluation_interval, self.settings.evaluation_interval_steps
+        iteration = self.counters.iteration + 1
+        if batches and iteration % batches == 0:
+            return True
+        if steps and self.counters.steps // steps > steps_before // steps:
+            return True
+        out_of_steps = self.counters.steps - steps_before > self._source.budget().steps
+        is_last = out_of_steps or iteration == self.spec.experiment.stop.training_iteration
+        return is_last and bool(batches or steps)
+
+    def _test(self) -> dict[str, Any]:
+        config, policy = self.settings.env_config, self.get_policy()
         policy.exploring = False
         try:
-            episodes = play_unseen_levels(
+            metrics = self._test_on(unseen_levels(config))
+            if self.level_samplers:  # Training's own episodes do not cover its levels evenly.
+                metrics["training_levels"] = self._test_on(config)
+        finally:
+            policy.exploring = True
+        return metrics
+
+    def _test_on(self, config: EnvConfig) -> dict[str, Any]:
+        episodes = {
+            game: play_test_episodes(
                 self._env_factory,
-                self.settings,
+                config.for_game(game),
                 self._wrapper_states(),
-                policy.act,
+                self.get_policy().act,
+                self.settings.evaluation_duration,
                 seed_sequence(self.spec.seed, Stream.TESTS, self.counters.steps),
                 lambda done: self.heartbeat("testing", done),
             )
-        finally:
-            policy.exploring = True
-        return summarise_episodes(episodes, self.settings.env_config.score_range)
+            for game in config.games
+        }
+        return summarise_episodes(episodes, config)
 
     def _check_finite(self, stats: dict[str, float]) -> None:
         bad = [name for name, value in stats.items() if "loss" in name and not math.isfinite(value)]

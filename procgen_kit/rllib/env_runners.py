@@ -89,7 +89,7 @@ class EnvRunner:
         experiment = dataclasses.replace(spec.experiment, config=settings)
         self._policy = build_policy(experiment, spec.registry, self._env, 0, each_model_option)
         self._policy.runner = self._index  # With `epsilon_per_env`, DQN's epsilons depend on it.
-        self._sampler = Sampler(self._env, self._policy.act, lambda done: None)
+        self._sampler = Sampler(self._env, self._source, self._policy.act, lambda done: None)
 
     def load(self, weights: Any, own_state: dict[str, Any], now: float) -> None:
         self._own_state = own_state

@@ -11,6 +11,7 @@ from procgen_kit.plugins.source import defines, names_used, own_methods
 from procgen_kit.rllib.policy import BatchedPolicy
 from procgen_kit.runs.callbacks import Callbacks
 from procgen_kit.runs.unsaved import UnsavedState
+from procgen_kit.sampling.levels import LevelSampler
 from procgen_kit.sampling.wrapper_state import own_wrappers
 
 _ACT = "Override act(inputs) instead."
@@ -32,17 +33,21 @@ _POLICY_HOOKS = {
 class PluginNotes:
     def __init__(self, algorithm: Any) -> None:
         policy, callbacks, env = algorithm.get_policy(), algorithm.hooks, algorithm.env
-        for note in _uncalled_hooks(policy, callbacks):
-            print(f"Note: {note}")
         self._policy, self._first_weights = policy, _checksum(policy)
         self._should_learn = False
         self._unread_rate_keys = _unread_rate_keys(policy)
         plugins = [*own_wrappers(env), callbacks, algorithm]
+        samplers = (
+            list(algorithm.level_samplers.by_game.values()) if algorithm.level_samplers else []
+        )
+        plugins += samplers[:1]
         saved = [algorithm, algorithm.counters, policy]
         if isinstance(policy, BatchedPolicy):
             plugins.append(policy)
             saved += [*policy._optimizers, *policy.model.parameters(), *policy.model.buffers()]
         self._unsaved = UnsavedState(plugins, env.num_envs, saved)
+        for note in _uncalled_hooks(policy, callbacks, samplers[:1]):
+            print(f"Note: {note}")
 
     def after_batch(self, row: dict[str, Any]) -> None:
         self._unsaved.report()
@@ -82,17 +87,18 @@ def _checksum(policy: Any) -> int:
     return hash(tuple(np.add(each, 0).tobytes() for each in tree.flatten(policy.get_weights())))
 
 
-def _uncalled_hooks(policy: Any, callbacks: Callbacks) -> Iterator[str]:
+def _uncalled_hooks(policy: Any, callbacks: Callbacks, samplers: list[Any]) -> Iterator[str]:
     never = "the kit never calls {0.__name__}.{1}.".format
     for owner, method, _ in own_methods(policy):
         if method in _POLICY_HOOKS:
             yield f"{never(owner, method)} {_POLICY_HOOKS[method]}"
     if isinstance(policy, BatchedPolicy) and "global_timestep" in names_used(policy):
         yield "the kit never advances a policy's global_timestep. Read self.now instead."
-    known = [name for name in vars(Callbacks) if name.startswith("on_")]
-    for owner, method, _ in own_methods(callbacks):
-        if method.startswith("on_") and method not in known:
-            yield f"{never(owner, method)} The hooks are {', '.join(known)}."
+    for plugin, base in [(callbacks, Callbacks), *((each, LevelSampler) for each in samplers)]:
+        known = [name for name in vars(base) if name.startswith("on_")]
+        for owner, method, _ in own_methods(plugin):
+            if method.startswith("on_") and method not in known:
+                yield f"{never(owner, method)} The hooks are {', '.join(known)}."
     for owner, method, _ in own_methods(getattr(policy.model, "network", None)):
         if method in ("custom_loss", "metrics") and not defines(policy.model, method):
             yield f"{never(owner, method)} Define it in the registered model class."

@@ -54,11 +54,15 @@ class TorchPolicyMixin:
             "optimizers": [optimizer.state_dict()["state"] for optimizer in self._optimizers],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Load a model's weights, and no other state. Fine-tuning starts in this way."""
         try:
-            self.model.load_state_dict(state["model"])
+            self.model.load_state_dict(weights)
         except RuntimeError as error:
             raise checkpoint_mismatch(error) from None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        TorchPolicyMixin.load_weights(self, state["model"])
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=False):
             # Load only the moments: the experiment may now set different learning rates.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.storage import Format, atomic_file
 from procgen_kit.experiment.experiment import RolloutSettings
+from procgen_kit.experiment.file import with_overrides
 from procgen_kit.experiment.settings import AlgorithmSettings
-from procgen_kit.runs.folder import RunFolder, steps_of
+from procgen_kit.runs.folder import RunFolder, find_checkpoint, steps_of
 from procgen_kit.runs.metrics import read_metrics
 
 CHECKPOINT = Format("procgen-kit checkpoint", 1)
@@ -145,8 +147,9 @@ def _decode(value: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
 class CheckpointRanking:
     """Ranks checkpoints by `balanced_reward_mean` when each was saved. One without it ranks last.
 
-    Rows that lack that key have only `episode_reward_mean`. There, a mean over fewer than `window`
-    episodes may be luck, so it ranks below any full window's.
+    A run on several games is ranked by `balanced_score`. Rows that lack both keys have only
+    `episode_reward_mean`. There, a mean over fewer than `window` episodes may be luck, so it ranks
+    below any full window's.
     """
 
     def __init__(self, window: int, rows: Iterable[dict[str, Any]]) -> None:
@@ -157,7 +160,7 @@ class CheckpointRanking:
 
     def add(self, row: dict[str, Any]) -> None:
         if "balanced_reward_mean" in row:
-            if (mean := row["balanced_reward_mean"]) is not None:
+            if (mean := row.get("balanced_score", row["balanced_reward_mean"])) is not None:
                 self._ranks[row["timesteps_total"]] = True, mean
         elif (mean := row["episode_reward_mean"]) is not None:
             self._ranks[row["timesteps_total"]] = row["episodes_total"] >= self._window, mean
@@ -186,3 +189,19 @@ def select_checkpoints(latest: Path, window: int, settings: RolloutSettings) -> 
         ranking = CheckpointRanking(window, read_metrics(run.path))
         ordered = ranking.worst_first([*ordered, *run.best_checkpoints()])
     return ordered[::-1][: settings.ensemble]
+
+
+def checkpoints_at(path: Path, overrides: list[str]) -> tuple[list[Checkpoint], RolloutSettings]:
+    """The checkpoints to play for a file or a folder, and their experiment's rollout settings."""
+    latest = Checkpoint.open(find_checkpoint(path))
+    document = with_overrides(Document(latest.experiment, str(latest.path)), overrides)
+    settings = document.section("rollout").read_as(RolloutSettings)
+    if path.is_file():
+        selecting_keys = ("rollout.checkpoint", "rollout.ensemble")
+        if any(each.lower().startswith(selecting_keys) for each in overrides):
+            raise InputError(
+                f"{path}: this is one checkpoint. To choose among a run's, name its folder."
+            )
+        return [latest], settings
+    window = latest.experiment["config"]["metrics_num_episodes_for_smoothing"]
+    return list(map(Checkpoint.open, select_checkpoints(latest.path, window, settings))), settings

@@ -13,6 +13,8 @@ from evaluator.documents.errors import InputError
 from evaluator.documents.storage import Format, lock_folder
 
 RUN = Format("procgen-kit run", 1)
+ANNOUNCEMENT = "Run folder: "
+"""`train` prints this before the run's path, which is how `procgen_kit.train` learns it."""
 
 
 @dataclass(frozen=True)

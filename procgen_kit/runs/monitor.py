@@ -2,20 +2,19 @@
 
 import dataclasses
 import math
-import statistics
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from evaluator.documents.errors import Failure
 from evaluator.documents.storage import Format
 from evaluator.games.interface import Episode, GameSource
-from evaluator.rules.ranges import ScoreRange
 from procgen_kit.experiment.experiment import Stop
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.returns import RecentEpisodes
 
 PROGRESS = Format("procgen-kit progress", 1)
 INTERRUPTED = "interrupted"
@@ -39,6 +38,7 @@ class Progress:
     mean_return: float | None = None
     reason: str | None = None
     """The key of `stop` that ended the run, or `interrupted`; for a failure, what went wrong."""
+    score: float | None = None
 
     def write(self, run: RunFolder) -> None:
         PROGRESS.write(run.path / "progress.json", dataclasses.asdict(self), durable=False)
@@ -72,10 +72,8 @@ class Counters:
         self.iteration: int = saved.get("iteration", 0)
         self.episodes: int = saved.get("episodes", 0)
         self._steps_before: int = saved.get("steps", 0)
-        window, envs = settings.metrics_num_episodes_for_smoothing, settings.num_envs
-        self._returns_by_env = [deque[float](maxlen=math.ceil(window / envs)) for _ in range(envs)]
         self._saved_balanced_return: float | None = saved.get("balanced_return")
-        self.recent = deque((Episode(*each) for each in saved.get("recent", ())), maxlen=window)
+        self.recent = RecentEpisodes(settings, (Episode(*e) for e in saved.get("recent", ())))
         self._source = source
         self._zero: float = time.monotonic() - (time.time() - started) - saved.get("seconds", 0.0)
 
@@ -88,31 +86,15 @@ class Counters:
         return time.monotonic() - self._zero
 
     @property
-    def mean_return(self) -> float | None:
-        return statistics.fmean(e.raw_return for e in self.recent) if self.recent else None
-
-    @property
-    def balanced_return(self) -> float | None:
-        """The mean return of equally many latest episodes from each env, once each has that many.
-
-        All envs start together, at a resume too, so the first episodes to end are the short ones.
-        `mean_return` is biased by them for a while, and so must not decide anything.
-        """
-        if any(len(returns) != returns.maxlen for returns in self._returns_by_env):
-            return None
-        return statistics.fmean(each for returns in self._returns_by_env for each in returns)
-
-    @property
     def latest_balanced_return(self) -> float | None:
-        """`balanced_return`, or the checkpoint's until a resumed run has its own."""
-        own = self.balanced_return
+        """`balanced_reward_mean`, or the checkpoint's until a resumed run has its own."""
+        own = self.recent.balanced_summary()["balanced_reward_mean"]
         return self._saved_balanced_return if own is None else own
 
     def add(self, episodes: Sequence[Episode]) -> None:
         self.episodes += len(episodes)
-        self.recent.extend(episodes)
         for episode in episodes:
-            self._returns_by_env[episode.slot].append(episode.raw_return)
+            self.recent.add(episode)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -120,25 +102,9 @@ class Counters:
             "seconds": self.seconds,
             "iteration": self.iteration,
             "episodes": self.episodes,
-            "recent": [(each.slot, each.raw_return, each.steps) for each in self.recent],
+            "recent": [dataclasses.astuple(each) for each in self.recent],
             "balanced_return": self.latest_balanced_return,
         }
-
-
-def summarise_episodes(
-    episodes: Iterable[Episode], score_range: ScoreRange
-) -> dict[str, float | None]:
-    """Episode statistics under Tune's usual names. All are None if there is no episode."""
-    episodes = list(episodes)
-    returns = [episode.raw_return for episode in episodes]
-    mean = statistics.fmean(returns) if returns else None
-    return {
-        "episode_reward_mean": mean,
-        "episode_reward_min": min(returns, default=None),
-        "episode_reward_max": max(returns, default=None),
-        "episode_len_mean": statistics.fmean(e.steps for e in episodes) if episodes else None,
-        "score": None if mean is None else score_range.score(mean),
-    }
 
 
 class Stopped(BaseException):
@@ -211,8 +177,10 @@ class StopMonitor:
                 updating = (counters.seconds - self._phase_began) * (1 / done - 1)
                 left = min(left + updating, self._seconds_allowed())
         left = left if left is not None and math.isfinite(left) else None
+        recent = counters.recent.summary()
+        mean, score = recent["episode_reward_mean"], recent["score"]
         Progress(
-            phase, done, counters.steps, counters.seconds, rate, left, counters.mean_return, reason
+            phase, done, counters.steps, counters.seconds, rate, left, mean, reason, score
         ).write(self._run)
 
     def _reason_to_stop_now(self) -> str | None:

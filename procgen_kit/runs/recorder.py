@@ -11,8 +11,8 @@ from procgen_kit.runs.callbacks import Callbacks, CustomMetrics
 from procgen_kit.runs.checkpoints import CheckpointRanking, write_checkpoint
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import MetricsLog, read_metrics, scalars
-from procgen_kit.runs.monitor import Counters, summarise_episodes
-from procgen_kit.sampling.episodes import VideoRecorder
+from procgen_kit.runs.monitor import Counters
+from procgen_kit.sampling.recording import VideoRecorder
 
 
 class Recorder:
@@ -44,8 +44,8 @@ class Recorder:
             "time_this_iter_s": seconds,
             "steps_per_second": steps / seconds,
             "episodes_total": counters.episodes,
-            **summarise_episodes(counters.recent, self._experiment.config.env_config.score_range),
-            "balanced_reward_mean": counters.balanced_return,
+            **counters.recent.summary(),
+            **counters.recent.balanced_summary(),
             **sections,
         }
         self._custom.add(self._hooks.on_result(row | {"custom_metrics": self._custom.means()}))
@@ -95,7 +95,7 @@ class WandbLogger:
         from ray.air.integrations.wandb import setup_wandb
 
         self._interval, self._source = settings.video_interval, source
-        self._game, self._videos = experiment.config.env_config.env_name, run.path / "videos"
+        self._videos = run.path / "videos"
         self._sent = set(self._videos.glob("*.mp4"))
         # The id is kept in the run's folder, so that a resumed run continues the same W&B run.
         if not (id_file := run.path / "wandb-id").exists():
@@ -135,4 +135,4 @@ class WandbLogger:
         """Record the first env until its episode ends, unless a recording is in progress."""
         if self._interval and not self._source.on_step:
             self._videos.mkdir(exist_ok=True)
-            self._source.on_step = VideoRecorder(self._videos, self._game, slots=1)
+            self._source.on_step = VideoRecorder(self._videos, slots=1, first_episodes=False)

@@ -31,6 +31,8 @@ class Rollout(Settings):
     episodes_wanted: int
     returns: tuple[float, ...] = Field(min_length=1)
     lengths: tuple[int, ...]
+    level_seeds: tuple[int, ...] = ()
+    """Each episode's level. Empty under the judge, which hides the levels."""
     finished: float
     kit_version: str
     engine_sha256: str

@@ -1,21 +1,22 @@
-"""What a run trains, and where it starts: from scratch, resumed, or from another's checkpoint."""
+"""What a run trains, and where it starts: from scratch, resumed, restored or fine-tuned."""
 
 import secrets
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
-from evaluator.documents.settings import fold_case
 from evaluator.games.library import under_judge
-from procgen_kit.experiment.changes import allowed_changes
+from procgen_kit.experiment.changes import allowed_changes, check_same_model
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.judged import apply_judge_rules
 from procgen_kit.experiment.notes import zero_lr_time
+from procgen_kit.experiment.settings import parse_games
 from procgen_kit.install.environment import require_extra
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.runs.checkpoints import Checkpoint, schedule_time
@@ -44,6 +45,8 @@ class RunSpec:
     """Whether env runners are Ray actors. Otherwise they take turns in the learner's process."""
     budget_share: float = 1.0
     """The experiment's limits as a fraction of the whole run's. Below 1 in a stage of a sweep."""
+    weights_from: Path | None = None
+    """The checkpoint whose weights are fine-tuned. Once the run has its own, only a record."""
 
     @property
     def same_run(self) -> bool:
@@ -62,6 +65,7 @@ class RunSpec:
                 "overrides": self.overrides,
                 "seed": self.seed,
                 "started_from": self.checkpoint and str(self.checkpoint.path.resolve()),
+                "weights_from": self.weights_from and str(self.weights_from),
                 "started": self.started,
                 "kit_version": __version__,
                 "engine_sha256": engine_sha256(),
@@ -75,6 +79,7 @@ def new_run(
     outputs: Path,
     registry: PluginRegistry,
     restore: Path | None = None,
+    fine_tune: Path | None = None,
 ) -> RunSpec:
     """Check the experiment, and create a folder for its run in `outputs`."""
     checkpoint = Checkpoint.open(find_checkpoint(restore).resolve()) if restore else None
@@ -86,9 +91,13 @@ def new_run(
         changes = allowed_changes(before, experiment, document, registry, same_run=False)
         _check_steps_remain(checkpoint, experiment, document)
         _check_lr_remains(checkpoint, experiment, document)
-    run = RunFolder.create(outputs / file.name, experiment.config.env_config.env_name)
+    weights = find_checkpoint(fine_tune).resolve() if fine_tune else None
+    if weights:
+        check_same_model(Checkpoint.open(weights).experiment, experiment, document, registry)
+    run = RunFolder.create(outputs / file.name, experiment.config.env_config.games_label)
     seed = secrets.randbits(31) if experiment.config.seed is None else experiment.config.seed
-    return RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
+    spec = RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
+    return replace(spec, weights_from=weights)
 
 
 def resumed_run(
@@ -105,8 +114,9 @@ def resumed_run(
     checkpoint = Checkpoint.open(Path(path)) if path else None
     if checkpoint and any(change.startswith("stop.") for change in changes) and not under_judge():
         _check_lr_remains(checkpoint, experiment, document)
-    seed = record["seed"]
-    return RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
+    seed, weights = record["seed"], record.get("weights_from")
+    spec = RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
+    return replace(spec, weights_from=Path(weights) if weights else None)
 
 
 def named_run(folder: Path) -> RunFolder:
@@ -121,9 +131,11 @@ def latest_run(file: ExperimentFile, overrides: list[str], outputs: Path) -> Run
     for run in runs:
         record = run.record()
         requested = with_overrides(file.document, record["overrides"] + overrides)
-        game = requested.section("config", "env_config", "env_name").data
-        if fold_case(game) == record["experiment"]["config"]["env_config"]["env_name"]:
-            return run
+        games = requested.section("config", "env_config", "env_name").data
+        trained_on = record["experiment"]["config"]["env_config"]["env_name"]
+        with suppress(ValueError, TypeError):  # Checking the experiment will report a bad name.
+            if parse_games(games) == parse_games(trained_on):
+                return run
     return runs[0]
 
 

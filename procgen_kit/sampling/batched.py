@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+import tree
 from gymnasium.spaces import Box, Discrete, Space
 from numpy.typing import NDArray
 
@@ -110,6 +111,32 @@ class RewardShaping(BatchedWrapper):
         if shaped.shape != ends.shape:
             raise InputError(f"{type(self).__name__}.shape() should return one reward per env.")
         return observations, shaped, ends
+
+
+class ConcatenatedEnvs(BatchedEnv):
+    """Presents several batched envs, which have the same spaces, as one."""
+
+    def __init__(self, *envs: BatchedEnv) -> None:
+        self.parts: list[tuple[slice, BatchedEnv]] = []
+        self.num_envs = 0
+        for env in envs:
+            self.parts.append((slice(self.num_envs, self.num_envs + env.num_envs), env))
+            self.num_envs += env.num_envs
+        self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
+        self.idle_action = envs[0].idle_action
+
+    def wrapped_envs(self) -> list[Any]:
+        return [env for _, env in self.parts]
+
+    def reset(self) -> Observations:
+        return _concatenate([env.reset() for _, env in self.parts])
+
+    def step(self, actions: Actions) -> Transition:
+        return _concatenate([env.step(actions[slots]) for slots, env in self.parts])
+
+
+def _concatenate(parts: list[Observations]) -> Observations:
+    return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def layers_of(env: Any) -> Iterator[Any]:

@@ -1,36 +1,30 @@
-"""Play whole episodes with one policy or an ensemble, and optionally record videos of them."""
+"""Play whole episodes with one policy or an ensemble."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import (
     BudgetSpent,
     Episode,
-    Games,
     GameSource,
-    StepResult,
     episodes_per_slot,
 )
 from evaluator.games.settings import MAX_LEVELS
-from evaluator.proxy.videos import write_video
-from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
+from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.learning.columns import Columns, select_rows
 from procgen_kit.learning.seeds import wrapper_seeds
 from procgen_kit.sampling.batched import BatchedEnv
 from procgen_kit.sampling.make_env import EnvFactory, make_env
 from procgen_kit.sampling.repeats import RepeatCounter
 from procgen_kit.sampling.sampler import Act, EnvState, checked_act, sample_actions
-from procgen_kit.sampling.wrapper_state import WrapperStates, load_wrapper_states
+from procgen_kit.sampling.wrapper_state import WrapperStates, load_wrapper_states, states_for_games
 
 MAX_ROLLOUT_ENVS = 64
-MAX_VIDEOS = 8
 
 
 def play_episodes(
@@ -43,6 +37,7 @@ def play_episodes(
     temperature: float = 1.0,
     repeat_penalty: float = 0.0,
     on_progress: Callable[[int], None] = lambda episodes_done: None,
+    before_step: Callable[[Columns], None] = lambda inputs: None,
 ) -> list[Episode]:
     """Play `count` episodes, a fixed number per env. Return fewer if the budget runs out."""
     remaining = episodes_per_slot(count, env.num_envs)
@@ -51,6 +46,7 @@ def play_episodes(
     repeats = RepeatCounter(env.num_envs, int(env.action_space.n)) if repeat_penalty else None
     played: list[Episode] = []
     while remaining.any():
+        before_step(env_state.inputs)
         active = remaining > 0
         inputs = env_state.inputs if active.all() else select_rows(env_state.inputs, active)
         logits, _, *state = checked_act(act, inputs)
@@ -85,21 +81,20 @@ def unseen_levels(config: EnvConfig) -> EnvConfig:
     return config.model_copy(update=levels | {"use_sequential_levels": False})
 
 
-def play_unseen_levels(
+def play_test_episodes(
     factory: EnvFactory,
-    settings: AlgorithmSettings,
+    config: EnvConfig,
     wrapper_states: WrapperStates,
     act: Act,
+    count: int,
     seed: np.random.SeedSequence,
     on_progress: Callable[[float], None],
 ) -> list[Episode]:
-    """Evaluate on held-out levels. These steps are not trained on or counted against the budget."""
-    count = settings.evaluation_duration
+    """Test on one game. These steps are not trained on or counted against the budget."""
     with closing(LocalSource(seed)) as source:
-        config = unseen_levels(settings.env_config)
         envs = min(count, MAX_ROLLOUT_ENVS)
         env = make_env(factory, config, source, envs, rollout=True, seeds=wrapper_seeds(seed))
-        load_wrapper_states(env, wrapper_states)
+        load_wrapper_states(env, states_for_games(wrapper_states, config.games))
         return play_episodes(
             env, source, act, count, seed=seed, on_progress=lambda done: on_progress(done / count)
         )
@@ -124,29 +119,3 @@ class Ensemble:
         values = torch.stack([each[1] for each in outputs]).mean(0)
         states = [each[2] for each in outputs if len(each) > 2]
         return (logits, values, torch.cat(states, dim=1)) if states else (logits, values)
-
-
-class VideoRecorder:
-    """A `GameSource.on_step` callback that records the first episode of the first `slots` envs."""
-
-    def __init__(self, folder: Path, game: str, slots: int = MAX_VIDEOS) -> None:
-        self._folder, self._game = folder, game
-        self._frames: dict[int, list[NDArray[np.uint8]]] = {slot: [] for slot in range(slots)}
-
-    @property
-    def recording(self) -> bool:
-        return bool(self._frames)
-
-    def __call__(self, games: Games, step: StepResult) -> None:
-        for slot in list(self._frames):
-            if (i := slot - games.first_slot) not in range(games.count):
-                continue
-            self._frames[slot].append(step.frames[i].copy())
-            if step.ends[i]:
-                self._write(self._frames.pop(slot))
-
-    def _write(self, frames: list[NDArray[np.uint8]]) -> None:
-        number = 1
-        while (path := self._folder / f"{self._game}-{number:03}.mp4").exists():
-            number += 1
-        write_video(frames, path, size=512, crf=25)

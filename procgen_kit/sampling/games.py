@@ -13,8 +13,15 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import suggestion
 from evaluator.documents.settings import fold_case
 from evaluator.games import library
-from evaluator.games.engine import LocalSource
-from evaluator.games.interface import FRAME_SHAPE, Games, GameSource, RuleBroken, StepResult
+from evaluator.games.engine import LevelChooser, LocalSource
+from evaluator.games.interface import (
+    FRAME_SHAPE,
+    Games,
+    GameSource,
+    PlayedStep,
+    RuleBroken,
+    StepResult,
+)
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
 from procgen_kit.experiment.settings import EnvConfig
@@ -32,12 +39,16 @@ _IN_AGENT_STEP = ContextVar("in_agent_step", default=False)
 
 
 def game_source(
-    seed: np.random.SeedSequence, step_limit: float, envs: int, threads: int
+    seed: np.random.SeedSequence,
+    step_limit: float,
+    envs: int,
+    threads: int,
+    choose_level: LevelChooser | None = None,
 ) -> GameSource:
     """Return a local or remote source, from which the caller will open `envs` envs in total."""
     if library.under_judge():
         return RemoteSource(step_limit, slots=envs)
-    return LocalSource(seed, step_limit, threads)
+    return LocalSource(seed, step_limit, threads, choose_level)
 
 
 def engine_sha256() -> str:
@@ -88,7 +99,7 @@ def standalone_source(seed: int | None) -> GameSource:
     return source
 
 
-def _refuse_uncounted_step(games: Games, step: StepResult) -> None:
+def _refuse_uncounted_step(games: Games, step: PlayedStep) -> None:
     if _IN_AGENT_STEP.get():
         raise RuleBroken(
             "this env was opened after the env creator returned, so its steps would not be "

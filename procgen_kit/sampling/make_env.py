@@ -19,6 +19,7 @@ from procgen_kit.sampling.env_seeds import call_old_seed_method, seed_generators
 from procgen_kit.sampling.games import use_source
 from procgen_kit.sampling.rewards import with_training_rewards
 from procgen_kit.sampling.sampler import DoubleBufferedEnvs
+from procgen_kit.sampling.several_games import SeveralGames, envs_by_game, group_sizes
 from procgen_kit.sampling.single import EnvLoop, Wrapper, apply_wrapper, is_batched
 from procgen_kit.sampling.wrapper_state import check_wrappers_can_load
 
@@ -50,6 +51,29 @@ def make_env(
     seeds: Generator | None = None,
 ) -> BatchedEnv:
     """Build `count` envs. `seeds` seeds the generators of their wrappers and spaces."""
+
+    def build(game: EnvConfig, share: int) -> BatchedEnv:
+        return _envs_of_game(factory, game, source, share, rollout, seeds)
+
+    return _for_each_game(build, config, count)
+
+
+def _for_each_game(
+    build: Callable[[EnvConfig, int], BatchedEnv], config: EnvConfig, count: int
+) -> BatchedEnv:
+    shares = envs_by_game(config.games, count)
+    envs = {game: build(config.for_game(game), share) for game, share in shares.items()}
+    return SeveralGames(envs) if len(config.games) > 1 else envs[config.games[0]]
+
+
+def _envs_of_game(
+    factory: EnvFactory,
+    config: EnvConfig,
+    source: GameSource,
+    count: int,
+    rollout: bool,
+    seeds: Generator | None,
+) -> BatchedEnv:
     with seeds_from(seeds):
         env = _wrapped_envs(factory, config, source, count, rollout)
         for layer in layers_of(env):
@@ -104,13 +128,13 @@ def make_training_env(
     count: int,
     seeds: Generator,
 ) -> BatchedEnv:
-    def build(size: int) -> BatchedEnv:
-        env = make_env(factory, settings.env_config, source, size, rollout=False, seeds=seeds)
-        return with_training_rewards(env, settings)
+    def build(game: EnvConfig, share: int) -> BatchedEnv:
+        env = _envs_of_game(factory, game, source, share, rollout=False, seeds=seeds)
+        return with_training_rewards(env, settings)  # Each game's rewards have their own scale.
 
-    if settings.overlap_sampling and count > 1:
-        return DoubleBufferedEnvs(build(count // 2), build(count - count // 2))
-    return build(count)
+    sizes = group_sizes(settings, count)
+    groups = [_for_each_game(build, settings.env_config, size) for size in sizes]
+    return DoubleBufferedEnvs(*groups) if len(groups) > 1 else groups[0]
 
 
 def describe_path(env: BatchedEnv, settings: AlgorithmSettings) -> str:
@@ -118,7 +142,11 @@ def describe_path(env: BatchedEnv, settings: AlgorithmSettings) -> str:
     if any(isinstance(layer, EnvLoop) for layer in layers_of(env)):
         how = "with one engine each, in a Python loop (the slower path)"
     else:
-        how = "in one engine call (the batched path)"
+        each_game = " for each game" if len(settings.env_config.games) > 1 else ""
+        how = f"in one engine call{each_game} (the batched path)"
     runners = f"{settings.num_env_runners} runners, each with " if settings.num_env_runners else ""
     overlap = ", in two groups that step alternately" if settings.overlap_sampling else ""
-    return f"{runners}{settings.num_envs_per_env_runner} envs {how}{overlap}"
+    levels = (
+        f", on levels chosen by {settings.level_sampler.name}" if settings.level_sampler else ""
+    )
+    return f"{runners}{settings.num_envs_per_env_runner} envs {how}{overlap}{levels}"

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from evaluator.documents.errors import Failure, InputError
-from evaluator.games.interface import BudgetSpent
+from evaluator.games.interface import BudgetSpent, GameSource
 from procgen_kit.learning.columns import Columns, select_rows
-from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition
+from procgen_kit.sampling.batched import Actions, BatchedEnv, ConcatenatedEnvs
 from procgen_kit.sampling.games import agent_step
 from procgen_kit.streams import note_once
 
@@ -53,27 +53,8 @@ def checked_act(act: Act, inputs: Columns) -> tuple[Tensor, ...]:
     return outputs
 
 
-class DoubleBufferedEnvs(BatchedEnv):
+class DoubleBufferedEnvs(ConcatenatedEnvs):
     """Two groups of envs that `Sampler` steps alternately. Other code sees one batched env."""
-
-    def __init__(self, first: BatchedEnv, second: BatchedEnv) -> None:
-        self.envs = first, second
-        self.parts = [(slice(first.num_envs), first), (slice(first.num_envs, None), second)]
-        self.num_envs = first.num_envs + second.num_envs
-        self.observation_space, self.action_space = first.observation_space, first.action_space
-
-    def wrapped_envs(self) -> list[Any]:
-        return list(self.envs)
-
-    def reset(self) -> Observations:
-        return _concatenate([env.reset() for env in self.envs])
-
-    def step(self, actions: Actions) -> Transition:
-        return _concatenate([env.step(actions[slots]) for slots, env in self.parts])
-
-
-def _concatenate(parts: list[Observations]) -> Observations:
-    return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 class BatchBuffer:
@@ -162,11 +143,13 @@ def _check_space(observations: Any, space: gymnasium.Space[Any]) -> None:
 
 
 class Sampler:
-    def __init__(self, env: BatchedEnv, act: Act, on_progress: Callable[[float], None]) -> None:
+    def __init__(
+        self, env: BatchedEnv, source: GameSource, act: Act, on_progress: Callable[[float], None]
+    ) -> None:
         """`on_progress` gets the fraction of the batch collected after each step. It may raise."""
         parts = env.parts if isinstance(env, DoubleBufferedEnvs) else [(slice(None), env)]
         self._parts = [(slots, EnvState(part)) for slots, part in parts]
-        self._act, self._on_progress = act, on_progress
+        self._source, self._act, self._on_progress = source, act, on_progress
         self._buffers = BatchBuffer(env.num_envs)
 
     def sample(self, length: int) -> Columns:
@@ -217,6 +200,7 @@ class Sampler:
         inputs = env_state.remember(state[0]) if state else env_state.inputs
         actions = sample_actions(logits).numpy()
         outputs = {"action_dist_inputs": logits.numpy(), "vf_preds": values.numpy()}
+        outputs["level_seed"] = self._source.level_seeds()[slots]
         # Store the observations before stepping, because a wrapper may overwrite its array.
         self._buffers.store(inputs | {"actions": actions} | outputs, t, slots)
         return actions

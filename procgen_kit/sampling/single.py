@@ -35,14 +35,15 @@ class ProcgenEnv(gymnasium.Env[Frame, int]):
 
     There is no terminal frame: the frame returned with `terminated` is the next episode's first,
     and `reset` returns it again. In a run, the experiment's seed chooses the levels. Outside one,
-    `reset(seed=n)` starts the sequence of levels that belongs to `n`.
+    `reset` works at any time, and `reset(seed=n)` starts the sequence of levels given by `n`.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._games = open_games(config, count=1)
         self.observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
-        self._in_run, self._has_stepped = in_env_creator(), False
+        self._in_run = in_env_creator()
+        self._mid_episode = self._has_stepped = False
         seed_generators(self)
 
     def reset(
@@ -51,16 +52,19 @@ class ProcgenEnv(gymnasium.Env[Frame, int]):
         super().reset(seed=seed)
         if options:
             warnings.warn(f"reset() has no options, so it ignores {list(options)}.", stacklevel=2)
+        if self._mid_episode and seed is None and not self._in_run:
+            seed = int(self.np_random.integers(2**31))
         if seed is not None and not self._in_run:
             self._games.close()
+            self._mid_episode = False
             self._games = standalone_source(seed).open(self._games.settings, 1)
         elif seed is not None and self._has_stepped:
             note_once(_SEED_IGNORED)
         return self._games.reset()[0].copy(), {}
 
     def step(self, action: int) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
-        self._has_stepped = True
         frames, rewards, ends = self._games.step([action])
+        self._mid_episode, self._has_stepped = not ends.item(), True
         return frames[0].copy(), rewards.item(), ends.item(), False, {}
 
 

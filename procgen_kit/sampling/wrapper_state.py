@@ -7,8 +7,10 @@ from typing import Any
 from evaluator.documents.errors import InputError
 from procgen_kit.plugins.source import is_from_library
 from procgen_kit.sampling.batched import BatchedEnv, layers_of
+from procgen_kit.sampling.several_games import SeveralGames
 
 WrapperStates = dict[str, list[Any]]
+"""Lists of states, keyed by the wrapper's class name. With several games, by `game/class name`."""
 _MOMENTS = ("mean", "var", "count")
 
 
@@ -49,6 +51,19 @@ def load_wrapper_states(env: BatchedEnv, states: WrapperStates, runner: int = 0)
             layer.load_state_dict(copy.deepcopy(saved[i % len(saved)]))
 
 
+def states_for_games(states: WrapperStates, games: tuple[str, ...]) -> WrapperStates:
+    """Key `states` for an env of `games`. A game that was not trained on gets the first game's."""
+    by_class: dict[str, WrapperStates] = defaultdict(dict)
+    for key, saved in states.items():
+        game, _, name = key.rpartition("/")
+        by_class[name][game] = saved
+    return {
+        f"{game}/{name}" if len(games) > 1 else name: saved.get(game) or next(iter(saved.values()))
+        for name, saved in by_class.items()
+        for game in games
+    }
+
+
 def own_wrappers(env: BatchedEnv) -> list[Any]:
     """Return one instance of each of the user's wrapper classes, unless the kit saves its state."""
     own = (layer for layer in layers_of(env) if not is_from_library(type(layer)))
@@ -66,10 +81,17 @@ def check_wrappers_can_load(env: BatchedEnv) -> None:
 
 
 def _stateful(env: BatchedEnv) -> dict[str, list[Any]]:
+    prefixes = {
+        id(layer): f"{game}/"
+        for several in layers_of(env)
+        if isinstance(several, SeveralGames)
+        for game, part in several.by_game.items()
+        for layer in layers_of(part)
+    }
     by_name = defaultdict(list)
     for layer in layers_of(env):
         if (saver := _saver(layer)) is not None:
-            by_name[type(layer).__name__].append(saver)
+            by_name[prefixes.get(id(layer), "") + type(layer).__name__].append(saver)
     return by_name
 
 

@@ -167,7 +167,7 @@ def _leaf_values(data: Any) -> list[Any]:
 def _listed_names(config: dict[Any, Any]) -> Iterator[str]:
     """Yield strings that may name a plugin. Only the algorithm knows which keys list plugins."""
     for value in config.values():
-        if isinstance(value, str | list):
+        if isinstance(value, str | list | dict):
             for entry in value if isinstance(value, list) else [value]:
                 yield from map(fold_case, entry if isinstance(entry, dict) else [entry])
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -12,13 +12,14 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
-from evaluator.documents.settings import Settings, fold_case, one_of
+from evaluator.documents.settings import Settings, fold_case
 from evaluator.rules.ranges import GAMES
 from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check_experiment
-from procgen_kit.experiment.settings import AnyCase
+from procgen_kit.experiment.settings import AnyCase, parse_games
 from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace, search_spaces
 from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.sweeps.compared import METHOD, check_method, with_method
 
 SearchSample = dict[str, Any]
 """A point in the search space: for each key, a number in its range or an index in its list."""
@@ -31,6 +32,9 @@ class SweepSettings(Settings):
     method: Annotated[Literal["random", "grid", "asha", "bohb", "pbt"], AnyCase] = "random"
     games: tuple[str, ...] = ()
     seeds: tuple[NonNegativeInt, ...] = (0,)
+    compare: dict[str, dict[str, Any] | None] = Field(
+        default={}, exclude_if=lambda given: not given
+    )
     samples: PositiveInt | None = None
     stages: PositiveInt | None = None
     episodes: NonNegativeInt = 0
@@ -47,7 +51,19 @@ class SweepSettings(Settings):
             return names
         if [fold_case(name).strip() for name in names] == ["all"]:
             return GAMES
-        return tuple(dict.fromkeys(one_of("game", name, GAMES) for name in names))
+        # An entry that is itself a list, stored as `a+b`, is one run on all of its games.
+        entries = (name if isinstance(name, str | list | tuple) else [name] for name in names)
+        return tuple(dict.fromkeys("+".join(parse_games(entry)) for entry in entries))
+
+    @field_validator("compare", mode="before")
+    @classmethod
+    def _parse_compare(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError(
+                "compare maps each method's name to its keys: "
+                "{uniform: {}, PLR: {config.level_sampler: plr}}."
+            )
+        return {str(name): keys for name, keys in given.items()}
 
     @field_validator("seeds", mode="before")
     @classmethod
@@ -112,11 +128,21 @@ class SweepPlan(Settings):
             for key, (kind, values) in self.space.items()
         }
 
+    def mode_at(self, point: SearchSample) -> str:
+        document = self.experiment_with(self.hyperparameters(point))
+        return fold_case(
+            document.section("config", "env_config", "distribution_mode").data or "easy"
+        )
+
     def experiment_with(self, values: dict[str, Any], source: Document | None = None) -> Document:
         """Return the experiment with `values` set. `source` supplies line numbers for errors."""
         document = replace(source or Document(None, self.name), data=self.experiment)
         for key, value in values.items():
-            document = document.replacing(key.split("."), value)
+            if key == METHOD:
+                places = document.section("sweep", "compare", value)
+                document = with_method(document, replace(places, data=self.sweep.compare[value]))
+            else:
+                document = document.replacing(key.split("."), value)
         return document
 
     def one_run(
@@ -152,6 +178,8 @@ def make_plan(
         if searched_key and space[searched_key].kind != "grid_search":
             raise InputError(f"{given.origin}: all trials share the {sweep_key}. Use grid_search.")
         values = space.pop(searched_key).values if searched_key else [given.data]
+        if key == _GAME and fold_case(given.data) == "all":  # One agent on all the games.
+            values = [list(GAMES)]
         sweep_origin = settings.where(sweep_key)
         by_flag = given.origin.startswith("--") and not sweep_origin.startswith("--")
         config_wins = settings.section(sweep_key).data is None or searched_key or by_flag
@@ -160,6 +188,9 @@ def make_plan(
     sweep = settings.read_as(SweepSettings)
     if not sweep.games:
         raise InputError(f"{document.origin}: no game is named. Add --games, or sweep.games.")
+    if sweep.compare:
+        _check_compared(sweep, space, settings)
+        space = {METHOD: SearchSpace("grid_search", list(sweep.compare))} | space
     document = document.replacing(_GAME.split("."), sweep.games[0]).without(*_SEED.split("."))
     plan = SweepPlan(name=name, experiment=document.data, space=space, sweep=sweep)
     if (runs := plan.max_trials * len(plan.pairs)) > MAX_RUNS:
@@ -169,8 +200,17 @@ def make_plan(
     trials = [
         check_experiment(name, plan.one_run(p, *plan.pairs[0], document), registry) for p in points
     ]
-    for game in sweep.games[1:]:  # Not every game supports every distribution_mode.
-        check_experiment(name, plan.one_run(points[0], game, 0, document), registry)
+    by_mode = {
+        t.config.env_config.distribution_mode: p for t, p in zip(trials, points, strict=True)
+    }
+    for point, game in itertools.product(by_mode.values(), sweep.games[1:]):
+        # Not every game supports every distribution_mode.
+        check_experiment(name, plan.one_run(point, game, 0, document), registry)
+    if plan.is_adaptive and len(by_mode) > 1:
+        raise InputError(
+            f"{settings.where('method')}: {sweep.method} ranks trials by score, but scores in "
+            f"{' and '.join(by_mode)} mode are not comparable. Use one distribution_mode."
+        )
     if plan.is_adaptive:
         _check_stages(plan, trials, settings)
     if sweep.method == "pbt":
@@ -186,6 +226,16 @@ def _draw(space: SearchSpace, rng: random.Random) -> float:
     if space.kind == "uniform":
         return rng.uniform(*space.values)
     return math.exp(rng.uniform(*map(math.log, space.values)))
+
+
+def _check_compared(sweep: SweepSettings, searched: Iterable[str], settings: Document) -> None:
+    if sweep.method not in ("random", "grid"):
+        raise InputError(
+            f"{settings.where('method')}: {sweep.method} would stop or replace the methods of "
+            "sweep.compare before they end. Remove one of these two keys."
+        )
+    for name in sweep.compare:
+        check_method(settings.section("compare", name), searched)
 
 
 def _check_stages(plan: SweepPlan, trials: list[Experiment], settings: Document) -> None:

@@ -20,6 +20,7 @@ from evaluator.judging.folder import remove_folder
 from evaluator.judging.snapshot import select_files
 from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.sweeps.compared import METHOD
 from procgen_kit.sweeps.plan import SearchSample, SweepPlan
 from procgen_kit.sweeps.storage import S3
 
@@ -148,15 +149,23 @@ class Sweep:
         trial = self.trials[name]
         point = trial.results[-1].point if trial.results else trial.point
         chosen = self.plan.hyperparameters(point)
+        method = [chosen.pop(METHOD)] if METHOD in chosen else []
         short = [key.rpartition(".")[2] for key in chosen]
         keys = short if len(set(short)) == len(short) else list(chosen)
         values = (
             f"{v:.3g}" if type(v) is float else json.dumps(v).strip('"') for v in chosen.values()
         )
-        return ", ".join(f"{key}={value}" for key, value in zip(keys, values, strict=True))
+        return ", ".join([*method, *(f"{k}={v}" for k, v in zip(keys, values, strict=True))])
+
+    @property
+    def has_several_modes(self) -> bool:
+        """If so, the trials' scores are not comparable, and there is no best trial."""
+        return len({self.plan.mode_at(each.point) for each in self.trials.values()}) > 1
 
     def ranked(self) -> list[str]:
         """Return the trials' names, best first: by stages completed, then by the latest score."""
+        if self.has_several_modes:
+            return list(self.trials)
 
         def rank(name: str) -> tuple[float, ...]:
             results = self.trials[name].results
@@ -195,10 +204,12 @@ def trial_name(number: int) -> str:
 
 
 def write_best_experiment(sweep: Sweep, registry: PluginRegistry) -> Path | None:
-    """Write the best trial to `best.yaml` and return its path, or None if no trial has a score."""
+    """Write the best trial to `best.yaml` and return its path, or None if there is no best."""
     plan = sweep.plan
     best = next(iter(sweep.ranked()), None)
     if not (best and (results := sweep.trials[best].results)) or results[-1].score is None:
+        return None
+    if sweep.has_several_modes:
         return None
     lineage = _lineage(sweep, best)
     document = plan.one_run(lineage[-1].point, *plan.pairs[0]).without("config", "seed")

@@ -3,10 +3,11 @@
 import multiprocessing.util
 import os
 import shutil
+import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -29,6 +30,7 @@ from procgen_kit.runs.checkpoints import Checkpoint, select_checkpoints
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.runs.monitor import INTERRUPTED, Progress
+from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.streams import redirect
 from procgen_kit.sweeps.plan import SearchSample, SweepPlan
@@ -203,27 +205,47 @@ def _latest_score(spec: RunSpec) -> float:
     if tests := [row["evaluation"] for row in rows if "evaluation" in row]:
         return float(tests[-1]["score"])
     if rows and (mean := rows[-1].get("balanced_reward_mean")) is not None:
+        if "balanced_score" in rows[-1]:
+            return float(rows[-1]["balanced_score"])
         return config.env_config.score_range.score(float(mean))
-    from procgen_kit.training.rollout import RolloutOptions, run_rollout
+    from procgen_kit.training.rollout import RolloutOptions, run_rollouts
 
     # Too few episodes have ended, so play some as training does: on its levels, at temperature 1.
-    keys = ("num_levels", "start_level", "use_sequential_levels")
-    levels = [f"config.env_config.{key}={getattr(config.env_config, key)}" for key in keys]
     options = RolloutOptions(config.evaluation_duration, spec.seed)
     latest = Checkpoint.open(spec.run.checkpoints()[-1])
-    return run_rollout([latest], levels, spec.registry, options).score.mean
+    return _mean_score(run_rollouts([latest], _training_levels(spec), spec.registry, options))
 
 
 def _roll_out(spec: RunSpec, episodes: int) -> float:
-    from procgen_kit.training.rollout import RolloutOptions, run_rollout
+    """Store a rollout on all levels, and one on any smaller training set. Score the first."""
+    from procgen_kit.training.rollout import RolloutOptions, run_rollouts
 
-    settings = spec.experiment.rollout
-    window = spec.experiment.config.metrics_num_episodes_for_smoothing
+    settings, config = spec.experiment.rollout, spec.experiment.config
+    window = config.metrics_num_episodes_for_smoothing
     paths = select_checkpoints(spec.run.checkpoints()[-1], window, settings)
     options = RolloutOptions(
         episodes, spec.seed, settings.temperature, repeat_penalty=settings.repeat_penalty
     )
-    rollout = run_rollout(list(map(Checkpoint.open, paths)), [], spec.registry, options)
-    (spec.run.path / "rollouts").mkdir(exist_ok=True)
-    rollout.write(spec.run.path / "rollouts" / f"sweep-{rollout.trained_steps}.json")
-    return rollout.score.mean
+    (folder := spec.run.path / "rollouts").mkdir(exist_ok=True)
+
+    def play(overrides: list[str], suffix: str) -> Iterator[Rollout]:
+        checkpoints = list(map(Checkpoint.open, paths))
+        for rollout in run_rollouts(checkpoints, overrides, spec.registry, options):
+            game = f"-{rollout.game.env_name}" if len(config.env_config.games) > 1 else ""
+            rollout.write(folder / f"sweep-{rollout.trained_steps}{game}{suffix}.json")
+            yield rollout
+
+    score = _mean_score(play([], ""))
+    if config.env_config.num_levels:
+        list(play(_training_levels(spec), "-training-levels"))
+    return score
+
+
+def _training_levels(spec: RunSpec) -> list[str]:
+    config = spec.experiment.config.env_config
+    keys = ("num_levels", "start_level", "use_sequential_levels")
+    return [f"config.env_config.{key}={getattr(config, key)}" for key in keys]
+
+
+def _mean_score(rollouts: Iterable[Rollout]) -> float:
+    return statistics.fmean(rollout.score.mean for rollout in rollouts)

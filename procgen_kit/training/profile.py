@@ -20,6 +20,7 @@ from evaluator.limits.memory import MemoryMonitor
 from evaluator.limits.process import CappedLog, SupervisedProcess
 from evaluator.proxy.server_process import PACKAGE_ROOT
 from procgen_kit.experiment.experiment import Experiment, Stop
+from procgen_kit.experiment.settings import TEST_INTERVALS
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.runs.folder import RunFolder
@@ -147,7 +148,7 @@ def _two_steps(envs: int) -> dict[str, Any]:
 
 def _with_uniform_batches(experiment: Experiment, **changes: Any) -> Experiment:
     """Remove the limits, and do periodic work in every batch, so that each batch is typical."""
-    changes |= {"evaluation_interval": None, **dict.fromkeys(experiment.config.PERIODS, 1)}
+    changes |= dict.fromkeys(TEST_INTERVALS) | dict.fromkeys(experiment.config.PERIODS, 1)
     if hasattr(experiment.config, "learning_starts"):  # Otherwise DQN would only be sampling.
         changes["learning_starts"] = 0
     config = experiment.config.model_copy(update=changes)

@@ -40,9 +40,9 @@ def random_policy(inputs):
     return torch.zeros(count, 15), torch.rand(count)
 
 
-def sampler_of(env, act=random_policy):
+def sampler_of(env, source, act=random_policy):
     torch.manual_seed(0)
-    return Sampler(env, act, lambda done: None)
+    return Sampler(env, source, act, lambda done: None)
 
 
 def test_rewards_are_divided_by_the_running_std_of_discounted_returns():
@@ -81,7 +81,8 @@ def test_consecutive_batches_match_the_engine_step_for_step(wrap):
             inputs["obs"].mean((1, 2, 3)), dtype=torch.float
         )
 
-    sampler, twin = sampler_of(wrap(open_env()[0]), brightness), open_env()[0]
+    env, source = open_env()
+    sampler, twin = sampler_of(wrap(env), source, brightness), open_env()[0]
     frames, starts, previous, ended = twin.reset(), np.ones(4, bool), np.zeros(4), 0
     for _ in range(2):
         batch = sampler.sample(80)
@@ -101,7 +102,7 @@ def test_consecutive_batches_match_the_engine_step_for_step(wrap):
 
 
 def test_a_batch_is_cut_short_when_the_steps_run_out():
-    sampler = sampler_of(open_env(limit=22)[0])
+    sampler = sampler_of(*open_env(limit=22))
     assert sampler.sample(16)["rewards"].shape == (5, 4)
     with pytest.raises(BudgetSpent):
         sampler.sample(16)
@@ -110,7 +111,7 @@ def test_a_batch_is_cut_short_when_the_steps_run_out():
 def test_each_env_plays_a_fixed_number_of_episodes_whatever_their_length():
     env, source = open_env()
     ended, batch_sizes = [], []
-    source.on_step = lambda games, step: ended.extend(np.flatnonzero(step.ends))
+    source.on_step = lambda games, step: ended.extend(step.ended)
 
     def act(inputs):
         batch_sizes.append(count_rows(inputs))
@@ -181,7 +182,7 @@ def old_style(config):
 
 def test_an_old_gym_wrapper_works_on_the_slower_path_and_cannot_change_returns():
     env, source = open_env(old_style, count=2)
-    batch = sampler_of(env).sample(200)
+    batch = sampler_of(env, source).sample(200)
     settings = AlgorithmSettings(env_config={"env_name": "maze"})
     assert "slower path" in describe_path(env, settings)
     assert "batched path" in describe_path(open_env()[0], settings)
@@ -194,16 +195,18 @@ def test_an_old_gym_wrapper_works_on_the_slower_path_and_cannot_change_returns()
 
 
 def test_a_gymnasium_wrapper_is_reset_at_each_episodes_end():
-    env, _ = open_env(lambda c: gymnasium.wrappers.FrameStackObservation(ProcgenEnv(c), 2), count=2)
-    batch = sampler_of(env).sample(200)
+    env, source = open_env(
+        lambda c: gymnasium.wrappers.FrameStackObservation(ProcgenEnv(c), 2), count=2
+    )
+    batch = sampler_of(env, source).sample(200)
     first_stacks = batch["obs"][batch["episode_starts"]]
     assert len(first_stacks) > 2 and (first_stacks[:, 0] == first_stacks[:, 1]).all()
     assert (batch["obs"][:, :, 0] != batch["obs"][:, :, 1]).any()
 
 
 def test_wrappers_state_carries_over_to_any_number_of_envs(capsys):
-    env, _ = open_env(old_style, count=2)
-    sampler_of(env).sample(5)
+    env, source = open_env(old_style, count=2)
+    sampler_of(env, source).sample(5)
     more, _ = open_env(old_style, count=3)
     load_wrapper_states(more, wrapper_states(env))
     assert wrapper_states(more) == {"OldStyle": [{"count": 5}] * 3}

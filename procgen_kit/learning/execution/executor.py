@@ -78,6 +78,9 @@ class Executor:
         self._switch(replace(plain, channels_last=False), why)
         return self._run(columns, self.config)
 
+    def run_plain(self, columns: Columns) -> Outputs:
+        return self._run(columns, ExecutionConfig())
+
     def check_loss(self, loss: Callable[[Columns], Mapping[str, Tensor]], steps: Columns) -> None:
         """Compare the CPU kernels with torch on the mean terms of a loss, and on its gradients."""
 

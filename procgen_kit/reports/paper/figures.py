@@ -1,37 +1,25 @@
 """Draw a report's figures with Matplotlib."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
 
-from evaluator.rules.published import published_curve
 from evaluator.scoring import aggregates
-from procgen_kit.reports.paper.methods import SECONDS, STEPS, Band, Method
+from procgen_kit.reports.paper.canvas import Canvas, label_steps
+from procgen_kit.reports.paper.measurements import Source
+from procgen_kit.reports.paper.names import levels_text
+from procgen_kit.reports.paper.run import DIAGNOSTICS, SECONDS, STEPS
+from procgen_kit.reports.paper.sections import Section
+from procgen_kit.reports.tables import pluralise
 
-# The Okabe-Ito palette for colour-blind readers, with brown in place of its yellow.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")
-STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # Dollar signs in a method's name are text, not maths.
-    "pdf.fonttype": 42,  # TrueType. Publishers reject the default Type 3 fonts.
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-    "legend.frameon": False,
-}
-_PUBLISHED_STYLE: dict[str, Any] = {
-    "color": "0.6",
-    "linestyle": "--",
-    "linewidth": 1.2,
-    "zorder": 1,
-}
-_MAX_NAME_LENGTH = 60
+_SPLIT_STYLES: dict[str, dict[str, Any]] = {"train": {}, "test": {"linestyle": "--"}}
+_PUBLISHED_MARKERS = {("PPO", 0): "s", ("PPO", 200): "D", ("PPG", 0): "^"}
+_DEVIATION = "± s.d. over seeds"
+_ERROR = "± standard error"
 
 
 class ReportFigure(NamedTuple):
@@ -41,165 +29,222 @@ class ReportFigure(NamedTuple):
     figure: Figure
 
 
-def figures(methods: list[Method], games: list[str]) -> Iterator[ReportFigure]:
-    """Yield the figures for up to `len(COLOURS)` methods, all of which have played `games`."""
-    yield _curves(methods)
-    if games:
-        yield _aggregate(methods, games)
-        if any(each.gap(games) for each in methods):
-            yield _gap(methods, games)
-        samples = [each.sample(games) for each in methods]
-        yield _intervals(methods, samples)
-        yield _profiles(methods, samples)
+def figures(section: Section) -> Iterator[ReportFigure]:
+    """Yield the figures for a section that has no more methods than there are colours."""
+    yield _curves(section)
+    if games := section.shared_games:
+        yield _aggregate(section)
+        if any(each.gap_source for each in section.methods):
+            yield _generalization(section)
+        samples = [each.sample(games) for each in section.methods]
+        yield _intervals(section, samples)
+        yield _profiles(section, samples)
+    runs = [run for each in section.methods for run in each.runs]
+    if keys := [key for key in DIAGNOSTICS if any(key in run.diagnostics for run in runs)]:
+        yield _diagnostics(section, keys)
 
 
-def _curves(methods: list[Method]) -> ReportFigure:
-    games = sorted({game for each in methods for game in each.games})
+def _curves(section: Section) -> ReportFigure:
+    games, title = section.games, "Learning curves"
     columns = min(4, len(games))
     rows = math.ceil(len(games) / columns)
-    figure = _figure(max(6, 2.6 * columns), 2.1 * rows + 0.6, methods)
-    published = False
+    height = 2.9 if len(games) <= 2 else 1.9 * rows + 0.3
+    canvas = Canvas(section, f"{title} at temperature 1", max(6.5, 2.6 * columns), height)
     for index, game in enumerate(games):
-        axes = figure.add_subplot(rows, columns, index + 1, title=game)
-        for method, colour in zip(methods, COLOURS, strict=False):
-            _draw_band(axes, method.curve(game) if game in method.games else None, colour)
-        published |= _draw_published(axes, methods, [game], normalise=False)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.locator_params(nbins=4)
-        axes.set_xlabel("steps" if index >= len(games) - columns else "")
+        axes = canvas.figure.add_subplot(rows, columns, index + 1, title=game)
+        for method, colour in canvas.methods:
+            for split, style in _SPLIT_STYLES.items():
+                band = method.curve(game, test=split == "test")
+                canvas.draw_band(axes, band, colour, split, _DEVIATION, **style)
+        _draw_published(canvas, axes, section, [game], ("train", "test"), normalise=False)
+        label_steps(axes, index >= len(games) - columns)
         axes.set_ylabel("return" if index % columns == 0 else "")
-    _add_legend(figure, methods, published)
-    caption = "Training return: mean ± standard deviation over the seeds that reached each step."
-    return ReportFigure("curves", "Learning curves", caption, figure)
-
-
-def _aggregate(methods: list[Method], games: list[str]) -> ReportFigure:
-    figure = _figure(9, 3.2, methods)
-    by_steps, by_time = figure.subplots(1, 2, sharey=True)
-    for method, colour in zip(methods, COLOURS, strict=False):
-        _draw_band(by_steps, method.aggregate(games, STEPS), colour)
-        band = method.aggregate(games, SECONDS)
-        _draw_band(by_time, band and band._replace(x=band.x / 60), colour)
-    by_steps.set(xlabel="steps", ylabel="mean score")
-    by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
-    by_time.set(xlabel="minutes")
-    _add_legend(figure, methods, _draw_published(by_steps, methods, games, normalise=True))
-    caption = "Mean training score over games ± standard error, in the range that all games cover."
-    return ReportFigure("aggregate", "Mean score against steps and time", caption, figure)
-
-
-def _gap(methods: list[Method], games: list[str]) -> ReportFigure:
-    figure = _figure(9, 3.2, methods)
-    tests = [each.aggregate(games, STEPS, test=True) for each in methods]
-    *curves, final = figure.subplots(1, 2 if any(tests) else 1, sharey=True, squeeze=False)[0]
-    for x, (method, test, colour) in enumerate(zip(methods, tests, COLOURS, strict=False)):
-        if test:
-            _draw_band(curves[0], method.aggregate(games, STEPS), colour)
-            _draw_band(curves[0], test, colour, linestyle=":")
-        if gap := method.gap(games):
-            final.plot([x, x], gap, color=colour, marker="o", markevery=[0])
-            final.plot(x, gap[1], color=colour, marker="o", markerfacecolor="white")
-            style: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "fontsize": 8}
-            final.annotate(f"{gap[0] - gap[1]:+.3f}", (x, min(gap)), (0, -13), **style)
-    for axes in curves:
-        axes.set(xlabel="steps")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    final.set(xticks=[], xlim=(-0.5, len(methods) - 0.5))
-    final.set(xlabel="final generalisation gap (train − test)")
-    figure.axes[0].set(ylabel="mean score")
-    _add_legend(figure, methods)
     caption = (
-        "Solid lines and filled markers show scores on the training levels. Dotted lines and "
-        "hollow markers show scores on unseen levels, or in the rollout."
+        "Returns on the training levels (train) and in tests on unseen levels (test): mean ± "
+        "standard deviation over the seeds that reached each step."
     )
-    return ReportFigure("generalization", "Training and test scores", caption, figure)
+    return ReportFigure("curves", title, caption, canvas.finish())
 
 
-def _intervals(methods: list[Method], samples: list[aggregates.ScoreSample]) -> ReportFigure:
-    figure = Figure((9, 1 + 0.35 * len(methods)), layout="constrained")
+def _aggregate(section: Section) -> ReportFigure:
+    games, title = section.shared_games, "Mean training score"
+    canvas = Canvas(section, f"{title} over {pluralise(len(games), 'game')}", 9, 3)
+    by_steps, by_time = canvas.figure.subplots(1, 2, sharey=True)
+    for method, colour in canvas.methods:
+        canvas.draw_band(by_steps, method.aggregate(games, STEPS), colour, "train", _ERROR)
+        if band := method.aggregate(games, SECONDS):
+            canvas.draw_band(by_time, band._replace(x=band.x / 60), colour, "train", _ERROR)
+    _draw_published(canvas, by_steps, section, games, ("train",), normalise=True)
+    label_steps(by_steps)
+    by_steps.set(ylabel="mean score")
+    by_time.set(xlabel="minutes")
+    caption = "Mean training score over games ± standard error, in the range that all games cover."
+    return ReportFigure("aggregate", title, caption, canvas.finish())
+
+
+def _generalization(section: Section) -> ReportFigure:
+    games, title = section.shared_games, "Train and test scores"
+    tested = any(each.aggregate(games, STEPS, test=True) for each in section.methods)
+    heading = f"{title} over {pluralise(len(games), 'game')}"
+    canvas = Canvas(section, heading, 9 if tested else 6.5, 3.2)
+    panels = canvas.figure.subplots(1, 2 if tested else 1, sharey=True, squeeze=False)[0]
+    if tested:
+        for method, colour in canvas.methods:
+            for split, style in _SPLIT_STYLES.items():
+                band = method.aggregate(games, STEPS, test=split == "test")
+                canvas.draw_band(panels[0], band, colour, split, _ERROR, **style)
+        _draw_published(canvas, panels[0], section, games, ("train", "test"), normalise=True)
+        label_steps(panels[0])
+        panels[0].set(title="During training, at temperature 1")
+    _draw_gaps(canvas, panels[-1], games)
+    panels[0].set(ylabel="mean score")
+    caption = "Each final gap compares train and test at the one temperature that is below it."
+    return ReportFigure("generalization", title, caption, canvas.finish())
+
+
+def _draw_gaps(canvas: Canvas, axes: Any, games: list[str]) -> None:
+    for x, (method, colour) in enumerate(canvas.methods):
+        if gap := method.gap(games):
+            axes.plot([x, x], gap, color=colour, marker="o", markevery=[0])
+            axes.plot(x, gap[1], color=colour, marker="o", markerfacecolor="white")
+            style: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "fontsize": 8}
+            axes.annotate(f"{gap[0] - gap[1]:+.3f}", (x, max(gap)), (0, 6), **style)
+    canvas.explain_line("final train", marker="o", linestyle="")
+    canvas.explain_line("final test", marker="o", linestyle="", markerfacecolor="white")
+    ticks = [_temperature_text(method.gap_source) for method, _ in canvas.methods]
+    axes.set_xticks(range(len(ticks)), ticks, fontsize=8 if len(ticks) < 6 else 6.5)
+    axes.set(xlim=(-0.5, len(ticks) - 0.5), xlabel="temperature of both train and test")
+    axes.set(title="Final generalization gap (train − test)")
+    axes.grid(False, axis="x")
+    for each in canvas.figure.axes:
+        each.margins(y=0.12)
+
+
+def _temperature_text(source: Source | None) -> str:
+    if not source:
+        return "no gap"
+    if source.repeat_penalty:
+        return f"{source.temperature:g}\nrepeat\npenalty {source.repeat_penalty:g}"
+    return f"{source.temperature:g}"
+
+
+def _intervals(section: Section, samples: list[aggregates.ScoreSample]) -> ReportFigure:
+    title, count = "Final scores", len(samples)
+    canvas = Canvas(section, _final_title(section), 9, 0.8 + 0.35 * count, final=True)
     statistics = {"mean": aggregates.mean, "interquartile mean": aggregates.interquartile_mean}
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, (title, statistic) in zip(panels, statistics.items(), strict=True):
-        for y, (sample, colour) in enumerate(zip(samples, COLOURS, strict=False)):
+    panels = canvas.figure.subplots(1, 2, sharey=True)
+    for axes, (name, statistic) in zip(panels, statistics.items(), strict=True):
+        for y, (sample, (_, colour)) in enumerate(zip(samples, canvas.methods, strict=True)):
             value, low, high = sample.interval(statistic)
             axes.barh(y, high - low, 0.6, low, color=colour, alpha=0.6)
             axes.vlines(value, y - 0.3, y + 0.3, color="black")
-            if math.isclose(low, high):
-                axes.annotate("no interval", (value, y), (4, -3), textcoords="offset points")
-        axes.set(title=title, xlabel="score", ylim=(len(methods) - 0.5, -0.5))
-        axes.set_yticks(range(len(methods)), [_shorten(each.name, 40) for each in methods])
+            if y and section.methods[y].has_test_returns != section.methods[y - 1].has_test_returns:
+                axes.axhline(y - 0.5, color="0.4", linewidth=0.8)
+        axes.set(title=name, xlabel="score", ylim=(count - 0.5, -0.5))
+        axes.set_yticks(range(count), [textwrap.fill(each, 40) for each in canvas.labels])
         axes.use_sticky_edges = False
         axes.locator_params("x", nbins=5)
+    canvas.explain_line("estimate", marker="|", markersize=10, linestyle="", color="black")
+    canvas.explain_shading("95% bootstrap interval (none if the samples are too few)", alpha=0.4)
     caption = (
         "95% stratified bootstrap intervals (Agarwal et al., 2021), with the same number of seeds "
         "for every game. With only one seed, the interval is over that seed's episodes, and does "
         "not include the variation between training runs."
     )
-    return ReportFigure("intervals", "Final scores", caption, figure)
+    return ReportFigure("intervals", title, caption, canvas.finish(name_methods=False))
 
 
-def _profiles(methods: list[Method], samples: list[aggregates.ScoreSample]) -> ReportFigure:
-    figure = _figure(6, 3.2, methods)
-    axes = figure.subplots()
+def _profiles(section: Section, samples: list[aggregates.ScoreSample]) -> ReportFigure:
+    canvas = Canvas(section, _final_title(section), 6.5, 3, final=True)
+    axes = canvas.figure.subplots()
     scores = np.concatenate([each.scores.ravel() for each in samples])
     margin = 0.05 * np.ptp(scores) + 1e-3
     x = np.linspace(scores.min() - margin, scores.max() + margin, 120)
-    for sample, colour in zip(samples, COLOURS, strict=False):
+    for sample, (_, colour) in zip(samples, canvas.methods, strict=True):
         resampled = sample.resampled[:1000].reshape(-1, sample.scores.size)
         low, high = np.percentile([(resampled > each).mean(1) for each in x], [2.5, 97.5], axis=1)
         axes.plot(x, (sample.scores.reshape(-1, 1) > x).mean(0), color=colour)
-        axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+        if (high > low).any():
+            axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+            canvas.explain_shading("95% bootstrap band")
     axes.set(xlabel="score threshold", ylabel="fraction of runs above the threshold")
-    _add_legend(figure, methods)
     caption = "The fraction of runs above each score, with 95% stratified bootstrap bands."
-    return ReportFigure("profiles", "Performance profiles", caption, figure)
+    return ReportFigure("profiles", "Performance profiles", caption, canvas.finish())
 
 
-def _figure(width: float, height: float, methods: list[Method]) -> Figure:
-    return Figure((width, height + 0.18 * len(methods)), layout="constrained")
+def _final_title(section: Section) -> str:
+    tested = {each.has_test_returns for each in section.methods}
+    scores = "scores" if len(tested) > 1 else "test scores" if True in tested else "training scores"
+    return f"Final {scores} over {pluralise(len(section.shared_games), 'game')}"
 
 
-def _draw_band(axes: Any, band: Band | None, colour: str, **style: Any) -> None:
-    if band:
-        one_point = {"marker": "o"} if band.x[0] == band.x[-1] else {}
-        axes.plot(band.x, band.mean, color=colour, linewidth=1.3, **style | one_point)
-        low, high = band.mean - band.deviation, band.mean + band.deviation
-        axes.fill_between(band.x, low, high, color=colour, alpha=0.15, linewidth=0)
+def _diagnostics(section: Section, keys: list[str]) -> ReportFigure:
+    games, title = section.games, "Training diagnostics"
+    height = 0.7 + len(games) * (1.5 if len(games) <= 4 else 0.85)
+    canvas = Canvas(section, title, max(6.5, 2.6 * len(keys)), height)
+    grid = canvas.figure.subplots(len(games), len(keys), squeeze=False)
+    for game, panels in zip(games, grid, strict=True):
+        for key, axes in zip(keys, panels, strict=True):
+            for method, colour in canvas.methods:
+                band = method.diagnostic(game, key)
+                canvas.draw_band(axes, band, colour, "mean over seeds", _DEVIATION, linewidth=1)
+            label_steps(axes, game == games[-1])
+            axes.locator_params("y", nbins=3)
+            axes.tick_params(labelsize=7.5)
+            axes.set_title(DIAGNOSTICS[key] if game == games[0] else "")
+            if not axes.lines:
+                axes.set(xticks=[], yticks=[])
+                axes.text(0.5, 0.5, "not logged", ha="center", transform=axes.transAxes)
+            elif key == "vf_explained_var" and axes.get_ylim()[0] < -1 < axes.dataLim.y1:
+                axes.set_ylim(-1, 1)  # Early values can be far below zero, and hide the rest.
+        panels[0].set_ylabel(game)
+    canvas.figure.align_ylabels(grid[:, 0])
+    caption = (
+        "The policy's entropy, the KL divergence of each update, the value function's explained "
+        "variance (shown from −1), and the training episodes' length in steps."
+    )
+    return ReportFigure("diagnostics", title, caption, canvas.finish())
 
 
-def _draw_published(axes: Any, methods: list[Method], games: list[str], normalise: bool) -> bool:
-    """Draw the published PPO curve if one matches the runs' settings. Return whether it did."""
-    runs = [run for each in methods for game in games for run in each.games.get(game, ())]
-    settings = {run.game: run.settings for run in runs}
-    if len({(run.settings.distribution_mode, run.settings.num_levels) for run in runs}) > 1:
-        return False
-    curves = [
-        published_curve(settings[g].env_name, settings[g].distribution_mode, settings[g].num_levels)
-        for g in games
-    ]
-    found = [each for each in curves if each]
-    last = max((run.train[-1, STEPS] for run in runs if len(run.train)), default=0)
-    if len(found) < len(games) or last < found[0][0][0]:
-        return False
-    steps = np.array(found[0][0])
-    values = np.array([returns for _, returns in found])
-    if normalise:
-        ranges = [settings[game].score_range for game in games]
-        values = np.array([each.score(row) for each, row in zip(ranges, values, strict=True)])
-    x = [*steps[steps < last], min(last, steps[-1])]  # Stop at the end of the longest run.
-    axes.plot(x, np.interp(x, steps, values.mean(0)), **_PUBLISHED_STYLE)
-    return True
+def _draw_published(
+    canvas: Canvas,
+    axes: Any,
+    section: Section,
+    games: list[str],
+    splits: tuple[str, ...],
+    normalise: bool,
+) -> None:
+    """Draw the published curves that match some method's settings, as their mean over `games`."""
+    for levels in section.levels:
+        methods = [each for each in section.methods if each.levels == levels]
+        runs = [r for each in methods for g in games for r in each.games.get(g, ()) if r.published]
+        by_game = {run.game: run for run in runs}
+        if len(by_game) < len(games):
+            continue
+        last = max(run.steps for run in runs)
+        for index, curve in enumerate(runs[0].published):
+            if curve.split not in splits or last < curve.steps[0]:
+                continue
+            values = [np.array(by_game[game].published[index].returns) for game in games]
+            if normalise:
+                ranges = (by_game[game].settings.score_range for game in games)
+                values = [each.score(row) for each, row in zip(ranges, values, strict=True)]
+            published = [each for each in curve.steps if each <= last]
+            x = [*published, min(last, curve.steps[-1])]  # Stop at the end of the longest run.
+            style = _published_style(curve.algorithm, levels, curve.split)
+            y = np.interp(x, curve.steps, np.mean(values, 0))
+            axes.plot(x, y, markevery=slice(len(published)), zorder=1.5, **style)
+            meaning = f"published {curve.algorithm}, {curve.split}"
+            if len(section.levels) > 1:
+                meaning += f" ({levels_text(levels)})"
+            canvas.explain_line(meaning, **style)
 
 
-def _add_legend(figure: Figure, methods: list[Method], published: bool = False) -> None:
-    lines = [Line2D([], [], color=colour) for colour in COLOURS[: len(methods)]]
-    names = [_shorten(each.name, _MAX_NAME_LENGTH) for each in methods]
-    if published:
-        lines, names = [*lines, Line2D([], [], **_PUBLISHED_STYLE)], [*names, "published PPO"]
-    columns = max(1, int(figure.get_figwidth() * 12 // (max(map(len, names)) + 6)))
-    figure.legend(lines, names, loc="outside lower center", ncols=min(columns, len(names)))
-
-
-def _shorten(name: str, limit: int) -> str:
-    head = limit // 3
-    return name if len(name) <= limit else f"{name[:head]}…{name[head - limit + 1 :]}"
+def _published_style(algorithm: str, levels: int, split: str) -> dict[str, Any]:
+    return _SPLIT_STYLES[split] | {
+        "color": "0.55",
+        "linewidth": 1,
+        "marker": _PUBLISHED_MARKERS[algorithm, levels],
+        "markersize": 3.5,
+        "markerfacecolor": "white" if split == "test" else "0.55",
+    }

@@ -1,13 +1,15 @@
 """The runs of one method, and the statistics that a report computes from them."""
 
+from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 from evaluator.scoring.aggregates import ScoreSample
-from procgen_kit.reports.paper.run_loader import Floats, Run
+from procgen_kit.reports.paper.measurements import SourceKind
+from procgen_kit.reports.paper.run import STEPS, VALUE, Floats, Run
 
-STEPS, SECONDS, RETURN = 0, 1, 2  # The columns of a run's `train` and `test` curves.
 _POINTS = 200
 
 
@@ -17,81 +19,118 @@ class Band(NamedTuple):
     deviation: Floats
 
 
+class TrainAndTest(NamedTuple):
+    """Each seed's mean return on one game. Without a valid pair, one of the lists is empty."""
+
+    train: list[float]
+    test: list[float]
+    steps: int
+
+    @property
+    def gap(self) -> list[float]:
+        return [train - test for train, test in zip(self.train, self.test, strict=False)]
+
+
 class Method:
+    """The runs that `RunLoader` chose. They share a mode, levels and the source of each figure."""
+
     def __init__(self, name: str, runs: list[Run]) -> None:
         self.name, self.runs = name, runs
+        self.levels = runs[0].settings.num_levels
+        self.source = runs[0].finals[0].source
+        self.gap_source = runs[0].gaps[0].source if runs[0].gaps else None
+        self.has_test_returns = self.source.kind is not SourceKind.TRAINING
+        self.finished = not any(run.unfinished for run in runs)
         self.games: dict[str, list[Run]] = {}
         for run in sorted(runs, key=lambda each: each.game):
             self.games.setdefault(run.game, []).append(run)
 
     def returns(self, game: str) -> list[float]:
-        return [float(np.mean(run.final_returns)) for run in self.games[game]]
+        return [fmean(run.returns) for run in self.games[game]]
+
+    def score(self, game: str, mean_return: float) -> float:
+        return self.games[game][0].settings.score_range.score(mean_return)
 
     def scores(self, game: str) -> list[float]:
-        return [float(np.mean(_final_scores(run))) for run in self.games[game]]
+        return [self.score(game, each) for each in self.returns(game)]
 
     def mean_score(self, games: list[str]) -> float:
-        return float(np.mean([np.mean(self.scores(game)) for game in games]))
+        return fmean(fmean(self.scores(game)) for game in games)
 
     def sample(self, games: list[str]) -> ScoreSample:
         """Return the scores to bootstrap. Games need equal numbers of runs: extras are dropped."""
         by_seed = zip(*(self.games[game] for game in games), strict=False)
-        return ScoreSample([[_final_scores(run).tolist() for run in runs] for runs in by_seed])
+        return ScoreSample(
+            [[[self.score(r.game, each) for each in r.returns] for r in runs] for runs in by_seed]
+        )
 
-    def curve(self, game: str) -> Band | None:
-        """The training return's mean and standard deviation over the runs that reach each step."""
-        curves = [run.train for run in self.games[game] if len(run.train)]
-        if not curves:
-            return None
-        first, last = min(c[0, STEPS] for c in curves), max(c[-1, STEPS] for c in curves)
-        x = np.linspace(first, last, _POINTS)
-        resampled = [np.interp(x, c[:, STEPS], c[:, RETURN], np.nan, np.nan) for c in curves]
-        returns = np.ma.masked_invalid(resampled)
-        return Band(x, returns.mean(0).filled(np.nan), returns.std(0, ddof=1).filled(0))
+    def curve(self, game: str, test: bool = False) -> Band | None:
+        """The return's mean and standard deviation over the runs that reach each step."""
+        return _band([run.test if test else run.train for run in self.games.get(game, ())])
+
+    def diagnostic(self, game: str, key: str) -> Band | None:
+        runs = self.games.get(game, ())
+        return _band([run.diagnostics[key] for run in runs if key in run.diagnostics])
 
     def aggregate(self, games: list[str], axis: int, test: bool = False) -> Band | None:
         """The mean score over `games` and its standard error, in the range that all games cover."""
-        by_game = [
-            [(run, c) for run in self.games[game] if len(c := run.test if test else run.train)]
+        by_game = {
+            game: [c for run in self.games[game] if len(c := run.test if test else run.train)]
             for game in games
-        ]
-        if not all(by_game):
+        }
+        if not all(by_game.values()):
             return None
-        first = max(c[0, axis] for runs in by_game for _, c in runs)
-        last = min(max(c[-1, axis] for _, c in runs) for runs in by_game)
+        first = max(c[0, axis] for curves in by_game.values() for c in curves)
+        last = min(max(c[-1, axis] for c in curves) for curves in by_game.values())
         if first > last:
             return None
         x = np.linspace(first, last, _POINTS)
         means, variances = [], []
-        for runs in by_game:
-            scores = np.ma.masked_invalid(
-                [np.interp(x, c[:, axis], _scores(r, c[:, RETURN]), right=np.nan) for r, c in runs]
+        for game, curves in by_game.items():
+            returns = np.array(
+                [np.interp(x, c[:, axis], c[:, VALUE], right=np.nan) for c in curves]
             )
+            scores = np.ma.masked_invalid(self.games[game][0].settings.score_range.score(returns))
             means.append(scores.mean(0).filled(np.nan))
             variances.append((scores.var(0, ddof=1) / scores.count(0)).filled(0))
         return Band(x, np.mean(means, 0), np.sqrt(np.sum(variances, 0)) / len(games))
 
+    def train_and_test(self, game: str) -> TrainAndTest:
+        measured = [(run.gaps or run.finals)[0] for run in self.games[game]]
+        returns = [each.mean for each in measured]
+        steps = round(fmean(each.steps for each in measured))
+        if not self.has_test_returns:
+            return TrainAndTest(returns, [], steps)
+        train = [each.train_return for each in measured if each.train_return is not None]
+        return TrainAndTest(train, returns, steps)
+
     def gap(self, games: list[str]) -> tuple[float, float] | None:
-        """The final mean (train, test) scores, or None unless every game has a run with both."""
-        by_game = [
-            [r for r in self.games[game] if len(r.train) and r.basis != "training"]
-            for game in games
-        ]
-        if not all(by_game):
+        """The final mean (train, test) scores, or None if the runs have no valid pair."""
+        if not self.gap_source:
             return None
-        train = [np.mean([_scores(r, r.train[-1:, RETURN]) for r in runs]) for runs in by_game]
-        test = [np.mean([_final_scores(run).mean() for run in runs]) for runs in by_game]
-        return float(np.mean(train)), float(np.mean(test))
+        results = {game: self.train_and_test(game) for game in games}
+        train = fmean(self.score(game, fmean(each.train)) for game, each in results.items())
+        test = fmean(self.score(game, fmean(each.test)) for game, each in results.items())
+        return train, test
 
 
-def _scores(run: Run, returns: Floats) -> Floats:
-    return run.settings.score_range.score(returns)
+def _band(curves: Sequence[Floats]) -> Band | None:
+    if not (curves := [each for each in curves if len(each)]):
+        return None
+    first, last = min(c[0, STEPS] for c in curves), max(c[-1, STEPS] for c in curves)
+    x = np.linspace(first, last, _POINTS)
+    resampled = [np.interp(x, c[:, STEPS], c[:, VALUE], np.nan, np.nan) for c in curves]
+    values = np.ma.masked_invalid(resampled)
+    return Band(x, values.mean(0).filled(np.nan), values.std(0, ddof=1).filled(0))
 
 
-def _final_scores(run: Run) -> Floats:
-    return _scores(run, np.array(run.final_returns))
+def ranked(methods: list[Method]) -> list[Method]:
+    """Sort best first. Scores decide only between methods whose results are of one kind."""
+    longest = max(run.steps for each in methods for run in each.runs)
 
+    def rank(method: Method) -> tuple[float, ...]:
+        trained_long = 2 * max(run.steps for run in method.runs) >= longest
+        kind = (method.has_test_returns, method.finished, len(method.games), trained_long)
+        return *kind, method.mean_score(list(method.games))
 
-def shared_games(methods: list[Method]) -> list[str]:
-    """Return the games that every method has played. Only means over these are comparable."""
-    return sorted(set(methods[0].games).intersection(*(each.games for each in methods)))
+    return sorted(methods, key=rank, reverse=True)

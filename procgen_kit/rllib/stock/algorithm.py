@@ -174,6 +174,11 @@ class TorchAdapter(TorchPolicyMixin, StockPolicy):
         for target, saved in zip(self._targets(), state.get("targets", ()), strict=True):
             target.load_state_dict(saved)
 
+    def load_weights(self, weights: dict[str, Any]) -> None:
+        super().load_weights(weights)
+        for target in self._targets():
+            target.load_state_dict(weights)
+
     def _targets(self) -> list[Any]:
         return list(getattr(self, "target_models", {}).values())
 

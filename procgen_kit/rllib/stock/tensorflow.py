@@ -128,6 +128,10 @@ class TensorFlowAdapter(StockPolicy):
             for name, group in self._variables_to_save().items()
         }
 
+    def load_weights(self, weights: list[Any]) -> None:
+        state = self.state_dict()
+        self.load_state_dict(state | {"model": weights, "targets": state["targets"] and weights})
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, group in self._variables_to_save().items():
             shapes = [tuple(each.shape) for each in group]

@@ -1,0 +1,1 @@
+"""Train, load and play agents from Python. `procgen_kit` exports the public names."""

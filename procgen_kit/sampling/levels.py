@@ -1,0 +1,115 @@
+"""Level samplers: plugins that choose the level of each training episode."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from evaluator.documents.errors import Failure, InputError
+from evaluator.games.interface import Episode
+from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.learning.columns import Columns
+from procgen_kit.sampling.several_games import game_of_each_env
+from procgen_kit.sampling.trajectories import Trajectory, split
+
+
+@dataclass(frozen=True)
+class LevelContext:
+    """What the kit passes to a level sampler's constructor."""
+
+    game: str
+    levels: range
+    settings: Any
+    np_random: np.random.Generator
+
+
+class LevelSampler(ABC):
+    """Chooses the training levels of one game. Parameters after `context` are its options."""
+
+    max_levels: ClassVar[int | None] = None
+    """If set, an experiment with more training levels than this is refused."""
+
+    def __init__(self, context: LevelContext) -> None:
+        self.game = context.game
+        self.levels = context.levels
+        self.settings = context.settings
+        self.np_random = context.np_random
+
+    @abstractmethod
+    def choose(self) -> int:
+        """Return the level, one of `self.levels`, of an episode that is about to begin."""
+
+    def on_episode_end(self, episode: Episode) -> None:  # noqa: B027
+        """Called with each finished episode, before `choose` is called for the same env."""
+
+    def on_trajectories(self, trajectories: list[Trajectory]) -> None:  # noqa: B027
+        """Called with each batch's trajectories, before the policy learns from them."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state to save in a checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Restore the state that `state_dict` returned."""
+
+
+class RunLevelSamplers:
+    """A run's level samplers, one for each of its games."""
+
+    def __init__(
+        self,
+        make_sampler: Callable[[LevelContext], LevelSampler],
+        settings: AlgorithmSettings,
+        seeds: np.random.Generator,
+    ) -> None:
+        assert settings.level_sampler
+        config = settings.env_config
+        self._name, self._levels = settings.level_sampler.name, config.level_range
+        self._identity = [self._name, config.distribution_mode, config.levels]
+        self._games = game_of_each_env(settings)
+        self.by_game = {
+            game: make_sampler(LevelContext(game, self._levels, settings, generator))
+            for game, generator in zip(config.games, seeds.spawn(len(config.games)), strict=True)
+        }
+        if not all(hasattr(each, "levels") for each in self.by_game.values()):
+            raise InputError(f"{self._name}'s __init__ should call super().__init__(context).")
+
+    def choose_level(self, slot: int, ended: Episode | None) -> int:
+        sampler = self.by_game[self._games[slot]]
+        if ended:
+            sampler.on_episode_end(ended)
+        chosen = sampler.choose()
+        # A level outside the training set would be a test level.
+        if not hasattr(chosen, "__index__") or operator.index(chosen) not in self._levels:
+            raise Failure(
+                f"{type(sampler).__name__}.choose() returned {chosen!r:.60}. It should return a "
+                f"whole number in self.levels, from {self._levels[0]:,} to {self._levels[-1]:,}."
+            )
+        return operator.index(chosen)
+
+    def add_batch(self, batch: Columns) -> None:
+        by_game = defaultdict(list)
+        for trajectory in split(batch):
+            by_game[self._games[trajectory.slot]].append(trajectory)
+        for game, trajectories in by_game.items():
+            self.by_game[game].on_trajectories(trajectories)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {game: sampler.state_dict() for game, sampler in self.by_game.items()}
+        return {"identity": self._identity, "games": states}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Restore each game's state, if it was saved by the same plugin for the same levels."""
+        saved = state["games"] if state and state["identity"] == self._identity else {}
+        for game, sampler in self.by_game.items():
+            if game in saved:
+                sampler.load_state_dict(saved[game])
+            else:
+                print(
+                    f"Note: the checkpoint has no state of {self._name} for these levels of "
+                    f"{game}. It starts fresh."
+                )
