@@ -73,7 +73,7 @@ case ${1:---help} in
     ;;
   --test)
     extras=(test)
-    [[ " $* " != *" --all "* ]] || extras+=(tensorflow aws bohb wandb mocks browser)
+    [[ " $* " != *" --all "* ]] || extras+=(tensorflow aws bohb wandb notebook mocks browser)
     set_up "${extras[@]}"
     cd "$here"
     exec "$python" -m pytest "${@:2}"

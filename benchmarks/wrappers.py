@@ -38,13 +38,13 @@ class StepTimer:
         return result
 
 
-def build(overrides: list[str], outputs: Path) -> Any:
+def build(overrides: list[str], outputs: Path, experiment: str = "impala-baseline") -> Any:
     from procgen_kit.experiment.file import read_experiment
     from procgen_kit.plugins.catalogue import PluginRegistry
     from procgen_kit.runs.spec import new_run
     from procgen_kit.training.launch import build_algorithm
 
-    file = read_experiment(ROOT / "experiments/impala-baseline.yaml")
+    file = read_experiment(ROOT / f"experiments/{experiment}.yaml")
     return build_algorithm(new_run(file, overrides, outputs, PluginRegistry(ROOT)))
 
 

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
-from evaluator.documents.text import display_path as display_path
 from evaluator.rules.manifest import MANIFEST
 from procgen_kit.experiment.file import ExperimentFile, experiment_path, read_experiment
 

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from evaluator.documents.storage import claim_folder
+from evaluator.documents.text import display_path
 from procgen_kit.cli import arguments
-from procgen_kit.cli.arguments import display_path
 from procgen_kit.reports.paper.methods import Method, ranked
 from procgen_kit.reports.paper.run_loader import RunLoader
 from procgen_kit.reports.paper.sections import count_runs, make_sections

@@ -96,7 +96,9 @@ def test_the_agent_s_env_has_its_wrappers_with_their_state(train):
 def test_fine_tuning_takes_the_weights_and_nothing_else(train, build, run):
     schedule = "config.lr_schedule=[[0, 1e-3], [256, 0]]"
     source = train(schedule)
-    tuned = build(schedule, LEAPER, run, "config.normalize_rewards=true", fine_tune=source.spec.run.path)
+    tuned = build(
+        schedule, LEAPER, run, "config.normalize_rewards=true", fine_tune=source.spec.run.path
+    )
     before, after = source.state_dict(), tuned.state_dict()
     torch.testing.assert_close(after["policy"]["model"], before["policy"]["model"])
     assert after["policy"]["optimizers"] == [{}] and after["tally"]["steps"] == 0

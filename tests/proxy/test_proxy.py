@@ -3,6 +3,8 @@
 import os
 import random
 import socket
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing
 
@@ -421,3 +423,29 @@ def test_episode_statistics_count_every_step_and_reward(serve):
             reported.append((slot, info["episode"]["r"][slot], info["episode"]["l"][slot]))
     played = [(each.slot, each.raw_return, each.steps) for each in local._source.take_episodes()]
     assert len(played) > 4 and reported == played and envs.live.all()
+
+
+def test_the_registered_gymnasium_env_uses_the_server_and_hides_the_levels(serve, root):
+    serve("leaper", steps=100)
+    script = """if True:
+        import gymnasium, pytest
+        from evaluator.proxy import client
+
+        name = "procgen_kit.gym:procgen/leaper-v0"
+        with pytest.raises(Exception, match="autoreset_mode='SameStep'"):
+            gymnasium.make_vec(name, 2)
+        env, envs = gymnasium.make(name), gymnasium.make_vec(name, 2, autoreset_mode="SameStep")
+        infos = [env.reset()[1], env.step(4)[4], envs.reset()[1], envs.step([4, 4])[4]]
+        with pytest.raises(client.RuleBroken, match="takes no level_seed"):
+            env.reset(options={"level_seed": 1})
+        print(infos, client.budget().steps)
+        """
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert done.stdout == "[{}, {}, {}, {}] 97\n", done.stderr
+
+
+def test_the_kit_s_batch_and_rollout_flags_have_no_levels_under_the_judge(serve, build, cli):
+    serve(steps=256)
+    assert (build().sample()["level_seed"] == -1).all()
+    status, printed = cli("rollout", "--level=3")
+    assert status == 2 and "the judge chooses the levels and hides them" in printed, printed
