@@ -6,7 +6,6 @@ Trains the fastest recipe with and without PLR, alternating batches. PLR's work 
 each episode, so it costs most where episodes are short. Exits with 1 if a cost is above 5%.
 """
 
-import math
 import sys
 import tempfile
 from argparse import ArgumentParser, RawTextHelpFormatter
@@ -39,7 +38,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for game in options.games:
             ratios = speed_ratios(game, options.batches, Path(scratch))
-            cost = Estimate.of([-math.log(ratio) for ratio in ratios])
+            cost = Estimate.of([1 - ratio for ratio in ratios])
             print(f"{game}: PLR costs {cost:.1%} of training speed (target: {MAX_SHARE:.0%}).")
             costs.append(cost.mean)
     return int(max(costs) > MAX_SHARE)

@@ -54,8 +54,7 @@ class Agent:
         self.module = model.network if hasattr(model, "option_names") else model
         if isinstance(model, torch.nn.Module):
             model.eval()
-        reads_actions = "prev_actions" in getattr(model, "extra_inputs", ())
-        self._has_memory = bool(model.get_initial_state()) or reads_actions
+        self._has_memory = bool(model.get_initial_state()) or self._reads_previous_action()
         self._memory: Columns = {}
 
     def __repr__(self) -> str:
@@ -121,6 +120,17 @@ class Agent:
         checked = check_experiment(self._experiment.name, one_game, self._registry)
         config = checked.config.env_config.model_copy(update={"env_name": games})
         return AgentVectorEnv(self._wrapped_envs, config, num_envs, seed, render_mode)
+
+    def _reads_previous_action(self) -> bool:
+        """Test the outputs, because the shipped networks accept that input even if it is unused."""
+        count = int(self.action_space.n)
+        space = gymnasium.vector.utils.batch_space(self.observation_space, count)
+        inputs = {"obs": space.sample(), "episode_starts": np.zeros(count, bool)}
+        outputs = [
+            torch.column_stack(checked_act(self.policy.act, inputs | {"prev_actions": actions}))
+            for actions in (np.zeros(count, np.int64), np.arange(count))
+        ]
+        return not torch.equal(*outputs)
 
     def _wrapped_envs(
         self, config: EnvConfig, source: GameSource, count: int, seeds: np.random.Generator | None

@@ -102,6 +102,7 @@ class AgentVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         returns = np.zeros(self.num_envs)
         lengths, levels = np.zeros((2, self.num_envs), np.int64)
         for each in episodes:
+            assert each.level_seed is not None  # Only the judge hides levels.
             ended[each.slot], levels[each.slot] = True, each.level_seed
             returns[each.slot], lengths[each.slot] = each.raw_return, each.steps
         return info | vector_info(ended, episode={"r": returns, "l": lengths, "level_seed": levels})

@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         return status
     folder = sweep.sweep_folder(options, plan)
     out = next(path for path in dated_names(folder / "reports", "report") if not path.exists())
-    page = report.make_report([folder], out, plan.name, list(plan.sweep.compare))
+    page = report.make_report([folder], out, plan.name)
     print(f"Figures and tables: {display_path(page)}")
     return 0
 

@@ -38,7 +38,7 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         self,
         num_envs: int,
         render_mode: str | None = None,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        autoreset_mode: AutoresetMode | str = "NextStep",
         num_threads: int = 0,
         **settings: Any,
     ) -> None:

@@ -15,7 +15,7 @@ class ProcgenVectorEnv(client.VectorEnv):
         self,
         num_envs: int,
         render_mode: str | None = None,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        autoreset_mode: AutoresetMode | str = "NextStep",
         num_threads: int = 0,  # The server chooses its own.
         **settings: Any,
     ) -> None:

@@ -68,6 +68,13 @@ def test_a_recurrent_agent_keeps_its_memory_between_calls(train):
         inputs = {"prev_actions": actions * ~starts, "state": state.numpy()}
 
 
+def test_an_agent_that_reads_its_previous_action_needs_episode_starts(train):
+    algorithm = train("config.model.custom_model_config.previous_action=true", SHORT)
+    agent = procgen_kit.load(algorithm.spec.run.path)
+    with pytest.raises(Failure, match="needs episode_starts"):
+        agent.act(agent.observation_space.sample())
+
+
 def test_the_agent_s_env_has_its_wrappers_with_their_state(train):
     algorithm = train(LEAPER, "config.wrappers=[gymnasium.wrappers.NormalizeObservation]", SHORT)
     agent = procgen_kit.load(algorithm.spec.run.path)

@@ -59,6 +59,7 @@ def test_every_command_parses_and_names_files_that_exist():
             "wrappers", ["--debug", "--set=env=costly_end"], "slower path", marks=pytest.mark.slow
         ),
         pytest.param("policies", ["--debug"], "Reinforce with", marks=pytest.mark.slow),
+        pytest.param("levels", ["--debug"], "the batched path", marks=pytest.mark.slow),
     ],
 )
 def test_a_page_of_plugins_trains_and_rolls_out(submission, page, flags, expected):
@@ -71,7 +72,7 @@ def test_a_page_of_plugins_trains_and_rolls_out(submission, page, flags, expecte
     assert [("mean_value" in row["custom_metrics"]) for row in rows] == [page == "policies"] * 4
 
 
-@pytest.mark.parametrize("page", ["experiments", "sweeps", "rollout", "toolbox"])
+@pytest.mark.parametrize("page", ["experiments", "sweeps", "studies", "rollout", "toolbox"])
 def test_a_page_s_yaml_is_accepted(cli, tmp_path, page):
     (text,) = blocks(f"docs/{page}.md", "yaml")
     if page == "toolbox":  # Its snippet has only the `config` section.
@@ -79,6 +80,8 @@ def test_a_page_s_yaml_is_accepted(cli, tmp_path, page):
     (tmp_path / "page.yaml").write_text(text)
     omitted = ["--set=run=BatchedPPO", "--set=config.env_config.env_name=maze"]
     command = ["sweep", "--dry-run"] if page == "sweeps" else ["validate", *omitted]
+    if page == "studies":
+        command = ["study", "--dry-run", "--speed=1000"]
     status, printed = cli(*command, tmp_path / "page.yaml")
     assert status == 0, printed
 
@@ -89,6 +92,12 @@ def test_the_snippet_reads_a_checkpoint_s_weights(train, tmp_path):
     exec(*blocks("docs/formats.md", "python"), names)
     assert names["weights"].keys() == model.state_dict().keys()
     assert all(names["weights"][name].equal(value) for name, value in model.state_dict().items())
+
+
+def test_the_gymnasium_snippet_runs():
+    exec(*blocks("docs/gymnasium.md", "python"), names := {})
+    assert names["info"] == {"level_seed": 17} and names["image"].shape == (512, 512, 3)
+    assert names["observations"].shape == (64, 64, 64, 3)
 
 
 SHRUNK = {  # Flags that shorten each command. If a flag is repeated, its last value is used.

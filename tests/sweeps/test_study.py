@@ -63,8 +63,8 @@ def test_easy_and_hard_are_not_ranked(plan_of, tmp_path, registry, root):
     record = Sweep.begin(tmp_path, plan, root, None)
     for number, point in enumerate(plan.points()):
         runs = {"starpilot-0": RunOutcome(steps=256, score=number)}
-        results = [StageResult(point=point, runs=runs)]
-        record.trials[f"trial-00{number}"] = TrialRecord(point=point, results=results, ended=True)
+        results = [StageResult(point=point, came_from=(name := f"trial-00{number}"), runs=runs)]
+        record.trials[name] = TrialRecord(point=point, results=results, ended=True)
     assert [record.label(name) for name in record.ranked()] == ["easy", "hard"]
     assert write_best(record, registry) is None
 

@@ -46,7 +46,8 @@ class Canvas:
         self._shadings: dict[str, Artist] = {}
 
     def explain_line(self, meaning: str, **style: Any) -> None:
-        self._lines.setdefault(meaning, Line2D([], [], **{"color": NEUTRAL} | style))
+        style.setdefault("color", NEUTRAL)
+        self._lines.setdefault(meaning, Line2D([], [], **style))
 
     def explain_shading(self, meaning: str, alpha: float = 0.15) -> None:
         self._shadings.setdefault(meaning, Patch(color=NEUTRAL, alpha=alpha, linewidth=0))

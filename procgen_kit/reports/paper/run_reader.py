@@ -156,7 +156,8 @@ class RunReader:
 
     def _with_measurements(self, run: Run) -> Run:
         best = self._rollout_settings.checkpoint == "best"
-        on_test, on_train = [], []
+        on_test: list[Measurement] = []
+        on_train: list[Measurement] = []
         for rollout in self._rollouts:
             if rollout.game.env_name == run.game and not self._why_unused(rollout):
                 measurement = Measurement.of_rollout(rollout, best)

@@ -132,7 +132,7 @@ def _positions(found: RunLoader, order: Sequence[str]) -> dict[str, int]:
     names = dict.fromkeys(name for _, name in found.methods)
     check_order(order, [*names, *(n for n in order if n in found.compared and n not in names)])
     if not order and all(len(set(trials)) <= 1 for trials in found.compared.values()):
-        order = list(found.compared)
+        order = [trial for trials in found.compared.values() for trial in trials]
     positions: dict[str, int] = {}
     for position, name in enumerate(order):
         for each in [name] if name in names else found.compared[name]:
