@@ -38,7 +38,8 @@ class Agent:
     def __init__(
         self, checkpoint: Checkpoint, overrides: list[str], registry: PluginRegistry
     ) -> None:
-        self.checkpoint, self.steps = checkpoint.path, checkpoint.steps
+        self.checkpoint = checkpoint.path
+        self.steps = checkpoint.steps
         self._experiment = experiment_of(checkpoint, overrides, registry)
         self._registry = registry
         self.games = self._experiment.config.env_config.games
@@ -47,7 +48,8 @@ class Agent:
         config = self._experiment.config.env_config.for_game(self.games[0])
         with closing(BlankSource()) as source:
             env = self._wrapped_envs(config, source, 1, None)
-        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
         with torch.random.fork_rng([]):  # Initial weights must not use up the caller's seed.
             self.policy = load_policy(self._experiment, state, registry, env)
         model = self.policy.model
