@@ -12,7 +12,7 @@ from pathlib import Path
 
 _EXCLUDED_AT_TOP = re.compile(r"outputs|evaluations|nohup\.out|.*\.log")
 _EXCLUDED = {".git", "__pycache__"}
-_NON_SOURCE_MARKERS = ("pyvenv.cfg", ".evaluation", ".sweep", ".report", "CACHEDIR.TAG")
+_NON_SOURCE_MARKERS = ("pyvenv.cfg", ".evaluation", ".sweep", ".report", ".dataset", "CACHEDIR.TAG")
 
 
 @dataclass(frozen=True)

@@ -68,11 +68,6 @@ class Agent:
         """Sample actions from softmax(logits / temperature), and advance the model's memory."""
         if not temperature >= 0:
             raise InputError(f"temperature should be 0 or more, not {temperature!r}.")
-        if self._has_memory and episode_starts is None:
-            raise InputError(
-                "this model remembers earlier steps, so act() needs episode_starts: True after "
-                "reset(), and then the `terminated` flags of the latest step."
-            )
         inputs, index = self._inputs(observations, episode_starts)
         logits, _, *state = checked_act(self.policy.act, inputs)
         actions = sample_actions(logits, temperature).numpy()
@@ -144,6 +139,11 @@ class Agent:
 
     def _inputs(self, observations: Any, episode_starts: ArrayLike | None) -> tuple[Columns, Any]:
         """Return the network's inputs, and the index that gives results the observations' shape."""
+        if self._has_memory and episode_starts is None:
+            raise InputError(
+                "this model remembers earlier steps, so it needs episode_starts: True after "
+                "reset(), and then the `terminated` flags of the latest step."
+            )
         batch, is_single = _as_batch(observations, self.observation_space)
         count = count_rows(batch)
         starts = np.asarray(True if episode_starts is None else episode_starts, bool)
@@ -172,7 +172,7 @@ def _as_batch(observations: Any, space: gymnasium.Space[Any]) -> tuple[Any, bool
     except (TypeError, ValueError):
         raise problem from None
     pairs: Sequence[Any] = list(zip(tree.flatten(arrays), tree.flatten(blank), strict=True))
-    if any(given.dtype.kind == "f" != like.dtype.kind for given, like in pairs):
+    if any(given.dtype.kind == "f" and like.dtype.kind != "f" for given, like in pairs):
         raise problem  # Frames that were already scaled to 0..1 would look black.
     is_single = all(given.shape == like.shape[1:] for given, like in pairs)
     if not is_single and any(given.shape[1:] != like.shape[1:] for given, like in pairs):

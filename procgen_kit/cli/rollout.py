@@ -184,7 +184,8 @@ def roll_out_and_report(
     settings = found[0][1]
     if options.temperature is not None:
         settings = settings.model_copy(update={"temperature": options.temperature})
-    _check_can_play(checkpoints, overrides, options)
+    stored = Document(checkpoints[0].experiment, str(checkpoints[0].path))
+    check_can_play(with_overrides(stored, overrides), len(checkpoints), options)
     scores = []
     for result in _roll_out(checkpoints, settings, overrides, options, registry):
         _report(result, options, checkpoints[0].path)
@@ -193,12 +194,9 @@ def roll_out_and_report(
         print(f"Mean score over {len(scores)} games: {Estimate.mean_of(scores):.3f}")
 
 
-def _check_can_play(
-    checkpoints: list[Checkpoint], overrides: list[str], options: argparse.Namespace
-) -> None:
-    first = checkpoints[0]
-    document = with_overrides(Document(first.experiment, str(first.path)), overrides)
-    config = document.section("config", "env_config").read_as(EnvConfig)
+def check_can_play(experiment: Document, members: int, options: argparse.Namespace) -> None:
+    """Refuse a flag that does not suit the experiment, or an ensemble of `members` checkpoints."""
+    config = experiment.section("config", "env_config").read_as(EnvConfig)
     if options.out and len(config.games) > 1 and not under_judge():
         raise InputError(
             f"--out {options.out}: each of this agent's {len(config.games)} games has a result "
@@ -206,7 +204,9 @@ def _check_can_play(
         )
     if options.level is not None and config.distribution_mode == "exploration":
         raise InputError("--level: the exploration mode has one fixed level. Remove this flag.")
-    if options.saliency and len(checkpoints) > 1:
+    if options.saliency and experiment.section("config", "framework").data == "tf2":
+        raise InputError("--saliency is drawn only for a torch model. Remove this flag.")
+    if options.saliency and members > 1:
         raise InputError("--saliency is drawn for one checkpoint, not an ensemble. Name its file.")
 
 

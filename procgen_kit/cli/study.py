@@ -7,17 +7,22 @@ examples:
 """
 
 import argparse
+import math
+from contextlib import suppress
 from typing import Any
 
 from evaluator.documents.document import Document, Keys
 from evaluator.documents.text import display_path
 from procgen_kit.cli import arguments, report, sweep
 from procgen_kit.experiment.experiment import RolloutSettings
+from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.settings import parse_games
 from procgen_kit.experiment.space import is_search_space
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.runs.folder import dated_names
 
 _ORIGIN = "the study's protocol"
+_TEST_INTERVAL = ("config", "evaluation_interval_steps")
 _SWEEP_DEFAULTS = {"games": "all", "seeds": 3, "episodes": 1000}
 
 
@@ -59,7 +64,7 @@ def with_protocol(document: Document, options: argparse.Namespace) -> Document:
         **{("stop", key): None for key in ("time_total_s", "training_iteration")},
         ("stop", "episode_reward_mean"): None,
         ("config", "evaluation_interval"): None,
-        ("config", "evaluation_interval_steps"): max(1, options.steps // options.tests),
+        _TEST_INTERVAL: max(1, options.steps // options.tests),
         **{("rollout", key): value for key, value in RolloutSettings()},
     }
     replaced = []
@@ -67,13 +72,20 @@ def with_protocol(document: Document, options: argparse.Namespace) -> Document:
         given = document.section(*keys).data
         if is_search_space(given):  # The study is about this key.
             continue
-        if given is not None and given != value:
+        if given is not None and given != value and str(given) != str(value):
             replaced.append(f"{'.'.join(keys)} ({given} → {'none' if value is None else value})")
         document = document.replacing(keys, value, _ORIGIN)
     if replaced:
         print(f"Note: the protocol replaces {', '.join(replaced)}. --set overrides the protocol.")
-    several_games = isinstance(document.section(*game, "env_name").data, list)
-    for key, value in _SWEEP_DEFAULTS.items():
-        if document.section("sweep", key).data is None and not (key == "games" and several_games):
+    with_flags = with_overrides(document, options.overrides)
+    steps = with_flags.section("stop", "timesteps_total").data
+    if isinstance(steps, int | float) and 0 < steps < math.inf:  # `--set` may have changed it.
+        document = document.replacing(_TEST_INTERVAL, max(1, int(steps // options.tests)), _ORIGIN)
+    defaults = dict(_SWEEP_DEFAULTS)
+    with suppress(ValueError, TypeError):  # The plan reports a bad name.
+        if len(parse_games(document.section(*game, "env_name").data)) > 1:
+            del defaults["games"]  # The experiment is about one agent on these games.
+    for key, value in defaults.items():
+        if document.section("sweep", key).data is None:
             document = document.replacing(["sweep", key], value, _ORIGIN)
     return document

@@ -16,6 +16,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.text import display_path, format_duration
 from evaluator.games.library import RESUME_VARIABLE, under_judge
@@ -109,6 +110,8 @@ def _train_and_roll_out(
     options: argparse.Namespace, file: ExperimentFile, resumed: RunFolder | None, started: float
 ) -> int:
     spec = _make_spec(options, file, resumed)
+    if options.rollout:
+        _check_can_roll_out(spec, options)
     remote_runners = spec.experiment.config.num_env_runners > 0 and not options.debug
     spec = replace(spec, started=started, remote_runners=remote_runners)
     from procgen_kit.training.launch import train
@@ -128,6 +131,16 @@ def _train_and_roll_out(
     if options.rollout:
         rollout.roll_out_and_report([spec.run.path], [], options, spec.registry)
     return 0
+
+
+def _check_can_roll_out(spec: RunSpec, options: argparse.Namespace) -> None:
+    experiment = Document(spec.experiment.resolved(), spec.experiment.name)
+    try:
+        rollout.check_can_play(experiment, spec.experiment.rollout.ensemble, options)
+    except InputError:
+        if not any(spec.run.path.iterdir()):  # It was made for this run, which will not start.
+            spec.run.path.rmdir()
+        raise
 
 
 def _make_spec(

@@ -13,7 +13,7 @@ from evaluator.games.settings import GameSettings
 from procgen_kit.experiment import listed
 from procgen_kit.experiment.framework import check_framework, check_model_class, with_framework
 from procgen_kit.experiment.legacy import Translation
-from procgen_kit.experiment.levels import check_envs_for_each_game, check_level_sampler
+from procgen_kit.experiment.level_sampler import check_level_sampler
 from procgen_kit.experiment.notes import schedule_ends, setting_notes, unused_model_options
 from procgen_kit.experiment.options import declared_options
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EnvConfig, ModelConfig
@@ -144,7 +144,7 @@ def check_experiment(name: str, document: Document, registry: PluginRegistry) ->
             f"but a single step of all the envs counts as {envs}. Raise it to {envs} or more."
         )
     _check_schedule_unit(document, config, top_level.stop)
-    check_envs_for_each_game(section, config)
+    _check_envs_for_each_game(section, config)
     check_level_sampler(section, config, registry)
     experiment = Experiment(
         name,
@@ -235,3 +235,13 @@ def _with_declared_options(
             data = listed.check_listed(getattr(settings, key), kind, config.section(key), registry)
             config = config.replacing([key], data)
     return config
+
+
+def _check_envs_for_each_game(config: Document, settings: AlgorithmSettings) -> None:
+    games, envs = len(settings.env_config.games), settings.num_envs_per_env_runner
+    needed = 2 * games if settings.overlap_sampling else games
+    if games > 1 and envs < needed:
+        raise InputError(
+            f"{config.where('num_envs_per_env_runner')}: num_envs_per_env_runner is {envs}, which "
+            f"is too few for {games} games. Raise it to {needed} or more."
+        )

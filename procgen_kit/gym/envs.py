@@ -11,7 +11,13 @@ from numpy.typing import NDArray
 
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS
-from evaluator.games.native import END_EPISODE, NativeEngine, blank_frames, first_state
+from evaluator.games.native import (
+    END_EPISODE,
+    RENDERED_SIZE,
+    NativeEngine,
+    blank_frames,
+    first_state,
+)
 from evaluator.proxy.videos import FRAMES_PER_SECOND
 from procgen_kit.gym import options as checks
 from procgen_kit.gym.states import SavedState
@@ -60,36 +66,38 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         self._awaits_reset = np.zeros(num_envs, bool)
         self._frames = blank_frames(num_envs)  # As last returned.
         self._levels = np.zeros(num_envs, np.int64)
-        self._images: NDArray[np.uint8] | None = None  # As last rendered.
+        self._images: Frames | None = None  # What `render` drew since the latest step.
+        self._previous_images: Frames | None = None  # What it drew before that step.
 
-    def reset(
-        self, *, seed: int | Sequence[int] | None = None, options: Info | None = None
-    ) -> tuple[Frames, Info]:
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Frames, Info]:
         """Begin new episodes. An env with a `level_seed` repeats that level until it is reset."""
         checks.check_reset_options(options := options or {}, "level_seed", "reset_mask")
         levels = checks.requested_levels(options, self.num_envs, self.settings.distribution_mode)
         mask = np.asarray(options.get("reset_mask", np.ones(self.num_envs, bool)))
         if mask.dtype != bool or mask.shape != (self.num_envs,):
             raise InputError(f"reset_mask should be an array of {self.num_envs} booleans.")
-        if isinstance(seed, Sequence):
-            self.np_random = np.random.default_rng(seed)
-        else:
-            super().reset(seed=seed)
+        seeds = checks.seeds_by_env(seed, self.num_envs)
+        if seeds is None and seed is not None:
+            super().reset(seed=int(seed))
         if mask.all():
-            self._open()
+            self._open(_engine_seed(self.np_random))
         for i in np.flatnonzero(mask).tolist():
             if levels:
                 self.engine.set_level(i, levels[i])
-            elif not mask.all():
-                self.engine.set_state(i, first_state(self.settings, self._draw_seed()))
+            elif seeds or not mask.all():
+                own = seeds[i] if seeds else None
+                generator = self.np_random if own is None else np.random.default_rng(own)
+                self.engine.set_state(i, first_state(self.settings, _engine_seed(generator)))
             self._chosen_levels[i] = levels[i] if levels else None
         self._awaits_reset[mask] = False
+        self._images = None
         return self._observe(mask)
 
     def step(self, actions: Any) -> tuple[Frames, Any, Any, Any, Info]:
         engine, resetting = self.engine, self._awaits_reset
         engine.act(np.where(resetting, END_EPISODE, checks.checked_actions(actions, self.num_envs)))
         engine.wait()
+        self._previous_images, self._images = self._images, None
         rewards, ends = np.where(resetting, 0, engine.rewards), engine.ends & ~resetting
         for i in np.flatnonzero(engine.ends).tolist():
             if (level := self._chosen_levels[i]) is not None and (self._same_step or resetting[i]):
@@ -105,8 +113,12 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         if not self.render_mode:
             return None
         images = self.engine.render()
-        if self._images is not None:  # The engine has already moved on to another episode.
-            images[self._awaits_reset] = self._images[self._awaits_reset]
+        if (ended := self._awaits_reset).any():  # The engine has already begun their next episodes.
+            if self._previous_images is None:
+                scale = RENDERED_SIZE // FRAME_SHAPE[0]
+                images[ended] = self._frames[ended].repeat(scale, 1).repeat(scale, 2)
+            else:
+                images[ended] = self._previous_images[ended]
         self._images = images.copy()
         return tuple(images)
 
@@ -125,11 +137,11 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
             raise InputError(f"set_state() takes a list of {self.num_envs} states.")
         decoded = [SavedState.decode(each, self.settings) for each in states]
         if not self._engine:
-            self._open()
+            self._open(seed=0)
         for i, state in enumerate(decoded):
             self.engine.set_state(i, state.engine_state)
             self._chosen_levels[i], self._awaits_reset[i] = state.chosen_level, state.awaits_reset
-        self._images = None
+        self._images = self._previous_images = None
         return self._observe(np.ones(self.num_envs, bool))
 
     @property
@@ -143,15 +155,24 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
             self._engine.close()
         self._engine = None
 
-    def _open(self) -> None:
-        self.close_extras()
-        frames, seed = blank_frames(self.num_envs), self._draw_seed()
-        can_render = bool(self.render_mode)
-        self._engine = NativeEngine(self.settings, frames, seed, self._threads, can_render)
-        self._images, self.closed = None, False
+    def __getstate__(self) -> tuple[dict[str, Any], list[bytes]]:
+        """Support `copy.deepcopy` and `pickle`, which cannot copy the engine itself."""
+        engine_states = [self.engine.get_state(i) for i in range(self.num_envs) if self._engine]
+        return vars(self) | {"_engine": None}, engine_states
 
-    def _draw_seed(self) -> int:
-        return int(self.np_random.integers(2**31))
+    def __setstate__(self, state: tuple[dict[str, Any], list[bytes]]) -> None:
+        attributes, engine_states = state
+        vars(self).update(attributes)
+        if engine_states:
+            self._open(seed=0)
+        for i, engine_state in enumerate(engine_states):
+            self.engine.set_state(i, engine_state)
+
+    def _open(self, seed: int) -> None:
+        self.close_extras()
+        frames, can_render = blank_frames(self.num_envs), bool(self.render_mode)
+        self._engine = NativeEngine(self.settings, frames, seed, self._threads, can_render)
+        self.closed = False
 
     def _observe(self, changed: NDArray[np.bool_]) -> tuple[Frames, Info]:
         self._frames[changed] = self.engine.frames[changed]
@@ -203,6 +224,10 @@ class ProcgenGymEnv(gymnasium.Env[Frames, int]):
 
     def close(self) -> None:
         self._batch.close()
+
+
+def _engine_seed(generator: np.random.Generator) -> int:
+    return int(generator.integers(2**31))
 
 
 def _first_env(frames: Frames, info: Info) -> tuple[Frames, Info]:

@@ -55,6 +55,18 @@ def requested_levels(options: Mapping[str, Any], count: int, mode: str) -> list[
     return np.broadcast_to(levels, count).tolist()
 
 
+def seeds_by_env(seed: Any, count: int) -> list[int | None] | None:
+    """Return `seed` as a list if it has an entry for each env, or None if all envs share it."""
+    is_list = isinstance(seed, list | tuple | np.ndarray)
+    seeds = list(seed) if is_list else [seed] * count
+    valid = (each is None or (isinstance(each, int | np.integer) and each >= 0) for each in seeds)
+    if len(seeds) != count or not all(valid):
+        raise InputError(
+            f"seed should be a whole number, 0 or more, or a list of {count}, not {seed!r:.60}."
+        )
+    return seeds if is_list else None
+
+
 def checked_actions(given: Any, count: int, num_actions: int = NUM_ACTIONS) -> Any:
     actions = np.asarray(given)
     well_formed = actions.dtype.kind in "iu" and actions.shape == (count,)

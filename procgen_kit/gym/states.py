@@ -12,8 +12,10 @@ _FIELDS = struct.Struct("<i?")
 _DIGEST_BYTES = 16
 # The settings that a state must share with the env that loads it. They are part of the format.
 _MATCHING_KEYS = (
-    *("env_name", "distribution_mode", "use_sequential_levels", "center_agent", "paint_vel_info"),
+    *("env_name", "distribution_mode", "center_agent", "paint_vel_info"),
     *("use_backgrounds", "use_monochrome_assets", "restrict_themes"),
+    # The engine's state includes the range from which later episodes' levels are drawn.
+    *("num_levels", "start_level", "use_sequential_levels"),
 )
 
 
@@ -36,7 +38,7 @@ class SavedState(NamedTuple):
                 return cls(body[_FIELDS.size :], None if level < 0 else level, awaits_reset)
         raise InputError(
             f"this is not a state of {settings.env_name} with these settings, or it is damaged. "
-            "Pass what get_state() returned, from an env with the same game, mode and rendering."
+            "Pass what get_state() returned, from an env that was made with the same settings."
         )
 
 

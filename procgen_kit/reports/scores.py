@@ -75,6 +75,8 @@ def _title(rollout: Rollout) -> str:
         title += f", played in {played} mode"
     if on_training_levels(rollout):
         title += ", played on the training levels"
+    elif rollout.game.num_levels or rollout.game.start_level:
+        title += f", played on {rollout.game.levels}"
     return title
 
 

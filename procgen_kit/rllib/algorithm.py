@@ -51,7 +51,7 @@ from procgen_kit.runs.monitor import (
     Stopped,
 )
 from procgen_kit.runs.recorder import Recorder, WandbLogger
-from procgen_kit.runs.returns import summarise_episodes
+from procgen_kit.runs.returns import summarise_episodes, training_returns_are_biased
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.sampling.episodes import play_test_episodes, unseen_levels
 from procgen_kit.sampling.games import game_source
@@ -316,7 +316,7 @@ class KitAlgorithm(Algorithm):
         policy.exploring = False
         try:
             metrics = self._test_on(unseen_levels(config))
-            if self.level_samplers:  # Training's own episodes do not cover its levels evenly.
+            if training_returns_are_biased(dict(self.settings)):
                 metrics["training_levels"] = self._test_on(config)
         finally:
             policy.exploring = True

@@ -40,7 +40,7 @@ class ActorCritic(TorchModelV2, nn.Module):
         options = options or model_config["custom_model_config"]  # DQN passes no options.
         self.network = self.build(obs_space, num_outputs, **options)
         parameters = inspect.signature(self.network.forward).parameters
-        self.extra_inputs = parameters.keys() & MODEL_INPUTS[1:]
+        self._extra_inputs = parameters.keys() & MODEL_INPUTS[1:]
         self._extra_outputs: dict[str, Tensor] = {}
 
     def build(self, *args: Any, **options: Any) -> nn.Module:
@@ -57,7 +57,7 @@ class ActorCritic(TorchModelV2, nn.Module):
     @property
     def resets_itself(self) -> bool:
         """Whether the network resets its state at episode starts, and can run on sequences."""
-        return "episode_starts" in self.extra_inputs
+        return "episode_starts" in self._extra_inputs
 
     def get_initial_state(self) -> list[Tensor]:
         size = getattr(self.network, "state_size", 0)
@@ -66,7 +66,7 @@ class ActorCritic(TorchModelV2, nn.Module):
     def forward(
         self, input_dict: Mapping[str, Any], state: list[Tensor], seq_lens: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        extra = {name: _column(input_dict, name) for name in self.extra_inputs}
+        extra = {name: _column(input_dict, name) for name in self._extra_inputs}
         extra |= {"state": state[0]} if state else {}
         logits, self._values, *rest = self.network(input_dict["obs"], **extra)
         self._extra_outputs = dict(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}

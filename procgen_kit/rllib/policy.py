@@ -22,11 +22,19 @@ __all__ = ["ActorCritic", "BatchedPolicy", "TorchPolicyMixin", "set_learning_rat
 _RLLIB_KEYS = ("model", "num_gpus", "callbacks", "exploration_config", "settings", "registry")
 
 
-def checkpoint_mismatch(detail: object) -> InputError:
-    return InputError(
-        f"the checkpoint does not fit the model as it is now. {' '.join(str(detail).split()[:60])} "
-        "Restore the model and env code that was used for training."
-    )
+def checkpoint_mismatch(
+    detail: object, fix: str = "Restore the model and env code that was used for training."
+) -> InputError:
+    summary = " ".join(str(detail).split()[:60])
+    return InputError(f"the checkpoint does not fit the model as it is now. {summary} {fix}")
+
+
+def _by_part(weights: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Group a model's weights by its top-level modules: its network, and any auxiliary heads."""
+    parts: dict[str, dict[str, Tensor]] = {}
+    for name, weight in weights.items():
+        parts.setdefault(name.partition(".")[0], {})[name] = weight
+    return parts
 
 
 class TorchPolicyMixin:
@@ -55,14 +63,25 @@ class TorchPolicyMixin:
         }
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Load a model's weights, and no other state. Fine-tuning starts in this way."""
+        """Load the weights to fine-tune. The two runs may have different auxiliary heads."""
+        own, saved = _by_part(self.model.state_dict()), _by_part(weights)
+        if own.keys() & saved.keys():
+            weights = {k: v for part in own for k, v in saved.get(part, own[part]).items()}
         try:
             self.model.load_state_dict(weights)
         except RuntimeError as error:
-            raise checkpoint_mismatch(error) from None
+            fix = "--fine-tune needs the same model code, observations, actions and output layers."
+            raise checkpoint_mismatch(error, fix) from None
+        if new := sorted(own.keys() - saved.keys()):
+            print(f"Note: the checkpoint has no weights for {', '.join(new)}, which start fresh.")
+        if unused := sorted(saved.keys() - own.keys()):
+            print(f"Note: this experiment does not use the checkpoint's {', '.join(unused)}.")
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        TorchPolicyMixin.load_weights(self, state["model"])
+        try:
+            self.model.load_state_dict(state["model"])
+        except RuntimeError as error:
+            raise checkpoint_mismatch(error) from None
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=False):
             # Load only the moments: the experiment may now set different learning rates.
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})

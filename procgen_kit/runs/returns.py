@@ -10,6 +10,14 @@ from evaluator.games.interface import Episode
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.sampling.several_games import game_of_each_env
 
+# Each of these keys makes training's episodes differ from a test's on the training levels.
+_KEYS_THAT_BIAS_TRAINING = ("level_sampler", "exploration_epsilon", "final_epsilon")
+
+
+def training_returns_are_biased(config: Mapping[str, Any]) -> bool:
+    """Whether an experiment's `config` chooses its levels, or explores with random actions."""
+    return any(config.get(key) is not None for key in _KEYS_THAT_BIAS_TRAINING)
+
 
 def summarise_episodes(
     by_game: Mapping[str, Iterable[Episode]], config: EnvConfig
@@ -73,7 +81,7 @@ class RecentEpisodes:
         """
         several = len(self._by_game) > 1  # Then only the score says which policy is better.
         if any(len(returns) != returns.maxlen for returns in self._returns_by_env):
-            return dict.fromkeys(["balanced_reward_mean", "balanced_score"][: 1 + several])
+            return {"balanced_reward_mean": None} | ({"balanced_score": None} if several else {})
         returns: dict[str, list[float]] = {game: [] for game in self._by_game}
         for game, own in zip(self._games, self._returns_by_env, strict=True):
             returns[game] += own

@@ -69,7 +69,12 @@ class RunLevelSamplers:
         assert settings.level_sampler
         config = settings.env_config
         self._name, self._levels = settings.level_sampler.name, config.level_range
-        self._identity = [self._name, config.distribution_mode, config.levels]
+        self._identity = [
+            self._name,
+            config.distribution_mode,
+            config.start_level,
+            config.num_levels,
+        ]
         self._games = game_of_each_env(settings)
         self.by_game = {
             game: make_sampler(LevelContext(game, self._levels, settings, generator))

@@ -97,6 +97,7 @@ class DatasetRecorder:
 
     def __init__(self, folder: Path, episodes: int, envs: int) -> None:
         folder.mkdir(exist_ok=True)
+        (folder / ".dataset").touch()  # This marker keeps the folder out of submission snapshots.
         self._folder = folder
         self._remaining = episodes_per_slot(episodes, envs)
         self._unfinished: dict[int, _UnfinishedEpisode] = {}

@@ -36,10 +36,11 @@ def check_method(method: Document, searched: Iterable[str]) -> None:
 
 
 def _changes(method: Document, prefix: Keys = ()) -> Iterator[tuple[Keys, Any, str]]:
-    """Yield each value's key path and location. Keys may be dotted, nested, or both."""
+    """Yield each value's key path and location. `config: {lr: 1}` is short for `config.lr: 1`."""
     for key, value in (method.data or {}).items():
         keys, section = (*prefix, *str(key).split(".")), method.section(key)
-        if isinstance(value, dict) and value and not is_search_space(value):
+        is_nested = isinstance(value, dict) and value and not is_search_space(value)
+        if is_nested and len(keys) == 1:
             yield from _changes(section, keys)
         else:
             yield keys, value, section.origin

@@ -204,13 +204,15 @@ def _latest_score(spec: RunSpec) -> float:
     rows, config = read_metrics(spec.run.path), spec.experiment.config
     if tests := [row["evaluation"] for row in rows if "evaluation" in row]:
         return float(tests[-1]["score"])
-    if rows and (mean := rows[-1].get("balanced_reward_mean")) is not None:
+    mean = rows[-1].get("balanced_reward_mean") if rows else None
+    if mean is not None and not config.level_sampler:
         if "balanced_score" in rows[-1]:
             return float(rows[-1]["balanced_score"])
         return config.env_config.score_range.score(float(mean))
     from procgen_kit.training.rollout import RolloutOptions, run_rollouts
 
-    # Too few episodes have ended, so play some as training does: on its levels, at temperature 1.
+    # Too few episodes have ended, or a sampler chose their levels. Play uniformly drawn training
+    # levels instead, at temperature 1.
     options = RolloutOptions(config.evaluation_duration, spec.seed)
     latest = Checkpoint.open(spec.run.checkpoints()[-1])
     return _mean_score(run_rollouts([latest], _training_levels(spec), spec.registry, options))

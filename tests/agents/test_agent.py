@@ -57,8 +57,9 @@ def test_a_recurrent_agent_keeps_its_memory_between_calls(train):
     envs = agent.make_env(2, seed=0)
     observations, starts = envs.reset()[0], np.ones(2, bool)
     inputs = {"prev_actions": np.zeros(2, int)}
-    with pytest.raises(Failure, match="needs episode_starts"):
-        agent.act(observations)
+    for method in (agent.act, agent.values):
+        with pytest.raises(Failure, match="needs episode_starts"):
+            method(observations)
     for step in range(4):
         _, values, state = policy.act(inputs | {"obs": observations, "episode_starts": starts})
         assert agent.values(observations, starts) == pytest.approx(values.numpy(), abs=1e-6)
@@ -122,6 +123,17 @@ def test_fine_tuning_copies_the_weights_to_a_target_network(train, build, root, 
     source = train(SHORT)
     state = build("config.seed=2", fine_tune=source.spec.run.path).get_policy().state_dict()
     torch.testing.assert_close(state["targets"][0], source.get_policy().state_dict()["model"])
+
+
+def test_fine_tuning_may_add_and_drop_auxiliary_heads(train, build, capsys):
+    source = train(SHORT, "config.inverse_dynamics_coeff=0.1")
+    tuned = build("config.outcome_prediction_coeff=0.1", fine_tune=source.spec.run.path)
+    before, after = (each.get_policy().model.network.state_dict() for each in (source, tuned))
+    torch.testing.assert_close(after, before)
+    printed = capsys.readouterr().out
+    assert "no weights for outcome" in printed and "use the checkpoint's inverse" in printed
+    with pytest.raises(InputError, match="--fine-tune needs the same"):
+        build("config.wrappers=[frame_difference]", fine_tune=source.spec.run.path)
 
 
 def test_fine_tuning_another_model_is_refused(train, build):

@@ -1,5 +1,6 @@
 """The Gymnasium envs, made as a user makes them."""
 
+import copy
 import subprocess
 import sys
 import warnings
@@ -58,11 +59,28 @@ def test_a_seed_repeats_play_at_any_time_and_a_state_repeats_what_followed_it(fa
     env.reset(seed=1)
     assert play(env, 3) == first[:3]
     state = env.unwrapped.get_state()
-    for each in (env.unwrapped, factory().unwrapped):
+    for each in (env.unwrapped, factory(num_levels=20, start_level=7).unwrapped):
         assert each.set_state(state)[0].tobytes() == first[2][0]
         assert [each.step(np.full(each.action_space.shape, 7))[0].tobytes()] == [first[3][0]]
         assert play(each, 21) == first[4:]
     assert {int(np.max(env.reset()[1]["level_seed"])) for _ in range(20)} < set(range(7, 27))
+
+
+def test_each_env_of_a_vector_takes_its_own_seed_and_a_copy_continues_as_the_original():
+    envs = make_vec(2)
+    levels = envs.reset(seed=[1, 2])[1]["level_seed"].tolist()
+    assert levels == [make().reset(seed=seed)[1]["level_seed"] for seed in (1, 2)]
+    play(envs, 3)
+    assert play(copy.deepcopy(envs)) == play(envs)
+
+
+def test_the_image_after_an_episode_s_end_is_never_an_earlier_step_s():
+    env, ended = make(render_mode="rgb_array"), False
+    env.reset(options={"level_seed": 42})
+    env.render()
+    while not ended:
+        frame, _, ended, _, _ = env.step(UP)
+    assert (env.render()[::8, ::8] == frame).all()
 
 
 def test_a_chosen_level_lasts_until_the_next_reset_and_is_rendered_at_full_size():
@@ -129,6 +147,8 @@ def test_same_step_mode_reports_the_ended_episode_and_a_mask_resets_some_envs():
         (lambda env: env.reset(options={"level": 1}), "Did you mean 'level_seed'"),
         (lambda env: env.reset(options={"level_seed": -1}), "from 0 to"),
         (lambda env: env.reset(options={"level_seed": 1.5}), "whole number"),
+        (lambda env: make_vec(2).reset(seed=[1]), "a list of 2"),
+        (lambda env: make(num_levels=5).unwrapped.set_state(env.get_state()), "the same settings"),
         (lambda env: env.step(-1), "from 0 to 14"),
         (lambda env: env.set_state(env.get_state()[:-1]), "damaged"),
         (lambda env: make("maze").unwrapped.set_state(env.get_state()), "not a state of maze"),

@@ -119,6 +119,9 @@ def test_the_clock_may_end_all_the_seeds_of_a_game_if_they_had_equal_time(result
     for returns, seconds in (([0, 6], 200), ([7], 200), ([1], 100)):
         results.run("a", "coinrun", returns, ending=CLOCK, stop={"time_total_s": seconds})
     assert results.methods()["a"].returns("coinrun") == [6, 7]
+    (section,) = results.sections()
+    assert section.label(section.methods[0]) == "a (out of time on 1 game)"
+    assert "a: the clock ended training on coinrun, but other games reached" in results.notes
 
 
 def test_a_smaller_step_limit_is_another_method_and_unfinished_methods_say_so(results):
@@ -178,8 +181,9 @@ def test_a_gap_takes_the_best_pair_that_has_one_temperature(results):
     assert results.methods()["a"].gap(["maze"]) == pytest.approx((1, 0.4))
 
 
-def test_a_level_samplers_training_episodes_are_not_its_training_return(results):
-    plr = {"levels": 200, "config": {"level_sampler": "plr"}}
+@pytest.mark.parametrize("config", [{"level_sampler": "plr"}, {"exploration_epsilon": 0.05}])
+def test_biased_training_episodes_are_not_the_training_return(results, config):
+    plr = {"levels": 200, "config": config}
     tests = {"episode_reward_mean": 6, "training_levels": {"episode_reward_mean": 9}}
     results.run("tested", "maze", [1, 2], rows=[{}, {"evaluation": tests}], **plr)
     results.rollout(results.run("untested", "maze", [1, 2], **plr), [6])
@@ -187,7 +191,7 @@ def test_a_level_samplers_training_episodes_are_not_its_training_return(results)
     assert methods["tested"].train_and_test("maze").gap == [3]
     assert np.unique(methods["tested"].curve("maze").mean).tolist() == [9]
     assert methods["untested"].gap_source is None
-    assert "tested: a level sampler chose the training episodes' levels" in results.notes
+    assert "so training returns are from tests on uniformly drawn training levels" in results.notes
 
 
 def test_an_agent_on_several_games_is_its_own_method_with_each_games_returns(results):

@@ -74,12 +74,16 @@ def test_score_has_a_mean_for_each_mode_and_for_the_training_levels(results, cli
     results.rollout(easy, [6])
     results.rollout(results.run("a", "coinrun", [0], levels=200), [9], {"num_levels": 200})
     results.rollout(results.run("a", "heist", [0], levels=200, mode="hard"), [6])
+    one_level = {"num_levels": 1, "start_level": 17}
+    results.rollout(results.run("a", "leaper", [0], levels=200), [10], one_level)
     lines = lines_of(cli("score", results.path)[1])
     assert [line for line in lines if line.startswith(("a,", "mean"))] == [
         "a, trained on levels 0 to 199",
         "mean (1 of 16) 0.200",
         "a, trained on levels 0 to 199 in hard mode",
         "mean (1 of 16) 0.500",
+        "a, trained on levels 0 to 199, played on level 17",
+        "mean (1 of 16) 1.000",
         "a, trained on levels 0 to 199, played on the training levels",
         "mean (1 of 16) 0.800",
     ]

@@ -1,5 +1,7 @@
 """Level samplers and Prioritized Level Replay, in real training."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from procgen_kit.plugins.catalogue import register_level_sampler
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.levels import LevelContext, LevelSampler
 from procgen_kit.sampling.trajectories import split
+from procgen_kit.sweeps import stage_task
 
 LEAPER = ("config.env_config={env_name: leaper, num_levels: 6, start_level: 10}",)
 PLR = (*LEAPER, "config.level_sampler=plr")
@@ -147,3 +150,12 @@ def test_plr_s_state_is_resumed_and_its_tests_cover_the_training_levels(train, b
     more_levels = "config.env_config.num_levels=7", "stop.timesteps_total=640"
     other = build(*PLR, *more_levels, restore=first.spec.run.path).level_samplers.by_game["leaper"]
     assert np.isnan(other.scores).all() and "starts fresh" in capsys.readouterr().out
+
+
+def test_a_sweep_scores_a_sampler_s_run_on_uniformly_drawn_levels(train):
+    window = "config.metrics_num_episodes_for_smoothing=1", "config.evaluation_duration=1"
+    algorithm = train(*PLR, *window)
+    metrics = algorithm.spec.run.path / "metrics.jsonl"
+    row = read_metrics(metrics.parent)[-1] | {"balanced_reward_mean": 1000}
+    metrics.write_text(f"{json.dumps(row)}\n")
+    assert stage_task._latest_score(algorithm.spec) <= 1

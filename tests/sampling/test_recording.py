@@ -10,6 +10,7 @@ import pytest
 
 from evaluator.games.engine import LocalSource, SingleEpisode
 from evaluator.games.settings import GameSettings
+from evaluator.judging.snapshot import select_files
 from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sampling import episodes
 from procgen_kit.sampling.recording import VideoRecorder
@@ -46,7 +47,8 @@ def test_a_dataset_holds_the_counted_episodes_and_they_replay(train, cli, tmp_pa
     index = json.loads((tmp_path / "data/leaper/dataset.json").read_text())
     listed = [(each["level_seed"], each["return"], each["steps"]) for each in index["episodes"]]
     assert listed == list(zip(result.level_seeds, result.returns, result.lengths, strict=True))
-    assert index["version"] == 1 and len(list(tmp_path.glob("data/leaper/*"))) == 6
+    assert index["version"] == 1 and len(list(tmp_path.glob("data/leaper/*.npz"))) == 5
+    assert [str(name) for name in select_files(tmp_path, 30).names if "data" in name.parts] == []
     for entry in index["episodes"]:
         stored = dict(np.load(tmp_path / "data/leaper" / entry["file"]))
         twin = SingleEpisode(GameSettings(**index["game"]), entry["level_seed"])

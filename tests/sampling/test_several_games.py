@@ -87,3 +87,10 @@ def test_the_agent_resumes_and_is_tested_and_rolled_out_on_each_game(train, cli,
     ]
     mean = statistics.fmean(each.score.mean for each in rollouts)
     assert status == 0 and f"Mean score over 2 games: {mean:.3f}" in printed
+
+
+def test_a_rollout_flag_that_cannot_be_obeyed_is_refused_before_training(cli, tiny, tmp_path):
+    flags = "--set=config.env_config.env_name=maze+leaper", "--rollout", f"--out={tmp_path}/r.json"
+    status, printed = cli("train", "-f", tiny, "--debug", *flags)
+    assert status == 2 and "each of this agent's 2 games has a result" in printed, printed
+    assert list(tmp_path.glob("outputs/tiny/*")) == []

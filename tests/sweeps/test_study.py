@@ -39,6 +39,12 @@ def test_each_method_sets_only_its_own_keys_and_is_crossed_with_a_grid(plan_of, 
     assert trials[-1].config.lr == 1e-4
 
 
+def test_a_method_s_value_replaces_the_file_s_as_it_would_with_set(plan_of):
+    change = "'config.model.custom_model_config={channels: [8]}'"
+    _, (compared,) = plan_of("sweep", f"--compare a {change}")
+    assert compared.config == plan_of("sweep", f"--set {change}")[1][0].config
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [
@@ -48,6 +54,7 @@ def test_each_method_sets_only_its_own_keys_and_is_crossed_with_a_grid(plan_of, 
         ("--compare a config.seed=1", "all methods share config.seed"),
         ("--compare a 'config.lr={choice: [1, 2]}'", "Add a method for each"),
         ("--compare a config.lr=1 --set 'config.lr={choice: [1, 2]}'", "also has a search space"),
+        ("--compare a --compare b config.evaluation_interval=1", "only some methods have tests"),
         ("--compare a --compare b config.lr=1 --method asha", "asha would stop"),
         ("--games maze,bigfish --compare a config.env_config.distribution_mode=memory", "bigfish"),
     ],
@@ -84,6 +91,10 @@ def test_the_protocol_replaces_the_file_s_keys_and_flags_replace_the_protocol(
     plan, (trial,) = plan_of("study", flags)
     game = trial.config.env_config
     assert (plan.pairs, game.distribution_mode, game.num_levels) == ([("maze", 0)], "hard", 500)
+
+    tiny.write_text(tiny.read_text().replace("starpilot", "bigfish+maze"))
+    plan, (trial,) = plan_of("study", "--set stop.timesteps_total=1e6")
+    assert (plan.sweep.games, trial.config.evaluation_interval_steps) == (("bigfish+maze",), 40_000)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import numpy as np
 
 from evaluator.scoring.aggregates import ScoreSample
 from procgen_kit.reports.paper.measurements import SourceKind
-from procgen_kit.reports.paper.run import STEPS, VALUE, Floats, Run
+from procgen_kit.reports.paper.run import STEP_LIMITS, STEPS, VALUE, Floats, Run
 
 _POINTS = 200
 
@@ -44,6 +44,15 @@ class Method:
         self.games: dict[str, list[Run]] = {}
         for run in sorted(runs, key=lambda each: each.game):
             self.games.setdefault(run.game, []).append(run)
+
+    @property
+    def games_ended_by_clock(self) -> list[str]:
+        """The games that ran out of time, if other games reached the step limit."""
+        if self.source.kind is SourceKind.JUDGE:  # The rules' time limit is part of the result.
+            return []
+        if not any(run.stopped_by in STEP_LIMITS for run in self.runs):
+            return []
+        return sorted({run.game for run in self.runs if run.stopped_by == "time_total_s"})
 
     def returns(self, game: str) -> list[float]:
         return [fmean(run.returns) for run in self.games[game]]

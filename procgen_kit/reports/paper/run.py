@@ -13,6 +13,7 @@ from procgen_kit.reports.paper.measurements import Measurement
 
 Floats = NDArray[np.float64]
 STEPS, SECONDS, VALUE = 0, 1, 2  # The columns of a curve.
+STEP_LIMITS = ("timesteps_total", "training_iteration")
 DIAGNOSTICS = {
     "entropy": "entropy",
     "kl": "KL divergence",
@@ -51,9 +52,10 @@ class Run:
     """Why the run is not finished, such as "it was interrupted"."""
     all_games: tuple[str, ...] = ()
     """The agent's games, if it trained on several."""
-    has_level_sampler: bool = False
-    train_is_uniform: bool = True
-    """False if `train` holds episodes on the levels that a level sampler chose."""
+    train_is_from_tests: bool = False
+    """Whether `train` holds tests on the training levels, in place of training's own episodes."""
+    train_is_biased: bool = False
+    """Whether `train` holds episodes on a level sampler's levels, or with epsilon exploration."""
 
     @property
     def returns(self) -> tuple[float, ...]:

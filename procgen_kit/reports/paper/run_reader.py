@@ -24,6 +24,7 @@ from procgen_kit.reports.scores import on_training_levels
 from procgen_kit.runs.folder import RunFolder, steps_of
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.runs.monitor import INTERRUPTED, Progress
+from procgen_kit.runs.returns import training_returns_are_biased
 from procgen_kit.runs.rollouts import ROLLOUT, Rollout
 
 _LEVEL_KEYS = {"num_levels", "start_level", "use_sequential_levels"}
@@ -39,7 +40,7 @@ class RunReader:
         self._env = experiment.section("config", "env_config").read_as(EnvConfig)
         self._stop = experiment.section("stop").read_as(Stop)
         self._rollout_settings = experiment.section("rollout").read_as(RolloutSettings)
-        self._has_level_sampler = bool(experiment.section("config", "level_sampler").data)
+        self._training_is_biased = training_returns_are_biased(experiment.section("config").data)
         self._rows = read_metrics(path)
         self._steps = self._rows[-1]["timesteps_total"] if self._rows else 0
         files = sorted(filter(ROLLOUT.claims, path.glob("rollouts/*.json")))
@@ -67,8 +68,7 @@ class RunReader:
         several = len(self._env.games) > 1
         own = ("games", game) if several else ()
         train = self._curve(*own, "episode_reward_mean")
-        uniform = self._curve("evaluation", "training_levels", *own, "episode_reward_mean")
-        tested = self._has_level_sampler and len(uniform) > 0
+        tests = self._curve("evaluation", "training_levels", *own, "episode_reward_mean")
         diagnostics = {key: self._curve("learner", key) for key in DIAGNOSTICS}
         diagnostics["episode_len_mean"] = self._curve(*own, "episode_len_mean")
         stopped_by, unfinished = self._ending()
@@ -78,15 +78,15 @@ class RunReader:
             self._env.for_game(game).game,
             self.record["seed"],
             self._steps,
-            train=uniform if tested else train,
+            train=tests if len(tests) else train,
             test=self._curve("evaluation", *own, "episode_reward_mean"),
             diagnostics={key: curve for key, curve in diagnostics.items() if len(curve)},
             stop=self._stop,
             stopped_by=stopped_by,
             unfinished=unfinished,
             all_games=tuple(sorted(self._env.games)) if several else (),
-            has_level_sampler=self._has_level_sampler,
-            train_is_uniform=tested or not self._has_level_sampler,
+            train_is_from_tests=len(tests) > 0,
+            train_is_biased=self._training_is_biased and not len(tests),
         )
 
     def _curve(self, *keys: str) -> Floats:
@@ -172,7 +172,7 @@ class RunReader:
 
 def pair_with_training(run: Run, test: Measurement, kind: SourceKind) -> list[Measurement]:
     """Pair `test` with the last training return, if that measures the same policy."""
-    if not (len(run.train) and run.train_is_uniform and test.source.acts_as_in_training):
+    if run.train_is_biased or not (len(run.train) and test.source.acts_as_in_training):
         return []
     if not run.train[-1, STEPS] == run.steps <= test.steps:
         return []
@@ -190,7 +190,7 @@ def _rollout_pairs(
 
 def _test_pairs(run: Run) -> Iterator[Measurement]:
     """Pair the last test with the training return at the same step."""
-    if run.train_is_uniform:
+    if not run.train_is_biased:
         for test in _last_point(run.test, SourceKind.TESTS):
             for value in run.train[run.train[:, STEPS] == test.steps, VALUE][-1:]:
                 yield test.paired_with(float(value), SourceKind.TRAINING_AND_TEST)

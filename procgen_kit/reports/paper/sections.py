@@ -10,6 +10,7 @@ from procgen_kit.reports.paper.measurements import SourceKind
 from procgen_kit.reports.paper.methods import Method, ranked
 from procgen_kit.reports.paper.names import check_order, levels_text, with_remarks
 from procgen_kit.reports.paper.run_loader import RunLoader
+from procgen_kit.reports.tables import pluralise
 
 MAX_DRAWN = 8
 _MAX_NAMES_IN_NOTE = 8
@@ -56,6 +57,8 @@ class Section:
             remarks.append(levels_text(method.levels))
         if not method.finished:
             remarks.append("unfinished")
+        if games := method.games_ended_by_clock:
+            remarks.append(f"out of time on {pluralise(len(games), 'game')}")
         if final and not method.has_test_returns and any(m.has_test_returns for m in self.methods):
             remarks.append("training returns")
         return with_remarks(shown_name or method.name, remarks)
@@ -89,13 +92,16 @@ class Section:
             yield "only training returns are known, and they are not ranked with test returns."
         if runs[0].all_games:
             yield f"one agent trained on {len(runs[0].all_games)} games, and steps count them all."
-        if not all(run.train_is_uniform for run in runs):
-            yield "training returns are on the levels that a level sampler chose, not uniform ones."
-        elif runs[0].has_level_sampler:
+        if games := method.games_ended_by_clock:
             yield (
-                "a level sampler chose the training episodes' levels, so training returns are "
-                "from tests on uniformly drawn training levels."
+                f"the clock ended training on {', '.join(games)}, but other games reached the "
+                "step limit. Mean scores include these shorter runs."
             )
+        cause = "a level sampler or epsilon-greedy exploration biases training's own episodes"
+        if any(run.train_is_biased for run in runs):
+            yield f"{cause}, and the training returns shown have that bias."
+        elif runs[0].train_is_from_tests:
+            yield f"{cause}, so training returns are from tests on uniformly drawn training levels."
         if not method.gap_source:
             yield f"no generalization gap. {_how_to_get_a_gap(method)}"
 

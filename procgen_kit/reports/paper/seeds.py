@@ -4,10 +4,8 @@ import math
 from dataclasses import replace
 
 from procgen_kit.reports.paper.measurements import SourceKind, commonest_source
-from procgen_kit.reports.paper.run import Run
+from procgen_kit.reports.paper.run import STEP_LIMITS, Run
 from procgen_kit.reports.tables import pluralise
-
-_STEP_LIMITS = ("timesteps_total", "training_iteration")
 
 
 def choose_seeds(name: str, runs: list[Run], notes: list[str]) -> list[Run]:
@@ -29,10 +27,10 @@ def _leave_out(runs: list[Run], reasons: dict[Run, str], notes: list[str]) -> li
 
 
 def _why_cut_short(run: Run, finished: list[Run]) -> str | None:
-    if run.unfinished or run.stopped_by in _STEP_LIMITS:
+    if run.unfinished or run.stopped_by in STEP_LIMITS:
         return run.unfinished
     seeds = [other for other in finished if other.game == run.game]
-    if run.stopped_by == "time_total_s" and any(s.stopped_by in _STEP_LIMITS for s in seeds):
+    if run.stopped_by == "time_total_s" and any(s.stopped_by in STEP_LIMITS for s in seeds):
         return f"the clock ended it at {run.steps:,} steps, but another seed reached the step limit"
     if any(other.steps > run.steps and _limit(other, run) > _limit(run, run) for other in seeds):
         return f"its stop.{run.stopped_by} is smaller than another seed's"

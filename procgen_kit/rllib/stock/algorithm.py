@@ -177,7 +177,7 @@ class TorchAdapter(TorchPolicyMixin, StockPolicy):
     def load_weights(self, weights: dict[str, Any]) -> None:
         super().load_weights(weights)
         for target in self._targets():
-            target.load_state_dict(weights)
+            target.load_state_dict(self.model.state_dict())
 
     def _targets(self) -> list[Any]:
         return list(getattr(self, "target_models", {}).values())

@@ -1,20 +1,10 @@
-"""Check that an experiment's games and its level sampler fit its other settings."""
+"""Check that an experiment's level sampler fits its other settings."""
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import PluginKind
-
-
-def check_envs_for_each_game(config: Document, settings: AlgorithmSettings) -> None:
-    games, envs = len(settings.env_config.games), settings.num_envs_per_env_runner
-    needed = 2 * games if settings.overlap_sampling else games
-    if games > 1 and envs < needed:
-        raise InputError(
-            f"{config.where('num_envs_per_env_runner')}: num_envs_per_env_runner is {envs}, which "
-            f"is too few for {games} games. Raise it to {needed} or more."
-        )
 
 
 def check_level_sampler(
