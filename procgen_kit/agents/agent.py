@@ -63,7 +63,11 @@ class Agent:
         return f"<Agent of {self._experiment.name}: {', '.join(self.games)}, {self.steps:,} steps>"
 
     def act(
-        self, observations: Any, episode_starts: ArrayLike | None = None, temperature: float = 1.0
+        self,
+        observations: Any,
+        episode_starts: ArrayLike | None = None,
+        *,
+        temperature: float = 1.0,
     ) -> Any:
         """Sample actions from softmax(logits / temperature), and advance the model's memory."""
         if not temperature >= 0:
@@ -146,10 +150,14 @@ class Agent:
             )
         batch, is_single = _as_batch(observations, self.observation_space)
         count = count_rows(batch)
-        starts = np.asarray(True if episode_starts is None else episode_starts, bool)
-        if starts.shape not in ((), (count,)):
-            raise InputError(f"episode_starts should be one flag, or {count}: one for each env.")
-        starts = np.broadcast_to(starts, count).copy()
+        starts = np.asarray(True if episode_starts is None else episode_starts)
+        is_one_flag = starts.ndim == 0 and starts.dtype == bool
+        if starts.shape != (count,) and not is_one_flag:
+            raise InputError(
+                f"episode_starts should be True, False or {count} flags, not "
+                f"{episode_starts!r:.60}. To set the temperature, write temperature=..."
+            )
+        starts = np.broadcast_to(starts, count).astype(bool)
         memory = self._memory if self._memory and count_rows(self._memory) == count else {}
         if self._has_memory and not memory and not starts.all():
             raise InputError(

@@ -69,6 +69,7 @@ def _run_train_command(arguments: list[str], submission: Path) -> list[str]:
         "PROCGEN_KIT_SUBMISSION": str(submission),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONUNBUFFERED": "1",
+        "TTY_COMPATIBLE": "0",  # Jupyter sets FORCE_COLOR, which would animate the progress bar.
     }
     lines = []
     with tempfile.TemporaryFile("w+", errors="replace") as errors:

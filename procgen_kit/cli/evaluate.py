@@ -43,7 +43,13 @@ _MAX_TRAINING_NOTES = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, nargs="?", metavar="DIR", help="the submission (default: this one)")
-    add("--experiment", type=Path, metavar="FILE", help="default: the one named in aicrowd.json")
+    add(
+        "-f",
+        "--experiment",
+        type=Path,
+        metavar="FILE",
+        help="default: the one named in aicrowd.json",
+    )
     add("--out", type=Path, metavar="DIR", help="results folder (default: under evaluations/)")
     add("--jobs", type=arguments.positive, metavar="N", help="number of runs to judge in parallel")
     add("--ray-address", metavar="ADDRESS", help="distribute the games over this Ray cluster")

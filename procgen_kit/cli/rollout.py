@@ -217,14 +217,14 @@ def _report(result: Rollout, options: argparse.Namespace, checkpoint: Path) -> N
     if options.dataset:
         print(f"The dataset is in {options.dataset / game.env_name}")
     if options.by_level:
-        print_report([level_table(result)])
+        print_report([f"{game.env_name}, by level", level_table(result)])
     print(
         f"{game.env_name} ({game.distribution_mode}, {game.levels}), "
         f"{pluralise(count, 'episode')}: return {result.mean_return:.2f}, score {result.score:.3f}"
     )
     for caveat in result.caveats:
         print(f"Not the rules' score: {caveat}.")
-    if result.episodes_wanted < 100:
+    if result.episodes_wanted < 100 and options.level is None:
         print("So few episodes give only a rough score. The rules play 1,000: add --episodes 1000.")
     out = options.out or _default_out(checkpoint, game.env_name)
     result.write(out)

@@ -2,7 +2,7 @@
 
 examples:
   procgen-kit study experiments/impala-baseline.yaml --dry-run
-  procgen-kit study experiments/cpu.yaml --games bigfish,leaper --steps 2e6 --seeds 1 \
+  procgen-kit study experiments/cpu.yaml --games bigfish,leaper --steps 2e6 --seeds 1 \\
       --compare uniform --compare PLR config.level_sampler=plr
 """
 

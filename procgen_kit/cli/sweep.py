@@ -134,15 +134,16 @@ def run_plan(
         if sweep.storage:
             sweep.download_runs(checkpoints=False)
             print(f"The checkpoints are in {sweep.storage}/runs")
-    return report_results(sweep, registry)
+    return report_results(sweep, registry, suggest_report=options.command != "study")
 
 
-def report_results(sweep: Sweep, registry: PluginRegistry) -> int:
+def report_results(sweep: Sweep, registry: PluginRegistry, suggest_report: bool = True) -> int:
     """Print the results, write `best.yaml`, and return the command's exit status."""
     print_report(sweep_report(sweep))
     if best := write_best_experiment(sweep, registry):
         print(f"Best trial: {display_path(best)}")
-        print(f"For figures: ./run.sh report {display_path(sweep.path)}")
+        if suggest_report:
+            print(f"For figures: ./run.sh report {display_path(sweep.path)}")
     failed = any(each.results and each.results[-1].failure for each in sweep.trials.values())
     return int(failed or not sweep.is_finished)
 

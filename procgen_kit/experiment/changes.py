@@ -30,14 +30,16 @@ def allowed_changes(
     fixed = _FIXED_BY_CHECKPOINT + [("config", key) for key in now.config.FIXED_ON_RESUME]
     fixed += _FIXED_WITHIN_RUN if same_run else []
     flag = "--resume" if same_run else "--restore"
-    return _changes(before, now, document, registry, fixed, flag)
+    refusal = f"{flag} cannot apply. Restore the old value, or start a new run without {flag}."
+    return _changes(before, now, document, registry, fixed, refusal)
 
 
 def check_same_model(
     before: dict[str, Any], now: Experiment, document: Document, registry: PluginRegistry
 ) -> None:
     """Fine-tuning loads only the weights, so everything but the model may differ from `before`."""
-    _changes(before, now, document, registry, _MODEL_KEYS, "--fine-tune")
+    refusal = "--fine-tune cannot apply. Give this experiment the checkpoint's model keys."
+    _changes(before, now, document, registry, _MODEL_KEYS, refusal)
 
 
 def _changes(
@@ -46,7 +48,7 @@ def _changes(
     document: Document,
     registry: PluginRegistry,
     fixed: list[Keys],
-    flag: str,
+    refusal: str,
 ) -> list[str]:
     with suppress(InputError):  # Fill in the defaults of keys added since the checkpoint was saved.
         earlier = Document(before, "the earlier run")
@@ -56,8 +58,7 @@ def _changes(
         key = ".".join(keys)
         if any(keys[: len(prefix)] == prefix for prefix in fixed):
             refused.append(
-                f"{document.where(*keys)}: {key} was {old!r} and is now {new!r}, which {flag} "
-                f"cannot apply. Restore the old value, or start a new run without {flag}."
+                f"{document.where(*keys)}: {key} was {old!r} and is now {new!r}, which {refusal}"
             )
         else:
             allowed.append(f"{key}: {old!r} -> {new!r}")

@@ -1,5 +1,7 @@
 """Check that an experiment's level sampler fits its other settings."""
 
+import inspect
+
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from procgen_kit.experiment.settings import AlgorithmSettings
@@ -18,6 +20,10 @@ def check_level_sampler(
         raise InputError(
             f"{where}: {entry.name!r} should be a subclass of "
             "procgen_kit.sampling.levels.LevelSampler."
+        )
+    if inspect.isabstract(sampler):
+        raise InputError(
+            f"{where}: {entry.name!r} has no choose() method. Add one to {sampler.__name__}."
         )
     if sampler.max_levels and len(game.level_range) > sampler.max_levels:
         raise InputError(

@@ -15,5 +15,5 @@ for _game in GAMES:
         f"procgen/{_game}-v0",
         entry_point=f"{_MODULE}:ProcgenGymEnv",
         vector_entry_point=f"{_MODULE}:ProcgenVectorEnv",
-        kwargs={"env_name": _game},
+        kwargs={"env_name": _game, "game_of_id": _game},
     )

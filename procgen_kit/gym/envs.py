@@ -39,6 +39,7 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
     """
 
     metadata = METADATA
+    _engine: NativeEngine | None = None  # Gymnasium's `__del__` reads it even if `__init__` failed.
 
     def __init__(
         self,
@@ -48,7 +49,6 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         num_threads: int = 0,
         **settings: Any,
     ) -> None:
-        self._engine: NativeEngine | None = None
         checks.check_num_envs(num_envs)
         checks.check_render_mode(render_mode)
         if not isinstance(num_threads, int) or num_threads < 0 or (num_threads and render_mode):
@@ -124,12 +124,11 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
 
     def get_state(self) -> list[bytes]:
         """Return each env's state, from which `set_state` continues exactly as it would have."""
-        return [
-            SavedState(self.engine.get_state(i), level, self._awaits_reset.item(i)).encode(
-                self.settings
-            )
+        states = (
+            SavedState(self.engine.get_state(i), level, self._awaits_reset.item(i), self.np_random)
             for i, level in enumerate(self._chosen_levels)
-        ]
+        )
+        return [each.encode(self.settings) for each in states]
 
     def set_state(self, states: Sequence[bytes]) -> tuple[Frames, Info]:
         """Restore one state for each env, and return what `reset` would."""
@@ -141,6 +140,7 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         for i, state in enumerate(decoded):
             self.engine.set_state(i, state.engine_state)
             self._chosen_levels[i], self._awaits_reset[i] = state.chosen_level, state.awaits_reset
+        self.np_random = decoded[0].generator
         self._images = self._previous_images = None
         return self._observe(np.ones(self.num_envs, bool))
 
@@ -220,7 +220,9 @@ class ProcgenGymEnv(gymnasium.Env[Frames, int]):
 
     def set_state(self, state: bytes) -> tuple[Frames, Info]:
         """Restore a state, and return what `reset` would."""
-        return _first_env(*self._batch.set_state([state]))
+        frames, info = self._batch.set_state([state])
+        self.np_random = self._batch.np_random
+        return _first_env(frames, info)
 
     def close(self) -> None:
         self._batch.close()

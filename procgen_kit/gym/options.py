@@ -13,7 +13,15 @@ from evaluator.games.settings import MAX_LEVELS, GameSettings
 
 
 def game_settings(given: Mapping[str, Any]) -> GameSettings:
-    return Document(dict(given), "the env's settings").read_as(GameSettings)
+    """`game_of_id` comes from the env's registration, whose `env_name` a keyword can replace."""
+    keys = dict(given)
+    named = keys.pop("game_of_id", None)
+    settings = Document(keys, "the env's settings").read_as(GameSettings)
+    if named not in (None, settings.env_name):
+        raise InputError(
+            f"the env's id names {named}, but env_name is {settings.env_name}. Leave out env_name."
+        )
+    return settings
 
 
 def check_render_mode(mode: str | None) -> None:

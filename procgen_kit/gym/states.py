@@ -1,14 +1,17 @@
 """The format of an env's saved state. The engine aborts the process on any other bytes."""
 
 import hashlib
+import json
 import struct
 from typing import NamedTuple
+
+import numpy as np
 
 from evaluator.documents.errors import InputError
 from evaluator.games.settings import GameSettings
 
 _MAGIC = b"procgen-kit state 1\n"
-_FIELDS = struct.Struct("<i?")
+_FIELDS = struct.Struct("<i?I")
 _DIGEST_BYTES = 16
 # The settings that a state must share with the env that loads it. They are part of the format.
 _MATCHING_KEYS = (
@@ -23,10 +26,17 @@ class SavedState(NamedTuple):
     engine_state: bytes
     chosen_level: int | None
     awaits_reset: bool
+    generator: np.random.Generator
+    """The env's `np_random`, from which `reset` draws its levels."""
 
     def encode(self, settings: GameSettings) -> bytes:
         level = -1 if self.chosen_level is None else self.chosen_level
-        body = _FIELDS.pack(level, self.awaits_reset) + self.engine_state
+        generator = json.dumps(
+            self.generator.bit_generator.state, default=np.ndarray.tolist
+        ).encode()
+        body = (
+            _FIELDS.pack(level, self.awaits_reset, len(generator)) + generator + self.engine_state
+        )
         return _MAGIC + _digest(settings, body) + body
 
     @classmethod
@@ -34,12 +44,21 @@ class SavedState(NamedTuple):
         if isinstance(data, bytes) and data.startswith(_MAGIC):
             digest, body = data[len(_MAGIC) :][:_DIGEST_BYTES], data[len(_MAGIC) + _DIGEST_BYTES :]
             if digest == _digest(settings, body):
-                level, awaits_reset = _FIELDS.unpack_from(body)
-                return cls(body[_FIELDS.size :], None if level < 0 else level, awaits_reset)
+                level, awaits_reset, size = _FIELDS.unpack_from(body)
+                generator = _generator(body[_FIELDS.size :][:size])
+                engine_state = body[_FIELDS.size + size :]
+                return cls(engine_state, None if level < 0 else level, awaits_reset, generator)
         raise InputError(
             f"this is not a state of {settings.env_name} with these settings, or it is damaged. "
             "Pass what get_state() returned, from an env that was made with the same settings."
         )
+
+
+def _generator(text: bytes) -> np.random.Generator:
+    state = json.loads(text)
+    bit_generator = getattr(np.random, state["bit_generator"])()
+    bit_generator.state = state
+    return np.random.Generator(bit_generator)
 
 
 def _digest(settings: GameSettings, body: bytes) -> bytes:

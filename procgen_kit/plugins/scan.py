@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
 from evaluator.documents.errors import Failure
 from procgen_kit.plugins.advice import porting_advice
@@ -77,6 +78,14 @@ def registrations(path: Path) -> Iterator[tuple[PluginKind, str, int]]:
                 yield kinds[function], name, node.lineno
 
 
+class BadReturnValue(Failure):
+    """A plugin's `function` returned something wrong, so the traceback no longer has its frame."""
+
+    def __init__(self, message: str, function: Any = None) -> None:
+        super().__init__(message)
+        self.code = getattr(function, "__code__", None)
+
+
 def locate_error(error: BaseException, submission: Path) -> str:
     """Format `error`, prefixed with the `file:line` of its innermost plugin frame, if any."""
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
@@ -84,6 +93,8 @@ def locate_error(error: BaseException, submission: Path) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         frames.append((error.filename, error.lineno))
         message = error.msg
+    if isinstance(error, BadReturnValue) and error.code:
+        frames.append((error.code.co_filename, error.code.co_firstlineno))
     if not isinstance(error, Failure):
         message = f"{type(error).__name__}: {message}"
         if advice := porting_advice(message):

@@ -97,6 +97,10 @@ def find_checkpoint(path: Path) -> Path:
     for run in [own, *RunFolder.newest_first(path)]:
         if checkpoints := run.checkpoints():
             return checkpoints[-1]
+    if (path / "sweep.json").exists():
+        raise InputError(
+            f"{path}: this is a sweep. Name one run in it: runs/<trial>/<game>-<seed>."
+        )
     raise InputError(
         f"{path}: no checkpoint here. Train first (./run.sh --train), "
         "or name a checkpoint file or a run's folder."

@@ -81,7 +81,10 @@ class RecentEpisodes:
         """
         several = len(self._by_game) > 1  # Then only the score says which policy is better.
         if any(len(returns) != returns.maxlen for returns in self._returns_by_env):
-            return {"balanced_reward_mean": None} | ({"balanced_score": None} if several else {})
+            keys = (
+                ["balanced_reward_mean", "balanced_score"] if several else ["balanced_reward_mean"]
+            )
+            return dict.fromkeys(keys)
         returns: dict[str, list[float]] = {game: [] for game in self._by_game}
         for game, own in zip(self._games, self._returns_by_env, strict=True):
             returns[game] += own

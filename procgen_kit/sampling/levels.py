@@ -9,12 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from evaluator.documents.errors import Failure, InputError
+from evaluator.documents.errors import InputError
 from evaluator.games.interface import Episode
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.columns import Columns
+from procgen_kit.plugins.scan import BadReturnValue
 from procgen_kit.sampling.several_games import game_of_each_env
 from procgen_kit.sampling.trajectories import Trajectory, split
+from procgen_kit.streams import note_once
 
 
 @dataclass(frozen=True)
@@ -86,13 +88,14 @@ class RunLevelSamplers:
     def choose_level(self, slot: int, ended: Episode | None) -> int:
         sampler = self.by_game[self._games[slot]]
         if ended:
-            sampler.on_episode_end(ended)
+            _call_hook(sampler.on_episode_end, ended)
         chosen = sampler.choose()
         # A level outside the training set would be a test level.
         if not hasattr(chosen, "__index__") or operator.index(chosen) not in self._levels:
-            raise Failure(
+            raise BadReturnValue(
                 f"{type(sampler).__name__}.choose() returned {chosen!r:.60}. It should return a "
-                f"whole number in self.levels, from {self._levels[0]:,} to {self._levels[-1]:,}."
+                f"whole number in self.levels, from {self._levels[0]:,} to {self._levels[-1]:,}.",
+                sampler.choose,
             )
         return operator.index(chosen)
 
@@ -101,7 +104,7 @@ class RunLevelSamplers:
         for trajectory in split(batch):
             by_game[self._games[trajectory.slot]].append(trajectory)
         for game, trajectories in by_game.items():
-            self.by_game[game].on_trajectories(trajectories)
+            _call_hook(self.by_game[game].on_trajectories, trajectories)
 
     def state_dict(self) -> dict[str, Any]:
         states = {game: sampler.state_dict() for game, sampler in self.by_game.items()}
@@ -118,3 +121,8 @@ class RunLevelSamplers:
                     f"Note: the checkpoint has no state of {self._name} for these levels of "
                     f"{game}. It starts fresh."
                 )
+
+
+def _call_hook(hook: Callable[[Any], Any], argument: Any) -> None:
+    if hook(argument) is not None:
+        note_once(f"what {hook.__qualname__} returns is ignored. To log a metric, use a callback.")

@@ -6,6 +6,8 @@ from typing import Any
 from evaluator.documents.document import Document, Keys
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import fold_case
+from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.experiment.settings import TEST_INTERVALS
 from procgen_kit.experiment.space import is_search_space
 
 METHOD = "sweep.compare"
@@ -33,6 +35,26 @@ def check_method(method: Document, searched: Iterable[str]) -> None:
             raise InputError(f"{place}: all methods share {key}. Set it outside sweep.compare.")
         if any(_overlap(key, each) for each in searched):
             raise InputError(f"{place}: {key} also has a search space. Remove one of the two.")
+
+
+def check_comparable(
+    methods: list[str], trials: list[Experiment], has_final_rollout: bool, where: str
+) -> None:
+    """`methods` names the method of each trial."""
+    tested = {any(getattr(each.config, key) for key in TEST_INTERVALS) for each in trials}
+    if len(tested) > 1 and not has_final_rollout:
+        raise InputError(
+            f"{where}: only some methods have tests on unseen levels, so test scores would be "
+            "ranked with training scores. Test them all, or set sweep.episodes."
+        )
+    method_by_settings: dict[str, str] = {}
+    for method, trial in zip(methods, trials, strict=True):
+        other = method_by_settings.setdefault(repr(trial.resolved()), method)
+        if other != method:
+            raise InputError(
+                f"{where}: {other} and {method} are the same experiment. A method keeps the file's "
+                "values, so turn one off with null, as in config.level_sampler=null."
+            )
 
 
 def _changes(method: Document, prefix: Keys = ()) -> Iterator[tuple[Keys, Any, str]]:

@@ -16,10 +16,10 @@ from evaluator.documents.settings import Settings, fold_case
 from evaluator.rules.ranges import GAMES
 from procgen_kit.experiment.changes import allowed_changes
 from procgen_kit.experiment.experiment import Experiment, check_experiment
-from procgen_kit.experiment.settings import TEST_INTERVALS, AnyCase, parse_games
+from procgen_kit.experiment.settings import AnyCase, parse_games
 from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace, search_spaces
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.sweeps.compared import METHOD, check_method, with_method
+from procgen_kit.sweeps.compared import METHOD, check_comparable, check_method, with_method
 
 SearchSample = dict[str, Any]
 """A point in the search space: for each key, a number in its range or an index in its list."""
@@ -211,12 +211,9 @@ def make_plan(
             f"{settings.where('method')}: {sweep.method} ranks trials by score, but scores in "
             f"{' and '.join(by_mode)} mode are not comparable. Use one distribution_mode."
         )
-    tested = {any(getattr(t.config, key) for key in TEST_INTERVALS) for t in trials}
-    if sweep.compare and len(tested) > 1 and not sweep.episodes:
-        raise InputError(
-            f"{settings.where('compare')}: only some methods have tests on unseen levels, so test "
-            "scores would be ranked with training scores. Test them all, or set sweep.episodes."
-        )
+    if sweep.compare:
+        methods = [plan.hyperparameters(point)[METHOD] for point in points]
+        check_comparable(methods, trials, bool(sweep.episodes), settings.where("compare"))
     if plan.is_adaptive:
         _check_stages(plan, trials, settings)
     if sweep.method == "pbt":

@@ -32,6 +32,8 @@ def test_the_agent_computes_what_training_computed(build, root):
     assert (agent.act(observations, temperature=0) == expected.argmax(1)).all()
     assert len(set(agent.act(observations))) > 5 and agent.act(observations[0]).shape == ()
     assert (agent.steps, agent.games, agent.action_space.n) == (64, ("leaper",), 13)
+    with pytest.raises(Failure, match="write temperature="):
+        agent.act(observations, 0)
     for wrong in (observations[..., :3], observations / 255, {"frames": observations}):
         with pytest.raises(Failure, match=r"agent.make_env\(\)"):
             agent.act(wrong)
@@ -167,6 +169,7 @@ def test_the_notebook_runs_in_a_real_kernel(submission, root):
     outputs = [
         o for cell in json.loads(notebook.read_text())["cells"] for o in cell.get("outputs", ())
     ]
+    assert not any("\x1b[" in "".join(each.get("text", "")) for each in outputs)
     assert any("image/png" in each.get("data", ()) for each in outputs)
 
     (first,), (second,) = (

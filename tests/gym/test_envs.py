@@ -74,6 +74,14 @@ def test_each_env_of_a_vector_takes_its_own_seed_and_a_copy_continues_as_the_ori
     assert play(copy.deepcopy(envs)) == play(envs)
 
 
+def test_a_state_repeats_the_levels_of_later_resets():
+    (env := make().unwrapped).reset(seed=1)
+    state, levels = env.get_state(), [env.reset()[1] for _ in range(3)]
+    for each in (env, make().unwrapped):
+        each.set_state(state)
+        assert [each.reset()[1] for _ in range(3)] == levels
+
+
 def test_the_image_after_an_episode_s_end_is_never_an_earlier_step_s():
     env, ended = make(render_mode="rgb_array"), False
     env.reset(options={"level_seed": 42})
@@ -142,6 +150,7 @@ def test_same_step_mode_reports_the_ended_episode_and_a_mask_resets_some_envs():
     [
         (lambda env: make(num_level=3), "Did you mean 'num_levels'"),
         (lambda env: make(distribution_mode="memory"), "leaper has no memory"),
+        (lambda env: make(env_name="maze"), "id names leaper, but env_name is maze"),
         (lambda env: make_vec(0), "num_envs should be"),
         (lambda env: make_vec(1, autoreset_mode="Disabled"), "'NextStep' or 'SameStep'"),
         (lambda env: env.reset(options={"level": 1}), "Did you mean 'level_seed'"),

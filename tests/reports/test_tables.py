@@ -5,6 +5,7 @@ import csv
 import pytest
 
 from procgen_kit.reports.paper import tables
+from procgen_kit.reports.paper.table_formats import as_long_latex
 
 
 def read_csv(text):
@@ -62,11 +63,17 @@ def test_the_csv_files_keep_their_columns_and_run_no_formula(results):
         "'=a,maze,1,7.0,,0.4,,1998848,tests,easy,0,True",
     ]
     assert tables.curves_csv(section).splitlines() == [
-        "method,game,seed,split,steps,seconds,return,score,mode,training_levels,finished",
-        "'=a,maze,0,train,999424,60.0,6.0,0.2,easy,0,True",
-        "'=a,maze,0,train,1998848,120.0,9.0,0.8,easy,0,True",
-        "'=a,maze,0,test,1998848,120.0,7.0,0.4,easy,0,True",
+        "method,game,seed,split,steps,seconds,return,score,source,mode,training_levels,finished",
+        "'=a,maze,0,train,999424,60.0,6.0,0.2,training,easy,0,True",
+        "'=a,maze,0,train,1998848,120.0,9.0,0.8,training,easy,0,True",
+        "'=a,maze,0,test,1998848,120.0,7.0,0.4,tests,easy,0,True",
     ]
+
+
+def test_latex_spells_greek_letters(results):
+    results.run("β=1, Λ", "maze", [6, 9])
+    latex = as_long_latex(tables.generalization_table(*results.sections()))
+    assert r"$\beta$=1, $\Lambda$" in latex
 
 
 def test_score_has_a_mean_for_each_mode_and_for_the_training_levels(results, cli):

@@ -67,8 +67,9 @@ def test_a_sampler_chooses_every_episode_s_level_and_sees_what_was_played(train,
 
 
 def test_a_level_outside_the_training_set_is_refused(build):
-    with pytest.raises(Failure, match=r"InTurn.choose\(\) returned 16.*from 10 to 15"):
+    with pytest.raises(Failure, match=r"InTurn.choose\(\) returned 16.*from 10 to 15") as raised:
         build(*LEAPER, "config.level_sampler={in_turn: {offset: 6}}")
+    assert raised.value.code.co_name == "choose"  # The error is located there, not in the env.
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def test_a_method_s_value_replaces_the_file_s_as_it_would_with_set(plan_of):
         ("--compare config.lr=1", "give a new name and then KEY=VALUE"),
         ("--compare a --compare a config.lr=1", "give a new name"),
         ("--compare a config.gama=1", "--compare.*Did you mean 'gamma'"),
+        ("--compare a --compare b config.num_epochs=2", "a and b are the same experiment"),
         ("--compare a config.seed=1", "all methods share config.seed"),
         ("--compare a 'config.lr={choice: [1, 2]}'", "Add a method for each"),
         ("--compare a config.lr=1 --set 'config.lr={choice: [1, 2]}'", "also has a search space"),

@@ -35,13 +35,15 @@ _MAX_NAME_LENGTH = 48
 
 class Canvas:
     def __init__(
-        self, section: Section, title: str, width: float, height: float, final: bool = False
+        self, section: Section, title: str, width: float, height: float, **shows: bool
     ) -> None:
-        """`height` leaves out the title and legend. `final` is for a figure of final returns."""
+        """`height` leaves out the title and legend. `shows` has the flags of `Section.label`."""
         self.figure = Figure((width, height), layout="constrained")
         self.methods = list(zip(section.methods, COLOURS, strict=False))
         self.title = f"{title}: {section.setting}"
-        self.labels = [section.label(each, final, _shorten(each.name)) for each in section.methods]
+        self.labels = [
+            section.label(each, shown_name=_shorten(each.name), **shows) for each in section.methods
+        ]
         self._lines: dict[str, Artist] = {}
         self._shadings: dict[str, Artist] = {}
 

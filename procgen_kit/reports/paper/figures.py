@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from evaluator.scoring import aggregates
 from procgen_kit.reports.paper.canvas import Canvas, label_steps
-from procgen_kit.reports.paper.measurements import Source
+from procgen_kit.reports.paper.methods import Method
 from procgen_kit.reports.paper.names import levels_text
 from procgen_kit.reports.paper.run import DIAGNOSTICS, SECONDS, STEPS
 from procgen_kit.reports.paper.sections import Section
@@ -49,7 +49,9 @@ def _curves(section: Section) -> ReportFigure:
     columns = min(4, len(games))
     rows = math.ceil(len(games) / columns)
     height = 2.9 if len(games) <= 2 else 1.9 * rows + 0.3
-    canvas = Canvas(section, f"{title} at temperature 1", max(6.5, 2.6 * columns), height)
+    canvas = Canvas(
+        section, f"{title} at temperature 1", max(6.5, 2.6 * columns), height, curves=True
+    )
     for index, game in enumerate(games):
         axes = canvas.figure.add_subplot(rows, columns, index + 1, title=game)
         for method, colour in canvas.methods:
@@ -68,7 +70,7 @@ def _curves(section: Section) -> ReportFigure:
 
 def _aggregate(section: Section) -> ReportFigure:
     games, title = section.shared_games, "Mean training score"
-    canvas = Canvas(section, f"{title} over {pluralise(len(games), 'game')}", 9, 3)
+    canvas = Canvas(section, f"{title} over {pluralise(len(games), 'game')}", 9, 3, curves=True)
     by_steps, by_time = canvas.figure.subplots(1, 2, sharey=True)
     for method, colour in canvas.methods:
         canvas.draw_band(by_steps, method.aggregate(games, STEPS), colour, "train", _ERROR)
@@ -86,7 +88,7 @@ def _generalization(section: Section) -> ReportFigure:
     games, title = section.shared_games, "Train and test scores"
     tested = any(each.aggregate(games, STEPS, test=True) for each in section.methods)
     heading = f"{title} over {pluralise(len(games), 'game')}"
-    canvas = Canvas(section, heading, 9 if tested else 6.5, 3.2)
+    canvas = Canvas(section, heading, 9 if tested else 6.5, 3.2, curves=tested)
     panels = canvas.figure.subplots(1, 2 if tested else 1, sharey=True, squeeze=False)[0]
     if tested:
         for method, colour in canvas.methods:
@@ -98,7 +100,7 @@ def _generalization(section: Section) -> ReportFigure:
         panels[0].set(title="During training, at temperature 1")
     _draw_gaps(canvas, panels[-1], games)
     panels[0].set(ylabel="mean score")
-    caption = "Each final gap compares train and test at the one temperature that is below it."
+    caption = "Each final gap compares train and test at one temperature, which is stated."
     return ReportFigure("generalization", title, caption, canvas.finish())
 
 
@@ -111,21 +113,26 @@ def _draw_gaps(canvas: Canvas, axes: Any, games: list[str]) -> None:
             axes.annotate(f"{gap[0] - gap[1]:+.3f}", (x, max(gap)), (0, 6), **style)
     canvas.explain_line("final train", marker="o", linestyle="")
     canvas.explain_line("final test", marker="o", linestyle="", markerfacecolor="white")
-    ticks = [_temperature_text(method.gap_source) for method, _ in canvas.methods]
-    axes.set_xticks(range(len(ticks)), ticks, fontsize=8 if len(ticks) < 6 else 6.5)
-    axes.set(xlim=(-0.5, len(ticks) - 0.5), xlabel="temperature of both train and test")
-    axes.set(title="Final generalization gap (train − test)")
+    methods = [method for method, _ in canvas.methods]
+    settings = {each.gap_source.settings for each in methods if each.gap_source}
+    title = "Final gap (train − test)"
+    if len(settings) == 1:
+        title += f", at {next(iter(settings))}"
+    ticks = [_gap_tick(each, 48 // len(methods), len(settings) > 1) for each in methods]
+    axes.set_xticks(range(len(ticks)), ticks, fontsize=8 if len(ticks) < 5 else 6.5)
+    axes.set(xlim=(-0.5, len(ticks) - 0.5), title=textwrap.fill(title, 50))
     axes.grid(False, axis="x")
     for each in canvas.figure.axes:
         each.margins(y=0.12)
 
 
-def _temperature_text(source: Source | None) -> str:
-    if not source:
-        return "no gap"
-    if source.repeat_penalty:
-        return f"{source.temperature:g}\nrepeat\npenalty {source.repeat_penalty:g}"
-    return f"{source.temperature:g}"
+def _gap_tick(method: Method, width: int, with_settings: bool) -> str:
+    lines = textwrap.wrap(method.name, width, max_lines=2, placeholder="…")
+    if not method.gap_source:
+        lines.append("(no gap)")
+    elif with_settings:
+        lines += textwrap.wrap(f"at {method.gap_source.settings}", max(width, 11))
+    return "\n".join(lines)
 
 
 def _intervals(section: Section, samples: list[aggregates.ScoreSample]) -> ReportFigure:
@@ -145,7 +152,8 @@ def _intervals(section: Section, samples: list[aggregates.ScoreSample]) -> Repor
         axes.use_sticky_edges = False
         axes.locator_params("x", nbins=5)
     canvas.explain_line("estimate", marker="|", markersize=10, linestyle="", color="black")
-    canvas.explain_shading("95% bootstrap interval (none if the samples are too few)", alpha=0.4)
+    if unit := _resampled_unit(samples):
+        canvas.explain_shading(f"95% bootstrap interval, over {unit}", alpha=0.4)
     caption = (
         "95% stratified bootstrap intervals (Agarwal et al., 2021), with the same number of seeds "
         "for every game. With only one seed, the interval is over that seed's episodes, and does "
@@ -166,10 +174,15 @@ def _profiles(section: Section, samples: list[aggregates.ScoreSample]) -> Report
         axes.plot(x, (sample.scores.reshape(-1, 1) > x).mean(0), color=colour)
         if (high > low).any():
             axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-            canvas.explain_shading("95% bootstrap band")
+            canvas.explain_shading(f"95% bootstrap band, over {_resampled_unit(samples)}")
     axes.set(xlabel="score threshold", ylabel="fraction of runs above the threshold")
     caption = "The fraction of runs above each score, with 95% stratified bootstrap bands."
     return ReportFigure("profiles", "Performance profiles", caption, canvas.finish())
+
+
+def _resampled_unit(samples: list[aggregates.ScoreSample]) -> str:
+    units = ("seeds" if len(s.scores) > 1 else "one seed's episodes" for s in samples if s.enough)
+    return " or ".join(dict.fromkeys(units))
 
 
 def _final_title(section: Section) -> str:

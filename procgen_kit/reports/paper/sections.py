@@ -50,8 +50,10 @@ class Section:
             return f"{self.mode} mode, trained on {texts[0]}"
         return f"{self.mode} mode, training levels differ ({', '.join(texts)})"
 
-    def label(self, method: Method, final: bool = False, shown_name: str = "") -> str:
-        """The method's name and what sets it apart. `final` is for use beside final returns."""
+    def label(
+        self, method: Method, final: bool = False, curves: bool = False, shown_name: str = ""
+    ) -> str:
+        """The method's name and what sets it apart, beside its `final` returns or its `curves`."""
         remarks = []
         if len(self.levels) > 1 and levels_text(method.levels) not in method.name:
             remarks.append(levels_text(method.levels))
@@ -59,6 +61,13 @@ class Section:
             remarks.append("unfinished")
         if games := method.games_ended_by_clock:
             remarks.append(f"out of time on {pluralise(len(games), 'game')}")
+        if (count := len(method.runs[0].all_games)) and "in one agent" not in method.name:
+            remarks.append(f"{count} games in one agent")
+        shows_training = curves or not method.has_test_returns
+        if shows_training and any(run.train_is_biased for run in method.runs):
+            remarks.append("train is biased by its sampler or exploration")
+        elif curves and method.runs[0].train_is_from_tests:
+            remarks.append("train from tests")
         if final and not method.has_test_returns and any(m.has_test_returns for m in self.methods):
             remarks.append("training returns")
         return with_remarks(shown_name or method.name, remarks)

@@ -23,6 +23,7 @@ _LATEX_ESCAPES = {
     "*": "{*}",
     "±": r"$\pm$",
 }
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"  # The letters that LaTeX has a command for.
 _LATEX_PACKAGES = "% Needs \\usepackage{array, booktabs}.\n"
 
 
@@ -119,10 +120,16 @@ def _escape_markdown(text: str) -> str:
 
 
 def _escape_latex(text: str) -> str:
-    """Escape `text`. pdfLaTeX fails on characters that its fonts lack, so those become U+XXXX."""
-    return "".join(
-        _LATEX_ESCAPES.get(c, c)
-        if c in _LATEX_ESCAPES or " " <= c <= "~" or (c <= "ÿ" and c.isalpha() and c not in "ÐðÞþ")
-        else f"U+{ord(c):04X}"
-        for c in unicodedata.normalize("NFC", " ".join(text.split()))
-    )
+    return "".join(map(_latex_character, unicodedata.normalize("NFC", " ".join(text.split()))))
+
+
+def _latex_character(c: str) -> str:
+    """pdfLaTeX fails on characters that its fonts lack, so those become U+XXXX."""
+    if c in _LATEX_ESCAPES:
+        return _LATEX_ESCAPES[c]
+    if c in _GREEK:
+        name = unicodedata.name(c).split()[-1].replace("LAMDA", "LAMBDA")
+        return f"$\\{name.lower() if c.islower() else name.title()}$"
+    if " " <= c <= "~" or (c <= "ÿ" and c.isalpha() and c not in "ÐðÞþ"):
+        return c
+    return f"U+{ord(c):04X}"

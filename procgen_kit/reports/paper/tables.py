@@ -30,7 +30,7 @@ def returns_table(section: Section) -> Table:
         means = (f"{each.mean_score(shared):.3f}" for each in methods)
         summary.insert(0, [f"mean score ({pluralise(len(shared), 'game')})", *means])
     header = ["game", *(section.label(each, final=True) for each in methods)]
-    footnote = f"Final returns in {section.setting}: mean ± standard deviation over seeds."
+    footnote = f"Final returns in {section.setting}{_spread_text(section)}."
     return Table(header, [body, summary], [footnote])
 
 
@@ -70,13 +70,13 @@ def generalization_csv(section: Section) -> str:
     published_names = [f"published_{algorithm.lower()}_{split}" for algorithm, split in _PUBLISHED]
     header += [*_statistic_names("train", "test", "gap"), *published_names]
     header += [f"{name}_score" for name in ("train", "test", "gap", *published_names)]
-    header += ["source", "temperature", "repeat_penalty", *_METHOD_COLUMNS]
+    header += ["test_episodes", "source", "temperature", "repeat_penalty", *_METHOD_COLUMNS]
     rows: list[list[object]] = []
     for method in section.methods:
         source = method.gap_source or method.source
         settings = (source.temperature, source.repeat_penalty)
         known = method.gap_source or source.kind is not SourceKind.JUDGE
-        facts = [str(source), *(settings if known else (None, None))]
+        facts = [_episodes(method), str(source), *(settings if known else (None, None))]
         facts += _method_facts(section, method)
         for game, runs in method.games.items():
             result = method.train_and_test(game)
@@ -98,15 +98,19 @@ def curves_csv(section: Section) -> str:
         for method in section.methods
         for point in _points(method)
     )
-    return as_csv([*header, *_METHOD_COLUMNS], rows)
+    return as_csv([*header, "source", *_METHOD_COLUMNS], rows)
 
 
 def _points(method: Method) -> Iterator[list[object]]:
     for run in method.runs:
-        for split, curve in (("train", run.train), ("test", run.test)):
+        train_source = "tests" if run.train_is_from_tests else "training"
+        for split, curve, source in (
+            ("train", run.train, train_source),
+            ("test", run.test, "tests"),
+        ):
             for steps, seconds, value in curve.tolist():
                 score = method.score(run.game, value)
-                yield [run.game, run.seed, split, int(steps), seconds, value, score]
+                yield [run.game, run.seed, split, int(steps), seconds, value, score, source]
 
 
 def _returns_row(section: Section, method: Method, game: str) -> list[str]:
@@ -144,9 +148,10 @@ def _mean_scores(method: Method, games: list[str]) -> list[float | None]:
 
 
 def _generalization_footnotes(section: Section, has_published: bool) -> Iterator[str]:
-    yield f"Returns in {section.setting}: mean ± standard deviation over seeds."
+    yield f"Returns in {section.setting}{_spread_text(section)}. The gap is train minus test."
     if section.shared_games:
-        yield f"Mean scores are over {pluralise(len(section.shared_games), 'game')}."
+        games = pluralise(len(section.shared_games), "game")
+        yield f"A mean score is the mean over {games} of the normalised return."
     names = defaultdict(list)
     for method in section.methods:
         seeds = _range_text(map(len, method.games.values()))
@@ -154,11 +159,28 @@ def _generalization_footnotes(section: Section, has_published: bool) -> Iterator
         source = f"from {method.gap_source}"
         if not method.gap_source:
             source = f"from {method.source} only"
+        if episodes := _episodes(method):
+            source += f", with {pluralise(episodes, 'test episode')} for each run"
         noun = "seed" if seeds == "1" else "seeds"
         names[f"{seeds} {noun}, {steps} steps, {source}."].append(section.label(method))
-    yield from (f"For {'; '.join(each)}: {text}" for text, each in names.items())
+    for text, labels in names.items():
+        is_shared = len(labels) == len(section.methods) > 1
+        yield f"{'All methods' if is_shared else '; '.join(labels)}: {text}"
     if has_published:
         yield "Published (publ.) returns are at the same number of steps, and at temperature 1."
+    else:
+        yield "No returns were published for this setting and number of steps."
+
+
+def _spread_text(section: Section) -> str:
+    has_seeds = any(len(runs) > 1 for each in section.methods for runs in each.games.values())
+    return ": mean ± standard deviation over seeds" if has_seeds else ""
+
+
+def _episodes(method: Method) -> int | None:
+    """The fewest test episodes of any run. Tests during training store only their mean."""
+    fewest = min(len((run.gaps or run.finals)[0].returns) for run in method.runs)
+    return fewest if fewest > 1 else None
 
 
 def _method_facts(section: Section, method: Method) -> list[object]:
