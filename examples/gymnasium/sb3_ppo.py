@@ -1,7 +1,7 @@
-"""Stable-Baselines3's PPO on the Gymnasium env, trained on 200 levels and tested on the others.
+"""Stable-Baselines3's PPO on the Gymnasium env, trained on some levels and tested on the others.
 
 .venv/bin/python -m pip install stable-baselines3==2.7.1
-.venv/bin/python examples/gymnasium/sb3_ppo.py --game fruitbot --steps 200000
+.venv/bin/python examples/gymnasium/sb3_ppo.py --game fruitbot --levels 200 --steps 1000000
 """
 
 import argparse
@@ -12,13 +12,14 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--game", default="fruitbot")
-parser.add_argument("--steps", type=int, default=200_000)
+parser.add_argument("--game", default="starpilot")
+parser.add_argument("--levels", type=int, default=1, help="the number of training levels")
+parser.add_argument("--steps", type=int, default=50_000)
 parser.add_argument("--episodes", type=int, default=100, help="in the final test")
 options = parser.parse_args()
 env_id = f"procgen_kit.gym:procgen/{options.game}-v0"
 
-envs = make_vec_env(env_id, n_envs=16, seed=0, env_kwargs={"num_levels": 200})
+envs = make_vec_env(env_id, n_envs=16, seed=0, env_kwargs={"num_levels": options.levels})
 model = PPO(
     "CnnPolicy",
     VecNormalize(envs, norm_obs=False),
@@ -32,6 +33,6 @@ model = PPO(
 )
 model.learn(options.steps)
 
-test_envs = make_vec_env(env_id, n_envs=4, seed=1, env_kwargs={"start_level": 200})
+test_envs = make_vec_env(env_id, n_envs=4, seed=1, env_kwargs={"start_level": options.levels})
 mean, _ = evaluate_policy(model, test_envs, options.episodes, deterministic=False)
 print(f"Mean return on unseen levels: {mean:.2f}")

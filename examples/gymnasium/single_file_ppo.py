@@ -1,6 +1,6 @@
 """PPO as one loop in the style of CleanRL, on the Gymnasium vector env and Gymnasium's wrappers.
 
-.venv/bin/python examples/gymnasium/single_file_ppo.py --game fruitbot --steps 200000
+.venv/bin/python examples/gymnasium/single_file_ppo.py --game fruitbot --levels 200 --steps 1000000
 """
 
 import argparse
@@ -16,12 +16,14 @@ NUM_ENVS, LENGTH, MINIBATCH_SIZE, EPOCHS = 32, 32, 256, 2
 GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--game", default="fruitbot")
-parser.add_argument("--steps", type=int, default=200_000)
+parser.add_argument("--game", default="starpilot")
+parser.add_argument("--levels", type=int, default=1, help="the number of training levels")
+parser.add_argument("--steps", type=int, default=50_000)
 options = parser.parse_args()
 
 env_id = f"procgen_kit.gym:procgen/{options.game}-v0"
-statistics = RecordEpisodeStatistics(gymnasium.make_vec(env_id, NUM_ENVS, num_levels=200))
+games = gymnasium.make_vec(env_id, NUM_ENVS, num_levels=options.levels)
+statistics = RecordEpisodeStatistics(games)
 envs = NormalizeReward(statistics, GAMMA)
 
 torch.manual_seed(0)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def run_example(root, name, *flags, path=""):
-    command = [sys.executable, root / "examples/gymnasium" / name, "--game=leaper", *flags]
+    command = [sys.executable, root / "examples/gymnasium" / name, *flags]
     variables = os.environ | {"PYTHONPATH": f"{root}{os.pathsep}{path}"}
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "Warn" not in done.stderr, done.stderr
