@@ -90,7 +90,7 @@ def describe(progress: Progress, experiment: Experiment) -> tuple[float | None, 
     parts = [f"{progress.steps:,}{limit} steps", f"{progress.phase} {progress.phase_done:.0%}"]
     if progress.steps_per_second:
         parts.append(f"{progress.steps_per_second:,.0f} steps/s")
-    if progress.mean_return is not None:
+    if progress.score is not None:
         parts.append(f"return {progress.mean_return:.2f}, score {progress.score:.3f}")
     if progress.seconds_left is None:
         return None, " | ".join(parts)

@@ -46,7 +46,7 @@ def test_greedy_actions_play_one_level_the_same_way_each_time(played):
     one_level = ("--set", "config.env_config.num_levels=1", "--seed", "0")
     greedy, printed = played(*one_level, "--greedy")
     assert len(set(greedy.lengths)) == 1 < len(set(played(*one_level)[0].lengths))
-    assert "Not the rules' score: levels 0 to 0 only" in printed
+    assert "Not the rules' score: level 0 only" in printed
 
 
 def test_a_rollout_cut_short_says_so(played):
@@ -116,7 +116,7 @@ def test_score_shows_each_games_latest_rollout_by_the_rules_and_their_mean(cli, 
         Rollout(**real | changes).write(tmp_path / "all" / f"{i}.json")
     status, printed = cli("score", tmp_path / "all")
     lines = [" ".join(line.split()) for line in printed.splitlines()]
-    assert status == 0 and lines[0] == "[bold]mine:smile:, trained on levels 0 to 0"
+    assert status == 0 and lines[0] == "[bold]mine:smile:, trained on level 0"
     assert "coinrun 256 5 8.00 ± 2.00 0.600 ± 0.400" in lines
     assert "mean (2 of 16) 0.300 ± 0.200" in lines
     assert "maze is not the rules' score: levels 0 to 8 only." in lines
@@ -163,7 +163,7 @@ def test_variables_choose_the_experiment_the_checkpoint_and_the_episodes(
 
 
 def test_the_status_line(experiment_from):
-    progress = Progress("learning", 0.5, 64, 30, 1500, seconds_left=90, mean_return=64)
+    progress = Progress("learning", 0.5, 64, 30, 1500, seconds_left=90, mean_return=64, score=1)
     assert describe(progress, experiment_from()) == (
         0.25,
         "64/256 steps | learning 50% | 1,500 steps/s | return 64.00, score 1.000 | 0:01:30 left",

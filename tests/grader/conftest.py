@@ -2,9 +2,11 @@
 
 import json
 import os
+import sqlite3
 import subprocess
 import tempfile
 import textwrap
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -90,6 +92,7 @@ class Grader:
         self.root, self.path, self._cli = root, root / "the grader's $HOME", cli
         assert cli("grader", "init", self.path)[0] == 0
         self.folder = GraderFolder.open(self.path)
+        self.has_fixed_levels = True
         self.configure()
 
     def configure(self, rules=None, **keys):
@@ -107,6 +110,9 @@ class Grader:
         return self._cli("grader", action, self.path, *arguments)
 
     def work(self):
+        if self.has_fixed_levels:  # A push's hook, in another process, draws a round's secret.
+            with closing(sqlite3.connect(self.path / "queue.sqlite")) as database, database:
+                database.execute("UPDATE rounds SET secret = 'fixed'")
         code, printed = self.run("run", "--once", "--trust-submissions")
         assert code == 0, printed
         return printed

@@ -65,6 +65,7 @@ def text_under(folder):
 @slow
 def test_a_round_shares_its_levels_and_its_final_has_new_ones_and_stays_hidden(grader, monkeypatch):
     monkeypatch.setattr("secrets.token_hex", lambda size=None: os.urandom(size).hex())
+    grader.has_fixed_levels = False
     settings = {"rules": {"episodes": 3}, "final": {"entries": 1, "seeds": 2}}
     grader.configure(**settings)
     ants, bees = grader.team("Ants"), grader.team("Bees")

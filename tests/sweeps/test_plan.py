@@ -149,7 +149,10 @@ def pbt_sweep(plan, path, table):
     return Sweep(
         path,
         plan,
-        {name: TrialRecord(point={}, results=stages) for name, stages in results.items()},
+        {
+            name: TrialRecord(point=stages[0].point, results=stages)
+            for name, stages in results.items()
+        },
     )
 
 
@@ -172,7 +175,7 @@ def test_the_best_trial_names_a_game_even_if_a_search_space_covers_env_config(
     plan = plan_from("sweep.games=[maze]", "config.env_config={grid_search: [{num_levels: 5}]}")
     runs = {"maze-1": RunOutcome(steps=256, score=0.1, failure=None)}
     result = StageResult(point=next(plan.points()), came_from="a", runs=runs)
-    sweep = Sweep(tmp_path, plan, {"a": TrialRecord(point={}, results=[result])})
+    sweep = Sweep(tmp_path, plan, {"a": TrialRecord(point=result.point, results=[result])})
     config = yaml.safe_load(write_best_experiment(sweep, registry).read_text())["tiny"]["config"]
     assert config["env_config"] == {"num_levels": 5, "env_name": "maze"} and "seed" not in config
 
