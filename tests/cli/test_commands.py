@@ -106,7 +106,8 @@ def test_score_shows_each_games_latest_rollout_by_the_rules_and_their_mean(cli, 
         [
             ("coinrun", [10] * 5, 0),
             ("coinrun", [0, 10, 10, 10, 10], 0),
-            ("maze", [5] * 5, 9),
+            ("maze", [5] * 5, 0),
+            ("maze", [10] * 5, 9),
             ("coinrun", [10], 0),
         ]
     ):
@@ -119,6 +120,7 @@ def test_score_shows_each_games_latest_rollout_by_the_rules_and_their_mean(cli, 
     assert status == 0 and lines[0] == "[bold]mine:smile:, trained on level 0"
     assert "coinrun 256 5 8.00 ± 2.00 0.600 ± 0.400" in lines
     assert "mean (2 of 16) 0.300 ± 0.200" in lines
+    assert "[bold]mine:smile:, trained on level 0, played on levels 0 to 8" in lines
     assert "maze is not the rules' score: levels 0 to 8 only." in lines
     assert "2 more left out" in printed
 
