@@ -110,8 +110,10 @@ class Grader:
         return self._cli("grader", action, self.path, *arguments)
 
     def work(self):
-        if self.has_fixed_levels:  # A push's hook, in another process, draws a round's secret.
-            with closing(sqlite3.connect(self.path / "queue.sqlite")) as database, database:
+        if self.has_fixed_levels:
+            # The git hook draws the round's level seed in another process, where the `grader`
+            # fixture's patch of `secrets.token_hex` does not apply.
+            with closing(sqlite3.connect(self.folder.database)) as database, database:
                 database.execute("UPDATE rounds SET secret = 'fixed'")
         code, printed = self.run("run", "--once", "--trust-submissions")
         assert code == 0, printed
