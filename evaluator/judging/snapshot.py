@@ -12,7 +12,10 @@ from pathlib import Path
 
 _EXCLUDED_AT_TOP = re.compile(r"outputs|evaluations|nohup\.out|.*\.log")
 _EXCLUDED = {".git", "__pycache__"}
-_NON_SOURCE_MARKERS = ("pyvenv.cfg", ".evaluation", ".sweep", ".report", ".dataset", "CACHEDIR.TAG")
+_NON_SOURCE_MARKERS = (
+    *("pyvenv.cfg", "CACHEDIR.TAG"),
+    *(".evaluation", ".sweep", ".report", ".dataset", ".pretrained"),
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class SubmissionFiles:
 
 
 def select_files(root: Path, max_mb: float) -> SubmissionFiles:
-    """Select the files that git does not ignore, except for environments, caches and results."""
+    """Select the files that git does not ignore, except environments, results and weights."""
     listed = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard") or ""
     names = set(map(Path, filter(None, listed.split("\0"))))
     kept, left_out = [], []
@@ -77,8 +80,14 @@ def _is_source(root: Path, name: Path) -> bool:
     with suppress(OSError):  # Skip this command's redirected output, as in `> result.json`.
         if any(os.path.samestat((root / name).stat(), os.fstat(output)) for output in (1, 2)):
             return False
+    return not excluding_marker(root, name)
+
+
+def excluding_marker(root: Path, name: Path) -> Path | None:
+    """Return the marker file, if any, that keeps a folder of `name` out of every snapshot."""
     folders = [name, *name.parents][:-1]
-    return not any((root / f / mark).exists() for f in folders for mark in _NON_SOURCE_MARKERS)
+    markers = (folder / marker for folder in folders for marker in _NON_SOURCE_MARKERS)
+    return next((marker for marker in markers if (root / marker).exists()), None)
 
 
 def _link_target(link: Path) -> str:

@@ -2,7 +2,8 @@
 
 examples:
   procgen-kit rollout --episodes 1000
-  procgen-kit rollout outputs/smoke --greedy --video-dir videos
+  procgen-kit rollout pretrained/coinrun.npz --video-dir videos
+  procgen-kit rollout outputs/smoke --greedy
   procgen-kit rollout --best --episodes 1000 --by-level
   procgen-kit rollout --level 17 --episodes 1 --video-dir videos --saliency
   procgen-kit rollout --episodes 100 --dataset datasets/expert

@@ -102,6 +102,7 @@ def _check_kit_submission(
     file = manifests_experiment(root)
     _, name, document = read_experiment(file)
     needed = checks.needed_files(root, root / manifest.experiment, document)
+    _raise_if_any(checks.excluded_problems(root, needed))
     _raise_if_any(checks.uncommitted_problems(commit, needed, changed))
     commit.check(rules.max_file_mb)
     experiment = check_experiment(name, document, PluginRegistry(root))

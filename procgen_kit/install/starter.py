@@ -19,7 +19,10 @@ _USER_FILES = (
     *("aicrowd.json", "requirements.txt", "experiments", "models", "envs", "algorithms", "tests"),
     *("README.md", "LICENSE", "docs", "examples", "deploy", ".gitignore", ".gitattributes"),
 )
-_NOTE = b"> `benchmarks/`, `.ci/` and the kit's tests are in its git repository, not this folder.\n"
+_NOTE = (
+    b"> `pretrained/`, `benchmarks/`, `.ci/` and the kit's tests are in its git repository, not "
+    b"this folder.\n"
+)
 
 
 def write_starter(folder: Path) -> None:
@@ -87,8 +90,8 @@ def _install(sources: dict[str, Path], folder: Path, backup: Path | None = None)
             if backup and os.path.lexists(folder / name):
                 moves.append((folder / name, backup / name))
             moves.append((Path(staging, name), folder / name))
-        for page in Path(staging).glob("docs/*.md"):
-            if re.search(rb"benchmarks/|tests/|\.ci/", text := page.read_bytes()):
+        for page in [*Path(staging).glob("README.md"), *Path(staging).glob("docs/*.md")]:
+            if re.search(rb"pretrained/|benchmarks/|tests/|\.ci/", text := page.read_bytes()):
                 page.write_bytes(_NOTE + b"\n" + text.removeprefix(_NOTE).lstrip())
         _move_all_or_none(moves)
 

@@ -217,6 +217,8 @@ class KitAlgorithm(Algorithm):
             load_wrapper_states(self.env, wrappers)
         if self.spec.same_run:  # `--restore` starts a new run, which keeps its own seed.
             load_generator_states(state["generators"])
+        elif state["policy"].get("optimizers") == []:
+            print("Note: the checkpoint has no optimiser state, so any optimiser starts fresh.")
 
     @functools.cached_property
     def _sampler(self) -> Sampler:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.storage import Format, lock_folder
 
 RUN = Format("procgen-kit run", 1)
@@ -101,6 +101,10 @@ def find_checkpoint(path: Path) -> Path:
         raise InputError(
             f"{path}: this is a sweep. Name one run in it: runs/<trial>/<game>-<seed>."
         )
+    folder = path if path.is_dir() else path.parent
+    if files := sorted(map(str, folder.glob("*.npz"))):
+        fix = f"Name one, such as {files[0]}." if path.is_dir() else suggestion(path, files)
+        raise InputError(f"{path}: not a checkpoint file or a run's folder. {fix}")
     raise InputError(
         f"{path}: no checkpoint here. Train first (./run.sh --train), "
         "or name a checkpoint file or a run's folder."

@@ -14,6 +14,7 @@ from evaluator.documents.document import Document
 from evaluator.documents.settings import fold_case
 from evaluator.games.interface import FRAME_SHAPE
 from evaluator.grader.repository import Commit, Repository
+from evaluator.judging.snapshot import excluding_marker
 from evaluator.limits.memory import GIB
 from evaluator.rules.manifest import MANIFEST
 from evaluator.rules.ranges import GAMES
@@ -50,6 +51,17 @@ def uncommitted_problems(
             yield f"{name} is needed, but {state} not committed. Commit it."
         elif name not in commit.entries:
             yield f"{name} is needed, but git ignores it. Add it with git add -f, then commit."
+
+
+def excluded_problems(root: Path, needed: Iterable[Path]) -> Iterator[str]:
+    """Name each needed file that the judge would leave out of its snapshot."""
+    for name in sorted(path.relative_to(root) for path in needed if path.is_relative_to(root)):
+        if marker := excluding_marker(root, name):
+            yield (
+                f"{name} is needed, but the judge leaves out {marker.parent}/, which is marked "
+                f"{marker.name}. The rules allow no pretrained weights or outside data, so make "
+                "the experiment work without that folder."
+            )
 
 
 def resource_problems(settings: AlgorithmSettings, config: Document, rules: Rules) -> Iterator[str]:

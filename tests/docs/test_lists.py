@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import runpy
 from pathlib import Path
 from typing import Any
 
@@ -148,6 +149,17 @@ def test_no_link_is_broken(root):
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
                 assert anchor in anchors, f"{page}: {name}#{anchor}"
+
+
+def test_the_tables_of_results_are_those_of_the_stored_evaluations(root):
+    headline, *others = runpy.run_path(root / "benchmarks/results_tables.py")["tables"]()
+    assert headline in (root / "README.md").read_text()
+    assert [each for each in others if each not in (root / "docs/results.md").read_text()] == []
+
+
+def test_the_readme_lists_every_page(root):
+    manual = (root / "README.md").read_text().partition("## Manual")[2]
+    assert [page for page in root.glob("docs/*.md") if f"(docs/{page.name})" not in manual] == []
 
 
 def test_the_architecture_page_names_only_files_that_exist(root):

@@ -1,6 +1,7 @@
 """`procgen-kit submit`: the checks that run before anything is pushed."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -137,6 +138,25 @@ def test_a_needed_file_that_git_ignores_or_lacks_is_named(kit, tmp_path):
     assert "data/fish.npy is needed, but git ignores it" in printed
     assert "envs/parts/__init__.py is needed, but is not committed" in printed
     assert "weights.pt: the experiment names this file" in printed
+
+
+@pytest.mark.parametrize("marker", [".pretrained", ".dataset"])
+def test_a_needed_file_that_the_judge_leaves_out_is_named(kit, marker):
+    (kit.path / "data" / marker).touch()
+    kit.commit_all()
+    printed = refused(kit, "a")
+    assert "data/fish.npy is needed, but the judge leaves out data/" in printed and marker in printed
+
+
+def test_a_commit_with_the_pretrained_agents_is_judged_without_them(grader, team, root):
+    shutil.copytree(root / "pretrained", team.path / "pretrained")
+    team.commit('assert Path("agent.py").exists() and not Path("pretrained").exists()')
+    assert "pretrained/coinrun.npz" in team.git("ls-files")
+    code, printed = team.run("submit", "one")
+    assert code == 0, printed
+    grader.work()
+    (row,) = grader.rows()
+    assert team.states() == ["scored"] and not row["failed"]
 
 
 @pytest.mark.parametrize(

@@ -75,12 +75,13 @@ def run_sh(folder, *arguments):
     return done.returncode, done.stdout
 
 
-def test_init_leaves_out_the_kit_s_tests_benchmarks_and_ci_and_the_docs_say_so(agent):
-    names = [name for name in contents(agent) if name.startswith(("tests", "benchmarks", ".ci"))]
+def test_init_leaves_out_the_kit_s_tests_benchmarks_ci_and_agents_and_the_docs_say_so(agent):
+    left_out = ("tests", "benchmarks", ".ci", "pretrained")
+    names = [name for name in contents(agent) if name.startswith(left_out)]
     assert sorted(names) == ["tests/conftest.py", "tests/test_submission.py"]
     for page in [agent / "README.md", *agent.glob("docs/*.md")]:
         text = page.read_text()
-        if re.search(r"benchmarks/|tests/|\.ci/", text):
+        if re.search(r"pretrained/|benchmarks/|tests/|\.ci/", text):
             assert "are in its git repository" in text, page
 
 

@@ -1,0 +1,185 @@
+"""Print the tables of the README and docs/results.md, from the files in benchmarks/results/.
+
+.venv/bin/python benchmarks/results_tables.py
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from evaluator.documents.text import format_duration
+from evaluator.judging.folder import EvaluationFolder
+from evaluator.judging.results import GameResult
+from evaluator.judging.summary import EvaluationSummary
+from evaluator.rules.published import published_return
+from evaluator.scoring.estimates import Estimate
+from procgen_kit.runs.metrics import read_metrics
+
+RESULTS = Path(__file__).resolve().with_name("results")
+TUNED_ON = ("bigfish", "bossfight", "maze", "starpilot")
+# Tumiel's returns at 8M steps. That entry was 4th in the 2020 generalization track.
+FINALIST = {
+    **{"bigfish": 26.28, "chaser": 10.79, "coinrun": 9.26},
+    **{"miner": 9.78, "plunder": 7.45, "starpilot": 61.9},
+}
+
+
+@dataclass(frozen=True)
+class JudgedRun:
+    evaluation: EvaluationFolder
+    result: GameResult
+
+    @property
+    def label(self) -> str:
+        return f"{self.result.game} †" if self.result.game in TUNED_ON else self.result.game
+
+    @property
+    def step_limit(self) -> int:
+        return self.evaluation.record().plan.rules.steps
+
+    @property
+    def judged(self) -> Estimate:
+        return Estimate.of(self.result.counted_returns)
+
+    @property
+    def training(self) -> float:
+        """The mean return of the last 100 training episodes."""
+        folder = self.evaluation.game(self.result.game, self.result.seed)
+        (record,) = folder.glob("outputs/*/*/run.json")
+        return read_metrics(record.parent)[-1]["episode_reward_mean"]
+
+    @property
+    def cpu_time(self) -> str:
+        """The user and system time of a one-game evaluation, as GNU time wrote them."""
+        path = self.evaluation.path / "cpu-time.txt"
+        if not path.exists():
+            return "not recorded"
+        return format_duration(sum(map(float, path.read_text().split())))
+
+    def published(self, steps: int) -> float:
+        found = published_return(self.result.game, "sample-efficiency", steps)
+        assert found is not None
+        return found
+
+
+Measure = Callable[[JudgedRun], float]
+
+
+def judged_runs(folder: str) -> list[JudgedRun]:
+    evaluations = [EvaluationFolder(p.parent) for p in (RESULTS / folder).rglob("evaluation.json")]
+    runs = [JudgedRun(e, r) for e in evaluations for r in EvaluationSummary(e).results.values()]
+    return sorted(runs, key=lambda run: (run.step_limit, run.result.game))
+
+
+def mean_score(runs: Sequence[JudgedRun], measure: Measure) -> str:
+    return f"{fmean(run.result.score_range.score(measure(run)) for run in runs):.3f}"
+
+
+def judged_score(runs: Sequence[JudgedRun]) -> Estimate:
+    return Estimate.mean_of([run.judged.scored(run.result.score_range) for run in runs])
+
+
+def training(run: JudgedRun) -> float:
+    return run.training
+
+
+def finalist(run: JudgedRun) -> float:
+    return FINALIST[run.result.game]
+
+
+def published_at(steps: int) -> Measure:
+    return lambda run: run.published(steps)
+
+
+def millions(steps: int) -> str:
+    return f"{steps / 1e6:g}M"
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], f"|---|{'--:|' * (len(header) - 1)}", *lines[1:]])
+
+
+def headline_table(short: Sequence[JudgedRun], full: Sequence[JudgedRun]) -> str:
+    def cells(measure: Measure) -> list[str]:
+        return [mean_score(runs, measure) for runs in (short, full)]
+
+    def games(runs: Sequence[JudgedRun]) -> str:
+        return f"{len(runs)} games" if runs[1:] else runs[0].result.game
+
+    sets = (short, full)
+    rows = [
+        ["**Default agent, judged**", *(f"**{judged_score(runs).mean:.3f}**" for runs in sets)],
+        ["A 2020 finalist on a V100, judged", "", mean_score(full, finalist)],
+        ["**Default agent, in training**", *(f"**{cell}**" for cell in cells(training))],
+        ["Published PPO, in training", *cells(lambda run: run.published(run.step_limit))],
+    ]
+    headings = [f"{games(runs)} at {millions(runs[0].step_limit)} steps" for runs in sets]
+    return markdown(["mean score", *headings], rows)
+
+
+def returns_table(runs: Sequence[JudgedRun], columns: dict[str, Measure]) -> str:
+    """Give each game's judged return and `columns`, and below them the mean of their scores."""
+    rows = [
+        [
+            run.label,
+            f"{judged_score([run]).mean:.3f}",
+            f"{run.judged:.2f}",
+            *(f"{measure(run):.2f}" for measure in columns.values()),
+        ]
+        for run in runs
+    ]
+    untuned = [run for run in runs if run.result.game not in TUNED_ON]
+    for label, some in (("**mean score**", runs), ("mean score without †", untuned)):
+        if some[1:]:
+            means = [mean_score(some, measure) for measure in columns.values()]
+            rows.append([label, "", f"{judged_score(some):.3f}", *means])
+    return markdown(["game", "judged score", "judged return", *columns], rows)
+
+
+def costs_table(runs: Sequence[JudgedRun]) -> str:
+    def row(run: JudgedRun) -> list[str]:
+        phases, hardware = (run.result.training, run.result.rollout), run.result.provenance["hardware"]
+        return [
+            run.label,
+            f"{run.result.training.steps:,}",
+            *(format_duration(phase.seconds) for phase in phases),
+            run.cpu_time,
+            ", ".join(f"{phase.peak_memory_gib:.1f}" for phase in phases),
+            f"{hardware['cpus']} × {hardware['cpu'].replace('(R)', '').removesuffix(' Processor')}",
+        ]
+
+    header = ["game", "steps", "training time", "rollout time", "CPU time"]
+    return markdown([*header, "peak GiB in training, rollout", "vCPUs"], map(row, runs))
+
+
+def repeats_table(repeats: Sequence[JudgedRun], others: Sequence[JudgedRun]) -> str:
+    above = {(run.result.game, run.step_limit): run for run in others}
+
+    def row(run: JudgedRun) -> list[str]:
+        pair = above[run.result.game, run.step_limit], run
+        judged = [f"{each.judged:.2f}" for each in pair]
+        return [run.label, millions(run.step_limit), *judged, *(f"{r.training:.2f}" for r in pair)]
+
+    header = ["game", "steps", "judged return above", "in the other run"]
+    return markdown([*header, "training return above", "in the other run"], map(row, repeats))
+
+
+def tables() -> list[str]:
+    short, full = judged_runs("cpu-1m"), judged_runs("cpu-8m")
+    at_1m = {"training return": training, "published PPO's at 1M": published_at(1_000_000)}
+    at_1m |= {"at 4M": published_at(4_000_000), "at 8M": published_at(8_000_000)}
+    at_8m = {"finalist's judged return": finalist, "training return": training}
+    at_8m |= {"published PPO's": published_at(8_000_000)}
+    return [
+        headline_table(short, full),
+        returns_table(short, at_1m),
+        returns_table(full, at_8m),
+        costs_table(full),
+        repeats_table(judged_runs("cpu-repeats"), [*short, *full]),
+    ]
+
+
+if __name__ == "__main__":
+    print("\n\n".join(tables()))
