@@ -1,4 +1,5 @@
-# For the competition's 8M steps in two hours with no GPU. docs/recipes.md has its scores and rationale.
+# For the competition's 8M steps in two hours with no GPU. docs/results.md has its scores,
+# and docs/recipes.md the reasons for its settings.
 cpu:
   run: PrioritizedPPO
   stop:
