@@ -42,7 +42,7 @@ def keep_evaluation(source: EvaluationFolder, kept: EvaluationFolder) -> None:
 
 
 def keep_run(run: RunFolder, copy: RunFolder, experiment: str) -> None:
-    """Copy the settings without this machine's paths, and a row of metrics for every few batches."""
+    """Copy the settings without this machine's paths, and thin out the metrics."""
     copy.path.mkdir(parents=True, exist_ok=True)
     record = run.record() | {"file": experiment}
     if record["started_from"]:
@@ -66,7 +66,7 @@ def beats_pretrained(result: GameResult) -> bool:
 
 
 def ship_agent(saved: Checkpoint, result: GameResult, kept: EvaluationFolder) -> None:
-    """Write the checkpoint to pretrained/ without its optimiser state, which is most of its size."""
+    """Write the checkpoint to pretrained/ without its optimiser state, the larger part of it."""
     state = saved.state()
     state["policy"]["optimizers"] = []
     path = SOURCES.with_name(f"{result.game}.npz")

@@ -20,8 +20,8 @@ RESULTS = Path(__file__).resolve().with_name("results")
 TUNED_ON = ("bigfish", "bossfight", "maze", "starpilot")
 # Tumiel's returns at 8M steps. That entry was 4th in the 2020 generalization track.
 FINALIST = {
-    **{"bigfish": 26.28, "chaser": 10.79, "coinrun": 9.26},
-    **{"miner": 9.78, "plunder": 7.45, "starpilot": 61.9},
+    "bigfish": 26.28, "chaser": 10.79, "coinrun": 9.26,
+    "miner": 9.78, "plunder": 7.45, "starpilot": 61.9,
 }
 
 
@@ -140,7 +140,10 @@ def returns_table(runs: Sequence[JudgedRun], columns: dict[str, Measure]) -> str
 
 def costs_table(runs: Sequence[JudgedRun]) -> str:
     def row(run: JudgedRun) -> list[str]:
-        phases, hardware = (run.result.training, run.result.rollout), run.result.provenance["hardware"]
+        phases, hardware = (
+            (run.result.training, run.result.rollout),
+            run.result.provenance["hardware"],
+        )
         return [
             run.label,
             f"{run.result.training.steps:,}",

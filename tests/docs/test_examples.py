@@ -38,7 +38,9 @@ def test_every_command_parses_and_names_files_that_exist():
     manual = "".join(page.read_text() for page in PAGES)
     parsed = set()
     for words in written:
-        for name in re.findall(r"\b(?:experiments|benchmarks|examples|pretrained)/[\w./-]+", " ".join(words)):
+        for name in re.findall(
+            r"\b(?:experiments|benchmarks|examples|pretrained)/[\w./-]+", " ".join(words)
+        ):
             assert (ROOT / name).exists() or f"# {name}\n" in manual or "mine" in name, words
         program, *rest = [word for word in words if not re.match(r"[A-Z_]+=", word)] or [""]
         if program in ("./run.sh", "procgen-kit") and rest[0] not in ("--setup", "--test"):

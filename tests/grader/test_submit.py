@@ -145,7 +145,9 @@ def test_a_needed_file_that_the_judge_leaves_out_is_named(kit, marker):
     (kit.path / "data" / marker).touch()
     kit.commit_all()
     printed = refused(kit, "a")
-    assert "data/fish.npy is needed, but the judge leaves out data/" in printed and marker in printed
+    assert (
+        "data/fish.npy is needed, but the judge leaves out data/" in printed and marker in printed
+    )
 
 
 def test_a_commit_with_the_pretrained_agents_is_judged_without_them(grader, team, root):
