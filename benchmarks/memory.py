@@ -1,14 +1,20 @@
-"""Check whether training's memory grows over a long run, or with ten times the envs.
+"""Check whether memory grows over a long run, with ten times the envs, or in a rollout.
 
     .venv/bin/python benchmarks/memory.py long [--batches 36] [--set config.seed=0]
     .venv/bin/python benchmarks/memory.py wide
+    .venv/bin/python benchmarks/memory.py rollout
 
-Measures all processes' anonymous (not file-backed) memory. Exits with 1 if a target is missed.
+In training it measures all processes' anonymous (not file-backed) memory, and in a rollout the peak
+resident size. Exits with 1 if a target is missed.
 """
 
 import math
+import os
+import subprocess
 import sys
+import tempfile
 from argparse import ArgumentParser, RawTextHelpFormatter
+from pathlib import Path
 
 from programs import KitProgram, Launcher
 
@@ -56,12 +62,32 @@ def wide(launcher: Launcher) -> bool:
     return increase <= 9 * frames * 1.1  # Allow 10% for the batch's other columns and the envs.
 
 
+def rollout_peak(*settings: str) -> float:
+    """Return the peak GB of a rollout of climber, whose episodes are long."""
+    agent = Path(__file__).parents[1] / "pretrained/climber.npz"
+    command = [sys.executable, "-m", "procgen_kit", "rollout", str(agent), "--episodes=128"]
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = ["--seed=0", f"--out={scratch}/result.json", *(f"--set={s}" for s in settings)]
+        _, status, usage = os.wait4(subprocess.Popen([*command, *flags]).pid, 0)
+    if status:
+        raise SystemExit("The rollout failed.")
+    return usage.ru_maxrss * 1024 / 1e9
+
+
+def rollout(settings: list[str]) -> bool:
+    plain, counting = (rollout_peak(*settings, f"rollout.repeat_penalty={p}") for p in (0, 2))
+    print(f"{plain:.2f} GB without a repeat penalty, and {counting:.2f} GB with one.")
+    return counting <= 1.1 * plain
+
+
 def main() -> int:
     parser = ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter)
-    parser.add_argument("which", choices=["long", "wide"])
+    parser.add_argument("which", choices=["long", "wide", "rollout"])
     parser.add_argument("--batches", type=int, default=36)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
+    if options.which == "rollout":
+        return int(not rollout(options.set))
     with Launcher(options.set) as launcher:
         met = long(launcher, options.batches) if options.which == "long" else wide(launcher)
     return int(not met)

@@ -15,9 +15,11 @@ class RepeatCounter:
     """For each env's current episode, how often each action was taken on each observation."""
 
     def __init__(self, num_envs: int, num_actions: int) -> None:
-        self._episodes: list[dict[int, NDArray[np.float32]]] = [{} for _ in range(num_envs)]
+        # Counts are lists. As small arrays they would be scattered among the freed frames in
+        # malloc's heap, and fragment it by gigabytes in a game with long episodes.
+        self._episodes: list[dict[int, list[int]]] = [{} for _ in range(num_envs)]
         self._num_actions = num_actions
-        self._current: list[NDArray[np.float32]] = []
+        self._current: list[list[int]] = []
 
     def look_up(
         self, slots: NDArray[np.intp], observations: Observations, episode_starts: NDArray[np.bool_]
@@ -29,9 +31,8 @@ class RepeatCounter:
             if episode_starts[row]:
                 self._episodes[slot].clear()
             key = hash(tuple(part[row].tobytes() for part in parts))
-            zeros = np.zeros(self._num_actions, np.float32)
-            self._current.append(self._episodes[slot].setdefault(key, zeros))
-        return np.stack(self._current)
+            self._current.append(self._episodes[slot].setdefault(key, [0] * self._num_actions))
+        return np.array(self._current, np.float32)
 
     def add(self, actions: Actions) -> None:
         """Count the actions that were taken on the observations of the last `look_up`."""
