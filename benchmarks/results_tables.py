@@ -140,21 +140,18 @@ def returns_table(runs: Sequence[JudgedRun], columns: dict[str, Measure]) -> str
 
 def costs_table(runs: Sequence[JudgedRun]) -> str:
     def row(run: JudgedRun) -> list[str]:
-        phases, hardware = (
-            (run.result.training, run.result.rollout),
-            run.result.provenance["hardware"],
-        )
+        result, hardware = run.result, run.result.provenance["hardware"]
         return [
             run.label,
-            f"{run.result.training.steps:,}",
-            *(format_duration(phase.seconds) for phase in phases),
+            f"{result.training.steps:,}",
+            *(format_duration(phase.seconds) for phase in (result.training, result.rollout)),
             run.cpu_time,
-            ", ".join(f"{phase.peak_memory_gib:.1f}" for phase in phases),
+            f"{result.training.peak_memory_gib:.1f}",
             f"{hardware['cpus']} × {hardware['cpu'].replace('(R)', '').removesuffix(' Processor')}",
         ]
 
     header = ["game", "steps", "training time", "rollout time", "CPU time"]
-    return markdown([*header, "peak GiB in training, rollout", "vCPUs"], map(row, runs))
+    return markdown([*header, "peak GiB in training", "vCPUs"], map(row, runs))
 
 
 def repeats_table(repeats: Sequence[JudgedRun], others: Sequence[JudgedRun]) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -116,6 +117,7 @@ SHRUNK = {  # Flags that shorten each command. If a flag is repeated, its last v
 def test_the_readme_s_commands_run_in_order(submission, cli, tmp_path):
     submission.reuse_environment()
     submission.write(".gitignore", (ROOT / ".gitignore").read_text())
+    shutil.copytree(ROOT / "pretrained", submission.path / "pretrained")
     cli("grader", "init", tmp_path / "grader")
     remote = cli("grader", "add-team", tmp_path / "grader", "Ants")[1].splitlines()[0]
     git = "init; config user.name Ann; config user.email ann@example.com; add -A; commit -m Start"
