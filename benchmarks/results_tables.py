@@ -20,8 +20,12 @@ RESULTS = Path(__file__).resolve().with_name("results")
 TUNED_ON = ("bigfish", "bossfight", "maze", "starpilot")
 # Tumiel's returns at 8M steps. That entry was 4th in the 2020 generalization track.
 FINALIST = {
-    "bigfish": 26.28, "chaser": 10.79, "coinrun": 9.26,
-    "miner": 9.78, "plunder": 7.45, "starpilot": 61.9,
+    "bigfish": 26.28,
+    "chaser": 10.79,
+    "coinrun": 9.26,
+    "miner": 9.78,
+    "plunder": 7.45,
+    "starpilot": 61.9,
 }
 
 
@@ -168,10 +172,17 @@ def repeats_table(repeats: Sequence[JudgedRun], others: Sequence[JudgedRun]) -> 
 
 def tables() -> list[str]:
     short, full = judged_runs("cpu-1m"), judged_runs("cpu-8m")
-    at_1m = {"training return": training, "published PPO's at 1M": published_at(1_000_000)}
-    at_1m |= {"at 4M": published_at(4_000_000), "at 8M": published_at(8_000_000)}
-    at_8m = {"finalist's judged return": finalist, "training return": training}
-    at_8m |= {"published PPO's": published_at(8_000_000)}
+    at_1m: dict[str, Measure] = {
+        "training return": training,
+        "published PPO's at 1M": published_at(1_000_000),
+        "at 4M": published_at(4_000_000),
+        "at 8M": published_at(8_000_000),
+    }
+    at_8m: dict[str, Measure] = {
+        "finalist's judged return": finalist,
+        "training return": training,
+        "published PPO's": published_at(8_000_000),
+    }
     return [
         headline_table(short, full),
         returns_table(short, at_1m),

@@ -64,8 +64,8 @@ def test_an_agent_plays_as_well_as_it_was_judged(cli, tmp_path):
 )
 def test_a_wrong_name_gets_the_name_of_an_agent(cli, name, fix):
     status, printed = cli("rollout", FOLDER / name)
-    expected = FOLDER / ("coinrun.npz" if name else "bigfish.npz")
-    assert status == 2 and fix in printed and str(expected) in printed
+    expected = "pretrained/coinrun.npz" if name else "pretrained/bigfish.npz"
+    assert status == 2 and expected in printed.partition(fix)[2]
 
 
 @pytest.mark.slow
