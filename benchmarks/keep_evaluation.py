@@ -3,6 +3,8 @@
     .venv/bin/python benchmarks/keep_evaluation.py evaluations/1a2b3c4d benchmarks/results/cpu-1m
 
 Runs that have no result yet are skipped, so the command can be repeated as an evaluation goes on.
+To report a one-game evaluation's CPU time, run it under `/usr/bin/time -f "%U %S" -a -o FILE`, and
+then move that file into the evaluation's folder as cpu-time.txt.
 """
 
 import argparse
@@ -24,10 +26,13 @@ STEPS_PER_ROW = 16_384
 
 def keep_evaluation(source: EvaluationFolder, kept: EvaluationFolder) -> None:
     record = source.record()
+    if not kept.path.resolve().is_relative_to(ROOT / "benchmarks/results"):
+        raise SystemExit(f"{kept.path}: name a folder in benchmarks/results/.")
     if kept.path.exists() and kept.record() != record:
         raise SystemExit(f"{kept.path} holds another evaluation. Name a new folder.")
     kept.path.mkdir(parents=True, exist_ok=True)
-    shutil.copy(source.path / "evaluation.json", kept.path)
+    for file in [source.path / "evaluation.json", *source.path.glob("cpu-time.txt")]:
+        shutil.copy(file, kept.path)
     for game, seed in record.plan.pairs:
         if not ((result := source.result(game, seed)) and is_conclusive(result)):
             continue
@@ -37,7 +42,7 @@ def keep_evaluation(source: EvaluationFolder, kept: EvaluationFolder) -> None:
         for run in RunFolder.newest_first(folder / "outputs" / record.title)[:1]:
             copy = RunFolder(kept.path / run.path.relative_to(source.path))
             keep_run(run, copy, record.plan.experiment)
-            if result.verdict.passed and beats_pretrained(result):
+            if result.verdict.passed and run.checkpoints() and beats_pretrained(result):
                 ship_agent(Checkpoint.open(run.checkpoints()[-1]), result, kept)
 
 

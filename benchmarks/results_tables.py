@@ -18,7 +18,7 @@ from procgen_kit.runs.metrics import read_metrics
 
 RESULTS = Path(__file__).resolve().with_name("results")
 TUNED_ON = ("bigfish", "bossfight", "maze", "starpilot")
-# Tumiel's returns at 8M steps. That entry was 4th in the 2020 generalization track.
+# The returns that Tumiel reported at 8M steps, on the six public games of 2020's second round.
 FINALIST = {
     "bigfish": 26.28,
     "chaser": 10.79,
@@ -110,7 +110,7 @@ def headline_table(short: Sequence[JudgedRun], full: Sequence[JudgedRun]) -> str
         return [mean_score(runs, measure) for runs in (short, full)]
 
     def games(runs: Sequence[JudgedRun]) -> str:
-        return f"{len(runs)} games" if runs[1:] else runs[0].result.game
+        return f"{len(runs)} games" if len(runs) > 1 else runs[0].result.game
 
     sets = (short, full)
     rows = [
@@ -136,7 +136,7 @@ def returns_table(runs: Sequence[JudgedRun], columns: dict[str, Measure]) -> str
     ]
     untuned = [run for run in runs if run.result.game not in TUNED_ON]
     for label, some in (("**mean score**", runs), ("mean score without †", untuned)):
-        if some[1:]:
+        if len(some) > 1:
             means = [mean_score(some, measure) for measure in columns.values()]
             rows.append([label, "", f"{judged_score(some):.3f}", *means])
     return markdown(["game", "judged score", "judged return", *columns], rows)

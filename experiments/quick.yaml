@@ -1,4 +1,4 @@
-# Tuned to learn the most in one hour on a laptop. docs/recipes.md has its scores and rationale.
+# Tuned to learn the most in one hour on a laptop. docs/recipes.md explains each choice.
 quick:
   run: BatchedPPO
   stop:

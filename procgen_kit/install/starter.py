@@ -20,8 +20,8 @@ _USER_FILES = (
     *("README.md", "LICENSE", "docs", "examples", "deploy", ".gitignore", ".gitattributes"),
 )
 _NOTE = (
-    b"> `pretrained/`, `benchmarks/`, `.ci/` and the kit's tests are in its git repository, not "
-    b"this folder.\n"
+    b"> `pretrained/`, `benchmarks/`, `.ci/` and the kit's tests are not in this folder. They "
+    b"are in a clone of procgen-kit.\n"
 )
 
 
@@ -90,10 +90,17 @@ def _install(sources: dict[str, Path], folder: Path, backup: Path | None = None)
             if backup and os.path.lexists(folder / name):
                 moves.append((folder / name, backup / name))
             moves.append((Path(staging, name), folder / name))
-        for page in [*Path(staging).glob("README.md"), *Path(staging).glob("docs/*.md")]:
-            if re.search(rb"pretrained/|benchmarks/|tests/|\.ci/", text := page.read_bytes()):
-                page.write_bytes(_NOTE + b"\n" + text.removeprefix(_NOTE).lstrip())
+        _adapt_manual(Path(staging))
         _move_all_or_none(moves)
+
+
+def _adapt_manual(folder: Path) -> None:
+    """Make the manual true of a folder that lacks the kit's agents, benchmarks and tests."""
+    if (readme := folder / "README.md").exists():  # An upgrade copies no manual.
+        readme.write_bytes(re.sub(rb".*pretrained/.*\n", b"", readme.read_bytes()))
+    for page in folder.glob("docs/*.md"):
+        if re.search(rb"pretrained/|benchmarks/|tests/|\.ci/", text := page.read_bytes()):
+            page.write_bytes(_NOTE + b"\n" + text.removeprefix(_NOTE).lstrip())
 
 
 def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:

@@ -69,6 +69,8 @@ def _title(rollout: Rollout) -> str:
     """Name a rollout's table. No mean may mix two modes, or training levels with test levels."""
     trained, played = rollout.trained_on.distribution_mode, rollout.game.distribution_mode
     title = f"{rollout.experiment}, trained on {rollout.trained_on.levels}"
+    if rollout.trained_on.env_name != rollout.game.env_name:
+        title += f" of {rollout.trained_on.env_name}"
     if (trained, played) != ("easy", "easy"):
         title += f" in {trained} mode"
     if played != trained:

@@ -1,5 +1,6 @@
 """A run's folder: `<outputs>/<experiment>/<game>-<time>/`. docs/formats.md describes its files."""
 
+import difflib
 import itertools
 import re
 import time
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evaluator.documents.errors import InputError, suggestion
+from evaluator.documents.errors import InputError
 from evaluator.documents.storage import Format, lock_folder
 
 RUN = Format("procgen-kit run", 1)
+_PRETRAINED = Path("pretrained")
 ANNOUNCEMENT = "Run folder: "
 """`train` prints this before the run's path, which is how `procgen_kit.train` learns it."""
 
@@ -101,10 +103,11 @@ def find_checkpoint(path: Path) -> Path:
         raise InputError(
             f"{path}: this is a sweep. Name one run in it: runs/<trial>/<game>-<seed>."
         )
-    folder = path if path.is_dir() else path.parent
-    if files := sorted(map(str, folder.glob("*.npz"))):
-        fix = f"Name one, such as {files[0]}." if path.is_dir() else suggestion(path, files)
-        raise InputError(f"{path}: not a checkpoint file or a run's folder. {fix}")
+    if files := sorted(path.glob("*.npz")):
+        raise InputError(f"{path}: holds checkpoints, but no run. Name one, such as {files[0]}.")
+    nearby = {p.stem: p for folder in (_PRETRAINED, path.parent) for p in folder.glob("*.npz")}
+    if similar := difflib.get_close_matches(path.stem.lower(), nearby, n=1):
+        raise InputError(f"{path}: no checkpoint here. Did you mean {nearby[similar[0]]}?")
     raise InputError(
         f"{path}: no checkpoint here. Train first (./run.sh --train), "
         "or name a checkpoint file or a run's folder."

@@ -121,6 +121,11 @@ def resumed_run(
 
 def named_run(folder: Path) -> RunFolder:
     """The run in `folder`. If `folder` holds an experiment's runs, the latest of them."""
+    if folder.is_file():
+        raise InputError(
+            f"{folder}: --resume takes a run's folder. To start a new run from a checkpoint, "
+            "use --restore or --fine-tune."
+        )
     run = RunFolder(folder.resolve())
     return run if (folder / "run.json").exists() else _resumable_runs(run.path)[0]
 

@@ -8,7 +8,9 @@ import pytest
 import procgen_kit
 from evaluator.judging.snapshot import select_files
 from evaluator.rules.ranges import GAMES
+from evaluator.scoring.estimates import Estimate
 from procgen_kit.runs.checkpoints import Checkpoint
+from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.runs.rollouts import Rollout
 
 ROOT = Path(__file__).parents[2]
@@ -25,18 +27,23 @@ def test_each_game_has_the_weights_of_a_judged_run_and_no_optimiser_state():
         (record,) = (ROOT / source).glob("outputs/*/*/run.json")
         assert (result["game"], result["verdict"]) == (game, "ok")
         assert checkpoint.experiment == json.loads(record.read_text())["experiment"]
+        assert checkpoint.steps == read_metrics(record.parent)[-1]["timesteps_total"]
         assert checkpoint.state()["policy"]["optimizers"] == []
 
 
 def test_the_published_runs_used_the_default_recipe_as_it_is_now(experiment_from):
     records = list(ROOT.glob("benchmarks/results/cpu-*/**/run.json"))
     assert len(records) > len(GAMES)
-    recipe = experiment_from(path=ROOT / "experiments/cpu.yaml").resolved()
     for record in records:
         stored = json.loads(record.read_text())["experiment"]
-        assert stored["rollout"] == recipe["rollout"]
-        changed = {key for key, value in stored["config"].items() if recipe["config"][key] != value}
-        assert changed <= {"env_config", "seed"}, record
+        game = f"config.env_config.env_name={stored['config']['env_config']['env_name']}"
+        recipe = experiment_from(game, "config.seed=0", path=ROOT / "experiments/cpu.yaml")
+        expected = recipe.resolved()
+        for key in expected["config"].keys() - stored["config"].keys():  # Added since that run.
+            assert key not in (ROOT / "experiments/cpu.yaml").read_text()
+            del expected["config"][key]
+        for section in ("run", "env", "config", "rollout"):
+            assert stored[section] == expected[section], record
 
 
 @pytest.mark.parametrize("game", GAMES)
@@ -50,22 +57,34 @@ def test_load_opens_each_agent(game):
 
 
 def test_an_agent_plays_as_well_as_it_was_judged(cli, tmp_path):
-    flags = ("--episodes=16", "--seed=0", "--out", tmp_path / "result.json")
-    status, printed = cli("rollout", FOLDER / "miner.npz", *flags)
+    flags = ("--episodes=128", "--seed=0", "--out", tmp_path / "result.json")
+    status, printed = cli("rollout", FOLDER / "leaper.npz", *flags)  # Its episodes are short.
     assert status == 0, printed
-    source = json.loads((FOLDER / "sources.json").read_text())["miner"]
-    judged = json.loads((ROOT / source / "result.json").read_text())["returns"]
+    source = json.loads((FOLDER / "sources.json").read_text())["leaper"]
+    judged = Estimate.of(json.loads((ROOT / source / "result.json").read_text())["returns"])
     played = Rollout.read(tmp_path / "result.json").mean_return
-    assert played.mean == pytest.approx(sum(judged) / len(judged), abs=3 * played.error)
+    assert played.mean == pytest.approx(judged.mean, abs=1.5)  # Over three standard errors.
 
 
 @pytest.mark.parametrize(
-    ("name", "fix"), [("coinrn.npz", "Did you mean"), ("coinrun", "Did you mean"), ("", "Name one")]
+    ("path", "fix"),
+    [
+        ("pretrained/coinrn.npz", "Did you mean pretrained/coinrun.npz?"),
+        ("pretrained/coinrun", "Did you mean pretrained/coinrun.npz?"),
+        ("CoinRun", "Did you mean pretrained/coinrun.npz?"),
+        ("pretrained", "Name one, such as pretrained/bigfish.npz."),
+        ("pretrained/outputs", "Train first"),
+    ],
 )
-def test_a_wrong_name_gets_the_name_of_an_agent(cli, name, fix):
-    status, printed = cli("rollout", FOLDER / name)
-    expected = "pretrained/coinrun.npz" if name else "pretrained/bigfish.npz"
-    assert status == 2 and expected in printed.partition(fix)[2]
+def test_a_wrong_name_gets_the_name_of_an_agent(cli, monkeypatch, path, fix):
+    monkeypatch.chdir(ROOT)
+    status, printed = cli("rollout", path)
+    assert status == 2 and fix in printed
+
+
+def test_an_agent_is_not_a_run_to_resume(cli):
+    status, printed = cli("train", "--resume", FOLDER / "maze.npz")
+    assert status == 2 and "use --restore or --fine-tune" in printed
 
 
 @pytest.mark.slow

@@ -82,7 +82,8 @@ def test_init_leaves_out_the_kit_s_tests_benchmarks_ci_and_agents_and_the_docs_s
     for page in [agent / "README.md", *agent.glob("docs/*.md")]:
         text = page.read_text()
         if re.search(r"pretrained/|benchmarks/|tests/|\.ci/", text):
-            assert "are in its git repository" in text, page
+            assert "are in a clone of procgen-kit" in text, page
+    assert "pretrained/" not in (agent / "README.md").read_text()  # Its commands must all work.
 
 
 def test_init_from_a_new_submission_writes_the_same_files(agent, tmp_path):

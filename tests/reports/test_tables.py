@@ -96,6 +96,18 @@ def test_score_has_a_mean_for_each_mode_and_for_the_training_levels(results, cli
     ]
 
 
+def test_score_keeps_a_rollout_on_another_game_apart(results, cli):
+    results.rollout(results.run("a", "maze", [0]), [6])
+    results.rollout(results.run("a", "coinrun", [0]), [10], {"env_name": "maze"})
+    lines = lines_of(cli("score", results.path)[1])
+    assert [line for line in lines if line.startswith(("a,", "mean"))] == [
+        "a, trained on all levels",
+        "mean (1 of 16) 0.200",
+        "a, trained on all levels of coinrun",
+        "mean (1 of 16) 1.000",
+    ]
+
+
 def test_score_by_level_lists_the_worst_level_first(results, cli):
     episodes = {"level_seeds": [3, 7, 7], "lengths": [5, 500, 21]}
     results.rollout(results.run("a", "maze", [0]), [10, 0, 10], **episodes)
