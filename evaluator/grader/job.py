@@ -19,7 +19,7 @@ from evaluator.judging.evaluation import Executor, judge_in_background
 from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, remove_folder
 from evaluator.judging.results import GameResult
 from evaluator.judging.set_up import environment_for, set_up
-from evaluator.judging.snapshot import SubmissionFiles
+from evaluator.judging.snapshot import SubmissionFiles, outside_data_marker
 from evaluator.judging.summary import EvaluationSummary
 from evaluator.judging.task import GameTask
 from evaluator.limits.process import Cancelled
@@ -100,7 +100,8 @@ class Job:
             raise CommitRefused(str(problem)) from None
         with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
             export = Path(scratch, self.team.folder)
-            files = SubmissionFiles(export, commit.export(export), left_out=[])
+            names = [n for n in commit.export(export) if not outside_data_marker(export, n)]
+            files = SubmissionFiles(export, names, left_out=[])
             plan = EvaluationPlan.of(files, rules, os.path.normpath(manifest.experiment), private)
             folder.begin(plan, files, commit.sha, self.secret)
         return folder

@@ -5,17 +5,15 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 _EXCLUDED_AT_TOP = re.compile(r"outputs|evaluations|nohup\.out|.*\.log")
 _EXCLUDED = {".git", "__pycache__"}
-_NON_SOURCE_MARKERS = (
-    *("pyvenv.cfg", "CACHEDIR.TAG"),
-    *(".evaluation", ".sweep", ".report", ".dataset", ".pretrained"),
-)
+_NON_SOURCE_MARKERS = ("pyvenv.cfg", ".evaluation", ".sweep", ".report", "CACHEDIR.TAG")
+_OUTSIDE_DATA_MARKERS = (".pretrained", ".dataset")
 
 
 @dataclass(frozen=True)
@@ -80,14 +78,18 @@ def _is_source(root: Path, name: Path) -> bool:
     with suppress(OSError):  # Skip this command's redirected output, as in `> result.json`.
         if any(os.path.samestat((root / name).stat(), os.fstat(output)) for output in (1, 2)):
             return False
-    return not excluding_marker(root, name)
+    return not _find_marker(root, name, _NON_SOURCE_MARKERS + _OUTSIDE_DATA_MARKERS)
 
 
-def excluding_marker(root: Path, name: Path) -> Path | None:
-    """Return the marker file, if any, that keeps a folder of `name` out of every snapshot."""
+def outside_data_marker(root: Path, name: Path) -> Path | None:
+    """Return the file, if any, that marks a folder of `name` as data that the rules forbid."""
+    return _find_marker(root, name, _OUTSIDE_DATA_MARKERS)
+
+
+def _find_marker(root: Path, name: Path, markers: Sequence[str]) -> Path | None:
     folders = [name, *name.parents][:-1]
-    markers = (folder / marker for folder in folders for marker in _NON_SOURCE_MARKERS)
-    return next((marker for marker in markers if (root / marker).exists()), None)
+    candidates = (folder / marker for folder in folders for marker in markers)
+    return next((marker for marker in candidates if os.path.lexists(root / marker)), None)
 
 
 def _link_target(link: Path) -> str:

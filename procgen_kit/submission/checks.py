@@ -14,7 +14,7 @@ from evaluator.documents.document import Document
 from evaluator.documents.settings import fold_case
 from evaluator.games.interface import FRAME_SHAPE
 from evaluator.grader.repository import Commit, Repository
-from evaluator.judging.snapshot import excluding_marker
+from evaluator.judging.snapshot import outside_data_marker
 from evaluator.limits.memory import GIB
 from evaluator.rules.manifest import MANIFEST
 from evaluator.rules.ranges import GAMES
@@ -54,9 +54,9 @@ def uncommitted_problems(
 
 
 def excluded_problems(root: Path, needed: Iterable[Path]) -> Iterator[str]:
-    """Name each needed file that the judge would leave out of its snapshot."""
+    """Name each needed file that the judge leaves out as pretrained weights or a dataset."""
     for name in sorted(path.relative_to(root) for path in needed if path.is_relative_to(root)):
-        if marker := excluding_marker(root, name):
+        if marker := outside_data_marker(root, name):
             yield (
                 f"{name} is needed, but the judge leaves out {marker.parent}/, which is marked "
                 f"{marker.name}. The rules allow no pretrained weights or outside data, so make "
