@@ -56,6 +56,7 @@ def test_load_opens_each_agent(game):
     assert probabilities.shape == (1, 13) and probabilities.max() > 1.2 / 13  # Untrained: 1 / 13.
 
 
+@pytest.mark.slow
 def test_an_agent_plays_as_well_as_it_was_judged(cli, tmp_path):
     flags = ("--episodes=128", "--seed=0", "--out", tmp_path / "result.json")
     status, printed = cli("rollout", FOLDER / "leaper.npz", *flags)  # Its episodes are short.

@@ -150,6 +150,7 @@ def test_a_needed_file_that_the_judge_leaves_out_is_named(kit, marker):
     )
 
 
+@pytest.mark.slow
 def test_a_commit_with_the_pretrained_agents_is_judged_without_them(grader, team, root):
     shutil.copytree(root / "pretrained", team.path / "pretrained")
     team.commit('assert Path("agent.py").exists() and not Path("pretrained").exists()')
