@@ -113,6 +113,7 @@ def test_score_shows_each_games_latest_rollout_by_the_rules_and_their_mean(cli, 
     ):
         changes = {"game": {"env_name": game, "num_levels": levels}, "returns": returns}
         changes |= {"episodes_wanted": len(returns)}
+        changes |= {"trained_on": real["trained_on"] | {"env_name": game}}
         changes |= {"finished": i, "experiment": "[bold]mine:smile:"}
         Rollout(**real | changes).write(tmp_path / "all" / f"{i}.json")
     status, printed = cli("score", tmp_path / "all")
