@@ -14,9 +14,8 @@ import subprocess
 import sys
 import tempfile
 from argparse import ArgumentParser, RawTextHelpFormatter
-from pathlib import Path
 
-from programs import KitProgram, Launcher
+from programs import ROOT, KitProgram, Launcher
 
 from evaluator.games.interface import FRAME_SHAPE
 from procgen_kit.runs.metrics import read_metrics
@@ -64,7 +63,7 @@ def wide(launcher: Launcher) -> bool:
 
 def rollout_peak(*settings: str) -> float:
     """Return the peak GB of a rollout of climber, whose episodes are long."""
-    agent = Path(__file__).parents[1] / "pretrained/climber.npz"
+    agent = ROOT / "pretrained/climber.npz"
     command = [sys.executable, "-m", "procgen_kit", "rollout", str(agent), "--episodes=128"]
     with tempfile.TemporaryDirectory() as scratch:
         flags = ["--seed=0", f"--out={scratch}/result.json", *(f"--set={s}" for s in settings)]
@@ -75,9 +74,10 @@ def rollout_peak(*settings: str) -> float:
 
 
 def rollout(settings: list[str]) -> bool:
-    plain, counting = (rollout_peak(*settings, f"rollout.repeat_penalty={p}") for p in (0, 2))
-    print(f"{plain:.2f} GB without a repeat penalty, and {counting:.2f} GB with one.")
-    return counting <= 1.1 * plain
+    unpenalised = rollout_peak(*settings, "rollout.repeat_penalty=0")
+    penalised = rollout_peak(*settings, "rollout.repeat_penalty=2")
+    print(f"{unpenalised:.2f} GB without a repeat penalty, and {penalised:.2f} GB with one.")
+    return penalised <= 1.1 * unpenalised
 
 
 def main() -> int:

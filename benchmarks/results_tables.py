@@ -109,9 +109,6 @@ def headline_table(short: Sequence[JudgedRun], full: Sequence[JudgedRun]) -> str
     def cells(measure: Measure) -> list[str]:
         return [mean_score(runs, measure) for runs in (short, full)]
 
-    def games(runs: Sequence[JudgedRun]) -> str:
-        return f"{len(runs)} games" if len(runs) > 1 else runs[0].result.game
-
     sets = (short, full)
     rows = [
         ["**Default agent, judged**", *(f"**{judged_score(runs).mean:.3f}**" for runs in sets)],
@@ -119,7 +116,7 @@ def headline_table(short: Sequence[JudgedRun], full: Sequence[JudgedRun]) -> str
         ["**Default agent, in training**", *(f"**{cell}**" for cell in cells(training))],
         ["Published PPO, in training", *cells(lambda run: run.published(run.step_limit))],
     ]
-    headings = [f"{games(runs)} at {millions(runs[0].step_limit)} steps" for runs in sets]
+    headings = [f"{len(runs)} games at {millions(runs[0].step_limit)} steps" for runs in sets]
     return markdown(["mean score", *headings], rows)
 
 

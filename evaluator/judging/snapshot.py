@@ -82,7 +82,7 @@ def _is_source(root: Path, name: Path) -> bool:
 
 
 def outside_data_marker(root: Path, name: Path) -> Path | None:
-    """Return the file, if any, that marks a folder of `name` as data that the rules forbid."""
+    """Return the marker file if `name` is in a folder of pretrained weights or in a dataset."""
     return _find_marker(root, name, _OUTSIDE_DATA_MARKERS)
 
 

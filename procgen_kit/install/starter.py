@@ -95,7 +95,7 @@ def _install(sources: dict[str, Path], folder: Path, backup: Path | None = None)
 
 
 def _adapt_manual(folder: Path) -> None:
-    """Make the manual true of a folder that lacks the kit's agents, benchmarks and tests."""
+    """Drop the README's lines on pretrained/, and add `_NOTE` to pages that name omitted files."""
     if (readme := folder / "README.md").exists():  # An upgrade copies no manual.
         readme.write_bytes(re.sub(rb".*pretrained/.*\n", b"", readme.read_bytes()))
     for page in folder.glob("docs/*.md"):

@@ -66,7 +66,7 @@ def on_training_levels(rollout: Rollout) -> bool:
 
 
 def _title(rollout: Rollout) -> str:
-    """Name a rollout's table. No mean may mix two modes, or training levels with test levels."""
+    """Name a rollout's table, so that no mean mixes modes, sets of levels or transfer results."""
     trained, played = rollout.trained_on.distribution_mode, rollout.game.distribution_mode
     title = f"{rollout.experiment}, trained on {rollout.trained_on.levels}"
     if rollout.trained_on.env_name != rollout.game.env_name:

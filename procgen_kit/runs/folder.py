@@ -104,7 +104,7 @@ def find_checkpoint(path: Path) -> Path:
             f"{path}: this is a sweep. Name one run in it: runs/<trial>/<game>-<seed>."
         )
     if files := sorted(path.glob("*.npz")):
-        raise InputError(f"{path}: holds checkpoints, but no run. Name one, such as {files[0]}.")
+        raise InputError(f"{path}: this is a folder of checkpoints. Name one, such as {files[0]}.")
     nearby = {p.stem: p for folder in (_PRETRAINED, path.parent) for p in folder.glob("*.npz")}
     if similar := difflib.get_close_matches(path.stem.lower(), nearby, n=1):
         raise InputError(f"{path}: no checkpoint here. Did you mean {nearby[similar[0]]}?")
