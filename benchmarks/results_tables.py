@@ -168,7 +168,7 @@ def repeats_table(repeats: Sequence[JudgedRun], others: Sequence[JudgedRun]) -> 
 
 
 def tables() -> list[str]:
-    short, full = judged_runs("cpu-1m"), judged_runs("cpu-8m")
+    short, full, repeats = map(judged_runs, ("cpu-1m", "cpu-8m", "cpu-repeats"))
     at_1m: dict[str, Measure] = {
         "training return": training,
         "published PPO's at 1M": published_at(1_000_000),
@@ -184,8 +184,8 @@ def tables() -> list[str]:
         headline_table(short, full),
         returns_table(short, at_1m),
         returns_table(full, at_8m),
-        costs_table(full),
-        repeats_table(judged_runs("cpu-repeats"), [*short, *full]),
+        costs_table([*full, *(run for run in repeats if run.step_limit == 8_000_000)]),
+        repeats_table(repeats, [*short, *full]),
     ]
 
 
