@@ -47,8 +47,10 @@ def keep_evaluation(source: EvaluationFolder, kept: EvaluationFolder) -> None:
 
 
 def keep_run(run: RunFolder, copy: RunFolder, experiment: str) -> None:
-    """Copy the settings without this machine's paths, and thin out the metrics."""
+    """Copy the settings without this machine's paths, how the run ended, and fewer metrics."""
     copy.path.mkdir(parents=True, exist_ok=True)
+    for file in run.path.glob("progress.json"):
+        shutil.copy(file, copy.path)
     record = run.record() | {"file": experiment}
     if record["started_from"]:
         record["started_from"] = f"checkpoints/{Path(record['started_from']).name}"

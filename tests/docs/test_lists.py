@@ -22,6 +22,7 @@ from evaluator.rules.rules import Rules, load_rules
 from models.impala_cnn_torch import ImpalaOptions
 from procgen_kit.cloud.settings import AwsSettings
 from procgen_kit.experiment.experiment import RolloutSettings, Stop, TopLevelSettings, WandbSettings
+from procgen_kit.reports.paper.run_reader import RunReader
 from procgen_kit.sweeps.plan import SweepSettings
 
 
@@ -155,6 +156,12 @@ def test_the_tables_of_results_are_those_of_the_stored_evaluations(root):
     headline, *others = runpy.run_path(root / "benchmarks/results_tables.py")["tables"]()
     assert headline in (root / "README.md").read_text()
     assert [each for each in others if each not in (root / "docs/results.md").read_text()] == []
+
+
+def test_a_report_of_the_stored_evaluations_leaves_out_no_run(root):
+    records = root.glob("benchmarks/results/cpu-*/**/run.json")
+    runs = [run for record in records for run in RunReader(record.parent).runs()]
+    assert runs and [run.path for run in runs if run.unfinished] == []
 
 
 def test_the_readme_lists_every_page(root):
