@@ -112,7 +112,7 @@ def headline_table(short: Sequence[JudgedRun], full: Sequence[JudgedRun]) -> str
     sets = (short, full)
     rows = [
         ["**Default agent, judged**", *(f"**{judged_score(runs).mean:.3f}**" for runs in sets)],
-        ["A 2020 finalist on a V100, judged", "", mean_score(full, finalist)],
+        ["A 2020 finalist on a V100, judged (self-reported)", "", mean_score(full, finalist)],
         ["**Default agent, in training**", *(f"**{cell}**" for cell in cells(training))],
         ["Published PPO, in training", *cells(lambda run: run.published(run.step_limit))],
     ]
@@ -139,11 +139,11 @@ def returns_table(runs: Sequence[JudgedRun], columns: dict[str, Measure]) -> str
     return markdown(["game", "judged score", "judged return", *columns], rows)
 
 
-def costs_table(runs: Sequence[JudgedRun]) -> str:
+def costs_table(runs: Sequence[JudgedRun], repeats: Sequence[JudgedRun]) -> str:
     def row(run: JudgedRun) -> list[str]:
         result, hardware = run.result, run.result.provenance["hardware"]
         return [
-            run.label,
+            f"{run.label}, other run" if run in repeats else run.label,
             f"{result.training.steps:,}",
             *(format_duration(phase.seconds) for phase in (result.training, result.rollout)),
             run.cpu_time,
@@ -152,7 +152,7 @@ def costs_table(runs: Sequence[JudgedRun]) -> str:
         ]
 
     header = ["game", "steps", "training time", "rollout time", "CPU time"]
-    return markdown([*header, "peak GiB in training", "vCPUs"], map(row, runs))
+    return markdown([*header, "peak GiB in training", "vCPUs"], map(row, [*runs, *repeats]))
 
 
 def repeats_table(repeats: Sequence[JudgedRun], others: Sequence[JudgedRun]) -> str:
@@ -184,7 +184,7 @@ def tables() -> list[str]:
         headline_table(short, full),
         returns_table(short, at_1m),
         returns_table(full, at_8m),
-        costs_table([*full, *(run for run in repeats if run.step_limit == 8_000_000)]),
+        costs_table(full, [run for run in repeats if run.step_limit == 8_000_000]),
         repeats_table(repeats, [*short, *full]),
     ]
 
