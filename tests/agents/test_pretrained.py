@@ -37,8 +37,9 @@ def test_the_published_runs_used_the_default_recipe_as_it_is_now(experiment_from
     for record in records:
         stored = json.loads(record.read_text())["experiment"]
         game = f"config.env_config.env_name={stored['config']['env_config']['env_name']}"
-        seed = [] if "cpu-unjudged" in record.parts else ["config.seed=0"]
-        recipe = experiment_from(game, *seed, path=ROOT / "experiments/cpu.yaml")
+        # The judged runs have seed 0. A run made by --train leaves the seed unset.
+        seed_overrides = [] if "cpu-unjudged" in record.parts else ["config.seed=0"]
+        recipe = experiment_from(game, *seed_overrides, path=ROOT / "experiments/cpu.yaml")
         expected = recipe.resolved()
         for key in expected["config"].keys() - stored["config"].keys():  # Added since that run.
             assert key not in (ROOT / "experiments/cpu.yaml").read_text()
