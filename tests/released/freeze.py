@@ -1,4 +1,4 @@
-"""Write a release's stored files and plugins into an archive, for test_released.py to open.
+"""Write a release's stored files into an archive, for test_released.py to open.
 
     .venv/bin/python tests/released/freeze.py CHECKOUT_OF_THE_RELEASE tests/released/NAME.tar.xz
 
@@ -42,8 +42,16 @@ tracks: sample-efficiency
 per_day: 9
 rules: {extends: smoke, games: starpilot, steps: 128, episodes: 4}
 """
-# Logs and copies of the code, which no command reads back.
-LEFT_OUT = ("*.log", "events.out.*", "__pycache__", "snapshots", "prepared", "cache")
+SAVE_STATE = """\
+import gymnasium, numpy, pathlib
+env = gymnasium.make("procgen_kit.gym:procgen/maze-v0")
+env.reset(seed=0)
+env.step(1)
+pathlib.Path("maze.state").write_bytes(env.unwrapped.get_state())
+numpy.save("maze-next-frames.npy", [env.step(action)[0] for action in (5, 7, 3, 1)])
+"""
+# Logs, sockets and large copies of the code.
+LEFT_OUT = ("*.log", "events.out.*", "__pycache__", "snapshots", "prepared", "cache", "socket")
 
 
 class Release:
@@ -94,6 +102,27 @@ def write_grader(release):
     shutil.rmtree(team)
 
 
+def write_research_files(release):
+    """A dataset, an env's state, a level sampler's run, a two-game run and a sweep of methods."""
+    (run,) = release.folder.glob("outputs/frozen/*")
+    release.run("rollout", run, "--episodes=1", "--seed=1", "--dataset=dataset", "--out=one.json")
+    python = [sys.executable, "-c", SAVE_STATE]
+    subprocess.run(python, cwd=release.folder, env=release.variables, check=True)
+    train = ("train", "-f", "frozen.yaml", "--local-dir=research")
+    plr = ("config.level_sampler=plr", "config.env_config.num_levels=5")
+    release.run(*train, "--experiment-name=plr", *(f"--set={each}" for each in plr))
+    release.run(*train, "--experiment-name=two", "--set=config.env_config.env_name=maze+miner")
+    methods = ("--compare", "plain", "--compare", "slow", "config.lr=1e-5")
+    release.run("sweep", "frozen.yaml", "--episodes=2", "--out=methods", *methods)
+
+
+def write_interrupted_evaluation(release):
+    """Its training has ended, and its rollout has begun."""
+    rules = ("--preset=smoke", "--games=maze", "--episodes=200", "--out=interrupted")
+    begun = "interrupted/games/*/rollout.log"
+    release.kill_at(begun, "evaluate", release.checkout / "examples/bandit", *rules)
+
+
 def write_stored_files(release):
     (release.folder / "frozen.yaml").write_text(EXPERIMENT)
     release.run("train", "-f", "frozen.yaml", "--rollout", "--episodes=3", "--seed=1")
@@ -105,8 +134,8 @@ def write_stored_files(release):
     rules = ("--preset=smoke", "--games=starpilot,maze", "--episodes=4")
     release.run("evaluate", release.checkout / "examples/bandit", *rules, "--out=evaluation")
     write_grader(release)
-    for name in ("algorithms", "models", "envs", "experiments"):
-        shutil.copytree(release.checkout / name, release.folder / "plugins" / name)
+    write_research_files(release)
+    write_interrupted_evaluation(release)
 
 
 def pack(release, archive):
