@@ -7,6 +7,7 @@ usage() {
 usage: ./run.sh --train [ARGS]             train the experiment
        ./run.sh --rollout [ARGS]           play the latest checkpoint, and print the score
        ./run.sh --train --rollout [ARGS]   train, then roll out
+       ./run.sh try [ARGS]                 find out whether an idea beats its baseline on all 16 games
        ./run.sh --evaluate [ARGS]          judge the submission on all 16 games, under the competition's limits
        ./run.sh --test [--all] [ARGS]      run the tests; --all adds the extras and the slow ones
        ./run.sh --setup [EXTRA...]         only install (docs/setup.md lists the extras)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.results import GameResult, is_conclusive
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import Estimate
 from procgen_kit.runs.checkpoints import Checkpoint, write_checkpoint
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import read_metrics

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from wrappers import MAX_SHARE, build, timed_batch
 
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import Estimate
 from procgen_kit.plugins.libraries import before_importing_ray
 
 WARM_UP_BATCHES = 3

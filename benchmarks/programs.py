@@ -21,6 +21,7 @@ import yaml
 
 from evaluator.documents.storage import cache_folder
 from evaluator.games import library
+from evaluator.limits.capacity import count_cpus
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.runs.monitor import Progress
@@ -292,7 +293,7 @@ def _print_setup(overrides: list[str]) -> None:
     from procgen_kit.experiment.file import read_experiment, with_overrides
     from procgen_kit.learning.execution.config import fastest_precision
     from procgen_kit.learning.execution.gpu_check import choose_gpu_share
-    from procgen_kit.learning.execution.hardware import allowed_cpus, choose_threads
+    from procgen_kit.learning.execution.hardware import choose_threads
     from procgen_kit.plugins.catalogue import PluginRegistry
 
     _, name, document = read_experiment(ROOT / "experiments/impala-baseline.yaml")
@@ -301,7 +302,7 @@ def _print_setup(overrides: list[str]) -> None:
         experiment = check_experiment(name, document, PluginRegistry(ROOT))
     except Failure as failure:
         sys.exit(str(failure))
-    threads = choose_threads(experiment.config, allowed_cpus()).network
+    threads = choose_threads(experiment.config, count_cpus()).network
     with redirect_stdout(sys.stderr):  # The caller reads standard output as JSON.
         gpus = choose_gpu_share(experiment.config)
     device = torch.device("cuda" if gpus else "cpu")

@@ -13,7 +13,7 @@ from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.results import GameResult
 from evaluator.judging.summary import EvaluationSummary
 from evaluator.rules.published import published_return
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import Estimate
 from procgen_kit.runs.metrics import read_metrics
 
 RESULTS = Path(__file__).resolve().with_name("results")

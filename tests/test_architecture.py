@@ -14,7 +14,7 @@ PACKAGES = {
     "procgen_kit": [
         *("install", "gym", "plugins", "experiment", "learning", "sampling"),
         *("runs", "cluster", "rllib", "training", "agents", "parity", "sweeps", "cloud"),
-        *("reports", "submission", "cli"),
+        *("evaluation", "ideas", "results", "reports", "submission", "cli"),
     ],
 }
 PLUGINS = ("models", "envs", "algorithms")

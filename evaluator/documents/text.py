@@ -19,6 +19,10 @@ def format_duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def pluralise(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def is_printable(text: str) -> bool:
     """Return whether `text` is free of characters that could disturb a terminal or a table."""
     return _JOINERS.sub("", text).isprintable()

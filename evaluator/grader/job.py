@@ -22,6 +22,7 @@ from evaluator.judging.set_up import environment_for, set_up
 from evaluator.judging.snapshot import SubmissionFiles, outside_data_marker
 from evaluator.judging.summary import EvaluationSummary
 from evaluator.judging.task import GameTask
+from evaluator.limits.capacity import count_cpus
 from evaluator.limits.process import Cancelled
 from evaluator.rules.rules import Rules
 
@@ -42,9 +43,7 @@ class Machines:
     hidden: tuple[Path, ...] = ()
     """Paths on this host that would let a submission control the cluster."""
     runs: FairSemaphore = field(default_factory=lambda: FairSemaphore(1))
-    set_ups: FairSemaphore = field(
-        default_factory=lambda: FairSemaphore(len(os.sched_getaffinity(0)))
-    )
+    set_ups: FairSemaphore = field(default_factory=lambda: FairSemaphore(count_cpus()))
 
 
 @dataclass
@@ -131,15 +130,13 @@ class Job:
         with ExitStack() as stack:
             checks = []
             for folder in folders:
-                judging = judge_in_background(
-                    folder,
-                    environment,
-                    jobs=self.machines.runs.capacity,
-                    isolate=True,
-                    executor=self._judge_in_turn,
-                    hidden=self.hidden,
-                    require_isolation=self.require_isolation,
-                )
+                record, jobs = folder.record(), self.machines.runs.capacity
+                isolation = True, self.hidden, self.require_isolation
+                tasks = [
+                    GameTask(folder, record, game, seed, environment, jobs, *isolation)
+                    for game, seed in folder.unfinished()
+                ]
+                judging = judge_in_background(tasks, jobs, self._judge_in_turn)
                 checks.append(stack.enter_context(judging))
             while not all(all_done() for all_done in checks):
                 done = sum((run / "result.json").exists() for run in runs)
@@ -161,7 +158,8 @@ def _team_visible_result(summary: EvaluationSummary) -> dict[str, Any]:
     results = summary.results.values()
     public = [result for result in results if result.game not in plan.private_games]
     return {
-        **overall["mean"]._asdict(),
+        **overall["mean"].as_stored(),
+        "runs": summary.run_scores(),
         "games": {game: summary.game_score(game).mean for game in plan.weights},
         "failures": [_game_report(run, plan) for run in results if not run.verdict.passed],
         "warnings": [_game_report(r, plan) for r in public if r.verdict.passed and r.detail],

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ from evaluator.documents.storage import Format
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Queue, State, Submission
 from evaluator.grader.settings import Contest, GraderSettings
-from evaluator.judging.summary import seed_caveats
 from evaluator.pages.templates import write_page
-from evaluator.rules.published import comparable, published_return
+from evaluator.rules.published import comparable, published_label, published_return
 from evaluator.rules.ranges import score_range
 from evaluator.rules.rules import Rules, load_rules
+from evaluator.scoring.statistics import NO_INTERVAL, score_difference
 
 LEADERBOARD = Format("procgen-kit leaderboard", 1)
 
@@ -52,10 +53,11 @@ def _board(records: Queue, contest: Contest, round_id: int, final: bool) -> dict
     # A submission that is being retried keeps its rank until the retry finishes.
     scored = [s for s in entries if s.tracks and not s.debug and s.state is not State.DISQUALIFIED]
     private = {name: game.weight for name, game in contest.private_games.items()}
+    weights = dict.fromkeys(contest.rules.games, 1.0) | private
     tracks = {
         track: {
             "scaled_down": contest.rules_of(track).departures(),
-            "rows": list(_ranked_rows(scored, track, names)),
+            "rows": list(_ranked_rows(scored, track, names, weights)),
             "published": _published_ppo(contest.rules_of(track)),
         }
         for track in contest.tracks
@@ -65,7 +67,7 @@ def _board(records: Queue, contest: Contest, round_id: int, final: bool) -> dict
         "final": final,
         "seeds": contest.rules.seeds,
         "updated": time.time(),
-        "weights": dict.fromkeys(contest.rules.games, 1.0) | private,
+        "weights": weights,
         "private_games": list(private),
         "tracks": tracks,
         "submissions": [
@@ -73,20 +75,24 @@ def _board(records: Queue, contest: Contest, round_id: int, final: bool) -> dict
             for s in entries
             if s.state is not State.ARRIVING
         ],
-        "notes": seed_caveats(contest.rules.seeds),
+        "notes": [NO_INTERVAL] if contest.rules.seeds == 1 else [],
     }
 
 
 def _ranked_rows(
-    scored: list[Submission], track: str, names: dict[int, str]
+    scored: list[Submission], track: str, names: dict[int, str], weights: dict[str, float]
 ) -> Iterator[dict[str, Any]]:
     """Yield each team's best submission. Ties share a rank, and the earlier one is listed first."""
     best: dict[int, Submission] = {}
     for entry in sorted(scored, key=lambda entry: -entry.score(track)):
         best.setdefault(entry.team, entry)
     scores = [entry.score(track) for entry in best.values()]
-    for team, entry in best.items():
-        result = entry.tracks[track]
+    ranked = list(best.values())
+    for entry, runner_up in zip_longest(ranked, ranked[1:]):
+        team, result = entry.team, entry.tracks[track]
+        lead = runner_up and score_difference(
+            runner_up.tracks[track]["runs"], result["runs"], weights=weights
+        )
         yield {
             "rank": scores.index(entry.score(track)) + 1,
             "id": entry.id,
@@ -96,6 +102,7 @@ def _ranked_rows(
             "pushed": entry.pushed,
             "entries": sum(other.team == team for other in scored),
             **{key: result[key] for key in ("value", "low", "high", "games")},
+            "lead_within_noise": lead and lead.verdict == "undecided",
             "failed": {failure["game"]: failure["verdict"] for failure in result["failures"]},
         }
 
@@ -108,4 +115,5 @@ def _published_ppo(rules: Rules) -> dict[str, Any] | None:
     steps = rules.steps if covered else load_rules("full").steps
     returns = {game: published_return(game, rules.track, steps) for game in rules.games}
     games = {g: score_range(g).score(mean) for g, mean in returns.items() if mean is not None}
-    return {"steps": steps, "value": statistics.fmean(games.values()), "games": games}
+    value, kind = statistics.fmean(games.values()), published_label(rules.track)
+    return {"steps": steps, "value": value, "games": games, "kind": kind}

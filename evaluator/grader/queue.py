@@ -225,6 +225,10 @@ class Queue:
 
 def _from_row(row: dict[str, Any]) -> Submission:
     row |= {"state": State(row["state"]), "tracks": json.loads(row["tracks"])}
+    for track in row["tracks"].values():
+        if "runs" not in track:  # It was stored with a bootstrap interval, which is too narrow.
+            track["runs"] = {game: [score] for game, score in track["games"].items()}
+            track["low"] = track["high"] = track["value"]
     row |= {flag: bool(row[flag]) for flag in ("debug", "charged", "chosen", "final")}
     return Submission(**row)
 

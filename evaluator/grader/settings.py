@@ -130,4 +130,9 @@ def read_settings(path: Path) -> GraderSettings:
     if section.section("track").data:
         raise InputError(f"{section.where('track')}: use the top-level `tracks` key instead.")
     rules = apply_extends(replace(section, data=section.data or {}), path.parent).read_as(Rules)
+    if not rules.time_limits:
+        raise InputError(
+            f"{section.where('time_limits')}: a grader needs time limits, or one submission could "
+            "hold it for ever. Remove time_limits, and raise train_time instead."
+        )
     return document.replacing(["rules"], rules).read_as(GraderSettings)

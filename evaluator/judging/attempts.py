@@ -103,11 +103,11 @@ class Attempts:
         if self._record.rollouts and task.trained_files.is_dir():
             for folder in task.writable:
                 remove_folder(folder)
-                _copy([task.trained_files / folder.name], folder.parent)
+                copy_agent_files([task.trained_files / folder.name], folder.parent)
         else:
             remove_folder(task.trained_files)
             task.trained_files.mkdir()
-            _copy(task.writable, task.trained_files)
+            copy_agent_files(task.writable, task.trained_files)
         _sync(task.folder)
         self._save(rollouts=self._record.rollouts + 1)
 
@@ -149,13 +149,15 @@ def _record_to_continue(task: GameTask) -> _Record | None:
         record = Document(ATTEMPTS.read(task.attempts), str(task.attempts)).read_as(_Record)
         if record.training:
             return record
-        if read_manifest(task.evaluation.snapshot).resumable:
+        # Continuing costs the steps since the last checkpoint. Without time limits nothing about
+        # the machine may change a result, so the training starts again.
+        if task.rules.time_limits and read_manifest(task.evaluation.snapshot).resumable:
             read_ledger(task.ledger)  # Without it, the agent's earlier steps would be free.
             return record
     return None
 
 
-def _copy(folders: list[Path], into: Path) -> None:
+def copy_agent_files(folders: list[Path], into: Path) -> None:
     """Copy whatever an agent may leave, such as sockets, sparse files and unreadable files."""
     subprocess.run(["chmod", "-R", "u+rX", *folders], capture_output=True)
     command = ["cp", "--archive", "--reflink=auto", *map(str, folders), str(into)]

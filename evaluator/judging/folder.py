@@ -1,6 +1,5 @@
 """The folder that stores an evaluation. docs/formats.md describes its files."""
 
-import hashlib
 import json
 import secrets
 import shutil
@@ -20,14 +19,23 @@ from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings
 from evaluator.documents.storage import Format, claim_folder, try_lock
 from evaluator.games.settings import PrivateGame
+from evaluator.judging.digests import digest_of
 from evaluator.judging.results import RESULT, GameResult, is_conclusive
 from evaluator.judging.snapshot import SubmissionFiles, select_files
 from evaluator.limits.process import Cancelled
 from evaluator.proxy.server_process import PACKAGE_ROOT
 from evaluator.rules.rules import Rules
 
-EVALUATION = Format("procgen-kit evaluation", 1)
+EVALUATION = Format("procgen-kit evaluation", 2)
 PROGRESS = Format("procgen-kit game progress", 1)
+
+
+class CodeIdentity(Settings):
+    """Digests of what can affect a run. Comments, docs and unused files do not count."""
+
+    experiment: str
+    code: str
+    evaluator: str
 
 
 class EvaluationPlan(Settings):
@@ -37,7 +45,12 @@ class EvaluationPlan(Settings):
     experiment: str
     code_sha256: str
     evaluator_sha256: str
+    """These two are digests of every byte of the files that were copied."""
     private_games: dict[str, PrivateGame] = Field(default_factory=dict)
+    identity: CodeIdentity | None = None
+    """None under a grader, which never reuses a run."""
+    overrides: tuple[str, ...] = ()
+    """The `--set` flags that were applied to the snapshot's experiment."""
 
     @classmethod
     def of(
@@ -47,8 +60,13 @@ class EvaluationPlan(Settings):
         experiment: str,
         private: Mapping[str, PrivateGame] = {},
     ) -> "EvaluationPlan":
-        digests = {"code_sha256": files.digest(), "evaluator_sha256": _evaluator_files().digest()}
-        return cls(rules=rules, experiment=experiment, private_games=dict(private), **digests)
+        return cls(
+            rules=rules,
+            experiment=experiment,
+            code_sha256=files.digest(),
+            evaluator_sha256=evaluator_files().digest(),
+            private_games=dict(private),
+        )
 
     @property
     def weights(self) -> dict[str, float]:
@@ -57,19 +75,28 @@ class EvaluationPlan(Settings):
         return dict.fromkeys(self.rules.games, 1.0) | private
 
     @property
-    def short_name(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:8]
+    def digests(self) -> CodeIdentity:
+        """The `identity`, or if there is none, digests that any edit changes."""
+        return self.identity or CodeIdentity(
+            experiment=self.experiment, code=self.code_sha256, evaluator=self.evaluator_sha256
+        )
+
+    @property
+    def method(self) -> str:
+        """A digest that two evaluations share if their runs may be pooled as seeds."""
+        private = self.model_dump(mode="json", include={"private_games"})
+        return digest_of([self.digests.model_dump(), self.rules.affecting_a_run(), private])
 
     @property
     def pairs(self) -> list[tuple[str, int]]:
         """Every (game, seed) pair to judge."""
-        return [(game, seed) for seed in range(self.rules.seeds) for game in self.weights]
+        return [(game, seed) for seed in self.rules.seed_range for game in self.weights]
 
     def differences(self, other: "EvaluationPlan") -> list[str]:
         rules = [f"rules ({k})" for k, value in self.rules if value != getattr(other.rules, k)]
-        names = {"experiment": "experiment", "code_sha256": "code", "evaluator_sha256": "evaluator"}
-        names["private_games"] = "private games"
-        return rules + [names[key] for key in names if getattr(self, key) != getattr(other, key)]
+        code = [key for key, digest in self.digests if digest != getattr(other.digests, key)]
+        private = ["private games"] if self.private_games != other.private_games else []
+        return rules + code + private
 
 
 class EvaluationRecord(Settings):
@@ -84,7 +111,7 @@ class EvaluationRecord(Settings):
 
     @property
     def title(self) -> str:
-        return self.name or Path(self.plan.experiment).stem
+        return " ".join([self.name or Path(self.plan.experiment).stem, *self.plan.overrides])
 
 
 @dataclass(frozen=True)
@@ -141,7 +168,7 @@ class EvaluationFolder:
             return record
         for incomplete in (self.snapshot, self.judge):
             remove_folder(incomplete)
-        copies = files.copy_to(self.snapshot), _evaluator_files().copy_to(self.judge / "evaluator")
+        copies = files.copy_to(self.snapshot), evaluator_files().copy_to(self.judge / "evaluator")
         if [each.digest() for each in copies] != [plan.code_sha256, plan.evaluator_sha256]:
             raise InputError(f"{files.root}: changed while it was being copied. Try again.")
         experiment = Path(plan.experiment)
@@ -177,11 +204,11 @@ class EvaluationFolder:
         stored = (p for p in self.record().plan.pairs if (self.game(*p) / "result.json").exists())
         return [pair for pair in stored if not self.result(*pair)]
 
-    def set_aside_damaged(self) -> None:
-        """Move runs with a damaged result to `damaged/`, so that judging again deletes nothing."""
-        for run in (self.game(*pair) for pair in self.damaged()):
-            (self.path / "damaged").mkdir(exist_ok=True)
-            run.rename(tempfile.mkdtemp(prefix=f"{run.name}-", dir=self.path / "damaged"))
+    def set_aside(self, game: str, seed: int, folder_name: str) -> None:
+        """Move a run out of `games/`, so that judging it again deletes nothing."""
+        run = self.game(game, seed)
+        (self.path / folder_name).mkdir(exist_ok=True)
+        run.rename(tempfile.mkdtemp(prefix=f"{run.name}-", dir=self.path / folder_name))
 
     @contextmanager
     def lock_run(self, game: str, seed: int, cancelled: threading.Event) -> Iterator[None]:
@@ -208,7 +235,7 @@ class EvaluationFolder:
         return None
 
 
-def _evaluator_files() -> SubmissionFiles:
+def evaluator_files() -> SubmissionFiles:
     return select_files(PACKAGE_ROOT / "evaluator", max_mb=30)
 
 

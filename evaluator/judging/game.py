@@ -1,11 +1,8 @@
 """Judge one game and seed: run training, run the rollout, and decide the verdict."""
 
-import platform
 import threading
 import traceback
 from typing import Any
-
-import numpy as np
 
 from evaluator.documents.errors import Failure
 from evaluator.games.interface import RuleBroken
@@ -13,6 +10,7 @@ from evaluator.judging.attempts import Attempts
 from evaluator.judging.curves import LearnerMetrics, write_curves
 from evaluator.judging.phase import Phase, PhaseResult
 from evaluator.judging.results import GameResult, Verdict
+from evaluator.judging.set_up import library_versions
 from evaluator.judging.task import GameTask
 from evaluator.limits import sandbox
 from evaluator.limits.allocation import ResourceAllocation, allocate_resources
@@ -50,8 +48,9 @@ def _train_and_roll_out(task: GameTask, cancelled: threading.Event) -> GameResul
     isolated = not no_sandbox_reason
     attempts = Attempts.prepare(task)
 
-    with allocate_resources(task.rules.instance, task.jobs) as allocation:
-        attempts.record_host(isolated, _host_notes(allocation, no_sandbox_reason))
+    wait = None if task.rules.share_host else cancelled
+    with allocate_resources(task.rules.instance, task.jobs, wait, task.cpus) as allocation:
+        attempts.record_host(isolated, _host_notes(allocation, task.rules, no_sandbox_reason))
         if not (training := attempts.training):
             earlier = attempts.begin_training(allocation.hardware())
             terms, on_progress = task.terms(training=True), attempts.record_peaks
@@ -137,8 +136,10 @@ def _stopped_by(training: PhaseResult, rules: Rules) -> str:
     return "time" if report.seconds >= _LIMIT_FRACTION * rules.train_time else "agent"
 
 
-def _host_notes(allocation: ResourceAllocation, no_sandbox_reason: str | None) -> list[str]:
-    notes = list(allocation.shortfalls)
+def _host_notes(
+    allocation: ResourceAllocation, rules: Rules, no_sandbox_reason: str | None
+) -> list[str]:
+    notes = list(allocation.shortfalls) if rules.time_limits else []
     if no_sandbox_reason:
         notes.append(
             f"The agent was not isolated, because {no_sandbox_reason}. It could reach the network, "
@@ -152,19 +153,8 @@ def _make_result(task: GameTask, host: dict[str, Any], **fields: Any) -> GameRes
     provenance = {
         "commit": record.commit,
         **record.plan.model_dump(mode="json"),
-        "versions": {
-            "evaluator": record.evaluator_version,
-            "python": platform.python_version(),
-            "numpy": np.__version__,
-            "submission": _installed_packages(task),
-        },
+        "versions": {"evaluator": record.evaluator_version, **library_versions(task.environment)},
         **host,
     }
     fields["score_range"] = task.terms(training=False).game.score_range
     return GameResult(game=task.game, seed=task.seed, provenance=provenance, **fields)
-
-
-def _installed_packages(task: GameTask) -> list[str]:
-    """List the packages in the submission's environment, without running any of its code."""
-    found = task.environment.glob("lib/python*/site-packages/*.dist-info")
-    return sorted(path.name.removesuffix(".dist-info") for path in found)

@@ -12,7 +12,8 @@ from evaluator.judging.folder import PROGRESS
 from evaluator.judging.results import Usage
 from evaluator.judging.set_up import run_sh
 from evaluator.judging.task import GameTask
-from evaluator.limits.allocation import ResourceAllocation, host_memory
+from evaluator.limits.allocation import ResourceAllocation
+from evaluator.limits.capacity import total_memory
 from evaluator.limits.host import HostMonitor, HostShortage
 from evaluator.limits.memory import GIB, MemoryMonitor
 from evaluator.limits.process import Cancelled, CappedLog, SupervisedProcess
@@ -21,6 +22,7 @@ from evaluator.proxy.server_process import ServerProcess
 
 _POLL_INTERVAL_S = 0.1
 _NEARLY_ALL = 0.85
+_MAX_SECONDS_WITHOUT_A_STEP = 1800
 
 
 class PhaseResult(Settings):
@@ -47,6 +49,7 @@ class Phase:
         self._allocation, self._isolated = allocation, isolated
         self._gpu = allocation.monitor_gpu()
         self._host = HostMonitor(*task.writable)
+        self._steps_seen = self._polls_without_a_step = 0
 
     def run(self) -> PhaseResult:
         task, terms, allocation = self._task, self._terms, self._allocation
@@ -108,6 +111,8 @@ class Phase:
                 raise Cancelled
             server.check()
             report, now = server.report, time.monotonic() - self._start_time
+            if not self._task.rules.time_limits:
+                self._check_not_hung(report.steps)
             self._host.check()
             self._memory.sample(force=self._host.memory_is_low)
             if self._gpu:
@@ -129,6 +134,20 @@ class Phase:
                 self._on_progress(self._usage(report, now))
         return status
 
+    def _check_not_hung(self, steps: int) -> None:
+        """No clock may decide a result here, so an agent that hangs gets no score at all.
+
+        The time is counted in polls, so that a suspended or starved judge does not count it.
+        """
+        self._polls_without_a_step += 1
+        if steps != self._steps_seen:
+            self._steps_seen = steps
+            self._polls_without_a_step = 0
+        if self._polls_without_a_step * _POLL_INTERVAL_S > _MAX_SECONDS_WITHOUT_A_STEP:
+            log = self._task.folder / f"{self._terms.phase}.log"
+            minutes = _MAX_SECONDS_WITHOUT_A_STEP / 60
+            raise Failure(f"the agent took no step for {minutes:g} minutes. See {log}.")
+
     def _memory_over_limit(self) -> str | None:
         instance = self._allocation.instance
         if (used := self._memory.peak / GIB) > instance.memory_gib:
@@ -143,7 +162,7 @@ class Phase:
         Raises `HostShortage` unless the agent had been given nearly all that the rules promise.
         """
         used, limit = self._memory.peak / GIB, self._allocation.instance.memory_gib
-        if self._host.memory_ran_out or self._memory.peak > _NEARLY_ALL * host_memory():
+        if self._host.memory_ran_out or self._memory.peak > _NEARLY_ALL * total_memory():
             if used > _NEARLY_ALL * limit:
                 return f"{used:.2f} GiB, nearly all of its {limit:g} GiB, and crashed"
             raise HostShortage(

@@ -1,6 +1,7 @@
 """The result of one game and seed."""
 
 from enum import StrEnum
+from statistics import fmean
 from typing import Any, Literal
 
 from evaluator.documents.settings import Settings
@@ -56,6 +57,10 @@ class GameResult(Settings):
     def counted_returns(self) -> tuple[float, ...]:
         """The returns to score. A failed run gets the minimum return, so failing never helps."""
         return self.returns if self.verdict.passed else (self.score_range.return_min,)
+
+    @property
+    def score(self) -> float:
+        return self.score_range.score(fmean(self.counted_returns))
 
     @property
     def episode_scores(self) -> list[float]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import re
 import shutil
 import sys
@@ -9,11 +10,15 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from evaluator.documents.errors import Failure
 from evaluator.documents.storage import cache_folder
 from evaluator.judging.folder import EvaluationFolder, remove_folder
 from evaluator.judging.task import INHERITED_VARIABLES, judge_variables
+from evaluator.limits.capacity import usable_cpus
 from evaluator.limits.host import MAX_AGENT_DISK_GB, HostMonitor, HostShortage
 from evaluator.limits.process import Cancelled, CappedLog, SupervisedProcess
 from evaluator.limits.sandbox import sandbox_command
@@ -34,6 +39,13 @@ def environment_for(submission: Path, cache: Path | None = None) -> Path:
     for path in list(filter(Path.is_file, lists)) or [submission / "run.sh"]:
         digest.update(os.fsencode(f"\0{path.name}\0") + path.read_bytes())
     return (cache or cache_folder()).resolve() / "environments" / digest.hexdigest()[:16]
+
+
+def library_versions(environment: Path) -> dict[str, Any]:
+    """Return the judge's versions, and the submission's packages, without running its code."""
+    found = environment.glob("lib/python*/site-packages/*.dist-info")
+    packages = sorted(path.name.removesuffix(".dist-info") for path in found)
+    return {"python": platform.python_version(), "numpy": np.__version__, "submission": packages}
 
 
 def run_sh(submission: Path, flag: str) -> list[str]:
@@ -74,7 +86,7 @@ def set_up(
         home=evaluation.judge,
         folder=prepared,
         variables=variables | judge_variables(evaluation.judge, plan.experiment, environment),
-        cpus=os.sched_getaffinity(0),
+        cpus=usable_cpus(),
         log=log,
         sandbox=sandbox,
     ) as setup:

@@ -5,9 +5,9 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 _EXCLUDED_AT_TOP = re.compile(r"outputs|evaluations|nohup\.out|.*\.log")
@@ -22,6 +22,11 @@ class SubmissionFiles:
     names: list[Path]
     left_out: list[str]
     """One message for each file that was excluded as too large or as an external symlink."""
+    rewritten: Mapping[Path, bytes] = field(default_factory=dict)
+    """Contents that replace those of some of the files."""
+
+    def rewriting(self, name: Path, content: bytes) -> "SubmissionFiles":
+        return replace(self, rewritten={**self.rewritten, name: content})
 
     def digest(self) -> str:
         """Return a SHA-256 of the files' names, contents and executable bits."""
@@ -30,6 +35,8 @@ class SubmissionFiles:
             path = self.root / name
             content = os.fsencode(_link_target(path)) if path.is_symlink() else path.read_bytes()
             kind = "link" if path.is_symlink() else path.stat().st_mode & 0o100
+            if name in self.rewritten:
+                content, kind = self.rewritten[name], 0
             digest.update(os.fsencode(f"{name}\0{kind}\0{len(content)}\0") + content)
         return digest.hexdigest()
 
@@ -37,7 +44,9 @@ class SubmissionFiles:
         for name in self.names:
             source, copy = self.root / name, folder / name
             copy.parent.mkdir(parents=True, exist_ok=True)
-            if source.is_symlink():
+            if name in self.rewritten:
+                copy.write_bytes(self.rewritten[name])
+            elif source.is_symlink():
                 copy.symlink_to(_link_target(source))
             else:
                 shutil.copy(source, copy)

@@ -33,6 +33,8 @@ class GameTask:
     """Paths to hide from an isolated agent, in addition to the evaluation folder."""
     require_isolation: bool = False
     """Whether a host with no sandbox must refuse the task, instead of adding a note."""
+    cpus: int | None = None
+    """The number of CPUs that a scheduler has reserved. By default, `jobs` share the host's."""
 
     @property
     def rules(self) -> Rules:

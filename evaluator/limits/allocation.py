@@ -1,21 +1,27 @@
 """Allocate this host's CPUs and GPU to emulate the rules' AWS instance, and report shortfalls."""
 
 import json
-import os
 import platform
+import random
 import re
 import socket
-from collections.abc import Iterable, Iterator
+import threading
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from evaluator.limits import gpu
+from evaluator.limits.capacity import count_cores, count_cpus, total_memory, usable_cpus
 from evaluator.limits.memory import GIB
-from evaluator.rules.rules import Instance
+from evaluator.limits.process import Cancelled
+from evaluator.rules.rules import Instance, Rules
+
+SMALL_RUN_GIB = 2
+"""The memory, and the GPU memory, allowed for each run when runs are packed one to a CPU."""
+_RETRY_INTERVAL_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -55,43 +61,92 @@ class ResourceAllocation:
         return {
             "cpu": models[0] if models else platform.machine(),
             "cpus": len(self.cpus),
-            "memory_gib": round(host_memory() / GIB, 1),
+            "memory_gib": round(total_memory() / GIB, 1),
             "gpu": self.card and self.card.name,
             "platform": platform.platform(),
         }
 
 
-def host_memory() -> int:
-    """Return the machine's memory in bytes, or the container's limit if that is lower."""
-    total = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):  # The file contains `max` if there is no limit.
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total
+def runs_that_fit(rules: Rules) -> int:
+    """Return how many runs this host can judge at once, which is at least one."""
+    instance = rules.instance
+    cards = gpu.list_gpus() if instance.gpu else []
+    if rules.needs_whole_instance:
+        counts = [count_cpus() // instance.vcpus, total_memory() / GIB // instance.memory_gib]
+        by_gpus = len(cards)
+    else:
+        counts = [count_cpus(), total_memory() / GIB // SMALL_RUN_GIB]
+        by_gpus = sum(max(1, (card.total or 0) // (SMALL_RUN_GIB * GIB)) for card in cards)
+    return max(1, int(min(*counts, by_gpus) if cards else min(counts)))
+
+
+def cpus_per_run(instance: Instance, jobs: int) -> int:
+    return max(1, min(instance.vcpus, count_cpus() // jobs))
 
 
 @contextmanager
-def allocate_resources(instance: Instance, jobs: int) -> Iterator[ResourceAllocation]:
-    """Allocate CPUs and a GPU to one of `jobs` parallel runs, exclusively where possible."""
-    allowed = sorted(os.sched_getaffinity(0), key=lambda cpu: (_core_id(cpu), cpu))
-    wanted = max(1, min(instance.vcpus, len(allowed) // jobs))
-    with ExitStack() as claims:
-        free = _claim(claims, "cpu", allowed, wanted)
-        cpus = tuple([*free, *(cpu for cpu in allowed if cpu not in free)][:wanted])
-        cards = {card.uuid: card for card in gpu.list_gpus()} if instance.gpu else {}
-        exclusive = _claim(claims, "gpu", cards, 1)
-        card = next((cards[uuid] for uuid in [*exclusive, *cards]), None)
+def allocate_resources(
+    instance: Instance, jobs: int, wait: threading.Event | None = None, cpus: int | None = None
+) -> Iterator[ResourceAllocation]:
+    """Allocate CPUs and a GPU to one of `jobs` parallel runs. `cpus` overrides its share of CPUs.
 
-        memory = host_memory() / jobs / GIB
+    Given `wait`, this waits until no other run holds them, and raises `Cancelled` once that event
+    is set. Otherwise it shares whatever is not free.
+    """
+    allowed = usable_cpus()
+    wanted = min(cpus or cpus_per_run(instance, jobs), len(allowed))
+    cards = {card.uuid: card for card in gpu.list_gpus()} if instance.gpu else {}
+    with ExitStack() as claims:
+        if wait:
+            wanted_cards = int(jobs <= len(cards))  # With more jobs, sharing a GPU is intended.
+            free, exclusive = _wait_to_claim(claims, allowed, wanted, cards, wanted_cards, wait)
+        else:
+            free, exclusive = _claim(claims, "cpu", allowed, wanted), []
+        exclusive = exclusive or _claim(claims, "gpu", cards, 1)
+        busy = [cpu for cpu in allowed if cpu not in free]
+        chosen = (*free, *random.sample(busy, wanted - len(free)))
+        card = cards[random.choice(exclusive or list(cards))] if cards else None
+        has_own_card = bool(exclusive) and jobs <= len(cards)
+
+        memory = total_memory() / jobs / GIB
         shortfalls = []
-        if len(cpus) < instance.vcpus:
-            shortfalls.append(f"A game had {len(cpus)} of the instance's {instance.vcpus} vCPUs.")
+        if wanted < instance.vcpus:
+            shortfalls.append(f"A game had {wanted} of the instance's {instance.vcpus} vCPUs.")
         if len(free) < wanted:
             shortfalls.append("A game shared its CPUs with another game.")
         if memory < instance.memory_gib:
             available = f"The host has {memory:.1f} GiB of memory per game"
             shortfalls.append(f"{available}, less than the instance's {instance.memory_gib:g} GiB.")
-        shortfalls += _gpu_shortfalls(instance, card, shared=not exclusive)
-        yield ResourceAllocation(instance, cpus, card, bool(exclusive), tuple(shortfalls))
+        shortfalls += _gpu_shortfalls(instance, card, shared=not has_own_card)
+        yield ResourceAllocation(instance, chosen, card, has_own_card, tuple(shortfalls))
+
+
+def _wait_to_claim(
+    claims: ExitStack,
+    cpus: Sequence[int],
+    wanted_cpus: int,
+    cards: Iterable[str],
+    wanted_cards: int,
+    cancelled: threading.Event,
+) -> tuple[list[int], list[str]]:
+    """Claim all that a run needs or nothing, so that two runs never wait for each other.
+
+    One run at a time has the turn to claim. Otherwise runs that need one CPU could take each CPU as
+    it became free, and a run that needs four would never start.
+    """
+    turn_name = zlib.crc32(repr(cpus).encode())
+    with ExitStack() as turn:
+        has_turn = False
+        while True:
+            if has_turn := has_turn or bool(_claim(turn, "turn", [turn_name], 1)):
+                with ExitStack() as attempt:
+                    free_cpus = _claim(attempt, "cpu", cpus, wanted_cpus)
+                    free_cards = _claim(attempt, "gpu", cards, wanted_cards)
+                    if (len(free_cpus), len(free_cards)) == (wanted_cpus, wanted_cards):
+                        claims.push(attempt.pop_all())
+                        return free_cpus, free_cards
+            if cancelled.wait(_RETRY_INTERVAL_S):
+                raise Cancelled
 
 
 def _gpu_shortfalls(instance: Instance, card: gpu.GpuDevice | None, shared: bool) -> Iterator[str]:
@@ -116,19 +171,10 @@ def _claim(claims: ExitStack, kind: str, names: Iterable[Any], count: int) -> li
     for name in names:
         if len(claimed) == count:
             break
-        claim = claims.enter_context(socket.socket(socket.AF_UNIX))
-        with suppress(OSError):
+        claim = socket.socket(socket.AF_UNIX)
+        with suppress(OSError), ExitStack() as attempt:
+            attempt.enter_context(claim)
             claim.bind(f"\0procgen-kit-{kind}-{name}")
+            claims.push(attempt.pop_all())
             claimed.append(name)
     return claimed
-
-
-def count_cores(cpus: Iterable[int]) -> int:
-    return len({_core_id(cpu) for cpu in cpus})
-
-
-def _core_id(cpu: int) -> str:
-    """Return an ID of the CPU's physical core, which its hyperthreads share."""
-    with suppress(OSError):
-        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-    return str(cpu)

@@ -7,9 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import psutil
-
 from evaluator.documents.errors import Failure
+from evaluator.limits.capacity import available_memory
 from evaluator.limits.memory import GIB
 
 MAX_AGENT_DISK_GB = 20
@@ -54,7 +53,7 @@ class HostMonitor:
 
     def check(self) -> None:
         """Take a sample. Raise `HostShortage` if a disk is full, as any write may have failed."""
-        self.memory_is_low = psutil.virtual_memory().available < _LOW_MEMORY_BYTES
+        self.memory_is_low = available_memory() < _LOW_MEMORY_BYTES
         self.memory_ran_out |= self.memory_is_low
         for folder in self._folders:
             disk = os.statvfs(folder if folder.exists() else folder.parent)

@@ -16,7 +16,7 @@ from evaluator.pages.templates import write_page
 from evaluator.proxy.videos import MAX_FRAMES, VIDEOS
 from evaluator.rules.published import published_curve
 from evaluator.rules.rules import Rules
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import Estimate
 
 VideoUrl = Callable[[Path], str]
 
@@ -74,7 +74,7 @@ def _embedded(video: Path) -> str:
 
 def _game_view(summary: EvaluationSummary, game: str, video_url: VideoUrl) -> GameView:
     folder, rules = summary.folder, summary.rules
-    seeds = range(rules.seeds)
+    seeds = rules.seed_range
     results = [summary.results[game, s] for s in seeds if (game, s) not in summary.missing]
     view = GameView(game, private=game in summary.record.plan.private_games)
     view.verdicts = list(dict.fromkeys(result.verdict for result in results))

@@ -8,7 +8,8 @@ import jinja2
 
 from evaluator.documents.storage import atomic_file
 from evaluator.documents.text import format_duration, format_time
-from evaluator.scoring.aggregates import Interval
+from evaluator.rules.published import published_label
+from evaluator.scoring.statistics import EPISODE_ERROR
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -36,5 +37,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(time=format_time, duration=format_duration, number=_format_number)
-    environment.globals["is_known"] = lambda low, high: Interval(low, low, high).known
+    environment.globals.update(published_label=published_label, EPISODE_ERROR=EPISODE_ERROR)
     return environment

@@ -1,21 +1,51 @@
 """The training curve, as the env server sees it, in constant space however long training runs."""
 
+from collections.abc import Collection
+
 from evaluator.documents.settings import Settings
 
 _MAX_BINS = 128
+_MIN_SHARE_OF_STEPS = 0.1
 
 
 class ReturnBins(Settings):
-    """The finished episodes, grouped by the step at which they ended into bins of `width` steps."""
+    """The balanced return at each episode's end, summed in bins of `width` steps."""
 
     width: int = 64
     episodes: tuple[int, ...] = ()
     return_sums: tuple[float, ...] = ()
 
     def curve(self, steps: int) -> list[tuple[int, float]]:
-        """Return (steps at the bin's end, mean return) for each bin in which an episode ended."""
+        """Return (steps at the bin's end, mean return) for each bin that has any."""
         bins = enumerate(zip(self.episodes, self.return_sums, strict=True), 1)
         return [(min(i * self.width, steps), total / count) for i, (count, total) in bins if count]
+
+
+class LatestReturns:
+    """The return of the latest episode of each env that one connection steps."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.steps = 0
+        self.total = 0.0
+        self.by_env: dict[int, float] = {}
+
+    def add(self, env: int, raw_return: float) -> None:
+        self.total += raw_return - self.by_env.get(env, 0.0)
+        self.by_env[env] = raw_return
+
+
+def balanced_return(connections: Collection[LatestReturns]) -> float | None:
+    """Return the mean of every env's latest return, or None until each env has one.
+
+    All envs start together, so the first episodes to end are the short ones. In maze those are all
+    wins. Envs that are barely stepped, such as one opened to read the spaces, are left out.
+    """
+    most = max(each.steps for each in connections)
+    in_use = [each for each in connections if each.steps >= _MIN_SHARE_OF_STEPS * most]
+    if any(len(each.by_env) < each.count for each in in_use):
+        return None
+    return sum(each.total for each in in_use) / sum(each.count for each in in_use)
 
 
 class CurveRecorder:

@@ -25,6 +25,9 @@ from evaluator.games.settings import GameSettings
 from evaluator.proxy.curve import ReturnBins
 from evaluator.rules.rules import Rules
 
+# Without time limits, an agent is still given numbers, since JSON has no infinity.
+_UNLIMITED_SECONDS, _UNLIMITED_GRACE_SECONDS = 1e9, 1200.0
+
 
 class Terms(Settings):
     """The settings and limits of one phase (training or rollout) that the agent may see."""
@@ -43,14 +46,15 @@ class Terms(Settings):
 
     @classmethod
     def by_rules(cls, rules: Rules, game: GameSettings, seed: int, training: bool) -> Self:
+        seconds = rules.train_time if training else rules.rollout_time
         return cls(
             phase="train" if training else "rollout",
             game=game,
             seed=seed,
             steps=rules.steps if training else None,
             episodes=None if training else rules.episodes,
-            seconds=rules.train_time if training else rules.rollout_time,
-            grace_seconds=rules.grace_time,
+            seconds=seconds if rules.time_limits else _UNLIMITED_SECONDS,
+            grace_seconds=rules.grace_time if rules.time_limits else _UNLIMITED_GRACE_SECONDS,
             max_envs=rules.max_envs,
         )
 

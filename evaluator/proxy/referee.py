@@ -16,7 +16,7 @@ from evaluator.games import library
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import Budget, BudgetSpent, RuleBroken
 from evaluator.games.settings import GameSettings
-from evaluator.proxy.curve import CurveRecorder
+from evaluator.proxy.curve import CurveRecorder, LatestReturns, balanced_return
 from evaluator.proxy.ledger import Ledger
 from evaluator.proxy.protocol import MAX_ENVS_PER_CONNECTION, PhaseReport, SharedBuffer, Terms
 from evaluator.proxy.rollout import Rollout, RolloutEnvs
@@ -39,11 +39,14 @@ class TrainingEnvs:
     ) -> None:
         self._source, self._buffer, self._on_episode = source, buffer, on_episode
         self._games = source.open_onto(settings, buffer.frames)
+        self.latest_returns = LatestReturns(self._games.count)
         buffer.live[:] = True
 
     def step(self, actions: NDArray[np.int32]) -> None:
         _, self._buffer.rewards[:], self._buffer.ends[:] = self._games.step(actions)
+        self.latest_returns.steps += 1
         for episode in self._source.take_episodes():
+            self.latest_returns.add(episode.slot, episode.raw_return)
             self._on_episode(episode.raw_return)
 
     def reset(self) -> None:
@@ -87,6 +90,7 @@ class Referee:
         self._engine_sha256 = library.library_hash()
         self._returns: deque[float] = deque(before.returns, maxlen=terms.episodes or 100)
         self._curve = CurveRecorder(before.return_bins)
+        self._latest_returns: set[LatestReturns] = set()
         self._episodes, self._envs_open = before.episodes, 0
         self._ignored = set(before.ignored)
         self._ended_by: Any = before.ended_by
@@ -151,6 +155,7 @@ class Referee:
         if self._rollout:
             return Session(RolloutEnvs(self._rollout, buffer), count, buffer, descriptor)
         envs = TrainingEnvs(self._source, self._game_settings, buffer, self._record_episode)
+        self._latest_returns.add(envs.latest_returns)
         return Session(envs, count, buffer, descriptor)
 
     def step(self, session: Session, actions: NDArray[np.int32]) -> None:
@@ -177,14 +182,16 @@ class Referee:
 
     def close(self, session: Session) -> None:
         self._envs_open -= session.count
+        if isinstance(session.envs, TrainingEnvs):
+            self._latest_returns.remove(session.envs.latest_returns)
         session.envs.close()
         os.close(session.descriptor)
 
     def _record_episode(self, raw_return: float) -> None:
         self._episodes += 1
         self._returns.append(raw_return)
-        if not self._rollout:
-            self._curve.add(self._source.steps, raw_return)
+        if not self._rollout and (mean := balanced_return(self._latest_returns)) is not None:
+            self._curve.add(self._source.steps, mean)
 
     def _elapsed(self) -> float:
         engine_seconds = self._rollout.engine_seconds if self._rollout else 0.0

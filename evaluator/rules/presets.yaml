@@ -3,9 +3,11 @@ full:                     # The NeurIPS 2020 competition's rules, on its 16 publ
   games: all
   track: sample-efficiency
   seeds: 1
+  first_seed: 0
   distribution_mode: easy
   generalization_levels: 200
   steps: 8_000_000
+  time_limits: true
   train_time: 7200
   episodes: 1000
   rollout_time: 1800

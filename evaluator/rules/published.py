@@ -41,6 +41,11 @@ def comparable(rules: Rules) -> bool:
     return rules.distribution_mode == "easy" and rules.training_levels in (0, 200)
 
 
+def published_label(track: str) -> str:
+    """Say what `published_return` measures, which is never a judged rollout."""
+    return "test score in training" if track == "generalization" else "training score"
+
+
 def published_return(game: str, track: str, steps: int) -> float | None:
     """Interpolate published PPO's return linearly at `steps`. Returns None outside the data."""
     points = _curves()["steps"]

@@ -17,6 +17,7 @@ TRACKS = ("sample-efficiency", "generalization")
 CPU_INSTANCE = "m5.xlarge"
 _HERE = Path(__file__).parent
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
+_TIME_RULES = {"train_time", "rollout_time", "rollout_wall_factor", "grace_time"}
 _DEPARTURE_UNITS = {  # The rules that affect a score, and the words that follow each one's value.
     "steps": "training steps",
     "train_time": "of training",
@@ -57,9 +58,11 @@ class Rules(Settings):
     games: tuple[str, ...] = Field(min_length=1)
     track: str
     seeds: PositiveInt
+    first_seed: int = Field(default=0, ge=0, lt=2**31)
     distribution_mode: str
     generalization_levels: int = Field(gt=0, lt=2**31)
     steps: PositiveInt
+    time_limits: bool = True
     train_time: Seconds
     episodes: PositiveInt
     rollout_time: Seconds
@@ -107,6 +110,24 @@ class Rules(Settings):
         return self.generalization_levels if self.track == "generalization" else 0
 
     @property
+    def seed_range(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)
+
+    @property
+    def needs_whole_instance(self) -> bool:
+        """Whether a run's result depends on its having the instance's CPUs to itself."""
+        return self.time_limits and not self.share_host
+
+    def affecting_a_run(self) -> dict[str, Any]:
+        """Return the rules that can change the result of one given game and seed."""
+        ignored = {"games", "seeds", "first_seed", "setup_time", "max_log_mb"}
+        if not self.time_limits:
+            ignored |= _TIME_RULES
+        if not self.training_levels:
+            ignored.add("generalization_levels")
+        return self.model_dump(mode="json", exclude=ignored)
+
+    @property
     def longest_game_seconds(self) -> float:
         rollout = self.rollout_time * self.rollout_wall_factor
         return self.train_time + rollout + 2 * self.grace_time
@@ -115,9 +136,11 @@ class Rules(Settings):
         """List score-affecting differences from `full`. An instance counts only if it is custom."""
         full = load_rules("full")
         found = [] if self.games == full.games else [f"{len(self.games)} of {len(GAMES)} games"]
+        if not self.time_limits:
+            found.append("no time limits")
+        applying = self.affecting_a_run()
         for key, unit in _DEPARTURE_UNITS.items():
-            applies = key != "generalization_levels" or self.track == "generalization"
-            if applies and getattr(self, key) != getattr(full, key):
+            if key in applying and getattr(self, key) != getattr(full, key):
                 found.append(f"{_format_rule(self, key)} {unit}, not {_format_rule(full, key)}")
         instance = self.instance
         named = read_yaml(_HERE / "instances.yaml").data.get(instance.name)
@@ -135,9 +158,19 @@ def _format_rule(rules: Rules, key: str) -> str:
     return f"{value / _UNITS[unit]:,.12g} {unit}"
 
 
-def load_rules(preset: str, flags: Mapping[str, tuple[Any, str]] | None = None) -> Rules:
-    """Load a preset by name or path. `flags` maps overridden keys to (value, location) pairs."""
+def load_rules(
+    preset: str,
+    flags: Mapping[str, tuple[Any, str]] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Rules:
+    """Load a preset by name or path. `flags` maps overridden keys to (value, location) pairs.
+
+    `defaults` replaces values that the preset only inherits from `full`.
+    """
     document = _read_preset(preset, Path(), "--preset", seen=())
+    for key, value in (defaults or {}).items():
+        if document.where(key) == read_yaml(_HERE / "presets.yaml").where("full", key):
+            document = document.replacing([key], value)
     for key, (value, place) in (flags or {}).items():
         document = document.replacing([key], value, place)
     return document.read_as(Rules)

@@ -1,24 +1,29 @@
-"""Compare two evaluations, game by game.
+"""Say whether the runs, sweep or evaluation B is better than A, and compare them game by game.
 
 examples:
   procgen-kit compare evaluations/before evaluations/after
+  procgen-kit compare outputs/cpu outputs/mine --json
 """
 
 import argparse
+import json
 from pathlib import Path
 
-from evaluator.judging.folder import EvaluationFolder
-from evaluator.judging.summary import EvaluationSummary, compare
 from procgen_kit.cli.display import print_report
-from procgen_kit.reports.evaluations import comparison_report
+from procgen_kit.reports.comparisons import comparison_json, comparison_report
+from procgen_kit.results.comparison import compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", type=Path, metavar="A", help="the baseline evaluation's folder")
-    parser.add_argument("b", type=Path, metavar="B", help="the evaluation to compare with A")
+    parser.add_argument("a", type=Path, metavar="A", help="the folder of the baseline's results")
+    parser.add_argument("b", type=Path, metavar="B", help="the results to compare with A")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(options: argparse.Namespace) -> int:
-    a, b = (EvaluationSummary(EvaluationFolder(path)) for path in (options.a, options.b))
-    print_report(comparison_report(a, b, compare(a, b)))
+    comparison = compare(options.a, options.b)
+    if options.json:
+        print(json.dumps(comparison_json(comparison), indent=1))
+    else:
+        print_report(comparison_report(comparison, (options.a, options.b)))
     return 0

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from evaluator.documents.text import format_duration
 from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.reports.evaluations import LiveTable
 from procgen_kit.runs.monitor import Progress
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.streams import open_output
@@ -69,6 +70,13 @@ class ProgressDisplay:
         row = Table.grid(padding=(0, 1))
         row.add_row(ProgressBar(1, done or 0, width=12, pulse=done is None), Text(status))
         self.show_either(row, status, topic)
+
+    def show_runs(self, table: LiveTable) -> bool:
+        """Print each run that has just finished, and show the others. Return whether any has."""
+        for line in (finished := list(table.newly_finished())):
+            self.say(line)
+        self.show_either(*table.render())
+        return bool(finished)
 
     def show_either(self, live_view: RenderableType, status: str, topic: str = "") -> None:
         """Show `live_view` on a terminal, and print `status` anywhere else."""

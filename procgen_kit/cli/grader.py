@@ -32,8 +32,8 @@ from evaluator.grader.job import Machines
 from evaluator.grader.mirror import checked_url
 from evaluator.grader.site import write_changed_pages
 from evaluator.grader.worker import Worker
-from evaluator.judging.evaluation import default_jobs
 from evaluator.judging.game import judge_game
+from evaluator.limits.allocation import runs_that_fit
 from evaluator.proxy.server_process import PACKAGE_ROOT
 from procgen_kit.cli import arguments
 from procgen_kit.cli.display import print_report
@@ -158,7 +158,7 @@ def _run(options: argparse.Namespace) -> None:
 @contextmanager
 def _machines(options: argparse.Namespace) -> Iterator[Machines]:
     if not options.ray_address:
-        yield Machines(judge_game, lambda rules: options.jobs or default_jobs(rules))
+        yield Machines(judge_game, lambda rules: options.jobs or runs_that_fit(rules))
         return
     from procgen_kit.cluster.executor import join_cluster, ray_secrets, require_token
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from evaluator.documents.errors import InputError
 from evaluator.documents.parser import parse_json
+from evaluator.limits.capacity import usable_cpus
 from procgen_kit.cli import arguments
 
 _NO_EFFECT = (
@@ -83,7 +84,7 @@ def apply_train_arguments(options: argparse.Namespace) -> None:
     if options.ray_num_gpus == 0:
         options.overrides += ["config.num_gpus=0"]
     if options.ray_num_cpus:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.ray_num_cpus])
+        os.sched_setaffinity(0, usable_cpus()[: options.ray_num_cpus])
     if ignored:
         upload_note = " Nothing is uploaded." if options.upload_dir else ""
         print(f"Note: these flags have no effect: {', '.join(ignored)}.{upload_note}")

@@ -15,13 +15,18 @@ from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.streams import tolerate_closed_outputs
 
 _COMMAND_NAMES = (
-    *("init", "train", "rollout", "validate", "score", "evaluate", "debug", "compare", "fit"),
-    *("parity", "sweep", "study", "batch", "report", "submit", "status", "cancel", "choose"),
+    *("init", "train", "rollout", "validate", "score", "try", "evaluate", "debug", "compare"),
+    *("fit", "parity", "sweep", "study", "batch", "report", "submit", "status", "cancel", "choose"),
     *("grader", "doctor"),
 )
-COMMANDS = {name: importlib.import_module(f"procgen_kit.cli.{name}") for name in _COMMAND_NAMES}
+_MODULE_NAMES = {"try": "try_idea"}  # `try` is one of Python's keywords.
+COMMANDS = {
+    name: importlib.import_module(f"procgen_kit.cli.{_MODULE_NAMES.get(name, name)}")
+    for name in _COMMAND_NAMES
+}
 _PLUGIN_COMMANDS = (
     *("train", "rollout", "validate", "fit", "parity", "sweep", "study", "batch", "submit"),
+    "try",
 )
 
 

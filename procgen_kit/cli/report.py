@@ -14,12 +14,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from evaluator.documents.storage import claim_folder
-from evaluator.documents.text import display_path
+from evaluator.documents.text import display_path, pluralise
 from procgen_kit.cli import arguments
-from procgen_kit.reports.paper.methods import Method, ranked
-from procgen_kit.reports.paper.run_loader import RunLoader
 from procgen_kit.reports.paper.sections import count_runs, make_sections
-from procgen_kit.reports.tables import pluralise
+from procgen_kit.results.methods import Method, ranked
+from procgen_kit.results.run_loader import RunLoader
 from procgen_kit.runs.folder import RunFolder, dated_names
 
 
@@ -73,6 +72,7 @@ def make_report(
     `renames` holds `OLD=NEW` texts. If `videos_with` is a submission, it records videos.
     """
     found = RunLoader(paths, renames)
+    found.require_runs()
     sections = make_sections(found, order)
     claim_folder(folder, "Name a new folder with --out.")
     from procgen_kit.reports.paper.page import write_report

@@ -21,10 +21,10 @@ from pathlib import Path
 from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.storage import claim_folder
-from evaluator.documents.text import display_path
+from evaluator.documents.text import display_path, pluralise
 from evaluator.games.library import under_judge
 from evaluator.games.settings import MAX_LEVELS
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import EPISODE_ERROR, Estimate
 from procgen_kit.cli import arguments, legacy
 from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.experiment.experiment import RolloutSettings
@@ -34,7 +34,6 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.libraries import use_tensorflow
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.reports.scores import level_table
-from procgen_kit.reports.tables import pluralise
 from procgen_kit.runs.checkpoints import Checkpoint, checkpoints_at
 from procgen_kit.runs.folder import dated_names
 from procgen_kit.runs.rollouts import Rollout
@@ -193,6 +192,8 @@ def roll_out_and_report(
         scores.append(result.score)
     if len(scores) > 1:
         print(f"Mean score over {len(scores)} games: {Estimate.mean_of(scores):.3f}")
+    if options.episodes > 1:
+        print(EPISODE_ERROR)
 
 
 def check_can_play(experiment: Document, members: int, options: argparse.Namespace) -> None:

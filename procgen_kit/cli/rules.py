@@ -11,6 +11,7 @@ _RULE_FLAGS = {
     "games": ("GAMES", "comma-separated game names (default: all 16)"),
     "track": ("TRACK", "sample-efficiency (the default) or generalization"),
     "seeds": ("N", "number of training runs per game (default: 1)"),
+    "first_seed": ("N", "the first of those runs' seeds (default: 0)"),
     "instance": ("NAME", "g4dn.xlarge (the default), m5.xlarge or p3.2xlarge"),
     "steps": ("N", "maximum env steps in training"),
     "train_time": ("TIME", "training time limit, such as 600 (seconds), 30m or 2h"),
@@ -19,17 +20,19 @@ _RULE_FLAGS = {
 }
 
 
-def add_rules(parser: argparse.ArgumentParser, *keys: str, default_preset: str = "full") -> None:
+def add_rules(
+    parser: argparse.ArgumentParser, *keys: str, default_preset: str = "full", **help_texts: str
+) -> None:
     """Add `--preset`, and a flag for each rule in `keys` (by default, every rule with a flag)."""
     group = parser.add_argument_group("rules")
     preset_help = f"full, smoke, or a YAML file that extends a preset (default: {default_preset})"
     group.add_argument("--preset", metavar="NAME", help=preset_help)
     for key in keys or _RULE_FLAGS:
         metavar, text = _RULE_FLAGS[key]
-        group.add_argument(_flag(key), metavar=metavar, help=text)
+        group.add_argument(_flag(key), metavar=metavar, help=help_texts.get(key, text))
 
 
-def chosen_rules(options: argparse.Namespace, manifest: Manifest) -> Rules:
+def chosen_rules(options: argparse.Namespace, manifest: Manifest, **defaults: Any) -> Rules:
     flags: dict[str, tuple[Any, str]] = {}
     preset = options.preset or ("smoke" if manifest.debug else "full")
     if not manifest.gpu and load_rules(preset).instance == load_rules("full").instance:
@@ -38,7 +41,7 @@ def chosen_rules(options: argparse.Namespace, manifest: Manifest) -> Rules:
         if (given := getattr(options, key, None)) is not None:
             place = f"{_flag(key)} {given}"
             flags[key] = (parse_yaml(given, place).data, place)
-    return load_rules(preset, flags)
+    return load_rules(preset, flags, defaults)
 
 
 def _flag(key: str) -> str:

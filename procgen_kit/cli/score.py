@@ -1,7 +1,7 @@
-"""Print each game's rollout score, and the mean over the games.
+"""Print the score of runs, sweeps, evaluations or rollouts on each game, and over all games.
 
 examples:
-  procgen-kit score outputs/quick
+  procgen-kit score outputs/cpu evaluations/1a2b3c4d
   procgen-kit score coinrun.json bigfish.json --by-level
 """
 
@@ -9,7 +9,8 @@ import argparse
 from pathlib import Path
 
 from procgen_kit.cli.display import print_report
-from procgen_kit.reports.scores import find_rollouts, score_tables
+from procgen_kit.reports.scores import score_tables
+from procgen_kit.results.run_loader import RunLoader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="PATH",
-        help="rollout files, or folders to search for them",
+        help="folders to search, or rollout files",
     )
     parser.add_argument(
         "--by-level", action="store_true", help="also print each level's mean return, worst first"
@@ -26,5 +27,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    print_report(score_tables(find_rollouts(options.paths), options.by_level))
+    print_report(score_tables(RunLoader(options.paths), options.by_level))
     return 0

@@ -43,10 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     registry = PluginRegistry(arguments.submission_folder(options))
     plan, trials = sweep.chosen_plan(options, registry, lambda d: with_protocol(d, options))
+    folder = options.out = sweep.sweep_folder(options, plan)  # Before the code can be edited.
     status = sweep.run_plan(options, plan, trials, registry)
     if status or options.dry_run:
         return status
-    folder = sweep.sweep_folder(options, plan)
     out = next(path for path in dated_names(folder / "reports", "report") if not path.exists())
     page = report.make_report([folder], out, plan.name)
     print(f"Figures and tables: {display_path(page)}")

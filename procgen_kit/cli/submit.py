@@ -15,6 +15,7 @@ from pathlib import Path
 
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.text import display_path
+from evaluator.games.settings import GameSettings
 from evaluator.grader.repository import TAG_PREFIX, Commit, GitError, Repository
 from evaluator.rules.manifest import MANIFEST, Manifest, read_manifest
 from evaluator.rules.rules import Rules
@@ -22,6 +23,8 @@ from procgen_kit.cli import arguments, evaluate
 from procgen_kit.cli.rules import chosen_rules
 from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.file import manifests_experiment, read_experiment
+from procgen_kit.experiment.judged import overridden_settings
+from procgen_kit.experiment.used_code import plugin_code
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.submission import checks
 from procgen_kit.submission.remote import Remote, repository_at
@@ -109,9 +112,9 @@ def _check_kit_submission(
     _raise_if_any(checks.resource_problems(experiment.config, document.section("config"), rules))
     notes = [
         *experiment.notes,
-        *evaluate.overridden_setting_notes(rules, root, Path(manifest.experiment)),
+        *overridden_settings(document, GameSettings.by_rules(rules, rules.games[0], training=True)),
     ]
-    notes += checks.game_specific_code(root, checks.plugin_code(root, document))
+    notes += checks.game_specific_code(root, plugin_code(root, document))
     model = experiment.config.model.custom_model
     return f"{manifest.experiment} ({experiment.run} with {model})", notes
 

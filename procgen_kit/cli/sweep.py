@@ -7,6 +7,7 @@ examples:
 """
 
 import argparse
+import itertools
 import signal
 import statistics
 from collections.abc import Callable
@@ -97,8 +98,18 @@ def _parse_methods(flags: list[list[str]]) -> dict[str, dict[str, Any]]:
 
 
 def sweep_folder(options: argparse.Namespace, plan: SweepPlan) -> Path:
-    default = arguments.outputs_folder(options) / plan.name / f"sweep-{plan.digest}"
-    return Path(options.out or default).resolve()
+    """By default, each version of the code gets a folder: `sweep-<plan>`, `sweep-<plan>-2`, ..."""
+    if options.out:
+        return Path(options.out).resolve()
+    submission = arguments.submission_folder(options)
+    first = arguments.outputs_folder(options) / plan.name / f"sweep-{plan.digest}"
+    later = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
+    for folder in itertools.chain([first], later):
+        exists = (folder / "sweep.json").exists()
+        if not (exists and Sweep.read(folder).has_runs_of_other_code(submission)):
+            break
+        print(f"Note: {display_path(folder)} has this sweep's runs with other code.")
+    return folder.resolve()
 
 
 def run(options: argparse.Namespace) -> int:

@@ -24,6 +24,7 @@ from procgen_kit.cluster.nodes import Node, hide_unreserved_gpus, largest, live_
 from procgen_kit.cluster.session import ray_session
 
 _LOST_NODES_PER_RUN = 10  # After this many, the run itself is the likely cause.
+_UNTIMED_RUNS_PER_GPU = 4
 _UNFIT_FOR_S = 240  # Under the default `retry_delay`, so that a retry tries the node again.
 _NEEDS_TOKEN = (
     "Ray's token authentication is off, so a submission's set-up, which has network access, could "
@@ -56,7 +57,8 @@ class Cluster:
         if not (nodes := live_nodes(without=self._unfit)):
             return 1
         cpus, gpus = _resources(rules, nodes)
-        return max(1, sum(min(n.cpus // cpus, n.gpus) if gpus else n.cpus // cpus for n in nodes))
+        fits = (min(n.cpus // cpus, n.gpus / gpus) if gpus else n.cpus // cpus for n in nodes)
+        return max(1, sum(map(int, fits)))
 
     def judge(self, task: GameTask, cancelled: threading.Event) -> GameResult:
         while isinstance(outcome := self._run_on_a_node(task, cancelled), _UnfitNode):
@@ -75,7 +77,7 @@ class Cluster:
         cpus, gpus = _resources(task.rules, nodes)
         selector = {"ray.io/node-id": f"!in({','.join(unfit)})"} if unfit else {}
         remote = self._remote.options(num_cpus=cpus, num_gpus=gpus, label_selector=selector)
-        pending = remote.remote(task)
+        pending = remote.remote(replace(task, cpus=cpus, jobs=round(1 / (gpus or 1))))
         while not ray.wait([pending], timeout=0.2)[0]:
             if cancelled.is_set():
                 ray.cancel(pending, force=True)
@@ -102,11 +104,13 @@ def ray_secrets() -> tuple[Path, ...]:
     return (*([Path(node.get_session_dir_path())] if node else []), Path(token_file))
 
 
-def _resources(rules: Rules, nodes: list[Node]) -> tuple[int, int]:
+def _resources(rules: Rules, nodes: list[Node]) -> tuple[int, float]:
     """Return a run's CPUs and GPUs: the instance's, or the largest node's if that has fewer."""
     most = largest(nodes)
-    cpus = max(1, min(rules.instance.vcpus, most.cpus))
-    return cpus, min(most.gpus, 1 if rules.instance.gpu else 0)
+    gpus = min(most.gpus, 1 if rules.instance.gpu else 0)
+    if not rules.time_limits:  # Speed changes no result, and runs scale better than threads.
+        return 1, gpus / _UNTIMED_RUNS_PER_GPU
+    return max(1, min(rules.instance.vcpus, most.cpus)), gpus
 
 
 def _judge(task: GameTask) -> GameResult | _UnfitNode:
@@ -115,8 +119,8 @@ def _judge(task: GameTask) -> GameResult | _UnfitNode:
             ray.get_runtime_context().get_node_id(), f"{socket.gethostname()}: {why}."
         )
     hide_unreserved_gpus()
-    # Ray has reserved this task's CPUs. It cancels the task by killing this process.
-    task = replace(task, jobs=1, hidden=(*task.hidden, *ray_secrets()))
+    # Ray cancels the task by killing this process.
+    task = replace(task, hidden=(*task.hidden, *ray_secrets()))
     return judge_game(task, threading.Event())
 
 

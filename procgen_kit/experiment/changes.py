@@ -54,7 +54,7 @@ def _changes(
         earlier = Document(before, "the earlier run")
         before = check_experiment(now.name, earlier, registry).resolved()
     allowed, refused = [], []
-    for keys, old, new in _differences(before, now.resolved(), ()):
+    for keys, old, new in differences(before, now.resolved()):
         key = ".".join(keys)
         if any(keys[: len(prefix)] == prefix for prefix in fixed):
             refused.append(
@@ -67,9 +67,10 @@ def _changes(
     return allowed
 
 
-def _differences(old: Any, new: Any, keys: Keys) -> Iterator[tuple[Keys, Any, Any]]:
+def differences(old: Any, new: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any, Any]]:
+    """Yield the key path, the old value and the new value of each setting that differs."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from _differences(old.get(key), new.get(key), (*keys, key))
+            yield from differences(old.get(key), new.get(key), (*keys, key))
     elif old != new:
         yield keys, old, new

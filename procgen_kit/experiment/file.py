@@ -1,4 +1,4 @@
-"""Read one experiment from a YAML file, and apply `--set` overrides to it."""
+"""Read one experiment from a YAML file and any that it extends, and apply `--set` to it."""
 
 import json
 import os
@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evaluator.documents.document import Document
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.parser import parse_yaml, read_yaml, refuse_repeats
 from evaluator.documents.settings import fold_case
 from evaluator.documents.text import display_path
 from evaluator.rules.manifest import MANIFEST, read_manifest
 from procgen_kit.experiment.experiment import TopLevelSettings
+from procgen_kit.experiment.extends import extend
 from procgen_kit.experiment.legacy import is_from_2020
 
 _LAYOUT = "`my-experiment:` and, indented beneath it, `run:`, `stop:` and `config:`"
@@ -28,15 +29,49 @@ class ExperimentFile(NamedTuple):
 
 def read_experiment(path: Path, name: str | None = None) -> ExperimentFile:
     """Read an experiment. `name` selects one of several, or renames the file's only experiment."""
+    chain = _with_bases(path, name)
+    document = chain[-1].document
+    for each in reversed(chain[:-1]):
+        document = extend(document, each.document.without("extends"))
+    return chain[0]._replace(document=document)
+
+
+def extended_files(path: Path) -> set[Path]:
+    """Return the files that the experiment in `path` extends, directly or not."""
+    return {base.path.resolve() for base in _with_bases(path, None)[1:]}
+
+
+def _with_bases(path: Path, name: str | None) -> list[ExperimentFile]:
+    chain = [_read_one_file(path, name)]
+    while (extends := chain[-1].document.section("extends")).data is not None:
+        folder = chain[-1].path.parent
+        candidates = [folder / f"{extends.data}{suffix}" for suffix in ("", ".yaml")]
+        if not (base := next(filter(os.path.isfile, candidates), None)):
+            hint = suggestion(Path(str(extends.data)).name, (p.name for p in folder.glob("*.yaml")))
+            raise InputError(
+                f"{extends.origin}: no file {extends.data!r:.80} to extend. Its path starts from "
+                f"the folder of this file. {hint}"
+            )
+        if any(base.samefile(each.path) for each in chain):
+            raise InputError(f"{extends.origin}: {base} ends up extending itself. Remove this key.")
+        chain.append(_read_one_file(base, None))
+    return chain
+
+
+def _read_one_file(path: Path, name: str | None) -> ExperimentFile:
     file = read_yaml(path, allow_repeats=True)
     if not isinstance(file.data, dict) or not file.data:
         raise InputError(f"{path}:1: no experiment found. Write {_LAYOUT}.")
     entries = {str(key): file.section(key) for key in file.data if not str(key).startswith(".")}
     for key, entry in entries.items():
-        if fold_case(key) in TopLevelSettings.key_names():
+        if fold_case(key) in (*TopLevelSettings.key_names(), "extends"):
             raise InputError(f"{entry.origin}: {key!r} needs a name above it. Write {_LAYOUT}.")
-    # If any entry has a `run` key, the entries without one only hold YAML anchors.
-    entries = {key: entry for key, entry in entries.items() if entry.section("run").data} or entries
+    # If any entry has a `run` or `extends` key, the entries without one only hold YAML anchors.
+    entries = {
+        key: entry
+        for key, entry in entries.items()
+        if entry.section("run").data or entry.section("extends").data
+    } or entries
     if len(entries) != 1 and name not in entries:
         raise InputError(
             f"{path}: {len(entries)} experiments found ({', '.join(entries)}). Pick one with "

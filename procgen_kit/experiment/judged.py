@@ -1,16 +1,29 @@
 """Override an experiment's settings with the judge's rules, which fix the game and its levels."""
 
+import json
 from contextlib import closing, suppress
+from typing import Any
 
 from evaluator.documents.document import Document, Keys
 from evaluator.documents.errors import InputError
+from evaluator.documents.settings import fold_case
 from evaluator.games.library import under_judge
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
+from evaluator.rules.rules import Rules
 from procgen_kit.experiment.experiment import Stop
 from procgen_kit.experiment.settings import TEST_INTERVALS, parse_games
 
 _ORIGIN = "the judge's rules"
+IGNORED_BY_JUDGE: list[Keys] = [
+    ("wandb",),
+    *(("config", key) for key in ("seed", *TEST_INTERVALS)),
+    *(("config", "env_config", key) for key in GameSettings.model_fields),
+]
+IGNORED_WITHOUT_TIME_LIMITS: list[Keys] = [
+    ("stop", "time_total_s"),
+    ("stop", "episode_reward_mean"),
+]
 
 
 def overridden_settings(document: Document, game: GameSettings) -> list[str]:
@@ -61,3 +74,31 @@ def apply_judge_rules(document: Document) -> tuple[Document, list[str]]:
     for keys, value in changes.items():
         document = document.replacing(keys, value, _ORIGIN)
     return document, notes
+
+
+def without_time_limits(document: Document, rules: Rules) -> Document:
+    """Return an experiment that only steps can stop, and whose schedules follow the steps.
+
+    A schedule in seconds is stretched so that the time limit becomes the step limit.
+    """
+    stop = document.section("stop").read_as(Stop)
+    config = document.section("config")
+    if fold_case(config.section("schedule_by").data) == "seconds":
+        steps = min(stop.timesteps_total or rules.steps, rules.steps)
+        seconds = min(stop.time_total_s or rules.train_time, rules.train_time)
+        document = document.replacing(["config", "schedule_by"], "steps")
+        for key, points in config.data.items():
+            with suppress(TypeError, ValueError):  # Checking the experiment reports a bad schedule.
+                if fold_case(key).endswith("_schedule"):
+                    points = [[time * steps / seconds, value] for time, value in points]
+                    document = document.replacing(["config", key], points)
+    for keys in IGNORED_WITHOUT_TIME_LIMITS:
+        document = document.without(*keys)
+    return document
+
+
+def judged_settings(document: Document) -> Any:
+    """Return the experiment's data, less the keys that the judge replaces or ignores."""
+    for keys in IGNORED_BY_JUDGE:
+        document = document.without(*keys)
+    return json.loads(json.dumps(document.data))  # Keys become text, so that they can be sorted.

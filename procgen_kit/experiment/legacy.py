@@ -5,13 +5,13 @@ what is trained. If both an old key and its current equivalent are set, the curr
 """
 
 import math
-import os
 from collections.abc import Collection
 from typing import Any
 
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import fold_case
+from evaluator.limits.capacity import count_cpus
 from evaluator.limits.gpu import list_gpus
 
 _RENAMED = {
@@ -265,7 +265,7 @@ class Translation:
             return given
         if self._value("config", "num_gpus_per_worker") and list_gpus():
             return 0  # The workers ran inference on the GPU, which only the learner does now.
-        maximum = min(workers, len(os.sched_getaffinity(0)) - 1)
+        maximum = min(workers, count_cpus() - 1)
         # Use at least two runners or none: a single runner is no faster than the learner alone.
         return max((count for count in range(2, maximum + 1) if envs % count == 0), default=0)
 

@@ -11,13 +11,22 @@ from evaluator.documents.errors import InputError
 
 # Not a valid module name, so `models` and the other plugins can never be imported from here.
 STARTER_IN_WHEEL = "procgen_kit/install/starter-files"
-_KIT_FILES = (  # An upgrade replaces these. pyproject.toml lists the dependencies that are pinned.
+KIT_FILES = (  # An upgrade replaces these. pyproject.toml lists the dependencies that are pinned.
     *("procgen_kit", "evaluator", "run.sh", "train.py", "rollout.py"),
     *("constraints.txt", "pyproject.toml", "setup.py", "MANIFEST.in"),
 )
 _USER_FILES = (
     *("aicrowd.json", "requirements.txt", "experiments", "models", "envs", "algorithms", "tests"),
-    *("README.md", "LICENSE", "docs", "examples", "deploy", ".gitignore", ".gitattributes"),
+    *(
+        "README.md",
+        "CHANGELOG.md",
+        "LICENSE",
+        "docs",
+        "examples",
+        "deploy",
+        ".gitignore",
+        ".gitattributes",
+    ),
 )
 _NOTE = (
     b"> `pretrained/`, `benchmarks/`, `.ci/` and the kit's tests are not in this folder. They "
@@ -27,7 +36,7 @@ _NOTE = (
 
 def write_starter(folder: Path) -> None:
     """Write a new submission into `folder`, without overwriting any file."""
-    sources = _find_sources(*_KIT_FILES, *_USER_FILES)
+    sources = _find_sources(*KIT_FILES, *_USER_FILES)
     if taken := [name for name in sources if os.path.lexists(folder / name)]:
         names = ", ".join(taken[:3]) + (" and more" if taken[3:] else "")
         raise InputError(f"{folder}: it already has {names}. Choose a new folder, or move those.")
@@ -50,7 +59,7 @@ def upgrade_kit(folder: Path, backup: Path) -> list[str]:
         theirs, ours = ([int(n) for n in re.findall(r"\d+", v)[:3]] for v in (old, __version__))
         if theirs > ours:
             raise InputError(f"{folder}: {old} to {__version__} is a downgrade. Use a newer kit.")
-    sources = _find_sources(*_KIT_FILES).items()
+    sources = _find_sources(*KIT_FILES).items()
     changed = {name: path for name, path in sources if _contents(path) != _contents(folder / name)}
     if changed:
         _install(changed, folder, backup)

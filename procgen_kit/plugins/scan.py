@@ -1,6 +1,7 @@
 """Find plugins by parsing their source, so that only the files in use need to be imported."""
 
 import ast
+import functools
 import os
 import traceback
 from collections.abc import Iterable, Iterator
@@ -44,8 +45,13 @@ def plugin_files(submission: Path) -> list[Path]:
 def syntax_nodes(path: Path) -> list[ast.AST]:
     """Return all AST nodes of a file, or none if it cannot be parsed: importing it reports why."""
     with suppress(SyntaxError, ValueError, OSError):
-        return list(ast.walk(ast.parse(path.read_bytes())))
+        return _parse(path.read_bytes())
     return []
+
+
+@functools.cache
+def _parse(source: bytes) -> list[ast.AST]:
+    return list(ast.walk(ast.parse(source)))
 
 
 def imported_names(node: ast.AST) -> list[str]:

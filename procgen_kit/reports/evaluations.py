@@ -1,20 +1,28 @@
-"""Text and tables for an evaluation's live progress, its final report, and comparisons."""
+"""Text and tables for the live progress of judging, and for an evaluation's final report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.table import Table
 
 from evaluator.documents.text import format_duration
-from evaluator.judging.folder import EvaluationFolder, EvaluationPlan
+from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.results import GameResult, Verdict
-from evaluator.judging.summary import EvaluationComparison, EvaluationSummary
+from evaluator.judging.summary import EvaluationSummary
+from evaluator.rules.published import published_label
 from evaluator.rules.rules import Rules
-from evaluator.scoring.aggregates import Interval
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import EPISODE_ERROR, Estimate
 from procgen_kit.reports.tables import games_table
+
+_MAX_TRAINING_NOTES = 10
+_MAX_LIVE_ROWS = 16
 
 
 def describe_rules(rules: Rules) -> str:
+    if not rules.time_limits:
+        return (
+            f"{rules.track} track: {rules.steps:,} steps of training, then {rules.episodes:,} "
+            "episodes, with no time limits"
+        )
     return (
         f"{rules.track} track, on a {rules.instance.name}: {rules.steps:,} steps or "
         f"{format_duration(rules.train_time)} of training, then {rules.episodes:,} episodes in "
@@ -23,37 +31,57 @@ def describe_rules(rules: Rules) -> str:
 
 
 class LiveTable:
-    """A table of each run's phase and progress, read from the evaluation folder."""
+    """A table of the phase and progress of each run of `seeds`, read from evaluations' folders."""
 
-    def __init__(self, folder: EvaluationFolder, plan: EvaluationPlan) -> None:
-        self._folder, self._plan = folder, plan
-        self._results: dict[tuple[str, int], GameResult] = {}
+    def __init__(self, folders: Mapping[str, EvaluationFolder], seeds: Sequence[int]) -> None:
+        """The folders have the same rules. A folder's key is put in front of its runs' names."""
+        plan = next(iter(folders.values())).record().plan
+        self._rules = plan.rules
+        self._runs = {
+            f"{name} {_label(*pair, plan.rules)}".strip(): (folder, pair)
+            for pair in plan.pairs
+            for name, folder in folders.items()
+            if pair[1] in seeds
+        }
+        self._results: dict[str, GameResult] = {}
 
     def newly_finished(self) -> Iterator[str]:
-        for pair in self._plan.pairs:
-            if pair not in self._results and (result := self._folder.result(*pair)):
-                self._results[pair] = result
-                yield f"{_label(*pair, self._plan.rules)}: {result.verdict}"
+        for label, (folder, pair) in self._runs.items():
+            if label not in self._results and (result := folder.result(*pair)):
+                self._results[label] = result
+                yield f"{label}: {result.verdict}"
 
     def render(self) -> tuple[Table, str]:
         """Return the table, and a one-line status for output that is not a terminal."""
         table = games_table("phase", "progress", "time", "memory")
-        rules = self._plan.rules
+        rules, shows_all = self._rules, len(self._runs) <= _MAX_LIVE_ROWS
         running = []
-        for pair in self._plan.pairs:
-            label, result = _label(*pair, rules), self._results.get(pair)
-            if result:
-                table.add_row(label, result.verdict, _return_and_score(result)[1])
-            elif progress := self._folder.progress(*pair):
+        for label, (folder, pair) in self._runs.items():
+            result = self._results.get(label)
+            if not result and (progress := folder.progress(*pair)):
                 done = f"{progress['steps']:,}/{rules.steps:,} steps"
                 if progress["phase"] == "rollout":
                     done = f"{progress['episodes']:,}/{rules.episodes:,} episodes"
                 phase, elapsed = progress["phase"], format_duration(progress["seconds"])
                 table.add_row(label, phase, done, elapsed, f"{progress['memory_gib']:.1f} GiB")
                 running.append(f"{label}: {phase}, {done}")
-            else:
+            elif shows_all and result:
+                table.add_row(label, result.verdict, _return_and_score(result)[1])
+            elif shows_all:
                 table.add_row(label, "waiting")
-        return table, " | ".join([f"{len(self._results)}/{len(self._plan.pairs)} judged", *running])
+        judged = f"{len(self._results)}/{len(self._runs)} judged"
+        if not running and len(self._results) < len(self._runs):
+            judged += ". The next run starts once its CPUs are free"
+        table.caption = judged
+        return table, " | ".join([judged, *running])
+
+
+def training_notes(folder: EvaluationFolder) -> list[str]:
+    """Return the agent's own notes, such as those on unsaved state, which can explain a score."""
+    logs = sorted(folder.path.glob("games/*/train.log"))
+    lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
+    notes = (x.removeprefix("Note: ") for x in lines if x.startswith("Note: ") and x.isprintable())
+    return list(dict.fromkeys(notes))[:_MAX_TRAINING_NOTES]
 
 
 def evaluation_report(summary: EvaluationSummary) -> Iterator[Table | str]:
@@ -74,7 +102,8 @@ def evaluation_report(summary: EvaluationSummary) -> Iterator[Table | str]:
             result.verdict,
         )
     yield table
-    yield "The PPO column is published PPO's score after the same number of steps, if available.\n"
+    yield EPISODE_ERROR
+    yield f"PPO is published PPO's {published_label(rules.track)} after as many steps, if known.\n"
     for pair, result in summary.results.items():
         if result.detail:
             yield f"{_label(*pair, rules)}, {result.verdict}: {result.detail}"
@@ -89,40 +118,17 @@ def _overall(summary: EvaluationSummary) -> Iterator[str]:
         yield f"\nNo overall score: run the same command again to judge {games}."
         return
     departures = summary.rules.departures()
+    label = "" if overall["mean"].low is None else " (95% interval over training runs)"
     yield (
-        f"\n{'Scaled-down score' if departures else 'Score'}: mean {overall['mean']:.3f}, "
-        f"interquartile mean {overall['interquartile_mean']:.3f}{_interval_label(overall['mean'])}"
+        f"\n{'Scaled-down score' if departures else 'Score'}: mean {overall['mean']:.3f}{label}, "
+        f"interquartile mean {overall['interquartile_mean']:.3f}"
     )
     if departures:
         yield f"Not the competition's rules: {'; '.join(departures)}."
 
 
-def comparison_report(
-    first: EvaluationSummary, second: EvaluationSummary, comparison: EvaluationComparison
-) -> Iterator[Table | str]:
-    for letter, summary in (("A", first), ("B", second)):
-        commit = summary.record.commit
-        # Shorten the 40-character hash, and keep any text after it.
-        version = f" at commit {commit[:10]}{commit[40:]}" if commit else ""
-        yield f"{letter}: {summary.record.title}{version}, in {summary.folder.path}"
-    table = games_table(f"A: {first.record.title}", f"B: {second.record.title}", "B - A")
-    for game, (a, b) in comparison.games.items():
-        table.add_row(game, f"{a:.3f}", f"{b:.3f}", f"{b.minus(a):.3f}")
-    yield table
-    yield from (f"Note: {note}" for note in comparison.notes)
-    yield f"\nMean score, B - A: {comparison.difference:.3f}"
-    yield (
-        f"Probability that B is better on a game: {comparison.probability:.2f}"
-        f"{_interval_label(comparison.difference)}"
-    )
-
-
-def _interval_label(interval: Interval) -> str:
-    return " (95% intervals)" if interval.known else ""
-
-
 def _label(game: str, seed: int, rules: Rules) -> str:
-    return game if rules.seeds == 1 else f"{game}/{seed}"
+    return game if rules.seed_range == range(1) else f"{game}/{seed}"
 
 
 def _return_and_score(result: GameResult) -> tuple[str, str]:

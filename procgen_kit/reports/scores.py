@@ -1,45 +1,58 @@
 """The tables that `score` prints: each game's score, their mean, and each level's return."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
 from rich.table import Table
 
-from evaluator.documents.errors import InputError
-from evaluator.rules.ranges import GAMES
-from evaluator.scoring.estimates import Estimate
+from evaluator.documents.text import printable
+from evaluator.games.settings import GameSettings
+from evaluator.rules.ranges import GAMES, ScoreRange
+from evaluator.scoring.statistics import EPISODE_ERROR, Estimate, mean_score
 from procgen_kit.reports.tables import games_table, text_table
-from procgen_kit.runs.rollouts import ROLLOUT, Rollout, choose_rollouts
+from procgen_kit.results.measurements import Measurement, SourceKind
+from procgen_kit.results.methods import Method
+from procgen_kit.results.run import game_options
+from procgen_kit.results.run_loader import RunLoader
+from procgen_kit.runs.rollouts import Rollout
 
 
-def find_rollouts(paths: Iterable[Path]) -> list[Rollout]:
-    """Read the rollout files in `paths`. Folders are searched recursively."""
-    files: dict[Path, Path] = {}
-    for path in paths:
-        found = list(filter(ROLLOUT.claims, path.rglob("*.json"))) if path.is_dir() else [path]
-        if not found:
-            raise InputError(f"{path}: no rollout here. Make one with ./run.sh --rollout.")
-        files |= {file.resolve(): file for file in found}
-    return [Rollout.read(file) for file in files.values()]
+class _GameRuns(NamedTuple):
+    score_range: ScoreRange
+    measurements: list[Measurement]
+    """One for each training run."""
+
+    @property
+    def mean_return(self) -> Estimate:
+        """Its standard error is over the runs, or over the episodes of an only run."""
+        first, *others = self.measurements
+        return Estimate.of([each.mean for each in self.measurements] if others else first.returns)
 
 
-def score_tables(rollouts: Iterable[Rollout], by_level: bool = False) -> Iterator[Table | str]:
-    """Yield a title, a table with one rollout per game, and footnotes for each experiment."""
+def score_tables(found: RunLoader, by_level: bool = False) -> Iterator[Table | str]:
+    """Yield a table for each method, and then for the rollouts that measured something else."""
+    shown = set()
+    for (_, name), runs in found.methods.items():
+        method = Method(name, runs)
+        shown |= {_title(r.rollout) for run in runs for r in run.finals if r.rollout}
+        games = {
+            game: _GameRuns(own[0].settings.score_range, [run.finals[0] for run in own])
+            for game, own in method.games.items()
+        }
+        yield printable(_training_title(name, runs[0].settings))
+        yield from _table_and_footnotes(games, by_level, _source_note(method))
     by_title: dict[str, list[Rollout]] = defaultdict(list)
-    for rollout in rollouts:
+    for rollout in found.other_rollouts:
         by_title[_title(rollout)].append(rollout)
+    repeats = sum(len(by_title.pop(title, ())) for title in shown)
     for title, group in sorted(by_title.items()):
-        chosen = dict(sorted(choose_rollouts(group).items()))
-        yield title
-        yield _table(chosen)
-        for game, rollout in chosen.items():
-            yield from (f"{game} is not the rules' score: {each}." for each in rollout.caveats)
-        if left_out := len(group) - len(chosen):
-            yield f"One rollout per game is shown, with {left_out} more left out."
-        if by_level:
-            yield from _level_tables(chosen)
+        yield printable(title)
+        yield from _rollout_tables(group, by_level)
+    if repeats:
+        yield f"One rollout per run is shown, with {repeats} more left out."
+    yield from (f"Note: {note}" for note in found.notes)
 
 
 def level_table(rollout: Rollout) -> Table:
@@ -58,44 +71,82 @@ def level_table(rollout: Rollout) -> Table:
     return table
 
 
-def on_training_levels(rollout: Rollout) -> bool:
-    """Return whether the agent trained on a limited set of levels, and played just those."""
-    trained, played = rollout.trained_on, rollout.game
-    same = (trained.num_levels, trained.start_level) == (played.num_levels, played.start_level)
-    return same and trained.num_levels > 0
+def _source_note(method: Method) -> str:
+    note = f"The returns are from {method.source}."
+    if method.source.kind is SourceKind.TRAINING:
+        note += " They are not the rules' score, which needs a rollout."
+    return note if method.finished else f"{note} Training has not finished."
+
+
+def _rollout_tables(rollouts: list[Rollout], by_level: bool) -> Iterator[Table | str]:
+    """Nothing says whether these rollouts are seeds of one method, so each game shows just one."""
+    worst_first = sorted(rollouts, key=lambda each: Measurement.of_rollout(each).preference)
+    chosen = dict(sorted({each.game.env_name: each for each in worst_first}.items()))
+    notes = [f"{g} is not the rules' score: {c}." for g, r in chosen.items() for c in r.caveats]
+    if left_out := len(rollouts) - len(chosen):
+        notes.append(f"One rollout per game is shown, with {left_out} more left out.")
+    games = {
+        game: _GameRuns(each.game.score_range, [Measurement.of_rollout(each)])
+        for game, each in chosen.items()
+    }
+    yield from _table_and_footnotes(games, by_level, *notes)
+
+
+def _training_title(name: str, trained: GameSettings, of_game: str = "") -> str:
+    mode = "" if trained.distribution_mode == "easy" else f" in {trained.distribution_mode} mode"
+    return f"{name}, trained on {trained.levels}{of_game}{mode}"
 
 
 def _title(rollout: Rollout) -> str:
-    """Name a rollout's table, so that no mean mixes modes, sets of levels or transfer results."""
-    trained, played = rollout.trained_on.distribution_mode, rollout.game.distribution_mode
-    title = f"{rollout.experiment}, trained on {rollout.trained_on.levels}"
-    if rollout.trained_on.env_name != rollout.game.env_name:
-        title += f" of {rollout.trained_on.env_name}"
-    if (trained, played) != ("easy", "easy"):
-        title += f" in {trained} mode"
-    if played != trained:
-        title += f", played in {played} mode"
-    if on_training_levels(rollout):
+    """Name a rollout's table, so that no mean mixes budgets, modes, levels or transfer results."""
+    trained, played = rollout.trained_on, rollout.game
+    of_game = f" of {trained.env_name}" if trained.env_name != played.env_name else ""
+    title = _training_title(rollout.experiment, trained, of_game)
+    title += f" for about {float(f'{rollout.trained_steps:.1e}'):,.0f} steps"
+    if played.distribution_mode != trained.distribution_mode:
+        title += f", played in {played.distribution_mode} mode"
+    if rollout.on_training_levels:
         title += ", played on the training levels"
-    elif rollout.game.num_levels or rollout.game.start_level:
-        title += f", played on {rollout.game.levels}"
-    return title
+    elif played.num_levels or played.start_level:
+        title += f", played on {played.levels}"
+    return f"{title}, with {options}" if (options := game_options(played)) else title
 
 
-def _level_tables(rollouts: dict[str, Rollout]) -> Iterator[Table | str]:
-    for game, rollout in rollouts.items():
-        if rollout.level_seeds:
-            yield f"\n{game}, by level"
-            yield level_table(rollout)
-        else:
-            yield f"\n{game}'s rollout has no levels stored. Roll out again, outside the judge."
+def _table_and_footnotes(
+    games: dict[str, _GameRuns], by_level: bool, *notes: str
+) -> Iterator[Table | str]:
+    table = games_table("trained steps", "episodes", "return", "score", "runs")
+    scores = {}
+    for game, runs in games.items():
+        scores[game] = [runs.score_range.score(each.mean) for each in runs.measurements]
+        steps = round(fmean(each.steps for each in runs.measurements))
+        # Tests and training store only their mean.
+        known = any(each.rollout or len(each.returns) > 1 for each in runs.measurements)
+        episodes = f"{sum(len(each.returns) for each in runs.measurements):,}" if known else "-"
+        figures = f"{runs.mean_return:.2f}", f"{runs.mean_return.scored(runs.score_range):.3f}"
+        table.add_row(game, f"{steps:,}", episodes, *figures, str(len(runs.measurements)))
+    mean = mean_score(scores)
+    table.add_row(f"mean ({len(games)} of {len(GAMES)})", "", "", "", f"{mean:.3f}")
+    yield table
+    with_errors = [len(r.measurements) for r in games.values() if r.mean_return.error is not None]
+    if 1 in with_errors:
+        yield f"With one run, {EPISODE_ERROR}"
+    if any(count > 1 for count in with_errors):
+        yield "With several runs, ± is the standard error over runs."
+    if mean.low is not None:
+        yield "The mean's interval is a 95% interval over training runs."
+    yield from notes
+    if by_level:
+        yield from _level_tables(games)
+    yield ""
 
 
-def _table(rollouts: dict[str, Rollout]) -> Table:
-    table = games_table("trained steps", "episodes", "return", "score")
-    for game, each in rollouts.items():
-        steps, episodes = f"{each.trained_steps:,}", f"{len(each.returns):,}"
-        table.add_row(game, steps, episodes, f"{each.mean_return:.2f}", f"{each.score:.3f}")
-    mean = Estimate.mean_of([each.score for each in rollouts.values()])
-    table.add_row(f"mean ({len(rollouts)} of {len(GAMES)})", "", "", "", f"{mean:.3f}")
-    return table
+def _level_tables(games: dict[str, _GameRuns]) -> Iterator[Table | str]:
+    for game, runs in games.items():
+        for number, each in enumerate(runs.measurements, 1):
+            name = f"{game}, run {number}" if len(runs.measurements) > 1 else game
+            if each.rollout and each.rollout.level_seeds:
+                yield f"\n{name}, by level"
+                yield level_table(each.rollout)
+            else:
+                yield f"\n{name} has no rollout with levels stored. Roll out, outside the judge."

@@ -10,7 +10,7 @@ from evaluator.documents.text import format_time
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Submission, Team, failed_games
 from evaluator.grader.status import describe_quota, status_entry
-from evaluator.scoring.aggregates import Interval
+from evaluator.scoring.statistics import Interval
 from procgen_kit.reports.tables import games_table, text_table
 
 _LOGS_SHOWN = 3
@@ -77,7 +77,9 @@ def _overview(submissions: list[dict[str, Any]], *first_columns: str) -> Table:
 
 
 def _interval(result: dict[str, Any]) -> Interval:
-    return Interval(result["value"], result["low"], result["high"])
+    """A result without `runs` is from a grader whose intervals were too narrow."""
+    known = "runs" in result and result["low"] != result["high"]
+    return Interval(result["value"], *((result["low"], result["high"]) if known else ()))
 
 
 def _details(submission: dict[str, Any], name: str) -> Iterator[Table | str]:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from rich.table import Table
 
-from procgen_kit.reports.tables import pluralise, text_table
+from evaluator.documents.text import pluralise
+from evaluator.scoring.statistics import score_difference
+from procgen_kit.reports.tables import text_table
 from procgen_kit.sweeps.plan import SweepPlan
 from procgen_kit.sweeps.record import Sweep, TrialRecord, trial_name
 
@@ -50,6 +52,26 @@ def sweep_report(sweep: Sweep) -> Iterator[Table | str]:
         steps = max(each.steps for each in last.runs.values()) if last else 0
         table.add_row(name, score, f"{steps:,}", state, sweep.label(name))
     yield table
-    if sweep.has_several_modes:
-        yield "The trials are not ranked, because their distribution modes differ."
+    if keys := sweep.unlike_keys:
+        yield f"The trials are not ranked, because they differ in {', '.join(keys)}."
+    else:
+        yield from _describe_lead(sweep)
     yield from failures
+
+
+def _describe_lead(sweep: Sweep) -> Iterator[str]:
+    """Compare the best trial with the runner-up, at the last stage that both completed."""
+    if len(names := sweep.ranked()[:2]) < 2:
+        return
+    stages = list(zip(*(sweep.trials[name].results for name in names), strict=False))
+    if not stages or any(each.score is None for each in stages[-1]):
+        return
+    best, runner_up = stages[-1]
+    lead = score_difference(runner_up.run_scores, best.run_scores)
+    text = f"{names[0]} leads {names[1]} by {lead:.3f}"
+    if lead.low is None:
+        yield f"{text}, which may be within the noise: telling needs more seeds or games."
+    elif lead.verdict == "better":
+        yield f"{text} (95% interval), which is more than the noise between training runs."
+    else:
+        yield f"{text} (95% interval), which is within the noise between training runs."

@@ -1,4 +1,4 @@
-"""The table style and the text formatting that all terminal reports share."""
+"""The table style that all terminal reports share."""
 
 from rich import box
 from rich.table import Table
@@ -18,7 +18,3 @@ def games_table(*headings: str) -> Table:
     for heading in headings:
         table.add_column(heading, justify="left" if heading in _TEXT_COLUMNS else "right")
     return table
-
-
-def pluralise(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

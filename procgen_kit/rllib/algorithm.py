@@ -17,13 +17,13 @@ from ray.rllib.env import env_runner_group
 
 from evaluator.documents.errors import Failure
 from evaluator.games.interface import BudgetSpent
+from evaluator.limits.capacity import count_cpus
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.listed import load_listed
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.learning.execution.gpu_check import choose_gpu_share
 from procgen_kit.learning.execution.hardware import (
     Threads,
-    allowed_cpus,
     choose_threads,
     prepare_process,
 )
@@ -45,6 +45,7 @@ from procgen_kit.runs.callbacks import Callbacks
 from procgen_kit.runs.checkpoints import Checkpoint, passes_each_model_option, schedule_time
 from procgen_kit.runs.monitor import (
     INTERRUPTED,
+    NOT_FINITE,
     Counters,
     Progress,
     StopMonitor,
@@ -77,7 +78,7 @@ class KitAlgorithm(Algorithm):
         self.spec = spec
         self.settings: Any = spec.experiment.config
         self._gpus = choose_gpu_share(self.settings)
-        self._threads = choose_threads(self.settings, allowed_cpus())
+        self._threads = choose_threads(self.settings, count_cpus())
         if spec.threads:
             self._threads = Threads(spec.threads, spec.threads)
         prepare_process(self._threads.network)
@@ -237,8 +238,8 @@ class KitAlgorithm(Algorithm):
 
     def _make_envs(self, saved: dict[str, Any]) -> None:
         settings, spec, saved_counters = self.settings, self.spec, saved.get("tally", {})
-        if not spec.same_run:  # `--restore` may change the game, so drop the recent episodes.
-            saved_counters = saved_counters | {"recent": (), "balanced_return": None}
+        if not spec.same_run:  # `--restore` may change the game, so drop the latest return.
+            saved_counters = saved_counters | {"balanced_return": None}
         steps = saved_counters.get("steps", 0)
         left = (spec.experiment.stop.timesteps_total or math.inf) - steps
         # The seed depends on the step, or each resume would replay the run's first levels.
@@ -345,7 +346,7 @@ class KitAlgorithm(Algorithm):
             bad.append("the weights")
         if bad:
             raise Failure(
-                f"NaN or infinity in {', '.join(bad)} at step {self.counters.steps:,}. "
+                f"{NOT_FINITE} in {', '.join(bad)} at step {self.counters.steps:,}. "
                 "Try a lower lr or `precision: fp32`, and check what your wrappers return."
             )
 

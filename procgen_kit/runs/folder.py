@@ -12,8 +12,9 @@ from typing import Any
 
 from evaluator.documents.errors import InputError
 from evaluator.documents.storage import Format, lock_folder
+from procgen_kit.runs.metrics import read_metrics
 
-RUN = Format("procgen-kit run", 1)
+RUN = Format("procgen-kit run", 2)
 _PRETRAINED = Path("pretrained")
 ANNOUNCEMENT = "Run folder: "
 """`train` prints this before the run's path, which is how `procgen_kit.train` learns it."""
@@ -51,6 +52,19 @@ class RunFolder:
 
     def write_record(self, record: dict[str, Any]) -> None:
         RUN.write(self.path / "run.json", record)
+
+    def restored_from(self) -> str | None:
+        """Return another run's checkpoint that this run continued, with `--restore`."""
+        record = self.record()
+        if "restored_from" in record:
+            return record["restored_from"]
+        # Version 1 of the record names only the checkpoint of the latest start.
+        if (checkpoint := record["started_from"]) and Path(checkpoint).is_absolute():
+            if Path(checkpoint).parents[1].name != self.path.name:
+                return checkpoint
+            if any(row["training_iteration"] > 1 for row in read_metrics(self.path)[:1]):
+                return "another run"
+        return None
 
     def checkpoint_path(self, steps: int) -> Path:
         return self.path / "checkpoints" / f"step-{steps:09}.npz"

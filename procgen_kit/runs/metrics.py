@@ -8,7 +8,7 @@ from typing import Any
 
 from evaluator.documents.storage import atomic_file
 
-METRICS_VERSION = 1
+METRICS_VERSION = 2
 
 
 class MetricsLog:

@@ -18,6 +18,8 @@ from procgen_kit.runs.returns import RecentEpisodes
 
 PROGRESS = Format("procgen-kit progress", 1)
 INTERRUPTED = "interrupted"
+NOT_FINITE = "NaN or infinity"
+"""Part of the stored `reason` of a run that diverged."""
 _REPORT_EVERY_S = 0.25
 # `budget_used` ignores this first fraction of the time limit. Otherwise start-up would put the
 # clock ahead of the steps, and a run with time to spare would not be reproducible from its seed.
@@ -73,7 +75,7 @@ class Counters:
         self.episodes: int = saved.get("episodes", 0)
         self._steps_before: int = saved.get("steps", 0)
         self._saved_balanced_return: float | None = saved.get("balanced_return")
-        self.recent = RecentEpisodes(settings, (Episode(*e) for e in saved.get("recent", ())))
+        self.recent = RecentEpisodes(settings)
         self._source = source
         self._zero: float = time.monotonic() - (time.time() - started) - saved.get("seconds", 0.0)
 
@@ -87,8 +89,8 @@ class Counters:
 
     @property
     def latest_balanced_return(self) -> float | None:
-        """`balanced_reward_mean`, or the checkpoint's until a resumed run has its own."""
-        own = self.recent.balanced_summary()["balanced_reward_mean"]
+        """The balanced return, or the checkpoint's until a resumed run has its own."""
+        own = self.recent.summary()["episode_reward_mean"]
         return self._saved_balanced_return if own is None else own
 
     def add(self, episodes: Sequence[Episode]) -> None:
@@ -102,7 +104,6 @@ class Counters:
             "seconds": self.seconds,
             "iteration": self.iteration,
             "episodes": self.episodes,
-            "recent": [dataclasses.astuple(each) for each in self.recent],
             "balanced_return": self.latest_balanced_return,
         }
 

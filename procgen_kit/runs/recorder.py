@@ -45,7 +45,6 @@ class Recorder:
             "steps_per_second": steps / seconds,
             "episodes_total": counters.episodes,
             **counters.recent.summary(),
-            **counters.recent.balanced_summary(),
             **sections,
         }
         self._custom.add(self._hooks.on_result(row | {"custom_metrics": self._custom.means()}))

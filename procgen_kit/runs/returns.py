@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from evaluator.games.interface import Episode
@@ -50,49 +50,35 @@ def _summarise_game(episodes: list[Episode], config: EnvConfig, game: str) -> di
 
 
 class RecentEpisodes:
-    """Each game's latest training episodes, and each env's latest returns."""
+    """Equally many of the latest training episodes of each env.
 
-    def __init__(self, settings: AlgorithmSettings, saved: Iterable[Episode]) -> None:
+    All envs start together, at a resume too, so the first episodes to end are the short ones. In
+    maze those are all wins. A game therefore has no statistics until all its envs have their share.
+    """
+
+    def __init__(self, settings: AlgorithmSettings) -> None:
         self._config, self._games = settings.env_config, game_of_each_env(settings)
         window = settings.metrics_num_episodes_for_smoothing
-        self._by_game = {game: deque[Episode](maxlen=window) for game in self._config.games}
-        self._returns_by_env = [
-            deque[float](maxlen=math.ceil(window / self._games.count(game))) for game in self._games
+        self._by_env = [
+            deque[Episode](maxlen=math.ceil(window / self._games.count(game)))
+            for game in self._games
         ]
-        for episode in saved:  # Its slot may be another game's now, if the number of envs changed.
-            game = episode.game if episode.game in self._by_game else self._config.games[0]
-            self._by_game[str(game)].append(episode)
 
-    def __iter__(self) -> Any:
-        return (episode for episodes in self._by_game.values() for episode in episodes)
+    def __iter__(self) -> Iterator[Episode]:
+        return (episode for episodes in self._by_env for episode in episodes)
 
     def add(self, episode: Episode) -> None:
-        self._by_game[self._games[episode.slot]].append(episode)
-        self._returns_by_env[episode.slot].append(episode.raw_return)
+        self._by_env[episode.slot].append(episode)
 
     def summary(self) -> dict[str, Any]:
-        return summarise_episodes(self._by_game, self._config)
-
-    def balanced_summary(self) -> dict[str, float | None]:
-        """The means of equally many latest episodes from each env, once each env has that many.
-
-        All envs start together, at a resume too, so the first episodes to end are the short ones.
-        `summary` is biased by them for a while, and so must not decide anything.
-        """
-        several = len(self._by_game) > 1  # Then only the score says which policy is better.
-        if any(len(returns) != returns.maxlen for returns in self._returns_by_env):
-            keys = (
-                ["balanced_reward_mean", "balanced_score"] if several else ["balanced_reward_mean"]
-            )
-            return dict.fromkeys(keys)
-        returns: dict[str, list[float]] = {game: [] for game in self._by_game}
-        for game, own in zip(self._games, self._returns_by_env, strict=True):
-            returns[game] += own
-        means = {game: statistics.fmean(each) for game, each in returns.items()}
-        summary: dict[str, float | None] = {
-            "balanced_reward_mean": statistics.fmean(means.values())
-        }
-        if several:
-            scores = (self._config.for_game(g).score_range.score(m) for g, m in means.items())
-            summary["balanced_score"] = statistics.fmean(scores)
+        envs = zip(self._games, self._by_env, strict=True)
+        incomplete = {game for game, episodes in envs if len(episodes) != episodes.maxlen}
+        by_game: dict[str, list[Episode]] = {game: [] for game in self._config.games}
+        for episode in self:
+            if (game := self._games[episode.slot]) not in incomplete:
+                by_game[game].append(episode)
+        summary = summarise_episodes(by_game, self._config)
+        summary["balanced_reward_mean"] = summary["episode_reward_mean"]
+        if len(by_game) > 1:
+            summary["balanced_score"] = summary["score"]
         return summary

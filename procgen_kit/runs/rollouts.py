@@ -1,6 +1,5 @@
-"""The stored result of a rollout, and the rule for choosing among a game's several rollouts."""
+"""The stored result of a rollout."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import Field
@@ -9,12 +8,9 @@ from evaluator.documents.document import Document
 from evaluator.documents.settings import Settings
 from evaluator.documents.storage import Format
 from evaluator.games.settings import GameSettings
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import Estimate
 
 ROLLOUT = Format("procgen-kit rollout", 1)
-# Up to this many episodes, a longer rollout is preferred to a later one. This keeps a quick
-# rollout, such as one made for a video, from displacing a real measurement.
-_ENOUGH_EPISODES = 100
 
 
 class Rollout(Settings):
@@ -63,21 +59,16 @@ class Rollout(Settings):
         ]
         return caveats
 
+    @property
+    def on_training_levels(self) -> bool:
+        """Whether the agent trained on a limited set of levels, and played just those."""
+        trained, played = self.trained_on, self.game
+        same = (trained.num_levels, trained.start_level) == (played.num_levels, played.start_level)
+        return same and trained.num_levels > 0
+
     def write(self, path: Path) -> None:
         ROLLOUT.write(path, self.model_dump(mode="json"))
 
     @classmethod
     def read(cls, path: Path) -> "Rollout":
         return Document(ROLLOUT.read(path), str(path)).read_as(cls)
-
-
-def choose_rollouts(rollouts: Iterable[Rollout]) -> dict[str, Rollout]:
-    """Choose one rollout for each game: prefer no caveats, then enough episodes, then the latest.
-
-    The score plays no part, because taking the highest of several rollouts would bias it upwards.
-    """
-
-    def preference(rollout: Rollout) -> tuple[bool, int, float]:
-        return not rollout.caveats, min(len(rollout.returns), _ENOUGH_EPISODES), rollout.finished
-
-    return {rollout.game.env_name: rollout for rollout in sorted(rollouts, key=preference)}

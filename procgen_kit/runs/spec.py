@@ -1,5 +1,6 @@
 """What a run trains, and where it starts: from scratch, resumed, restored or fine-tuned."""
 
+import math
 import secrets
 import time
 from collections.abc import Sequence
@@ -11,12 +12,15 @@ from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.games.library import under_judge
+from evaluator.judging.digests import digest_of
+from evaluator.judging.snapshot import select_files
 from procgen_kit.experiment.changes import allowed_changes, check_same_model
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.judged import apply_judge_rules
 from procgen_kit.experiment.notes import zero_lr_time
 from procgen_kit.experiment.settings import parse_games
+from procgen_kit.experiment.used_code import used_file_digests
 from procgen_kit.install.environment import require_extra
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.runs.checkpoints import Checkpoint, schedule_time
@@ -66,11 +70,27 @@ class RunSpec:
                 "seed": self.seed,
                 "started_from": self.checkpoint and str(self.checkpoint.path.resolve()),
                 "weights_from": self.weights_from and str(self.weights_from),
+                **self._lineage(),
                 "started": self.started,
                 "kit_version": __version__,
                 "engine_sha256": engine_sha256(),
             }
         )
+
+    def _lineage(self) -> dict[str, str | None]:
+        """Return what keeps this run from being pooled with others: its code, and any restore."""
+        code = None
+        if not under_judge():  # An evaluation has its own digest, and start-up is on the clock.
+            files = select_files(self.registry.submission, max_mb=math.inf)
+            experiment = Document(self.experiment.resolved(), self.experiment.name)
+            code = digest_of(used_file_digests(files, experiment, parse_kit=False))
+        if not (self.same_run and (self.run.path / "run.json").exists()):
+            restored = self.checkpoint and not self.same_run and str(self.checkpoint.path)
+            return {"code_sha256": code, "restored_from": restored or None}
+        earlier = self.run.record()
+        if (earlier_code := earlier.get("code_sha256")) != code:
+            code = digest_of([earlier_code, code])
+        return {"code_sha256": code, "restored_from": self.run.restored_from()}
 
 
 def new_run(

@@ -8,7 +8,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from evaluator.documents.document import Document
 from evaluator.documents.settings import fold_case
@@ -19,10 +18,10 @@ from evaluator.limits.memory import GIB
 from evaluator.rules.manifest import MANIFEST
 from evaluator.rules.ranges import GAMES
 from evaluator.rules.rules import Rules
-from procgen_kit.experiment.experiment import TopLevelSettings
-from procgen_kit.experiment.legacy import Translation
-from procgen_kit.experiment.settings import AlgorithmSettings, ModelConfig
-from procgen_kit.plugins.scan import plugin_files, registrations, syntax_nodes
+from procgen_kit.experiment.file import extended_files
+from procgen_kit.experiment.settings import AlgorithmSettings
+from procgen_kit.experiment.used_code import existing_files, leaf_values, plugin_code
+from procgen_kit.plugins.scan import syntax_nodes
 
 _ALWAYS_NEEDED = (
     *("run.sh", "train.py", "rollout.py", MANIFEST),
@@ -93,33 +92,13 @@ def resource_problems(settings: AlgorithmSettings, config: Document, rules: Rule
 def needed_files(root: Path, experiment: Path, document: Document) -> set[Path]:
     """Return the kit's files, the experiment, its plugins' code, and any file that they name."""
     code = plugin_code(root, document)
-    named = _existing_files(_leaf_values(document.data), root, experiment.parent)
+    named = existing_files(leaf_values(document.data), root, experiment.parent)
+    named |= extended_files(experiment)
     for path in code:
         literals = [node.value for node in syntax_nodes(path) if isinstance(node, ast.Constant)]
-        named |= {f for f in _existing_files(literals, root, path.parent) if f.is_relative_to(root)}
+        named |= {f for f in existing_files(literals, root, path.parent) if f.is_relative_to(root)}
     always = {path for pattern in _ALWAYS_NEEDED for path in root.glob(pattern) if path.is_file()}
     return always | {experiment} | code | named
-
-
-def plugin_code(root: Path, document: Document) -> set[Path]:
-    """Return the files that register the experiment's plugins, and their transitive imports."""
-    document = Translation(document).document
-    top_level, config = document.read_as(TopLevelSettings), document.section("config")
-    model = config.section("model").read_as(ModelConfig).custom_model
-    names = [top_level.run, top_level.env, model, config.section("callbacks").data]
-    wanted, files = {fold_case(name) for name in names if name}, plugin_files(root)
-    registered = [(fold_case(name), path) for path in files for _, name, _ in registrations(path)]
-    to_visit = [path for name, path in registered if name in wanted]
-    if wanted - {name for name, _ in registered}:
-        to_visit = files  # A name may be computed at run time, so every plugin will be imported.
-    listed = set(_listed_names(config.data))
-    to_visit = to_visit + [path for name, path in registered if name in listed]
-    found: set[Path] = set()
-    while to_visit:
-        if (path := to_visit.pop()) not in found:
-            found.add(path)
-            to_visit += _imported_by(path, root)
-    return found
 
 
 def game_specific_code(root: Path, code: Iterable[Path]) -> Iterator[str]:
@@ -150,42 +129,3 @@ def _branch_conditions(node: ast.AST) -> list[ast.AST]:
         case ast.Assign(value=ast.Set() | ast.List() | ast.Tuple() as names):
             return [names]
     return []
-
-
-def _imported_by(path: Path, root: Path) -> Iterator[Path]:
-    """Yield the submission's modules, except the kit's, that `path` imports, even in functions."""
-    package = path.relative_to(root).parts[:-1]
-    modules = [package]
-    for node in syntax_nodes(path):
-        if isinstance(node, ast.Import):
-            modules += [tuple(alias.name.split(".")) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) + 1 - node.level] if node.level else ()
-            base += tuple(node.module.split(".")) if node.module else ()
-            modules += [(*base, alias.name) for alias in node.names]
-    for parts in modules:
-        for depth in range(1, len(parts) + 1 if parts[:1] != ("procgen_kit",) else 0):
-            name = root.joinpath(*parts[:depth])
-            yield from filter(Path.is_file, (name / "__init__.py", name.with_suffix(".py")))
-
-
-def _leaf_values(data: Any) -> list[Any]:
-    if isinstance(data, dict | list):
-        values = data.values() if isinstance(data, dict) else data
-        return [leaf for value in values for leaf in _leaf_values(value)]
-    return [data]
-
-
-def _listed_names(config: dict[Any, Any]) -> Iterator[str]:
-    """Yield strings that may name a plugin. Only the algorithm knows which keys list plugins."""
-    for value in config.values():
-        if isinstance(value, str | list | dict):
-            for entry in value if isinstance(value, list) else [value]:
-                yield from map(fold_case, entry if isinstance(entry, dict) else [entry])
-
-
-def _existing_files(values: Iterable[Any], *folders: Path) -> set[Path]:
-    """Return the files that `values` name. Unlike `Path.is_file`, `os.path.isfile` never raises."""
-    texts = [os.path.expanduser(v) for v in values if isinstance(v, str)]  # noqa: PTH111
-    paths = {os.path.normpath(folder / text) for text in texts for folder in folders}
-    return {Path(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113

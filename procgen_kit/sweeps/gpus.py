@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Callable
 
-import psutil
-
+from evaluator.limits.capacity import available_memory, count_cpus
 from evaluator.limits.memory import GIB
 from procgen_kit.cluster.nodes import Node, free_gpu_gib
 from procgen_kit.experiment.experiment import Experiment
@@ -22,9 +21,8 @@ def describe_this_machine(plan: SweepPlan, trials: list[Experiment]) -> Node:
     import torch
 
     from procgen_kit.learning.execution.gpu_check import check_gpus
-    from procgen_kit.learning.execution.hardware import allowed_cpus
 
-    node = Node(allowed_cpus(), 0, psutil.virtual_memory().available / GIB)
+    node = Node(count_cpus(), 0, available_memory() / GIB)
     if plan.sweep.gpus_per_run == 0 or not _on_gpu(trials):
         return node
     framework = trials[0].config.framework

@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from evaluator.documents.document import Document
+from evaluator.documents.document import Document, Keys
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings, fold_case
+from evaluator.games.settings import GameSettings
 from evaluator.rules.ranges import GAMES
 from procgen_kit.experiment.changes import allowed_changes
-from procgen_kit.experiment.experiment import Experiment, check_experiment
+from procgen_kit.experiment.experiment import Experiment, Stop, check_experiment
 from procgen_kit.experiment.settings import AnyCase, parse_games
 from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace, search_spaces
 from procgen_kit.plugins.catalogue import PluginRegistry
@@ -26,6 +27,11 @@ SearchSample = dict[str, Any]
 
 MAX_RUNS = 100_000
 _GAME, _SEED = "config.env_config.env_name", "config.seed"
+
+_TASK_DEFAULTS: dict[Keys, Any] = {
+    **{("config", "env_config", key): f.default for key, f in GameSettings.model_fields.items()},
+    **{("stop", key): default for key, default in Stop()},
+}
 
 
 class SweepSettings(Settings):
@@ -128,11 +134,15 @@ class SweepPlan(Settings):
             for key, (kind, values) in self.space.items()
         }
 
-    def mode_at(self, point: SearchSample) -> str:
-        document = self.experiment_with(self.hyperparameters(point))
-        return fold_case(
-            document.section("config", "env_config", "distribution_mode").data or "easy"
-        )
+    def unlike_keys(self, points: Iterable[SearchSample]) -> list[str]:
+        """Return the keys that set the task, such as the levels, and differ between `points`."""
+        documents = [self.experiment_with(self.hyperparameters(point)) for point in points]
+
+        def value(document: Document, keys: Keys) -> str:
+            given = document.section(*keys).data
+            return fold_case(_TASK_DEFAULTS[keys] if given is None else given)
+
+        return [k[-1] for k in _TASK_DEFAULTS if len({value(each, k) for each in documents}) > 1]
 
     def experiment_with(self, values: dict[str, Any], source: Document | None = None) -> Document:
         """Return the experiment with `values` set. `source` supplies line numbers for errors."""
@@ -206,10 +216,10 @@ def make_plan(
     for point, game in itertools.product(by_mode.values(), sweep.games[1:]):
         # Not every game supports every distribution_mode.
         check_experiment(name, plan.one_run(point, game, 0, document), registry)
-    if plan.is_adaptive and len(by_mode) > 1:
+    if plan.is_adaptive and (unlike := plan.unlike_keys(points)):
         raise InputError(
-            f"{settings.where('method')}: {sweep.method} ranks trials by score, but scores in "
-            f"{' and '.join(by_mode)} mode are not comparable. Use one distribution_mode."
+            f"{settings.where('method')}: {sweep.method} ranks trials by score, but scores with "
+            f"different values of {unlike[0]} are not comparable. Use one {unlike[0]}."
         )
     if sweep.compare:
         methods = [plan.hyperparameters(point)[METHOD] for point in points]

@@ -16,15 +16,17 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings
 from evaluator.documents.storage import Format, atomic_file, claim_folder
+from evaluator.judging.digests import digest_of
 from evaluator.judging.folder import remove_folder
-from evaluator.judging.snapshot import select_files
+from evaluator.judging.snapshot import SubmissionFiles, select_files
 from procgen_kit.experiment.experiment import check_experiment
+from procgen_kit.experiment.used_code import is_own_code, used_file_digests
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.sweeps.compared import METHOD
 from procgen_kit.sweeps.plan import SearchSample, SweepPlan
 from procgen_kit.sweeps.storage import S3
 
-SWEEP = Format("procgen-kit sweep", 1)
+SWEEP = Format("procgen-kit sweep", 2)
 
 
 class RunOutcome(Settings):
@@ -48,6 +50,14 @@ class StageResult(Settings):
         return next((f"{run}: {o.failure}" for run, o in self.runs.items() if o.failure), None)
 
     @property
+    def run_scores(self) -> dict[str, list[float]]:
+        scores: dict[str, list[float]] = {}
+        for name, run in self.runs.items():
+            if run.score is not None:
+                scores.setdefault(name.rpartition("-")[0], []).append(run.score)
+        return scores
+
+    @property
     def score(self) -> float | None:
         """The mean score over all games and seeds, so that a sweep cannot tune for one game."""
         scores = [each.score for each in self.runs.values() if each.score is not None]
@@ -69,7 +79,9 @@ class Sweep:
     storage: str | None = None
     """The S3 URL under which the runs are stored, or None if they are in the sweep's folder."""
     code: list[str] = field(default_factory=list)
-    """The digest of each version of the submission's code that the sweep has run with."""
+    """The name of each snapshot of the submission that the sweep has had. The last is in use."""
+    code_sha256: str | None = None
+    """The digest of the code that the runs use, less its comments. Version 1 has none."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -78,7 +90,7 @@ class Sweep:
         data = stored.data
         trials = {key: stored.section("trials", key).read_as(TrialRecord) for key in data["trials"]}
         plan = stored.section("plan").read_as(SweepPlan)
-        return cls(path, plan, trials, data["storage"], data["code"])
+        return cls(path, plan, trials, data["storage"], data["code"], data.get("code_sha256"))
 
     @classmethod
     def claim(cls, path: Path) -> None:
@@ -87,13 +99,18 @@ class Sweep:
 
     @classmethod
     def begin(cls, path: Path, plan: SweepPlan, submission: Path, storage: str | None) -> "Sweep":
-        """Start or resume the sweep in `path`. Changed code is copied again, to pick up fixes."""
-        files = select_files(submission, max_mb=100)
-        files = replace(files, names=[n for n in files.names if not n.name.startswith(".env")])
-        code = files.digest()[:12]
+        """Start or resume the sweep in `path`, unless its runs were trained by other code."""
+        files = _code_files(submission)
+        used_code = digest_of(_used_files(files, plan))
         if (path / "sweep.json").exists():
             sweep = cls.read(path)
             sweep._check_same_sweep(plan, storage)
+            if sweep.has_runs_of_other_code(submission):
+                raise InputError(
+                    f"{path}: its runs were trained by code that has changed since. Name a new "
+                    "folder with --out. To finish it with the old code, give the same flags to "
+                    f"{sweep.snapshot / 'run.sh'}."
+                )
             sweep.plan = plan
             sweep._drop_results_to_retry()
         else:
@@ -102,17 +119,25 @@ class Sweep:
             # A random S3 prefix ensures that two sweep folders never share runs.
             sweep = cls(path, plan, trials, storage and f"{storage}/sweep-{secrets.token_hex(4)}")
         sweep.notes = list(files.left_out)
-        if sweep.code and sweep.code[-1] != code:
-            sweep.notes.append(
-                "the code has changed since this sweep last ran. Finished runs are kept. "
-                "To repeat them with the new code, name a new folder with --out."
-            )
-        if not sweep.is_finished and sweep.code[-1:] != [code]:
-            sweep.code.append(code)
+        if not sweep.is_finished and not (
+            sweep.code_sha256 == used_code and sweep.snapshot.exists()
+        ):
+            sweep.code.append(files.digest()[:12])
+            sweep.code_sha256 = used_code
             remove_folder(sweep.snapshot)
             files.copy_to(sweep.snapshot)
         sweep.write()
         return sweep
+
+    def has_runs_of_other_code(self, submission: Path) -> bool:
+        if not (self.storage or any(self.path.glob("runs/*/*/checkpoints/*.npz"))):
+            return False  # Nothing has been trained, so fixing a bug needs no new folder.
+        now = _used_files(_code_files(submission), self.plan)
+        if self.code_sha256:
+            return self.code_sha256 != digest_of(now)
+        # A sweep of version 1 is opened by an upgraded kit, so only the user's code is compared.
+        then = _used_files(_code_files(self.snapshot), self.plan) if self.snapshot.exists() else now
+        return any(then.get(name) != now.get(name) for name in {*then, *now} if is_own_code(name))
 
     @property
     def snapshot(self) -> Path:
@@ -126,7 +151,7 @@ class Sweep:
         trials = {name: each.model_dump(mode="json") for name, each in self.trials.items()}
         plan = self.plan.model_dump(mode="json")
         record = {"plan": plan, "storage": self.storage, "code": self.code, "trials": trials}
-        SWEEP.write(self.path / "sweep.json", record)
+        SWEEP.write(self.path / "sweep.json", record | {"code_sha256": self.code_sha256})
 
     def download_runs(self, checkpoints: bool) -> None:
         """Copy the runs from S3 to the sweep's folder, with or without their checkpoints."""
@@ -158,13 +183,13 @@ class Sweep:
         return ", ".join([*method, *(f"{k}={v}" for k, v in zip(keys, values, strict=True))])
 
     @property
-    def has_several_modes(self) -> bool:
-        """If so, the trials' scores are not comparable, and there is no best trial."""
-        return len({self.plan.mode_at(each.point) for each in self.trials.values()}) > 1
+    def unlike_keys(self) -> list[str]:
+        """If there are any, the trials' scores are not comparable, and there is no best trial."""
+        return self.plan.unlike_keys([each.point for each in self.trials.values()])
 
     def ranked(self) -> list[str]:
         """Return the trials' names, best first: by stages completed, then by the latest score."""
-        if self.has_several_modes:
+        if self.unlike_keys:
             return list(self.trials)
 
         def rank(name: str) -> tuple[float, ...]:
@@ -199,6 +224,20 @@ class Sweep:
                 self.trials[name] = TrialRecord(point=trial.point, results=trial.results[:count])
 
 
+def _code_files(submission: Path) -> SubmissionFiles:
+    files = select_files(submission, max_mb=100)
+    return replace(files, names=[n for n in files.names if not n.name.startswith(".env")])
+
+
+def _used_files(files: SubmissionFiles, plan: SweepPlan) -> dict[str, str]:
+    """A compared method may name plugins and files that the experiment does not."""
+    experiments = [plan.experiment_with({METHOD: name}) for name in plan.sweep.compare]
+    experiments = experiments or [plan.experiment_with({})]
+    return {
+        name: sha for each in experiments for name, sha in used_file_digests(files, each).items()
+    }
+
+
 def trial_name(number: int) -> str:
     return f"trial-{number:03}"
 
@@ -209,7 +248,7 @@ def write_best_experiment(sweep: Sweep, registry: PluginRegistry) -> Path | None
     best = next(iter(sweep.ranked()), None)
     if not (best and (results := sweep.trials[best].results)) or results[-1].score is None:
         return None
-    if sweep.has_several_modes:
+    if sweep.unlike_keys:
         return None
     lineage = _lineage(sweep, best)
     document = plan.one_run(lineage[-1].point, *plan.pairs[0]).without("config", "seed")

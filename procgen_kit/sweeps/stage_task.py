@@ -200,15 +200,12 @@ def _make_spec(task: StageTask, run: RunFolder, registry: PluginRegistry, cpus: 
 
 
 def _latest_score(spec: RunSpec) -> float:
-    """Return the latest test score, else the score of `balanced_reward_mean`, else of a rollout."""
+    """Return the latest test score, else the latest training score, else a rollout's."""
     rows, config = read_metrics(spec.run.path), spec.experiment.config
     if tests := [row["evaluation"] for row in rows if "evaluation" in row]:
         return float(tests[-1]["score"])
-    mean = rows[-1].get("balanced_reward_mean") if rows else None
-    if mean is not None and not config.level_sampler:
-        if "balanced_score" in rows[-1]:
-            return float(rows[-1]["balanced_score"])
-        return config.env_config.score_range.score(float(mean))
+    if rows and rows[-1].get("balanced_reward_mean") is not None and not config.level_sampler:
+        return float(rows[-1]["score"])
     from procgen_kit.training.rollout import RolloutOptions, run_rollouts
 
     # Too few episodes have ended, or a sampler chose their levels. Play uniformly drawn training

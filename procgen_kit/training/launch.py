@@ -7,10 +7,11 @@ from dataclasses import replace
 import ray
 
 from evaluator.documents.errors import Failure
+from evaluator.limits.capacity import count_cpus
 from procgen_kit.cluster.nodes import hide_unreserved_gpus, largest, live_nodes
 from procgen_kit.cluster.session import ray_session
 from procgen_kit.learning.execution.gpu_check import wanted_gpu_share
-from procgen_kit.learning.execution.hardware import MAX_THREADS, allowed_cpus, choose_threads
+from procgen_kit.learning.execution.hardware import MAX_THREADS, choose_threads
 from procgen_kit.plugins.scan import PluginKind, locate_error
 from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.runs.monitor import fail_run
@@ -37,7 +38,7 @@ def train(spec: RunSpec, ray_address: str | None = None, debug: bool = False) ->
                 stack.enter_context(chdir(submission))  # For plugins' relative paths.
             if ray_address or spec.remote_runners:  # Env runners need none of Ray's GPUs.
                 wandb = bool(spec.experiment.wandb)
-                stack.enter_context(ray_session(ray_address, submission, allowed_cpus(), 0, wandb))
+                stack.enter_context(ray_session(ray_address, submission, count_cpus(), 0, wandb))
             if ray_address:
                 _train_on_cluster(spec)
             else:

@@ -12,13 +12,14 @@ from evaluator import __version__
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import Episode, Games, PlayedStep
+from evaluator.limits.capacity import count_cpus
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.experiment.judged import apply_judge_rules
 from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.learning.columns import Columns, select_rows
 from procgen_kit.learning.execution.gpu_check import choose_gpu_share
-from procgen_kit.learning.execution.hardware import allowed_cpus, choose_threads, prepare_process
+from procgen_kit.learning.execution.hardware import choose_threads, prepare_process
 from procgen_kit.learning.saliency import saliency
 from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence, wrapper_seeds
 from procgen_kit.plugins.catalogue import PluginRegistry
@@ -150,7 +151,7 @@ def _play(
     dataset: DatasetRecorder | None,
 ) -> list[Episode]:
     _, experiment = members[0]
-    threads = choose_threads(experiment.config, allowed_cpus())
+    threads = choose_threads(experiment.config, count_cpus())
     prepare_process(threads.network, steady_shapes=False)
     seed_all(seed_sequence(options.seed, Stream.LEARNING))
     seed = seed_sequence(options.seed, Stream.ROLLOUT)

@@ -8,7 +8,7 @@ import pytest
 import procgen_kit
 from evaluator.judging.snapshot import select_files
 from evaluator.rules.ranges import GAMES
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import Estimate
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.runs.rollouts import Rollout

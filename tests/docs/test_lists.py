@@ -22,7 +22,7 @@ from evaluator.rules.rules import Rules, load_rules
 from models.impala_cnn_torch import ImpalaOptions
 from procgen_kit.cloud.settings import AwsSettings
 from procgen_kit.experiment.experiment import RolloutSettings, Stop, TopLevelSettings, WandbSettings
-from procgen_kit.reports.paper.run_reader import RunReader
+from procgen_kit.results.run_reader import RunReader
 from procgen_kit.sweeps.plan import SweepSettings
 
 

@@ -18,7 +18,7 @@ from evaluator.judging.snapshot import commit_of, select_files
 from evaluator.limits import sandbox
 from evaluator.rules.ranges import score_range
 from evaluator.rules.rules import load_rules
-from procgen_kit.reports.paper.run_loader import RunLoader
+from procgen_kit.results.run_loader import RunLoader
 
 slow = pytest.mark.slow
 

@@ -11,8 +11,8 @@ from evaluator.judging.snapshot import select_files
 from evaluator.rules.ranges import score_range
 from evaluator.rules.rules import load_rules
 from procgen_kit.experiment.space import SearchSpace
-from procgen_kit.reports.paper.run_loader import RunLoader
 from procgen_kit.reports.paper.sections import make_sections
+from procgen_kit.results.run_loader import RunLoader
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.monitor import Progress
 from procgen_kit.runs.rollouts import Rollout

@@ -5,7 +5,7 @@ import pytest
 
 from evaluator.documents.errors import InputError
 from evaluator.judging.results import Verdict
-from procgen_kit.reports.paper.run import STEPS
+from procgen_kit.results.run import STEPS
 
 TRAINING_LEVELS = {"num_levels": 200}
 CLOCK = ("stopped", "time_total_s")

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-
 from evaluator.scoring.aggregates import ScoreSample, interquartile_mean, mean
 from evaluator.scoring.aggregates import probability_of_improvement as improvement
 

@@ -1,7 +1,7 @@
 import pytest
 
 from evaluator.rules.ranges import score_range
-from evaluator.scoring.estimates import Estimate
+from evaluator.scoring.statistics import Estimate
 
 
 def test_a_score_runs_from_blind_to_max_and_is_not_clipped():

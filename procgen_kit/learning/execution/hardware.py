@@ -2,14 +2,13 @@
 
 import ctypes
 import functools
-import os
 import platform
 import sys
 from typing import Any, NamedTuple
 
 import torch
 
-from evaluator.limits.allocation import count_cores
+from evaluator.limits.capacity import count_cores, count_cpus, usable_cpus
 from procgen_kit.experiment.settings import AlgorithmSettings
 
 _DEFAULT_THREADS = torch.get_num_threads()  # One per core, unless OMP_NUM_THREADS says otherwise.
@@ -21,10 +20,6 @@ class Threads(NamedTuple):
     engine: int
 
 
-def allowed_cpus() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def choose_threads(settings: AlgorithmSettings, cpus: int) -> Threads:
     """Return the threads that torch and the game engine each use: never more than `cpus`.
 
@@ -34,7 +29,7 @@ def choose_threads(settings: AlgorithmSettings, cpus: int) -> Threads:
         network = engine = settings.num_cpus_for_main_process
     else:
         network = min(_DEFAULT_THREADS, MAX_THREADS)
-        vcpus_per_core = allowed_cpus() // count_cores(os.sched_getaffinity(0))
+        vcpus_per_core = count_cpus() // count_cores(usable_cpus())
         engine = min(network * vcpus_per_core, MAX_THREADS)
     return Threads(max(1, min(network, cpus)), max(1, min(engine, cpus)))
 

@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
-from procgen_kit.reports.paper.methods import Band
 from procgen_kit.reports.paper.sections import Section
+from procgen_kit.results.methods import Band
 
 # The Okabe-Ito palette for colour-blind readers, with brown in place of its yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C6D31")

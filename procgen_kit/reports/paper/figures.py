@@ -2,19 +2,19 @@
 
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from evaluator.scoring import aggregates
+from evaluator.documents.text import pluralise
+from evaluator.scoring import statistics
 from procgen_kit.reports.paper.canvas import Canvas, label_steps
-from procgen_kit.reports.paper.methods import Method
-from procgen_kit.reports.paper.names import levels_text
-from procgen_kit.reports.paper.run import DIAGNOSTICS, SECONDS, STEPS
 from procgen_kit.reports.paper.sections import Section
-from procgen_kit.reports.tables import pluralise
+from procgen_kit.results.methods import Method
+from procgen_kit.results.names import levels_text
+from procgen_kit.results.run import DIAGNOSTICS, SECONDS, STEPS
 
 _SPLIT_STYLES: dict[str, dict[str, Any]] = {"train": {}, "test": {"linestyle": "--"}}
 _PUBLISHED_MARKERS = {("PPO", 0): "s", ("PPO", 200): "D", ("PPG", 0): "^"}
@@ -36,7 +36,7 @@ def figures(section: Section) -> Iterator[ReportFigure]:
         yield _aggregate(section)
         if any(each.gap_source for each in section.methods):
             yield _generalization(section)
-        samples = [each.sample(games) for each in section.methods]
+        samples = [each.run_scores(games) for each in section.methods]
         yield _intervals(section, samples)
         yield _profiles(section, samples)
     runs = [run for each in section.methods for run in each.runs]
@@ -135,54 +135,50 @@ def _gap_tick(method: Method, width: int, with_settings: bool) -> str:
     return "\n".join(lines)
 
 
-def _intervals(section: Section, samples: list[aggregates.ScoreSample]) -> ReportFigure:
+def _intervals(section: Section, samples: Sequence[statistics.RunScores]) -> ReportFigure:
     title, count = "Final scores", len(samples)
     canvas = Canvas(section, _final_title(section), 9, 0.8 + 0.35 * count, final=True)
-    statistics = {"mean": aggregates.mean, "interquartile mean": aggregates.interquartile_mean}
+    estimates = {
+        "mean": list(map(statistics.mean_score, samples)),
+        "interquartile mean": [
+            statistics.Interval(statistics.interquartile_mean(s)) for s in samples
+        ],
+    }
+    canvas.explain_line("estimate", marker="|", markersize=10, linestyle="", color="black")
     panels = canvas.figure.subplots(1, 2, sharey=True)
-    for axes, (name, statistic) in zip(panels, statistics.items(), strict=True):
-        for y, (sample, (_, colour)) in enumerate(zip(samples, canvas.methods, strict=True)):
-            value, low, high = sample.interval(statistic)
-            axes.barh(y, high - low, 0.6, low, color=colour, alpha=0.6)
+    for axes, (name, intervals) in zip(panels, estimates.items(), strict=True):
+        for y, (method, colour) in enumerate(canvas.methods):
+            value, low, high = intervals[y]
+            if low is not None and high is not None:
+                axes.barh(y, high - low, 0.6, low, color=colour, alpha=0.6)
+                canvas.explain_shading("95% interval over training runs", alpha=0.4)
             axes.vlines(value, y - 0.3, y + 0.3, color="black")
-            if y and section.methods[y].has_test_returns != section.methods[y - 1].has_test_returns:
+            above = section.methods[y - 1]
+            if y and (method.has_test_returns != above.has_test_returns or method.unlike(above)):
                 axes.axhline(y - 0.5, color="0.4", linewidth=0.8)
         axes.set(title=name, xlabel="score", ylim=(count - 0.5, -0.5))
         axes.set_yticks(range(count), [textwrap.fill(each, 40) for each in canvas.labels])
         axes.use_sticky_edges = False
         axes.locator_params("x", nbins=5)
-    canvas.explain_line("estimate", marker="|", markersize=10, linestyle="", color="black")
-    if unit := _resampled_unit(samples):
-        canvas.explain_shading(f"95% bootstrap interval, over {unit}", alpha=0.4)
     caption = (
-        "95% stratified bootstrap intervals (Agarwal et al., 2021), with the same number of seeds "
-        "for every game. With only one seed, the interval is over that seed's episodes, and does "
-        "not include the variation between training runs."
+        f"The mean score with Welch's t interval, and the interquartile mean. "
+        f"{statistics.NO_INTERVAL} A line separates methods whose scores are not comparable."
     )
     return ReportFigure("intervals", title, caption, canvas.finish(name_methods=False))
 
 
-def _profiles(section: Section, samples: list[aggregates.ScoreSample]) -> ReportFigure:
+def _profiles(section: Section, samples: Sequence[statistics.RunScores]) -> ReportFigure:
     canvas = Canvas(section, _final_title(section), 6.5, 3, final=True)
     axes = canvas.figure.subplots()
-    scores = np.concatenate([each.scores.ravel() for each in samples])
+    by_method = [statistics.score_matrix(each).ravel() for each in samples]
+    scores = np.concatenate(by_method)
     margin = 0.05 * np.ptp(scores) + 1e-3
     x = np.linspace(scores.min() - margin, scores.max() + margin, 120)
-    for sample, (_, colour) in zip(samples, canvas.methods, strict=True):
-        resampled = sample.resampled[:1000].reshape(-1, sample.scores.size)
-        low, high = np.percentile([(resampled > each).mean(1) for each in x], [2.5, 97.5], axis=1)
-        axes.plot(x, (sample.scores.reshape(-1, 1) > x).mean(0), color=colour)
-        if (high > low).any():
-            axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-            canvas.explain_shading(f"95% bootstrap band, over {_resampled_unit(samples)}")
+    for own, (_, colour) in zip(by_method, canvas.methods, strict=True):
+        axes.plot(x, (own[:, None] > x).mean(0), color=colour)
     axes.set(xlabel="score threshold", ylabel="fraction of runs above the threshold")
-    caption = "The fraction of runs above each score, with 95% stratified bootstrap bands."
+    caption = "The fraction of runs above each score (Agarwal et al., 2021)."
     return ReportFigure("profiles", "Performance profiles", caption, canvas.finish())
-
-
-def _resampled_unit(samples: list[aggregates.ScoreSample]) -> str:
-    units = ("seeds" if len(s.scores) > 1 else "one seed's episodes" for s in samples if s.enough)
-    return " or ".join(dict.fromkeys(units))
 
 
 def _final_title(section: Section) -> str:

@@ -13,9 +13,9 @@ from evaluator import __version__
 from procgen_kit.reports.paper import tables
 from procgen_kit.reports.paper.canvas import STYLE
 from procgen_kit.reports.paper.figures import figures
-from procgen_kit.reports.paper.methods import ranked
 from procgen_kit.reports.paper.sections import Section, count_runs
 from procgen_kit.reports.paper.table_formats import Table, as_long_latex, as_markdown, as_wide_latex
+from procgen_kit.results.methods import ranked
 
 _MAX_VIDEO_BYTES = 40e6  # The total for all the videos embedded in the page.
 

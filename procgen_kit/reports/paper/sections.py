@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from evaluator.documents.text import pluralise
 from evaluator.games.settings import GAMES_BY_MODE
-from procgen_kit.reports.paper.measurements import SourceKind
-from procgen_kit.reports.paper.methods import Method, ranked
-from procgen_kit.reports.paper.names import check_order, levels_text, with_remarks
-from procgen_kit.reports.paper.run_loader import RunLoader
-from procgen_kit.reports.tables import pluralise
+from procgen_kit.results.measurements import SourceKind
+from procgen_kit.results.methods import Method, ranked
+from procgen_kit.results.names import check_order, levels_text, with_remarks
+from procgen_kit.results.run_loader import RunLoader
 
 MAX_DRAWN = 8
 _MAX_NAMES_IN_NOTE = 8
@@ -55,8 +55,13 @@ class Section:
     ) -> str:
         """The method's name and what sets it apart, beside its `final` returns or its `curves`."""
         remarks = []
-        if len(self.levels) > 1 and levels_text(method.levels) not in method.name:
+        if len(self.levels) > 1:
             remarks.append(levels_text(method.levels))
+        if any(each.options != method.options for each in self.methods):
+            remarks.append(method.options)
+        if not all(map(method.has_budget_of, self.methods)):
+            remarks.append(method.budget)
+        remarks = [each for each in remarks if each not in method.name]
         if not method.finished:
             remarks.append("unfinished")
         if games := method.games_ended_by_clock:
@@ -82,6 +87,11 @@ class Section:
             if drawn.shared_games != self.shared_games:
                 names += f" (in the figures: {', '.join(drawn.shared_games)})"
             yield f"Mean scores cover only the games that all methods played: {names}."
+        if any(map(self.methods[0].unlike, self.methods)):
+            yield (
+                "The methods differ in training levels, game options or steps, as their names say. "
+                "Only methods that are alike in these are ranked by score."
+            )
         names_by_note = defaultdict(list)
         for method in self.methods:
             for note in self._method_notes(method):
@@ -121,6 +131,8 @@ def _how_to_get_a_gap(method: Method) -> str:
             "Every judged run must pass, log its training returns with the kit, and keep the "
             "default `rollout` keys (temperature 1, no repeat_penalty)."
         )
+    if method.runs[0].settings.use_sequential_levels:
+        return "With use_sequential_levels, a training episode is not comparable with a test's."
     tests = "or train with config.evaluation_interval_steps."
     if not (levels := method.levels):
         return f"Roll out every run at temperature 1 without repeat_penalty, {tests}"

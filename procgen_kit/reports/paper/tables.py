@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, stdev
 
-from procgen_kit.reports.paper.measurements import SourceKind
-from procgen_kit.reports.paper.methods import Method
+from evaluator.documents.text import pluralise
 from procgen_kit.reports.paper.sections import Section
 from procgen_kit.reports.paper.table_formats import Table, as_csv
-from procgen_kit.reports.tables import pluralise
+from procgen_kit.results.measurements import SourceKind
+from procgen_kit.results.methods import Method
 
 _PUBLISHED = (("PPO", "train"), ("PPO", "test"), ("PPG", "train"))
 _METHOD_COLUMNS = ("mode", "training_levels", "finished")

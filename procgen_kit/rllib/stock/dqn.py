@@ -5,7 +5,6 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 import tree
 from ray.rllib.algorithms import dqn
@@ -19,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from evaluator.documents.errors import InputError
+from evaluator.limits.capacity import total_memory
 from evaluator.limits.memory import GIB
 from evaluator.rules.rules import load_rules
 from procgen_kit.experiment.experiment import Experiment
@@ -216,7 +216,7 @@ def replay_note(experiment: Experiment, registry: PluginRegistry) -> str:
     gib = steps * (2 * _observation_bytes(experiment, registry) + _REPLAY_OVERHEAD) / GIB
     note = f"a full replay buffer holds {steps:,} steps of two observations each: {gib:,.1f} GiB"
     note += " before compression, whose effect varies by game." if s.compress_observations else "."
-    memories = {"this machine": psutil.virtual_memory().total / GIB}
+    memories = {"this machine": total_memory() / GIB}
     memories["the rules' instance"] = load_rules("full").instance.memory_gib
     # Allow about 2 GiB for the training process itself.
     if short := [f"{name} has {size:.0f}" for name, size in memories.items() if gib + 2 > size]:

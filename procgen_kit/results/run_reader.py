@@ -1,6 +1,6 @@
 """Read a run's folder: its curves, how it ended, and every valid measurement of its result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,23 +11,25 @@ import numpy as np
 from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.games.settings import GameSettings
+from evaluator.rules.ranges import longest_episode
 from procgen_kit.experiment.experiment import RolloutSettings, Stop
-from procgen_kit.experiment.settings import EnvConfig
-from procgen_kit.reports.paper.measurements import (
+from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
+from procgen_kit.results.measurements import (
     Measurement,
     Source,
     SourceKind,
     best_of_each_source,
 )
-from procgen_kit.reports.paper.run import DIAGNOSTICS, STEPS, VALUE, Floats, Run
-from procgen_kit.reports.scores import on_training_levels
+from procgen_kit.results.run import DIAGNOSTICS, STEPS, VALUE, Floats, Run
 from procgen_kit.runs.folder import RunFolder, steps_of
 from procgen_kit.runs.metrics import read_metrics
-from procgen_kit.runs.monitor import INTERRUPTED, Progress
+from procgen_kit.runs.monitor import INTERRUPTED, NOT_FINITE, Progress
 from procgen_kit.runs.returns import training_returns_are_biased
 from procgen_kit.runs.rollouts import ROLLOUT, Rollout
 
 _LEVEL_KEYS = {"num_levels", "start_level", "use_sequential_levels"}
+# A rollout of this many episodes is preferred to tests and training, however many they had.
+_ENOUGH_EPISODES = 50
 
 
 class RunReader:
@@ -41,10 +43,11 @@ class RunReader:
         self._stop = experiment.section("stop").read_as(Stop)
         self._rollout_settings = experiment.section("rollout").read_as(RolloutSettings)
         self._training_is_biased = training_returns_are_biased(experiment.section("config").data)
-        self._rows = read_metrics(path)
+        self._config = experiment.section("config").data
+        self._rows = read_metrics(path) if (path / "metrics.jsonl").exists() else []
         self._steps = self._rows[-1]["timesteps_total"] if self._rows else 0
         files = sorted(filter(ROLLOUT.claims, path.glob("rollouts/*.json")))
-        self._rollouts = [Rollout.read(file) for file in files]
+        self.rollouts = [Rollout.read(file) for file in files]
 
     def runs(self) -> list[Run]:
         """Return a `Run` for each of the agent's games."""
@@ -53,24 +56,24 @@ class RunReader:
     @property
     def unused_rollouts(self) -> list[str]:
         """The reasons why some of the run's rollouts do not measure its result."""
-        return list(dict.fromkeys(filter(None, map(self._why_unused, self._rollouts))))
+        return list(dict.fromkeys(filter(None, map(self._why_unused, self.rollouts))))
 
     @property
     def acts_as_in_training(self) -> bool:
         """Whether the agent's own rollout, as under the judge, plays its last training policy."""
         settings = self._rollout_settings
-        played = (Measurement.of_rollout(each).source for each in self._rollouts)
-        if self._rollouts:  # Flags in `run.sh` can override the experiment's settings.
+        played = (Measurement.of_rollout(each).source for each in self.rollouts)
+        if self.rollouts:  # Flags in `run.sh` can override the experiment's settings.
             return settings.checkpoint == "last" and all(s.acts_as_in_training for s in played)
         return settings == RolloutSettings()
 
     def _run_on(self, game: str) -> Run:
         several = len(self._env.games) > 1
         own = ("games", game) if several else ()
-        train = self._curve(*own, "episode_reward_mean")
+        train = self._training_curve(game, "episode_reward_mean")
         tests = self._curve("evaluation", "training_levels", *own, "episode_reward_mean")
         diagnostics = {key: self._curve("learner", key) for key in DIAGNOSTICS}
-        diagnostics["episode_len_mean"] = self._curve(*own, "episode_len_mean")
+        diagnostics["episode_len_mean"] = self._training_curve(game, "episode_len_mean")
         stopped_by, unfinished = self._ending()
         return Run(
             self._folder.path,
@@ -84,15 +87,45 @@ class RunReader:
             stop=self._stop,
             stopped_by=stopped_by,
             unfinished=unfinished,
+            failure=self._failure(),
             all_games=tuple(sorted(self._env.games)) if several else (),
             train_is_from_tests=len(tests) > 0,
             train_is_biased=self._training_is_biased and not len(tests),
         )
 
-    def _curve(self, *keys: str) -> Floats:
+    def _training_curve(self, game: str, key: str) -> Floats:
+        """Return a statistic of training's episodes, where short episodes do not bias it.
+
+        Version 1 of the metrics averaged the latest episodes from the very first one. Its rows
+        count once they have a balanced return, or else once every env must have ended an episode.
+        """
+        envs = self._setting("num_envs_per_env_runner") * max(1, self._setting("num_env_runners"))
+        settled = envs * longest_episode(game)
+
+        def is_unbiased(row: dict[str, Any]) -> bool:
+            if "balanced_reward_mean" not in row:
+                return bool(row["timesteps_total"] >= settled)
+            return row.get("version", 1) > 1 or row["balanced_reward_mean"] is not None
+
+        own = ("games", game) if len(self._env.games) > 1 else ()
+        return self._curve(*own, key, rows=filter(is_unbiased, self._rows))
+
+    def _setting(self, key: str) -> Any:
+        return self._config.get(key, AlgorithmSettings.model_fields[key].default)
+
+    def _failure(self) -> str | None:
+        """Return why training failed, unless it did so before it could learn anything."""
+        with suppress(InputError, OSError):
+            progress = Progress.read(self._folder)
+            # A run that diverges in its first batch has no metrics.
+            if progress.phase == "failed" and (self._rows or NOT_FINITE in str(progress.reason)):
+                return str(progress.reason).partition("\n")[0]
+        return None
+
+    def _curve(self, *keys: str, rows: Iterable[dict[str, Any]] | None = None) -> Floats:
         """Return the curve of the metric at `keys`, from the rows that have it."""
         points = []
-        for row in self._rows:
+        for row in self._rows if rows is None else rows:
             value: Any = row
             for key in keys:
                 value = (value or {}).get(key)
@@ -139,7 +172,7 @@ class RunReader:
             return "it was cut short"
         if played.model_dump(exclude=_LEVEL_KEYS) != trained.model_dump(exclude=_LEVEL_KEYS):
             return "its game, mode or game options differ from training's"
-        if not (_on_all_levels(played) or on_training_levels(rollout)):
+        if not (_on_all_levels(played) or rollout.on_training_levels):
             return "it played neither all levels nor the training levels"
         return None
 
@@ -155,15 +188,24 @@ class RunReader:
         return bool(rollout.finished >= self.record["started"] + seconds)
 
     def _with_measurements(self, run: Run) -> Run:
+        tests = _last_point(run.test, SourceKind.TESTS)
+        training = _last_point(run.train, SourceKind.TRAINING)
+        other_episodes = max(
+            self._setting("evaluation_duration") if tests else 0,
+            self._setting("metrics_num_episodes_for_smoothing") if training else 0,
+        )
         best = self._rollout_settings.checkpoint == "best"
         on_test: list[Measurement] = []
         on_train: list[Measurement] = []
-        for rollout in self._rollouts:
+        for rollout in self.rollouts:
             if rollout.game.env_name == run.game and not self._why_unused(rollout):
-                measurement = Measurement.of_rollout(rollout, best)
-                (on_train if on_training_levels(rollout) else on_test).append(measurement)
-        tests = _last_point(run.test, SourceKind.TESTS)
-        finals = [*on_test, *tests, *_last_point(run.train, SourceKind.TRAINING)]
+                too_few = len(rollout.returns) < min(_ENOUGH_EPISODES, other_episodes)
+                measured = Measurement.of_rollout(rollout, best)._replace(too_few_episodes=too_few)
+                if not rollout.on_training_levels:
+                    on_test.append(measured)
+                elif not rollout.game.use_sequential_levels:
+                    on_train.append(measured)
+        finals = [*on_test, *tests, *training]
         gaps = [*_rollout_pairs(on_train, on_test), *_test_pairs(run)]
         for each in on_test:
             gaps += pair_with_training(run, each, SourceKind.TRAINING_AND_ROLLOUT)
@@ -172,11 +214,16 @@ class RunReader:
 
 def pair_with_training(run: Run, test: Measurement, kind: SourceKind) -> list[Measurement]:
     """Pair `test` with the last training return, if that measures the same policy."""
-    if run.train_is_biased or not (len(run.train) and test.source.acts_as_in_training):
+    if not (_training_is_like_a_test(run) and len(run.train) and test.source.acts_as_in_training):
         return []
     if not run.train[-1, STEPS] == run.steps <= test.steps:
         return []
     return [test.paired_with(float(run.train[-1, VALUE]), kind)]
+
+
+def _training_is_like_a_test(run: Run) -> bool:
+    """With sequential levels a training episode spans many levels, while a test's has one."""
+    return not (run.train_is_biased or run.settings.use_sequential_levels)
 
 
 def _rollout_pairs(
@@ -190,7 +237,7 @@ def _rollout_pairs(
 
 def _test_pairs(run: Run) -> Iterator[Measurement]:
     """Pair the last test with the training return at the same step."""
-    if not run.train_is_biased:
+    if _training_is_like_a_test(run):
         for test in _last_point(run.test, SourceKind.TESTS):
             for value in run.train[run.train[:, STEPS] == test.steps, VALUE][-1:]:
                 yield test.paired_with(float(value), SourceKind.TRAINING_AND_TEST)

@@ -1,16 +1,18 @@
-"""The runs of one method, and the statistics that a report computes from them."""
+"""The runs of one method, and the statistics that are computed from them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
-from evaluator.scoring.aggregates import ScoreSample
-from procgen_kit.reports.paper.measurements import SourceKind
-from procgen_kit.reports.paper.run import STEP_LIMITS, STEPS, VALUE, Floats, Run
+from procgen_kit.results.measurements import SourceKind
+from procgen_kit.results.names import levels_text, steps_text
+from procgen_kit.results.run import STEP_LIMITS, STEPS, VALUE, Floats, Run, game_options
 
 _POINTS = 200
+_STEPS_TOLERANCE = 0.05
 
 
 class Band(NamedTuple):
@@ -39,7 +41,8 @@ class Method:
         self.levels = runs[0].settings.num_levels
         self.source = runs[0].finals[0].source
         self.gap_source = runs[0].gaps[0].source if runs[0].gaps else None
-        self.has_test_returns = self.source.kind is not SourceKind.TRAINING
+        self.has_test_returns = self.source.kind not in (SourceKind.TRAINING, SourceKind.FAILURES)
+        self.options = game_options(runs[0].settings)
         self.finished = not any(run.unfinished for run in runs)
         self.games: dict[str, list[Run]] = {}
         for run in sorted(runs, key=lambda each: each.game):
@@ -54,6 +57,36 @@ class Method:
             return []
         return sorted({run.game for run in self.runs if run.stopped_by == "time_total_s"})
 
+    @property
+    def steps(self) -> int:
+        return max(run.steps for run in self.runs)
+
+    @property
+    def budget(self) -> str:
+        limit = self.runs[0].stop.timesteps_total
+        reached = limit and math.isclose(limit, self.steps, rel_tol=_STEPS_TOLERANCE)
+        return steps_text(limit if limit and (reached or not self.finished) else self.steps)
+
+    def has_budget_of(self, other: "Method") -> bool:
+        """Whether both had the same limits, or trained for about as many steps all the same."""
+        if self.runs[0].stop == other.runs[0].stop:
+            return True
+        finished = self.finished and other.finished
+        close = math.isclose(self.steps, other.steps, rel_tol=_STEPS_TOLERANCE)
+        return close if finished else self.budget == other.budget
+
+    def unlike(self, other: "Method") -> tuple[str, str] | None:
+        """If the two methods had different tasks, describe how each trained."""
+        modes = [each.runs[0].settings.distribution_mode for each in (self, other)]
+        if modes[0] != modes[1]:
+            return f"in {modes[0]} mode", f"in {modes[1]} mode"
+        if self.levels != other.levels:
+            return f"on {levels_text(self.levels)}", f"on {levels_text(other.levels)}"
+        if self.options != other.options:
+            standard = "the standard game options"
+            return f"with {self.options or standard}", f"with {other.options or standard}"
+        return None if self.has_budget_of(other) else (f"for {self.budget}", f"for {other.budget}")
+
     def returns(self, game: str) -> list[float]:
         return [fmean(run.returns) for run in self.games[game]]
 
@@ -66,12 +99,8 @@ class Method:
     def mean_score(self, games: list[str]) -> float:
         return fmean(fmean(self.scores(game)) for game in games)
 
-    def sample(self, games: list[str]) -> ScoreSample:
-        """Return the scores to bootstrap. Games need equal numbers of runs: extras are dropped."""
-        by_seed = zip(*(self.games[game] for game in games), strict=False)
-        return ScoreSample(
-            [[[self.score(r.game, each) for each in r.returns] for r in runs] for runs in by_seed]
-        )
+    def run_scores(self, games: Iterable[str]) -> dict[str, list[float]]:
+        return {game: self.scores(game) for game in games}
 
     def curve(self, game: str, test: bool = False) -> Band | None:
         """The return's mean and standard deviation over the runs that reach each step."""
@@ -101,8 +130,10 @@ class Method:
             )
             scores = np.ma.masked_invalid(self.games[game][0].settings.score_range.score(returns))
             means.append(scores.mean(0).filled(np.nan))
-            variances.append((scores.var(0, ddof=1) / scores.count(0)).filled(0))
-        return Band(x, np.mean(means, 0), np.sqrt(np.sum(variances, 0)) / len(games))
+            variances.append((scores.var(0, ddof=1) / scores.count(0)).filled(np.nan))
+        # Where any game has only one run, the error is unknown, and no band is drawn.
+        error = np.nan_to_num(np.sqrt(np.sum(variances, 0))) / len(games)
+        return Band(x, np.mean(means, 0), error)
 
     def train_and_test(self, game: str) -> TrainAndTest:
         measured = [(run.gaps or run.finals)[0] for run in self.games[game]]
@@ -134,12 +165,14 @@ def _band(curves: Sequence[Floats]) -> Band | None:
 
 
 def ranked(methods: list[Method]) -> list[Method]:
-    """Sort best first. Scores decide only between methods whose results are of one kind."""
-    longest = max(run.steps for each in methods for run in each.runs)
+    """Sort best first. Scores decide only between methods that had one task and kind of result."""
+    tasks = sorted(methods, key=lambda each: (not each.options, not each.levels, each.steps))
+    tested = {game for each in methods for game in each.games}
+    shared = [game for game in sorted(tested) if all(game in each.games for each in methods)]
 
     def rank(method: Method) -> tuple[float, ...]:
-        trained_long = 2 * max(run.steps for run in method.runs) >= longest
-        kind = (method.has_test_returns, method.finished, len(method.games), trained_long)
-        return *kind, method.mean_score(list(method.games))
+        task = next(index for index, other in enumerate(tasks) if not method.unlike(other))
+        kind = (method.has_test_returns, method.finished, len(method.games), task)
+        return *kind, method.mean_score(shared or list(method.games))
 
     return sorted(methods, key=rank, reverse=True)

@@ -1,4 +1,4 @@
-"""What a report knows about one run on one game."""
+"""What is known about one run on one game."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from evaluator.games.settings import GameSettings
 from evaluator.rules.published import PublishedCurve, published_curves
 from procgen_kit.experiment.experiment import Stop
-from procgen_kit.reports.paper.measurements import Measurement
+from procgen_kit.results.measurements import Measurement
 
 Floats = NDArray[np.float64]
 STEPS, SECONDS, VALUE = 0, 1, 2  # The columns of a curve.
@@ -20,6 +20,13 @@ DIAGNOSTICS = {
     "vf_explained_var": "explained variance",
     "episode_len_mean": "episode length",
 }
+
+
+def game_options(settings: GameSettings) -> str:
+    """Describe the options that make a game differ from the standard one, or return ""."""
+    standard = {"env_name", "private_range", "distribution_mode", "num_levels", "start_level"}
+    options = settings.model_dump(exclude_defaults=True, exclude=standard)
+    return ", ".join(f"{key}: {str(value).lower()}" for key, value in options.items())
 
 
 def empty_curve() -> Floats:
@@ -46,10 +53,15 @@ class Run:
     gaps: tuple[Measurement, ...] = ()
     """The valid pairs of train and test, best first. `RunLoader` keeps at most one."""
     stop: Stop = field(default_factory=Stop)
+    """The limits of training: the experiment's, or under the judge the rules'."""
     stopped_by: str | None = None
     """The key of `stop` that ended training."""
     unfinished: str | None = None
     """Why the run is not finished, such as "it was interrupted"."""
+    failure: str | None = None
+    """Why training failed. Such a run counts at the game's minimum return, as under the judge."""
+    level_secret: str = ""
+    """The judge's secret. Runs with the same game, seed and secret are copies of each other."""
     all_games: tuple[str, ...] = ()
     """The agent's games, if it trained on several."""
     train_is_from_tests: bool = False
@@ -70,7 +82,6 @@ class Run:
     def published(self) -> list[PublishedCurve]:
         """The published curves of this game with the same mode, options and number of levels."""
         own = self.settings
-        options = own.model_dump(exclude_defaults=True)
-        if options.keys() - {"env_name", "distribution_mode", "num_levels", "start_level"}:
+        if game_options(own):
             return []
         return published_curves(own.env_name, own.distribution_mode, own.num_levels)

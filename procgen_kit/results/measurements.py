@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 from procgen_kit.runs.rollouts import Rollout
 
-# Up to this many episodes, a longer rollout is preferred to a later one, as in `score`.
-_ENOUGH_EPISODES = 100
-
 
 class SourceKind(StrEnum):
     """Where returns come from, best first. A gap has two sources: train's, then test's."""
@@ -23,6 +20,10 @@ class SourceKind(StrEnum):
     ROLLOUTS = "rollouts"
     TESTS = "tests"
     TRAINING = "training"
+    FAILURES = "failed runs"
+
+
+_HAVE_NO_SETTINGS = (SourceKind.JUDGE, SourceKind.TESTS, SourceKind.TRAINING, SourceKind.FAILURES)
 
 
 class Source(NamedTuple):
@@ -50,7 +51,7 @@ class Source(NamedTuple):
         return ", ".join(parts)
 
     def __str__(self) -> str:
-        if self.kind in (SourceKind.JUDGE, SourceKind.TESTS, SourceKind.TRAINING):
+        if self.kind in _HAVE_NO_SETTINGS:
             return str(self.kind)
         return f"{self.kind} at {self.settings}"
 
@@ -61,8 +62,9 @@ class Measurement(NamedTuple):
     """Each episode's return. Tests and training store only a mean, which is the one entry."""
     steps: int
     """The steps for which the measured policy had trained."""
-    finished: float = 0.0
-    """When a rollout finished, in Unix time."""
+    rollout: Rollout | None = None
+    too_few_episodes: bool = False
+    """Whether this is a quick rollout, and the run's tests or training are better evidence."""
     train_return: float | None = None
     """For a gap: the same policy's mean return on its training levels, with the same settings."""
 
@@ -70,17 +72,19 @@ class Measurement(NamedTuple):
     def of_rollout(cls, rollout: Rollout, best_checkpoint: bool = False) -> "Measurement":
         settings = (rollout.temperature, rollout.repeat_penalty, 1 + len(rollout.ensemble))
         source = Source(SourceKind.ROLLOUTS, *settings, best_checkpoint)
-        return cls(source, rollout.returns, rollout.trained_steps, rollout.finished)
+        return cls(source, rollout.returns, rollout.trained_steps, rollout)
 
     @property
     def mean(self) -> float:
         return fmean(self.returns)
 
     @property
-    def preference(self) -> tuple[int, int, float]:
+    def preference(self) -> tuple[float, ...]:
         """Higher is better. The return plays no part, since taking the highest would bias it."""
         rank = list(SourceKind).index(self.source.kind)
-        return -rank, min(len(self.returns), _ENOUGH_EPISODES), self.finished
+        is_whole = not self.rollout or len(self.returns) >= self.rollout.episodes_wanted
+        finished = self.rollout.finished if self.rollout else 0.0
+        return not self.too_few_episodes, -rank, is_whole, len(self.returns), finished
 
     def paired_with(self, train_return: float, kind: SourceKind) -> "Measurement":
         return self._replace(source=self.source._replace(kind=kind), train_return=train_return)

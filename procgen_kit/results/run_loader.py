@@ -1,4 +1,4 @@
-"""Find the runs under the given paths, and group them by method."""
+"""Find the runs, sweeps, evaluations and rollouts under some paths, and group them by method."""
 
 import os
 from collections import defaultdict
@@ -10,42 +10,56 @@ from evaluator.documents.errors import InputError
 from evaluator.games.settings import GameSettings
 from evaluator.judging.folder import EvaluationFolder, EvaluationPlan
 from evaluator.judging.results import GameResult, is_conclusive
-from procgen_kit.reports.paper.measurements import Measurement, Source, SourceKind
-from procgen_kit.reports.paper.names import (
+from procgen_kit.experiment.experiment import Stop
+from procgen_kit.results.measurements import Measurement, Source, SourceKind
+from procgen_kit.results.names import (
     MethodKey,
     name_methods,
     pretraining,
     rename,
     settings_text,
 )
-from procgen_kit.reports.paper.run import Run
-from procgen_kit.reports.paper.run_reader import RunReader, pair_with_training
-from procgen_kit.reports.paper.seeds import choose_seeds
+from procgen_kit.results.run import Run, game_options
+from procgen_kit.results.run_reader import RunReader, pair_with_training
+from procgen_kit.results.seeds import choose_seeds
+from procgen_kit.runs.folder import RunFolder
+from procgen_kit.runs.rollouts import ROLLOUT, Rollout
 from procgen_kit.sweeps.compared import METHOD
 from procgen_kit.sweeps.record import Sweep
 
 
 class RunLoader:
-    """Loads runs into `methods`. A method is a sweep's trial, an evaluation or an experiment."""
+    """Loads runs into `methods`. A method's runs differ only in their game and seed."""
 
     def __init__(self, paths: Iterable[Path], renames: Sequence[str] = ()) -> None:
         self.notes: list[str] = []
         self.methods: dict[tuple[str, str], list[Run]] = {}
         """The runs that count, by distribution mode and method's name."""
+        self.other_rollouts: list[Rollout] = []
+        """The rollouts that are no method's final result, and those found outside any run."""
         self.compared: dict[str, list[str]] = {}
         """For each name in a sweep's `compare`, in order, the methods that are its trials."""
         self._compared_as: dict[MethodKey, str] = {}
         self._groups: dict[MethodKey, list[Run]] = defaultdict(list)
         self._seen: set[Path] = set()
         for path in paths:
-            if not (folders := list(_result_folders(path.resolve()))):
-                raise InputError(f"{path}: no run, sweep or evaluation here. Check the path.")
-            for folder in folders:
-                self._add(folder)
-        if not self._groups:
+            if not (found := [path] if path.is_file() else list(_results_in(path.resolve()))):
+                raise InputError(
+                    f"{path}: no run, sweep, evaluation or rollout here. Check the path."
+                )
+            for each in found:
+                self._add(each)
+        if not (self._groups or self.other_rollouts):
             raise InputError("\n".join([*self.notes, "No run has a result yet. Try again later."]))
         self._make_methods(renames)
         self.notes = list(dict.fromkeys(self.notes))
+        used = {id(run.finals[0].rollout) for runs in self.methods.values() for run in runs}
+        self.other_rollouts = [each for each in self.other_rollouts if id(each) not in used]
+
+    def require_runs(self) -> None:
+        if not self.methods:
+            problem = "No run has a result here. Rollouts without their run can only be scored."
+            raise InputError("\n".join([*self.notes, problem]))
 
     def _make_methods(self, renames: Sequence[str]) -> None:
         names, numbered = name_methods(self._groups)
@@ -58,9 +72,11 @@ class RunLoader:
                 self.compared[self._compared_as[key]].append(name)
 
     def _add(self, folder: Path) -> None:
-        if not self._is_new(folder):
+        if not self._is_new(folder.resolve()):
             return
-        if (folder / "evaluation.json").exists():
+        if folder.is_file():
+            self.other_rollouts.append(Rollout.read(folder))
+        elif (folder / "evaluation.json").exists():
             self._add_evaluation(EvaluationFolder(folder))
         elif (folder / "sweep.json").exists():
             self._add_sweep(Sweep.read(folder))
@@ -77,20 +93,24 @@ class RunLoader:
         if not (reader := self._open(folder)):
             return
         self.notes += [f"A rollout of {folder} is not used: {w}." for w in reader.unused_rollouts]
+        self.other_rollouts += reader.rollouts
         record = reader.record
         settings = {key: record["experiment"][key] for key in ("run", "env", "config")}
         for run in reader.runs():
-            if not run.finals:
+            if not (run.finals or run.failure):
                 what = f"{run.game} in {folder}" if run.all_games else folder
-                self.notes.append(f"{what} is left out: it has not finished an episode yet.")
+                self.notes.append(f"{what} is left out: it has no rollout, and too few episodes.")
                 continue
             key = MethodKey(
                 record["name"],
                 run.settings.distribution_mode,
                 run.settings.num_levels,
                 settings_text(settings),
+                options=game_options(run.settings),
                 all_games=run.all_games,
                 weights_from=pretraining(record.get("weights_from"), run.game),
+                restored_from=pretraining(RunFolder(folder).restored_from(), run.game),
+                code=record.get("code_sha256") or "",
                 max_steps=run.stop.timesteps_total,
                 max_batches=run.stop.training_iteration,
             )
@@ -119,10 +139,12 @@ class RunLoader:
         self._groups[key].append(run)
 
     def _add_evaluation(self, folder: EvaluationFolder) -> None:
-        plan = folder.record().plan
-        name, rules = f"{Path(plan.experiment).stem} (judged)", plan.rules
-        key = MethodKey(name, rules.distribution_mode, rules.training_levels, str(folder.path))
-        key = key._replace(max_steps=rules.steps)
+        record = folder.record()
+        name, plan, rules = f"{record.title} (judged)", record.plan, record.plan.rules
+        key = MethodKey(name, rules.distribution_mode, rules.training_levels, plan.method)
+        key = key._replace(max_steps=rules.steps, code=plan.digests.code)
+        seconds = rules.train_time if rules.time_limits else None
+        limits = Stop(timesteps_total=rules.steps, time_total_s=seconds)
         for game, seed in plan.pairs:
             outputs = folder.game(game, seed) / "outputs"
             run = Run(outputs, game, _judged_settings(plan, game), seed)
@@ -130,7 +152,12 @@ class RunLoader:
             latest = max(records, key=lambda path: path.stat().st_mtime, default=None)
             if reader := self._open(latest.parent) if latest else None:
                 run = replace(reader.runs()[0], game=game, settings=run.settings, seed=seed)
-            run = _with_verdict(run, folder.result(game, seed), reader)
+            run = replace(run, stop=limits, level_secret=record.secret, failure=None)
+            result = folder.result(game, seed)
+            if result and is_conclusive(result) and not result.verdict.passed:
+                run_name = folder.game(game, seed)
+                self.notes.append(f"{run_name} counts at the minimum return: {result.verdict}.")
+            run = _with_verdict(run, result, reader)
             if run.finals:
                 self._groups[key].append(run)
 
@@ -162,9 +189,13 @@ def _judged_settings(plan: EvaluationPlan, game: str) -> GameSettings:
     return GameSettings.by_rules(plan.rules, game, True)
 
 
-def _result_folders(path: Path) -> Iterator[Path]:
+def _results_in(path: Path) -> Iterator[Path]:
+    """Yield result folders and loose rollout files. A snapshot in a result is never searched."""
     for folder, subfolders, files in os.walk(path):
         subfolders.sort()
         if {"run.json", "sweep.json", "evaluation.json"} & set(files):
             subfolders.clear()
             yield Path(folder)
+        else:
+            paths = (Path(folder, name) for name in sorted(files) if name.endswith(".json"))
+            yield from filter(ROLLOUT.claims, paths)

@@ -3,22 +3,40 @@
 import math
 from dataclasses import replace
 
-from procgen_kit.reports.paper.measurements import SourceKind, commonest_source
-from procgen_kit.reports.paper.run import STEP_LIMITS, Run
-from procgen_kit.reports.tables import pluralise
+from evaluator.documents.text import pluralise
+from procgen_kit.results.measurements import Measurement, Source, SourceKind, commonest_source
+from procgen_kit.results.run import STEP_LIMITS, Run
 
 
 def choose_seeds(name: str, runs: list[Run], notes: list[str]) -> list[Run]:
     """Return the runs that count, each with one measurement. Add a note for all that is dropped."""
+    failed, runs = [r for r in runs if r.failure], [r for r in runs if not r.failure]
     if judged := [run for run in runs if run.finals[0].source.kind is SourceKind.JUDGE]:
         reasons = {run: "the judge has no result for it yet" for run in runs if run not in judged}
         runs = _leave_out(runs, reasons, notes)
-    else:
-        if finished := [run for run in runs if not run.unfinished]:
-            reasons = {run: why for run in runs if (why := _why_cut_short(run, finished))}
-            runs = _leave_out(runs, reasons, notes)
-        runs = _leave_out(runs, _duplicates(runs), notes)
-    return _with_one_gap_source(_with_one_source(name, runs, notes))
+    elif finished := [run for run in runs if not run.unfinished]:
+        reasons = {run: why for run in runs if (why := _why_cut_short(run, finished))}
+        runs = _leave_out(runs, reasons, notes)
+    # Evaluations that reuse a run each hold a copy of it, which needs no note.
+    runs = _leave_out(runs, _duplicates(runs), [] if judged else notes)
+    runs = _with_one_source(name, runs, notes)
+    return _with_one_gap_source([*runs, *_count_failures(failed, runs, notes)])
+
+
+def _count_failures(failed: list[Run], others: list[Run], notes: list[str]) -> list[Run]:
+    """Leaving out a seed that diverged would flatter its method, so give it the minimum return."""
+    source = others[0].finals[0].source if others else Source(SourceKind.FAILURES)
+    taken = {(run.game, run.seed) for run in others}
+    counted = []
+    for run in failed:
+        if (run.game, run.seed) in taken:
+            notes.append(f"{run.path} is left out: it failed, and another run has its seed.")
+            continue
+        taken.add((run.game, run.seed))
+        notes.append(f"{run.path} failed, and counts at the minimum return: {run.failure}")
+        final = Measurement(source, (run.settings.score_range.return_min,), run.steps)
+        counted.append(replace(run, finals=(final,), gaps=(), unfinished=None))
+    return counted
 
 
 def _leave_out(runs: list[Run], reasons: dict[Run, str], notes: list[str]) -> list[Run]:
@@ -45,9 +63,9 @@ def _limit(run: Run, ended: Run) -> float:
 
 def _duplicates(runs: list[Run]) -> dict[Run, str]:
     """Find copies and restarts. Of the runs with one game and seed, only the longest is kept."""
-    longest: dict[tuple[str, int], Run] = {}
+    longest: dict[tuple[str, int, str], Run] = {}
     for run in sorted(runs, key=lambda run: (-run.steps, -len(run.finals))):
-        longest.setdefault((run.game, run.seed), run)
+        longest.setdefault((run.game, run.seed, run.level_secret), run)
     kept = set(longest.values())
     return {run: "another run has its game and seed" for run in runs if run not in kept}
 
@@ -57,6 +75,11 @@ def _with_one_source(name: str, runs: list[Run], notes: list[str]) -> list[Run]:
     kept = {run: tuple(each for each in run.finals if each.source == source) for run in runs}
     reasons = {run: f"it has no returns from {source}" for run in runs if not kept[run]}
     runs = _leave_out(runs, reasons, notes)
+    if any(m.too_few_episodes and m.source != source for run in runs for m in run.finals):
+        notes.append(
+            f"{name}: a rollout of only a few episodes is set aside for returns from {source}. "
+            "To score by a rollout, play more: ./run.sh --rollout --episodes 1000."
+        )
     if better := [run.basis for run in runs if run.finals[0].source != source]:
         notes.append(
             f"{name}: final returns are from {source}, the best source that all its runs have. "

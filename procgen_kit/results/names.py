@@ -20,10 +20,14 @@ class MethodKey(NamedTuple):
     levels: int
     origin: str
     """The experiment's settings, or the folder of a sweep's trial or of an evaluation."""
+    options: str = ""
     sweep: str = ""
     """The name of the sweep, if `name` is that of one of the methods that it compares."""
     all_games: tuple[str, ...] = ()
     weights_from: str = ""
+    restored_from: str = ""
+    code: str = ""
+    """A digest of the code that trained the runs, if that was recorded."""
     max_steps: int | None = None
     max_batches: int | None = None
 
@@ -54,7 +58,7 @@ def levels_text(levels: int) -> str:
     return {0: "all levels", 1: "1 level"}.get(levels, f"{levels:,} levels")
 
 
-def _steps_text(steps: int) -> str:
+def steps_text(steps: int) -> str:
     return f"{steps / 1e6:g}M steps" if steps % 100_000 == 0 else f"{steps:,} steps"
 
 
@@ -68,7 +72,9 @@ _DIFFERENCES: tuple[Callable[[MethodKey], str], ...] = (
     lambda key: levels_text(key.levels),
     lambda key: f"{len(key.all_games)} games in one agent" if key.all_games else "",
     lambda key: "fine-tuned" if key.weights_from else "",
-    lambda key: f"up to {_steps_text(key.max_steps)}" if key.max_steps else "",
+    lambda key: "restored" if key.restored_from else "",
+    lambda key: key.options,
+    lambda key: f"up to {steps_text(key.max_steps)}" if key.max_steps else "",
     lambda key: f"up to {key.max_batches:,} batches" if key.max_batches else "",
 )
 
@@ -84,6 +90,10 @@ def name_methods(keys: Collection[MethodKey]) -> tuple[dict[MethodKey, str], lis
         for key in group:
             remarks = [text for each in differences if (text := each(key))]
             names[key] = with_remarks(names[key], remarks)
+    for group in _clashes(names):
+        if len({key.code for key in group}) > 1:
+            for key in group:
+                names[key] = with_remarks(names[key], [f"code {key.code[:6] or 'unknown'}"])
     numbered = []
     while groups := _clashes(names):
         for group in groups:

@@ -1,0 +1,1 @@
+"""A submission's own evaluations: planning them, judging them, and reusing their runs."""

@@ -1,0 +1,117 @@
+"""Judge the runs that some evaluations lack, here or on a cluster, and reuse all that can be."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from evaluator.games import library
+from evaluator.judging.evaluation import Executor, judge_in_background
+from evaluator.judging.folder import EvaluationFolder, remove_folder
+from evaluator.judging.game import judge_game
+from evaluator.judging.results import is_conclusive
+from evaluator.judging.set_up import environment_for, set_up
+from evaluator.judging.task import GameTask
+from evaluator.limits import sandbox
+from evaluator.limits.allocation import runs_that_fit
+from procgen_kit.evaluation.store import EvaluationStore, is_current
+
+_POLL_INTERVAL_S = 0.25
+
+
+class PendingRun(NamedTuple):
+    folder: EvaluationFolder
+    game: str
+    seed: int
+
+
+class JudgeOptions(NamedTuple):
+    jobs: int | None
+    ray_address: str | None
+    isolate: bool
+
+
+class Judge:
+    """Judges evaluations that have the same rules. The caller holds their folders' locks."""
+
+    def __init__(
+        self,
+        store: EvaluationStore,
+        folders: Sequence[EvaluationFolder],
+        options: JudgeOptions,
+        say: Callable[[str], None],
+    ) -> None:
+        self._store, self._folders, self._options, self._say = store, folders, options, say
+        self._rules = folders[0].record().plan.rules
+        self._cleanup = ExitStack()
+        self._machines: tuple[Executor, int] | None = None
+        self.runs_trained = 0
+
+    def close(self) -> None:
+        self._cleanup.close()
+        for folder in self._folders:
+            remove_folder(folder.prepared)
+
+    @property
+    def capacity(self) -> int:
+        """The number of runs to judge at once."""
+        return self._join_machines()[1]
+
+    def pending(self, seeds: Sequence[int]) -> list[PendingRun]:
+        """Reuse what can be, and return the runs of `seeds` that have no current result."""
+        isolated = self._options.isolate and not sandbox.why_unavailable()
+        runs = []
+        for folder in self._folders:
+            pairs = [pair for pair in folder.record().plan.pairs if pair[1] in seeds]
+            self._store.reuse_runs(folder, _lacking(folder, pairs), isolated)
+            runs += [PendingRun(folder, *pair) for pair in _lacking(folder, pairs)]
+        return sorted(runs, key=lambda run: (run.seed, run.game))
+
+    def judge(self, seeds: Sequence[int], show_progress: Callable[[], object]) -> None:
+        """Give every run of `seeds` a result. `show_progress` is called four times a second."""
+        library.locate()  # Download the engine once here, rather than in each run's env server.
+        for folder in dict.fromkeys(run.folder for run in self.pending(seeds)):
+            set_up(folder, environment_for(folder.snapshot))
+        # Only now are the libraries known, so more runs may turn out to be current.
+        if not (runs := self.pending(seeds)):
+            return
+        executor, capacity = self._join_machines()
+        jobs = min(capacity, len(runs))
+        tasks = [self._prepare_task(run, jobs) for run in runs]
+        with judge_in_background(tasks, jobs, executor) as all_done:
+            done = False
+            while not done:
+                time.sleep(_POLL_INTERVAL_S)
+                done = all_done()
+                show_progress()
+        self.runs_trained += len(tasks)
+
+    def _prepare_task(self, run: PendingRun, jobs: int) -> GameTask:
+        folder, game, seed = run
+        if is_conclusive(folder.result(game, seed)):
+            self._say(f"{game}-{seed}: made with other libraries. Its files go to superseded/.")
+            folder.set_aside(game, seed, "superseded")
+        environment, hidden = environment_for(folder.snapshot), self._store.secret_paths(folder)
+        isolate = self._options.isolate
+        return GameTask(folder, folder.record(), game, seed, environment, jobs, isolate, hidden)
+
+    def _join_machines(self) -> tuple[Executor, int]:
+        jobs, address, _ = self._options
+        if not self._machines and address:
+            from procgen_kit.cluster.executor import join_cluster
+
+            # Workers import the evaluation's own copy of `evaluator`, as local env servers do.
+            joining = join_cluster(address, self._folders[0].judge, self._say)
+            cluster = self._cleanup.enter_context(joining)
+            self._machines = cluster.judge, jobs or cluster.capacity(self._rules)
+        self._machines = self._machines or (judge_game, jobs or runs_that_fit(self._rules))
+        return self._machines
+
+
+def _lacking(folder: EvaluationFolder, pairs: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    results = {pair: folder.result(*pair) for pair in pairs}
+    return [
+        pair
+        for pair, result in results.items()
+        if not (result and is_conclusive(result) and is_current(result, folder))
+    ]

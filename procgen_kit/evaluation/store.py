@@ -1,0 +1,131 @@
+"""A submission's `evaluations/` folder, which holds its levels' secret and every run to reuse."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from evaluator.documents.errors import InputError
+from evaluator.documents.storage import Format
+from evaluator.games.library import library_hash
+from evaluator.judging.attempts import copy_agent_files
+from evaluator.judging.digests import digest_of
+from evaluator.judging.folder import EvaluationFolder, EvaluationPlan, EvaluationRecord
+from evaluator.judging.results import GameResult
+from evaluator.judging.set_up import environment_for, library_versions
+from procgen_kit.evaluation.candidate import Candidate
+
+LEVELS = Format("procgen-kit levels", 1)
+# Links an evaluation to the folder that it has its secret from. That is another submission's
+# folder when an evaluation is finished by judging its snapshot.
+_ORIGIN_LINK = ".origin"
+
+
+@dataclass(frozen=True)
+class EvaluationStore:
+    path: Path
+
+    def secret(self) -> str:
+        """Return the secret from which the levels of all these evaluations are derived."""
+        path = self.path / "levels.json"
+        if not path.exists():
+            self._create()
+            with tempfile.TemporaryDirectory(dir=self.path) as scratch:
+                LEVELS.write(new := Path(scratch, path.name), {"secret": secrets.token_hex(16)})
+                new.chmod(0o600)
+                with suppress(FileExistsError):  # Another command made it meanwhile.
+                    path.hardlink_to(new)
+        return str(LEVELS.read(path)["secret"])
+
+    def folder_for(self, plan: EvaluationPlan) -> EvaluationFolder:
+        """Return the default folder, which stays the same if no run could be affected."""
+        parts = [plan.method, plan.rules.model_dump(mode="json"), plan.experiment, self.secret()]
+        return EvaluationFolder(self.path.resolve() / digest_of(parts)[:8])
+
+    def begin(self, folder: EvaluationFolder, candidate: Candidate) -> None:
+        """Take the snapshot, or check that the folder already holds this evaluation.
+
+        A submission that is read-only can keep no secret, so its evaluation gets levels of its own.
+        """
+        writable = os.access(self.path if self.path.exists() else self.path.parent, os.W_OK)
+        secret = self.secret() if writable else None
+        folder.begin(candidate.plan, candidate.files, candidate.commit, secret)
+        with suppress(FileExistsError):
+            (folder.path / _ORIGIN_LINK).symlink_to(self.path.resolve())
+        if writable and folder.path.parent != self.path.resolve():
+            # The link lets a folder that is kept elsewhere be reused, and be hidden from agents.
+            (links := self.path / "elsewhere").mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                (links / digest_of(str(folder.path))[:8]).symlink_to(folder.path)
+
+    def evaluations(self) -> Iterator[tuple[EvaluationFolder, EvaluationRecord]]:
+        paths = [*self.path.glob("*"), *self.path.glob("elsewhere/*")]
+        for path in sorted({path.resolve() for path in paths}):
+            with suppress(InputError):
+                yield EvaluationFolder(path), EvaluationFolder(path).record()
+
+    def secret_paths(self, folder: EvaluationFolder) -> tuple[Path, ...]:
+        """Return every folder from which an agent in `folder` could learn its levels."""
+        stores = {self.path.resolve(), (folder.path / _ORIGIN_LINK).resolve()}
+        return *stores, *(link.resolve() for each in stores for link in each.glob("elsewhere/*"))
+
+    def reuse_runs(
+        self, folder: EvaluationFolder, pairs: list[tuple[str, int]], isolated: bool
+    ) -> None:
+        """Copy in each of the runs `pairs` that another evaluation has already judged."""
+        record = folder.record()
+        wanted = record.plan.method, record.secret
+        sources = [
+            source
+            for source, other in self.evaluations()
+            if (other.plan.method, other.secret) == wanted and source != folder
+        ]
+        for pair in pairs:
+            for source in sources:
+                result = source.result(*pair)
+                if result and _is_repeatable(result, isolated) and is_current(result, folder):
+                    _copy_run(source.game(*pair), folder, pair)
+                    break
+
+    def _create(self) -> None:
+        try:
+            self.path.mkdir(exist_ok=True)
+            (self.path / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}. Make it writable.") from None
+
+
+def is_current(result: GameResult, folder: EvaluationFolder) -> bool:
+    """Whether the engine and libraries that made `result` are those that would be used now.
+
+    A package that has been added since does not count, because set-up adds one for any experiment
+    that needs an extra.
+    """
+    then, now = result.provenance["versions"], library_versions(environment_for(folder.snapshot))
+    return (
+        result.provenance["engine_sha256"] == library_hash()
+        and (then["python"], then["numpy"]) == (now["python"], now["numpy"])
+        and set(then["submission"]) <= set(now["submission"])
+    )
+
+
+def _is_repeatable(result: GameResult, isolated: bool) -> bool:
+    """Whether judging again would give a like result, whatever the host was doing at the time."""
+    if not result.verdict.passed or (isolated and not result.provenance["isolated"]):
+        return False
+    lacked_hardware = result.stopped_by == "time" and result.notes
+    was_killed = result.training.exit_status is None or result.training.exit_status > 128
+    return not (lacked_hardware or was_killed)
+
+
+def _copy_run(source: Path, folder: EvaluationFolder, pair: tuple[str, int]) -> None:
+    target = folder.game(*pair)
+    target.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
+        copy_agent_files([source], Path(scratch))
+        if target.exists():
+            folder.set_aside(*pair, "superseded")
+        Path(scratch, source.name).rename(target)

@@ -1,0 +1,1 @@
+"""The one reader of stored results, which `score`, `compare` and `report` share."""
