@@ -12,7 +12,8 @@ import json
 import shutil
 from pathlib import Path
 
-from evaluator.judging.folder import EvaluationFolder
+from evaluator.judging.digests import digest_of
+from evaluator.judging.folder import EVALUATION, EvaluationFolder
 from evaluator.judging.results import GameResult, is_conclusive
 from evaluator.scoring.statistics import Estimate
 from procgen_kit.runs.checkpoints import Checkpoint, write_checkpoint
@@ -28,10 +29,13 @@ def keep_evaluation(source: EvaluationFolder, kept: EvaluationFolder) -> None:
     record = source.record()
     if not kept.path.resolve().is_relative_to(ROOT / "benchmarks/results"):
         raise SystemExit(f"{kept.path}: name a folder in benchmarks/results/.")
+    # The secret is that of all the submission's evaluations, and benchmarks/ is in each snapshot.
+    record = record.model_copy(update={"secret": digest_of(record.secret)})
     if kept.path.exists() and kept.record() != record:
         raise SystemExit(f"{kept.path} holds another evaluation. Name a new folder.")
     kept.path.mkdir(parents=True, exist_ok=True)
-    for file in [source.path / "evaluation.json", *source.path.glob("cpu-time.txt")]:
+    EVALUATION.write(kept.path / "evaluation.json", record.model_dump(mode="json"))
+    for file in source.path.glob("cpu-time.txt"):
         shutil.copy(file, kept.path)
     for game, seed in record.plan.pairs:
         if not ((result := source.result(game, seed)) and is_conclusive(result)):
@@ -39,7 +43,7 @@ def keep_evaluation(source: EvaluationFolder, kept: EvaluationFolder) -> None:
         folder = source.game(game, seed)
         kept.game(game, seed).mkdir(parents=True, exist_ok=True)
         shutil.copy(folder / "result.json", kept.game(game, seed))
-        for run in RunFolder.newest_first(folder / "outputs" / record.title)[:1]:
+        for run in RunFolder.newest_first(folder / "outputs" / record.name)[:1]:
             copy = RunFolder(kept.path / run.path.relative_to(source.path))
             keep_run(run, copy, record.plan.experiment)
             if result.verdict.passed and run.checkpoints() and beats_pretrained(result):

@@ -3,8 +3,9 @@
 .venv/bin/python benchmarks/results_tables.py
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -14,7 +15,8 @@ from evaluator.judging.results import GameResult
 from evaluator.judging.summary import EvaluationSummary
 from evaluator.rules.published import published_return
 from evaluator.scoring.statistics import Estimate
-from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.results.run import VALUE, Run
+from procgen_kit.results.run_loader import RunLoader
 
 RESULTS = Path(__file__).resolve().with_name("results")
 TUNED_ON = ("bigfish", "bossfight", "maze", "starpilot")
@@ -33,6 +35,8 @@ FINALIST = {
 class JudgedRun:
     evaluation: EvaluationFolder
     result: GameResult
+    repeats: tuple[Run, ...] = ()
+    """Other runs of the recipe on this game, to average with this one."""
 
     @property
     def label(self) -> str:
@@ -44,14 +48,18 @@ class JudgedRun:
 
     @property
     def judged(self) -> Estimate:
-        return Estimate.of(self.result.counted_returns)
+        """The mean return over this run and its `repeats`, or else over its episodes."""
+        if not self.repeats:
+            return Estimate.of(self.result.counted_returns)
+        return Estimate.of([fmean(each.returns) for each in (self._run, *self.repeats)])
 
     @property
     def training(self) -> float:
-        """The mean return of the last 100 training episodes."""
-        folder = self.evaluation.game(self.result.game, self.result.seed)
-        (record,) = folder.glob("outputs/*/*/run.json")
-        return read_metrics(record.parent)[-1]["episode_reward_mean"]
+        return fmean(each.train[-1, VALUE] for each in (self._run, *self.repeats))
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        return only_run(self.evaluation.path, self.result.game)
 
     @property
     def cpu_time(self) -> str:
@@ -70,6 +78,16 @@ class JudgedRun:
 Measure = Callable[[JudgedRun], float]
 
 
+def only_run(folder: Path, game: str) -> Run:
+    (run,) = (run for run in _runs_in(folder) if run.game == game)
+    return run
+
+
+@functools.cache
+def _runs_in(folder: Path) -> list[Run]:
+    return [run for runs in RunLoader([folder]).methods.values() for run in runs]
+
+
 def judged_runs(folder: str) -> list[JudgedRun]:
     evaluations = [EvaluationFolder(p.parent) for p in (RESULTS / folder).rglob("evaluation.json")]
     runs = [JudgedRun(e, r) for e in evaluations for r in EvaluationSummary(e).results.values()]
@@ -80,8 +98,8 @@ def mean_score(runs: Sequence[JudgedRun], measure: Measure) -> str:
     return f"{fmean(run.result.score_range.score(measure(run)) for run in runs):.3f}"
 
 
-def judged_score(runs: Sequence[JudgedRun]) -> Estimate:
-    return Estimate.mean_of([run.judged.scored(run.result.score_range) for run in runs])
+def judged_score(runs: Sequence[JudgedRun]) -> str:
+    return mean_score(runs, lambda run: run.judged.mean)
 
 
 def training(run: JudgedRun) -> float:
@@ -111,7 +129,7 @@ def headline_table(short: Sequence[JudgedRun], full: Sequence[JudgedRun]) -> str
 
     sets = (short, full)
     rows = [
-        ["**Default agent, judged**", *(f"**{judged_score(runs).mean:.3f}**" for runs in sets)],
+        ["**Default agent, judged**", *(f"**{judged_score(runs)}**" for runs in sets)],
         ["A 2020 finalist on a V100, judged (self-reported)", "", mean_score(full, finalist)],
         ["**Default agent, in training**", *(f"**{cell}**" for cell in cells(training))],
         ["Published PPO, in training", *cells(lambda run: run.published(run.step_limit))],
@@ -124,8 +142,8 @@ def returns_table(runs: Sequence[JudgedRun], columns: dict[str, Measure]) -> str
     """Give each game's judged return and `columns`, and below them the mean of their scores."""
     rows = [
         [
-            run.label,
-            f"{judged_score([run]).mean:.3f}",
+            f"{run.label}, mean of {len(run.repeats) + 1} runs" if run.repeats else run.label,
+            judged_score([run]),
             f"{run.judged:.2f}",
             *(f"{measure(run):.2f}" for measure in columns.values()),
         ]
@@ -135,7 +153,7 @@ def returns_table(runs: Sequence[JudgedRun], columns: dict[str, Measure]) -> str
     for label, some in (("**mean score**", runs), ("mean score without †", untuned)):
         if len(some) > 1:
             means = [mean_score(some, measure) for measure in columns.values()]
-            rows.append([label, "", f"{judged_score(some):.3f}", *means])
+            rows.append([label, judged_score(some), "", *means])
     return markdown(["game", "judged score", "judged return", *columns], rows)
 
 
@@ -163,27 +181,32 @@ def repeats_table(repeats: Sequence[JudgedRun], others: Sequence[JudgedRun]) -> 
         judged = [f"{each.judged:.2f}" for each in pair]
         return [run.label, millions(run.step_limit), *judged, *(f"{r.training:.2f}" for r in pair)]
 
-    header = ["game", "steps", "judged return above", "in the other run"]
-    return markdown([*header, "training return above", "in the other run"], map(row, repeats))
+    header = ["game", "steps", "judged return", "in the other run"]
+    return markdown([*header, "training return", "in the other run"], map(row, repeats))
 
 
 def tables() -> list[str]:
     short, full, repeats = map(judged_runs, ("cpu-1m", "cpu-8m", "cpu-repeats"))
     at_1m: dict[str, Measure] = {
         "training return": training,
-        "published PPO's at 1M": published_at(1_000_000),
+        "published PPO's training return at 1M": published_at(1_000_000),
         "at 4M": published_at(4_000_000),
         "at 8M": published_at(8_000_000),
     }
     at_8m: dict[str, Measure] = {
         "finalist's judged return": finalist,
         "training return": training,
-        "published PPO's": published_at(8_000_000),
+        "published PPO's training return": published_at(8_000_000),
     }
+    others = tuple(
+        only_run(RESULTS / name, "starpilot")
+        for name in ("cpu-repeats/8m-starpilot", "cpu-unjudged")
+    )
+    means = [replace(r, repeats=others) if r.result.game == "starpilot" else r for r in full]
     return [
-        headline_table(short, full),
+        headline_table(short, means),
         returns_table(short, at_1m),
-        returns_table(full, at_8m),
+        returns_table(means, at_8m),
         costs_table(full, [run for run in repeats if run.step_limit == 8_000_000]),
         repeats_table(repeats, [*short, *full]),
     ]

@@ -95,6 +95,10 @@ class EvaluationPlan(Settings):
     def differences(self, other: "EvaluationPlan") -> list[str]:
         rules = [f"rules ({k})" for k, value in self.rules if value != getattr(other.rules, k)]
         code = [key for key, digest in self.digests if digest != getattr(other.digests, key)]
+        if self.identity and not other.identity:
+            # Version 1 has no identity. The same files continue it, with its own copy of the judge.
+            same = (self.code_sha256, self.experiment) == (other.code_sha256, other.experiment)
+            code = [] if same else ["code"]
         private = ["private games"] if self.private_games != other.private_games else []
         return rules + code + private
 

@@ -7,7 +7,7 @@ what would the mean over these games be, with unlimited seeds?
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -118,18 +118,22 @@ def _shares(scores: RunScores, weights: Mapping[str, float] | None) -> dict[str,
 def _welch_interval(samples: list[tuple[float, Sequence[float]]], error_rate: float) -> Interval:
     """Return Welch's t interval of a weighted sum of means, from (weight, sample) pairs."""
     value = sum(weight * fmean(sample) for weight, sample in samples)
-    sizes = np.array([len(sample) for _, sample in samples])
-    if sizes.min() < 2:
+    if any(len(sample) < 2 for _, sample in samples):
         return Interval(value)
-    variances = np.array([weight**2 * np.var(sample, ddof=1) for weight, sample in samples]) / sizes
-    if (error := math.sqrt(variances.sum())) < _NO_VARIATION:
+    terms = [(weight**2 * _variance_of_mean(sample), len(sample)) for weight, sample in samples]
+    if (error := math.sqrt(sum(variance for variance, _ in terms))) < _NO_VARIATION:
         return Interval(value)
     from scipy.special import stdtrit  # Late, since training and the grader's hooks import this.
 
-    satterthwaite = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
+    satterthwaite = error**4 / sum(variance**2 / (size - 1) for variance, size in terms)
     degrees_of_freedom = max(1.0, _HEAVY_TAIL_FACTOR * satterthwaite)
     margin = float(stdtrit(degrees_of_freedom, 1 - error_rate / 2)) * error
     return Interval(value, value - margin, value + margin)
+
+
+def _variance_of_mean(sample: Sequence[float]) -> float:
+    mean = fmean(sample)
+    return math.fsum([(each - mean) ** 2 for each in sample]) / (len(sample) - 1) / len(sample)
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,7 @@ class Estimate:
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Estimate":
-        error = stdev(samples) / math.sqrt(len(samples)) if len(samples) > 1 else None
+        error = math.sqrt(_variance_of_mean(samples)) if len(samples) > 1 else None
         return cls(fmean(samples), error)
 
     @classmethod

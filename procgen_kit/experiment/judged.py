@@ -101,4 +101,7 @@ def judged_settings(document: Document) -> Any:
     """Return the experiment's data, less the keys that the judge replaces or ignores."""
     for keys in IGNORED_BY_JUDGE:
         document = document.without(*keys)
+    for keys in (("config", "env_config"), ("stop",)):
+        if not document.section(*keys).data:
+            document = document.without(*keys)
     return json.loads(json.dumps(document.data))  # Keys become text, so that they can be sorted.

@@ -107,8 +107,12 @@ class RunReader:
                 return bool(row["timesteps_total"] >= settled)
             return row.get("version", 1) > 1 or row["balanced_reward_mean"] is not None
 
-        own = ("games", game) if len(self._env.games) > 1 else ()
-        return self._curve(*own, key, rows=filter(is_unbiased, self._rows))
+        rows = list(filter(is_unbiased, self._rows))
+        if len(self._env.games) > 1:
+            return self._curve("games", game, key, rows=rows)
+        if key == "episode_reward_mean":
+            rows = [row | {key: row.get("balanced_reward_mean", row[key])} for row in rows]
+        return self._curve(key, rows=rows)
 
     def _setting(self, key: str) -> Any:
         return self._config.get(key, AlgorithmSettings.model_fields[key].default)

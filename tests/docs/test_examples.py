@@ -106,6 +106,7 @@ def test_the_gymnasium_snippet_runs():
 SHRUNK = {  # Flags that shorten each command. If a flag is repeated, its last value is used.
     "--rollout": ["--episodes=2"],
     "--evaluate": ["--games=bigfish", "--steps=128"],
+    "try --against": ["--games=bigfish", "--steps=128", "--episodes=2", "--seeds=1"],
     "sweep": ["--games=bigfish", "--seeds=1"],
     "--train --resume": ["--set=stop.timesteps_total=320", "--debug"],
     "--train --set": ["--debug"],
@@ -128,6 +129,13 @@ def test_the_readme_s_commands_run_in_order(submission, cli, tmp_path):
     for words in commands("README.md"):
         if words[1:] in (["--train"], ["--evaluate"], ["--test"]):
             continue  # The README also gives --train and --evaluate with flags. Those are run.
+        if words[1:3] == ["try", "--set"]:
+            continue  # tests/ideas runs this form.
+        if words[1:3] == ["try", "--against"]:
+            model = (submission.path / "models/impala_cnn_torch.py").read_text()
+            submission.write("models/impala_cnn_torch.py", f"{model}EDITED = True\n")
+        if words[1] == "submit":
+            subprocess.run(["git", "commit", "-qam", "An idea"], cwd=submission.path, check=True)
         start = words.index("./run.sh")
         variables, words = dict(each.split("=") for each in words[:start]), words[start + 1 :]
         flags = SHRUNK.get(" ".join(words[:2])) or SHRUNK.get(words[0], [])
@@ -137,6 +145,8 @@ def test_the_readme_s_commands_run_in_order(submission, cli, tmp_path):
     signs = (
         "2 episodes: return",
         "Continuing from",
+        "Verdict: undecided",
+        "models/impala_cnn_torch.py  a wider network",
         "Scaled-down",
         "index.html",
         "queued for Ants",

@@ -142,7 +142,7 @@ def test_shipped_plugins_import_only_public_names(root):
 
 
 def test_no_link_is_broken(root):
-    for page in [root / "README.md", *root.glob("docs/*.md")]:
+    for page in [root / "README.md", root / "CHANGELOG.md", *root.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page}: {name}"

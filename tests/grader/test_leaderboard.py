@@ -20,6 +20,7 @@ def page(grader, browser_page):
         for i, (name, value) in enumerate(SCORES.items()):
             games = dict.fromkeys(GAMES, value) | {"maze": 10.0 - i}
             result = {"value": value, "low": value - 0.01, "high": value + 0.01, "games": games}
+            result["runs"] = {game: [value - 0.05, value + 0.05] for game in GAMES}
             stored = dict.fromkeys(tracks, result | {"failures": []})
             team = records.add_team(name, str(i)).id
             records.save(
@@ -44,6 +45,9 @@ def test_teams_are_ranked_with_published_ppo_and_sortable_by_any_column(page):
     assert page.locator("#generalization td:first-child").all_inner_texts() == list("1–224")
     assert page.locator(".published .score").all_inner_texts() == ["0.388", "0.240"]
     assert page.locator(".score").first.inner_text() == "0.600\n0.590 to 0.610"
+    scores = page.locator("#generalization tr:not(.published) .score").all_inner_texts()
+    assert ["lead within noise" in each for each in scores] == [False, True, False, False]
+    assert "training score at 8,000,000 steps" in page.locator(".published").first.inner_text()
 
     def sorted_by(heading):
         page.locator("#sample-efficiency").get_by_role("button", name=heading).click()

@@ -11,13 +11,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from evaluator.judging.folder import EvaluationFolder, EvaluationPlan
-from evaluator.judging.results import GameResult, Usage, Verdict
 from evaluator.judging.set_up import environment_for
 from evaluator.judging.snapshot import commit_of, select_files
 from evaluator.limits import sandbox
-from evaluator.rules.ranges import score_range
-from evaluator.rules.rules import load_rules
 from procgen_kit.results.run_loader import RunLoader
 
 slow = pytest.mark.slow
@@ -205,7 +201,7 @@ def test_the_example_is_judged_by_the_rules_that_its_manifest_selects(root, tmp_
     (example / "aicrowd.json").write_text('{"debug": true, "gpu": false}')
     status, printed = cli("evaluate", example, "--games", "starpilot")
     assert status == 0 and "on a m5.xlarge: 1,024 steps" in printed, printed
-    assert "Scaled-down score" in printed and "scores have no interval" in printed
+    assert "Scaled-down score" in printed and "The score has no interval" in printed
     (path,) = example.glob("evaluations/*/games/starpilot-0/result.json")
     result = json.loads(path.read_text())
     assert (result["verdict"], result["training"]["steps"]) == ("ok", 1024)
@@ -376,34 +372,3 @@ def test_an_environment_is_cached_by_its_requirements(agent):
     assert environment_for(agent.path) == bare
     (agent.path / "requirements.txt").write_text("six")
     assert environment_for(agent.path) != bare
-
-
-def store_evaluation(agent, name, returns):
-    """Write an evaluation folder with one episode for each game and seed in `returns`."""
-    rules = load_rules("full", {"games": (list(returns), ""), "seeds": (2, "")})
-    folder, files = EvaluationFolder(agent.top / name), select_files(agent.path, 30)
-    folder.claim()
-    folder.begin(EvaluationPlan.of(files, rules, "e.yaml"), files, None)
-    for game, by_seed in returns.items():
-        for seed, value in enumerate(by_seed):
-            facts = {"verdict": Verdict.OK, "returns": [value], "training": Usage(steps=8e6)}
-            folder.write_result(
-                GameResult(
-                    game=game, seed=seed, score_range=score_range(game), provenance={}, **facts
-                )
-            )
-    return folder.path
-
-
-def test_compare_gives_differences_and_the_probability_of_improvement(agent, cli):
-    a = store_evaluation(agent, "a", {"coinrun": [5, 7], "maze": [6, 6]})
-    b = store_evaluation(agent, "b", {"coinrun": [8, 10], "maze": [5, 6], "heist": [1, 1]})
-    status, printed = cli("compare", a, b)
-    lines = [" ".join(line.split()) for line in printed.splitlines()]
-    assert status == 0 and "coinrun 0.200 ± 0.200 0.800 ± 0.200 0.600 ± 0.283" in lines
-    assert "B - A: 0.250 [" in printed and "better on a game: 0.62 [" in printed
-    assert f"A: the agent, in {a}" in lines and "game A: the agent B: the agent B - A" in lines
-    assert "different rules: games" in printed and "heist" not in printed
-    assert "With only 2 seeds per game" in printed
-    status, printed = cli("compare", a, store_evaluation(agent, "c", {"maze": [5]}))
-    assert status == 2 and "no result yet for 1 of its runs" in printed

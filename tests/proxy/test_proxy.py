@@ -285,23 +285,29 @@ def test_a_vector_env_too_large_for_one_message_is_refused_when_opened(serve):
     assert len(header(MessageKind.STEP)) + 4 * 8191 <= MAX_MESSAGE
 
 
-def test_the_training_curve_has_every_episode_and_survives_an_interruption(serve, tmp_path):
-    returns = []
+def test_the_training_curve_begins_once_every_env_has_ended_an_episode(serve):
+    """In maze the first episodes to end are all wins, worth 10. The others end at step 500."""
+    server, rng = serve("maze", steps=10**6, max_envs=33), np.random.default_rng(0)
+    probe, envs = client.make_vec(1), [client.make_vec(16) for _ in range(2)]
+    probe.step([4])
+    for _ in range(900):
+        for each in envs:
+            each.step(rng.integers(9, size=16))
+    report = server.finish()
+    steps, returns = zip(*report.return_bins.curve(report.steps), strict=True)
+    assert 499 * 32 < steps[0] < 520 * 32 and 2 < min(returns) <= max(returns) < 8
+
+
+def test_the_training_curve_survives_an_interruption(serve, tmp_path):
     for _ in range(2):
         server = serve(steps=10**6, ledger=tmp_path / "ledger.json")
-        envs = client.EpisodeStatistics(client.make_vec(8))
+        envs = client.make_vec(8)
         for _ in range(600):
-            info = envs.step([9] * 8)[-1]
-            returns += info["episode"]["r"][info["_episode"]].tolist() if info else []
+            envs.step([9] * 8)
         report = server.finish()
     bins = report.return_bins
-    assert (bins.width, sum(bins.episodes), sum(bins.return_sums)) == (
-        128,
-        len(returns),
-        sum(returns),
-    )
     steps = [step for step, _ in bins.curve(report.steps)]
-    assert steps[0] < 4800 < steps[-1] <= 9600 and sum(returns) > 0
+    assert steps[0] < 4800 < steps[-1] <= 9600 and bins.width == 128 and sum(bins.return_sums) > 0
 
 
 def test_the_first_episodes_of_a_rollout_are_recorded_as_videos(serve, tmp_path):

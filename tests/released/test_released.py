@@ -1,6 +1,6 @@
 """What users stored with a release still opens, and their copies of its plugins still train.
 
-freeze.py made the archive with the release's own commands.
+freeze.py made each archive with the release's own commands.
 """
 
 import json
@@ -11,6 +11,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -23,15 +24,17 @@ from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sweeps.record import Sweep
 from procgen_kit.sweeps.stage_task import StageTask, stored_outcome
 
-ARCHIVE = Path(__file__).with_name("version-1.tar.xz")
+ARCHIVES = {n: Path(__file__).with_name(f"version-{n}.tar.xz") for n in (1, 2)}
+only_version_1 = pytest.mark.parametrize("stored", [1], indirect=True)
+since_version_2 = pytest.mark.parametrize("stored", [2], indirect=True)
 SWEEP = ("sweep", "--set=sweep.cpus_per_run=1")
 
 
-@pytest.fixture
-def stored(tmp_path, root):
+@pytest.fixture(params=ARCHIVES)
+def stored(tmp_path, root, request):
     """The archive's files, as if the release had written them here and then been upgraded."""
     folder = tmp_path / "stored"
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(ARCHIVES[request.param]) as archive:
         archive.extractall(folder, filter="data")
     paths = {"@FOLDER@": folder, "@KIT@": root, "@PYTHON@": sys.executable}
     for file in [*folder.rglob("*.json"), *folder.glob("grader/hooks/*")]:
@@ -47,8 +50,9 @@ def run(stored):
     return RunFolder(*stored.glob("outputs/frozen/*"))
 
 
-def test_the_archive_names_no_machine_s_folders():
-    with tarfile.open(ARCHIVE) as archive:
+@pytest.mark.parametrize("path", ARCHIVES.values())
+def test_the_archive_names_no_machine_s_folders(path):
+    with tarfile.open(path) as archive:
         for member in archive:
             if member.isfile() and not member.name.endswith(".py"):
                 content = archive.extractfile(member).read()
@@ -147,8 +151,61 @@ def test_a_grader_keeps_its_scores_takes_a_push_and_works_its_queue(cli, stored,
     board = json.loads((grader.public / "leaderboard.json").read_text())
     (row,) = board["tracks"]["sample-efficiency"]["rows"]
     assert (row["team"], row["entries"]) == ("Ants", 4)
+    result = scored.tracks["sample-efficiency"]  # Its stored interval was one over episodes.
+    assert result["low"] == result["value"] == result["high"]
 
 
+@since_version_2
+def test_a_dataset_holds_the_episode_that_is_played_today(cli, run, stored, tmp_path):
+    status, printed = cli(
+        "rollout", run.path, "--episodes=1", "--seed=1", "--dataset", tmp_path / "d"
+    )
+    assert status == 0, printed
+    then, now = (each / "starpilot" for each in (stored / "dataset", tmp_path / "d"))
+    indexes = [json.loads((each / "dataset.json").read_text()) for each in (then, now)]
+    assert (
+        indexes[0]["episodes"] == indexes[1]["episodes"] and indexes[0].keys() == indexes[1].keys()
+    )
+    np.testing.assert_equal(*(dict(np.load(each / "episode-000000.npz")) for each in (then, now)))
+
+
+@since_version_2
+def test_an_env_goes_on_from_a_saved_state(stored):
+    env = gymnasium.make("procgen_kit.gym:procgen/maze-v0")
+    env.reset(seed=1)
+    env.unwrapped.set_state((stored / "maze.state").read_bytes())
+    frames = [env.step(action)[0] for action in (5, 7, 3, 1)]
+    np.testing.assert_array_equal(frames, np.load(stored / "maze-next-frames.npy"))
+
+
+@since_version_2
+@pytest.mark.parametrize("name", ["plr", "two"])
+def test_a_run_with_a_level_sampler_or_two_games_resumes(cli, stored, name):
+    run = RunFolder(*stored.glob(f"research/{name}/*"))
+    status, printed = cli(
+        "train", "--resume", run.path, "--set=stop.timesteps_total=320", "--debug"
+    )
+    assert status == 0 and "Continuing from step 256" in printed and "Note:" not in printed, printed
+    assert read_metrics(run.path)[-1]["timesteps_total"] == 320 and not run.restored_from()
+
+
+@since_version_2
+def test_a_sweep_of_methods_is_scored(cli, stored):
+    status, printed = cli("score", stored / "methods")
+    assert status == 0 and "plain, trained on" in printed and "slow, trained on" in printed, printed
+
+
+@since_version_2
+@pytest.mark.slow
+def test_an_interrupted_evaluation_is_finished_and_keeps_its_training(cli, stored):
+    folder = stored / "interrupted"
+    flags = ("--preset=smoke", "--games=maze", "--episodes=200", "--out", folder)
+    status, printed = cli("evaluate", folder / "snapshot", *flags)
+    assert status == 0 and "The rollout was interrupted once" in printed, printed
+    assert not (folder / "games/maze-0/train.log").exists()
+
+
+@only_version_1
 def test_the_release_s_client_is_judged_by_today_s_server(cli, stored):
     agent = stored / "evaluation/snapshot"
     shutil.copytree(stored / "evaluation/judge/evaluator", agent / "evaluator")  # Imported first.
@@ -186,6 +243,7 @@ for name in sys.argv[1:]:
 
 
 @pytest.mark.slow
+@only_version_1
 def test_the_release_s_plugins_train_and_roll_out(submission, stored):
     for folder in (stored / "plugins").iterdir():
         shutil.rmtree(submission.path / folder.name)
@@ -205,6 +263,7 @@ def test_the_release_s_plugins_train_and_roll_out(submission, stored):
         assert folder.parent.name == "random" or last["learner"], folder
 
 
+@only_version_1
 def test_a_copy_of_the_release_s_ppg_trains_beside_today_s_ppo(submission, stored):
     """The copy calls `PPOPolicy`'s methods, and overrides one that PPO's own loop must call."""
     source = (stored / "plugins/algorithms/batched_ppg.py").read_text()

@@ -21,6 +21,8 @@ from procgen_kit.sweeps.plan import SweepPlan
 from procgen_kit.sweeps.record import Sweep, TrialRecord, trial_name
 
 BATCH = 999_424  # One of the step counts at which PPO's returns were published.
+# So that the tests' short rollouts are no worse evidence than their training and their tests.
+ONE_EPISODE = {"metrics_num_episodes_for_smoothing": 1, "evaluation_duration": 1}
 
 
 class Results:
@@ -36,6 +38,7 @@ class Results:
         *,
         mode="easy",
         levels=0,
+        env=(),
         ending=("stopped", "timesteps_total"),
         stop=(),
         config=(),
@@ -46,13 +49,13 @@ class Results:
     ):
         """Write a run with a batch for each of `train`. `rows` adds keys to each batch's row."""
         folder = RunFolder.create(parent or self.path / "runs", "run")
-        env = {"env_name": game, "distribution_mode": mode, "num_levels": levels}
+        env = {"env_name": game, "distribution_mode": mode, "num_levels": levels, **dict(env)}
         experiment = {
             "run": "BatchedPPO",
             "env": "procgen_env_wrapper",
             "stop": {"timesteps_total": 2_000_000, **dict(stop)},
             "rollout": dict(rollout),
-            "config": {"env_config": env, **dict(config)},
+            "config": {"env_config": env, **ONE_EPISODE, **dict(config)},
         }
         facts = {"name": name, "seed": next(self._seeds), "started": 0, "started_from": None}
         folder.write_record(facts | {"experiment": experiment} | dict(record))
@@ -111,6 +114,7 @@ class Results:
         given = {"games": ["maze"], "seeds": len(returns), "distribution_mode": mode}
         rules = load_rules("full", {key: (value, "") for key, value in given.items()})
         (code := self.path.with_name("code")).mkdir(exist_ok=True)
+        (code / f"{name}.yaml").touch()
         folder, files = EvaluationFolder(self.path / name), select_files(code, 30)
         folder.claim()
         folder.begin(EvaluationPlan.of(files, rules, f"{name}.yaml"), files, None)

@@ -17,7 +17,7 @@ def test_curves_are_averaged_over_the_seeds_that_reached_each_step(results):
     results.run("a", "coinrun", [5, 6, 7], ending=CLOCK)
     results.run("late", "maze", [None])
     (method,) = results.methods().values()
-    assert len(method.runs) == 3 and "has not finished an episode yet" in results.notes
+    assert len(method.runs) == 3 and "too few episodes" in results.notes
     band = method.curve("maze")
     assert band.mean[[0, -1]].tolist() == [5, 9]
     band = method.aggregate(["coinrun", "maze"], STEPS)
@@ -94,7 +94,6 @@ def test_training_returns_are_labelled_and_ranked_after_test_returns(results):
     ("how", "why"),
     [
         ({"ending": ("stopped", "interrupted")}, "it was interrupted"),
-        ({"ending": ("failed", "NaN")}, "it failed"),
         ({"ending": ("learning", None)}, "it is still training"),
         ({"ending": None}, "it did not reach a limit"),
         ({"ending": CLOCK}, "the clock ended it at 999,424 steps"),

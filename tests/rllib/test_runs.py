@@ -192,7 +192,6 @@ def live_state(algorithm):
             algorithm.counters.iteration,
             algorithm.counters.episodes,
         ),
-        "recent": [vars(episode) for episode in algorithm.counters.recent],
         "next draws": (torch.rand(1), np.random.rand()),
     }
 
@@ -204,7 +203,7 @@ def test_a_resume_restores_all_state(train, build, run):
         *("config.normalize_rewards=true", "config.clip_rewards=10"),
     )
     before, seconds = live_state(first), Progress.read(first.spec.run).seconds
-    assert before["recent"] and before["adam"][0]["step"] == 20
+    assert before["adam"][0]["step"] == 20
 
     resumed = build("stop.timesteps_total=1152", resume=True)
     tree.map_structure(

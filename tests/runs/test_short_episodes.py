@@ -1,4 +1,4 @@
-"""The first episodes to end decide nothing. In maze, only wins end before step 500."""
+"""The first episodes to end are never shown or used. In maze, only wins end before step 500."""
 
 import pytest
 
@@ -34,8 +34,9 @@ def test_they_neither_stop_a_run_nor_make_a_checkpoint_the_best_even_after_a_res
     train("stop.timesteps_total=8192", "stop.episode_reward_mean=9")
     run = train("stop.timesteps_total=16384", resume=True).spec.run
     rows = read_metrics(run.path)
-    assert rows[2]["episode_reward_mean"] == rows[6]["episode_reward_mean"] == 10
+    assert rows[2]["episodes_total"] > 2 and rows[2]["score"] is rows[6]["score"] is None
     balanced = [row["balanced_reward_mean"] for row in rows]
+    assert balanced == [row["episode_reward_mean"] for row in rows]
     assert balanced[:3] == balanced[4:7] == [None] * 3
     assert 2 < balanced[3] < 8 and 2 < balanced[7] < 8
     ranked = CheckpointRanking(2, rows).worst_first(run.checkpoints())
@@ -49,5 +50,5 @@ def test_a_run_that_met_its_target_return_stays_stopped(train):
 
 def test_a_sweep_plays_whole_episodes_to_score_a_run_that_has_too_few(train):
     spec = train("stop.timesteps_total=4096").spec
-    assert read_metrics(spec.run.path)[-1]["score"] == 1
+    assert read_metrics(spec.run.path)[-1]["score"] is None
     assert _latest_score(spec) < 0.6

@@ -1,16 +1,22 @@
 """Planning a sweep: its trials, its resources, and the errors raised before any run starts."""
 
+import argparse
 import re
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
 
 from evaluator.documents.errors import InputError
+from procgen_kit.cli.sweep import sweep_folder
 from procgen_kit.cluster.nodes import Node
 from procgen_kit.experiment.file import read_experiment, with_overrides
+from procgen_kit.experiment.space import SearchSpace
+from procgen_kit.reports.sweeps import sweep_report
 from procgen_kit.sweeps import gpus
 from procgen_kit.sweeps.packing import pack_runs
-from procgen_kit.sweeps.plan import make_plan
+from procgen_kit.sweeps.plan import SweepPlan, make_plan
 from procgen_kit.sweeps.record import (
     RunOutcome,
     StageResult,
@@ -188,3 +194,45 @@ def test_pbt_resumes_from_the_last_stage_that_every_trial_completed(plan_from, r
     ] == [1, 1]
     with pytest.raises(InputError, match="holds another sweep"):
         Sweep.begin(tmp_path, plan_from(LR), root, None)
+
+
+def test_a_sweep_is_never_continued_with_other_code(submission, tiny, registry, tmp_path):
+    plan, _ = make_plan("tiny", read_experiment(tiny).document, registry)
+    options = argparse.Namespace(out=None, local_dir=tmp_path / "runs", submission=submission.path)
+
+    def edit(name, text):
+        with (submission.path / name).open("a") as file:
+            file.write(text)
+
+    Sweep.claim(first := sweep_folder(options, plan))
+    Sweep.begin(first, plan, submission.path, None)
+    edit("models/impala_cnn_torch.py", "fixed = True\n")  # Nothing has been trained yet.
+    sweep = Sweep.begin(first, plan, submission.path, None)
+    assert "fixed" in (sweep.snapshot / "models/impala_cnn_torch.py").read_text()
+    (checkpoints := first / "runs/trial-000/starpilot-1/checkpoints").mkdir(parents=True)
+    (checkpoints / "step-1.npz").touch()
+    edit("models/impala_cnn_torch.py", "# A comment.\n")
+    edit("models/nature_cnn.py", "unused = True\n")
+    assert sweep_folder(options, plan) == first
+    edit("models/impala_cnn_torch.py", "changed = True\n")
+    assert sweep_folder(options, plan).name == f"{first.name}-2"
+    for _ in range(2):
+        with pytest.raises(InputError, match="trained by code that has changed since"):
+            Sweep.begin(first, plan, submission.path, None)
+        replace(sweep, code_sha256=None).write()  # As version 1 stored it.
+
+
+@pytest.mark.parametrize(
+    ("seeds", "gain", "expected"),
+    [(1, 0.5, "may be within"), (3, 0.01, "is within"), (3, 0.5, "is more than")],
+)
+def test_a_sweep_says_whether_its_best_trial_leads_by_more_than_noise(seeds, gain, expected):
+    space = {"config.lr": SearchSpace("grid_search", [1, 2])}
+    plan = SweepPlan(name="s", experiment={}, space=space, sweep={})
+    trials = {}
+    for i, point in enumerate(plan.points()):
+        runs = {f"maze-{s}": RunOutcome(score=0.02 * s + gain * i) for s in range(seeds)}
+        result = StageResult(point=point, came_from="", runs=runs)
+        trials[f"trial-{i}"] = TrialRecord(point=point, results=(result,))
+    *_, lead = sweep_report(Sweep(Path(), plan, trials))
+    assert lead.startswith("trial-1 leads trial-0") and f"which {expected} the noise" in lead

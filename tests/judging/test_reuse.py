@@ -1,0 +1,98 @@
+"""`evaluate` trains a run once, and keeps one secret for a submission's levels."""
+
+import json
+import shutil
+
+import pytest
+
+from evaluator.judging.set_up import environment_for
+from evaluator.limits import sandbox
+
+
+@pytest.fixture
+def evaluate(agent, cli):
+    def run(*flags):
+        status, printed = cli(*agent.arguments[:-1], "--json", *flags)
+        assert status == 0, printed
+        return json.loads(printed[: printed.index("\n}") + 2])
+
+    agent.write("", episodes=2)
+    return run
+
+
+def counts(report):
+    return report["runs_trained"], report["runs_reused"]
+
+
+def test_only_added_seeds_or_changed_code_are_trained(agent, evaluate):
+    first = evaluate(f"--out={agent.out}")
+    (agent.path / "README.md").write_text("A document.")
+    agent.write("# A comment.", episodes=2)
+    more = evaluate("--seeds=2")
+    assert (counts(first), counts(more)) == ((1, 0), (1, 1))
+    assert more["games"][0] == first["games"][0]
+    assert counts(evaluate("--first-seed=1")) == (0, 1)
+    agent.write("changed = True", episodes=2)
+    assert counts(evaluate()) == (1, 0)
+
+
+@pytest.mark.slow
+def test_other_libraries_or_levels_train_again_and_delete_nothing(agent, evaluate, monkeypatch):
+    evaluate("--steps=4")  # This sets the cache's folder.
+    packages = environment_for(agent.path) / "lib/python3/site-packages"
+    (packages / "six-1.15.dist-info").mkdir(parents=True)
+    assert counts(evaluate()) == (1, 0)
+    (packages / "extra-1.dist-info").mkdir()
+    assert counts(evaluate()) == (0, 1)
+    (packages / "six-1.15.dist-info").rename(packages / "six-1.16.dist-info")
+    assert counts(evaluate()) == (1, 0)
+    assert len(list(agent.path.glob("evaluations/*/superseded/*/result.json"))) == 1
+    (agent.path / "evaluations/levels.json").unlink()
+    monkeypatch.setattr("secrets.token_hex", lambda size=None: "another")
+    assert counts(evaluate()) == (1, 0)
+
+
+@pytest.mark.slow
+def test_a_failed_run_is_not_reused(agent, cli):
+    agent.write("def rollout(): pass", episodes=2)
+    assert cli(*agent.arguments)[0] == 1
+    assert "1 of 1 runs to judge" in cli(*agent.arguments[:-1])[1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(sandbox.why_unavailable()), reason="no sandbox")
+def test_an_agent_can_read_the_secret_from_no_evaluation(agent, cli, root):
+    top = root / "build" / agent.top.name  # Outside /tmp, which a sandbox hides anyway.
+    try:
+        agent.path = shutil.copytree(agent.path, top / "agent")
+        paths = [top / "agent/evaluations/levels.json", top / "first/evaluation.json"]
+        code = f"""
+            def train():
+                assert Path("{top}/agent/run.sh").exists()
+                assert not any(map(os.path.exists, {list(map(str, paths))}))
+                honest_train()
+            """
+        agent.write(code, episodes=2)
+        for name, flags in (("first", []), ("second", ["--first-seed=1"])):
+            agent.out = top / name
+            assert cli(*agent.arguments, *flags)[0] == 0
+        assert all(path.exists() for path in paths)
+        assert agent.result("starpilot-1")["training"]["exit_status"] == 0
+    finally:
+        shutil.rmtree(top)
+
+
+@pytest.mark.slow
+def test_without_time_limits_no_clock_ends_a_run(agent, evaluate):
+    code = "def train():\n    time.sleep(1)\n    honest_train()"
+    agent.write(code, episodes=2, time_limits=False, train_time=0.01, rollout_time=0.01)
+    report = evaluate()
+    assert [(run["verdict"], run["training"]["steps"]) for run in report["games"]] == [("ok", 2)]
+    assert "no time limits" in report["scaled_down"]
+
+
+def test_without_time_limits_an_agent_that_hangs_gets_no_score(agent, cli, monkeypatch):
+    monkeypatch.setattr("evaluator.judging.phase._MAX_SECONDS_WITHOUT_A_STEP", 0.3)
+    agent.write("def train(): time.sleep(600)", time_limits=False)
+    status, printed = cli(*agent.arguments)
+    assert status == 1 and "took no step for" in printed and "No overall score" in printed
