@@ -131,9 +131,9 @@ class Job:
             checks = []
             for folder in folders:
                 record, jobs = folder.record(), self.machines.runs.capacity
-                isolation = True, self.hidden, self.require_isolation
+                sandbox: Any = {"hidden": self.hidden, "require_isolation": self.require_isolation}
                 tasks = [
-                    GameTask(folder, record, game, seed, environment, jobs, *isolation)
+                    GameTask(folder, record, game, seed, environment, jobs, isolate=True, **sandbox)
                     for game, seed in folder.unfinished()
                 ]
                 judging = judge_in_background(tasks, jobs, self._judge_in_turn)

@@ -22,7 +22,7 @@ from evaluator.proxy.server_process import ServerProcess
 
 _POLL_INTERVAL_S = 0.1
 _NEARLY_ALL = 0.85
-_MAX_SECONDS_WITHOUT_A_STEP = 1800
+_MAX_IDLE_SECONDS = 900
 
 
 class PhaseResult(Settings):
@@ -49,7 +49,8 @@ class Phase:
         self._allocation, self._isolated = allocation, isolated
         self._gpu = allocation.monitor_gpu()
         self._host = HostMonitor(*task.writable)
-        self._steps_seen = self._polls_without_a_step = 0
+        self._polls = 0
+        self._work_done = (0, 0.0)
 
     def run(self) -> PhaseResult:
         task, terms, allocation = self._task, self._terms, self._allocation
@@ -112,7 +113,7 @@ class Phase:
             server.check()
             report, now = server.report, time.monotonic() - self._start_time
             if not self._task.rules.time_limits:
-                self._check_not_hung(report.steps)
+                self._check_not_hung(report.steps, agent)
             self._host.check()
             self._memory.sample(force=self._host.memory_is_low)
             if self._gpu:
@@ -134,19 +135,23 @@ class Phase:
                 self._on_progress(self._usage(report, now))
         return status
 
-    def _check_not_hung(self, steps: int) -> None:
+    def _check_not_hung(self, steps: int, agent: SupervisedProcess) -> None:
         """No clock may decide a result here, so an agent that hangs gets no score at all.
 
-        The time is counted in polls, so that a suspended or starved judge does not count it.
+        A long update takes no step either, but it keeps a CPU busy. Time is counted in polls, so
+        that a suspended judge does not count it.
         """
-        self._polls_without_a_step += 1
-        if steps != self._steps_seen:
-            self._steps_seen = steps
-            self._polls_without_a_step = 0
-        if self._polls_without_a_step * _POLL_INTERVAL_S > _MAX_SECONDS_WITHOUT_A_STEP:
+        self._polls += 1
+        if self._polls % round(_MAX_IDLE_SECONDS / _POLL_INTERVAL_S):
+            return
+        earlier_steps, earlier_cpu_seconds = self._work_done
+        self._work_done = steps, (cpu_seconds := agent.cpu_seconds())
+        if (
+            steps == earlier_steps
+            and abs(cpu_seconds - earlier_cpu_seconds) < _MAX_IDLE_SECONDS / 10
+        ):
             log = self._task.folder / f"{self._terms.phase}.log"
-            minutes = _MAX_SECONDS_WITHOUT_A_STEP / 60
-            raise Failure(f"the agent took no step for {minutes:g} minutes. See {log}.")
+            raise Failure(f"the agent was idle for {_MAX_IDLE_SECONDS / 60:g} minutes. See {log}.")
 
     def _memory_over_limit(self) -> str | None:
         instance = self._allocation.instance

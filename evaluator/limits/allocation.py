@@ -21,6 +21,7 @@ from evaluator.rules.rules import Instance, Rules
 
 SMALL_RUN_GIB = 2
 """The memory, and the GPU memory, allowed for each run when runs are packed one to a CPU."""
+_SHARES_PER_GPU = 32
 _RETRY_INTERVAL_S = 0.1
 
 
@@ -96,17 +97,17 @@ def allocate_resources(
     allowed = usable_cpus()
     wanted = min(cpus or cpus_per_run(instance, jobs), len(allowed))
     cards = {card.uuid: card for card in gpu.list_gpus()} if instance.gpu else {}
+    own_card = jobs <= len(cards)  # With more jobs, sharing a GPU is intended.
     with ExitStack() as claims:
         if wait:
-            wanted_cards = int(jobs <= len(cards))  # With more jobs, sharing a GPU is intended.
-            free, exclusive = _wait_to_claim(claims, allowed, wanted, cards, wanted_cards, wait)
+            free, uuid = _wait_to_claim(claims, allowed, wanted, list(cards), own_card, wait)
         else:
-            free, exclusive = _claim(claims, "cpu", allowed, wanted), []
-        exclusive = exclusive or _claim(claims, "gpu", cards, 1)
+            free = _claim(claims, "cpu", allowed, wanted)
+            uuid = _claim_card(claims, list(cards), own_card)
         busy = [cpu for cpu in allowed if cpu not in free]
         chosen = (*free, *random.sample(busy, wanted - len(free)))
-        card = cards[random.choice(exclusive or list(cards))] if cards else None
-        has_own_card = bool(exclusive) and jobs <= len(cards)
+        card = cards[uuid or random.choice(list(cards))] if cards else None
+        has_own_card = own_card and uuid is not None
 
         memory = total_memory() / jobs / GIB
         shortfalls = []
@@ -125,10 +126,10 @@ def _wait_to_claim(
     claims: ExitStack,
     cpus: Sequence[int],
     wanted_cpus: int,
-    cards: Iterable[str],
-    wanted_cards: int,
+    cards: Sequence[str],
+    own_card: bool,
     cancelled: threading.Event,
-) -> tuple[list[int], list[str]]:
+) -> tuple[list[int], str | None]:
     """Claim all that a run needs or nothing, so that two runs never wait for each other.
 
     One run at a time has the turn to claim. Otherwise runs that need one CPU could take each CPU as
@@ -141,12 +142,27 @@ def _wait_to_claim(
             if has_turn := has_turn or bool(_claim(turn, "turn", [turn_name], 1)):
                 with ExitStack() as attempt:
                     free_cpus = _claim(attempt, "cpu", cpus, wanted_cpus)
-                    free_cards = _claim(attempt, "gpu", cards, wanted_cards)
-                    if (len(free_cpus), len(free_cards)) == (wanted_cpus, wanted_cards):
+                    card = _claim_card(attempt, cards, own_card)
+                    if len(free_cpus) == wanted_cpus and (card or not cards):
                         claims.push(attempt.pop_all())
-                        return free_cpus, free_cards
+                        return free_cpus, card
             if cancelled.wait(_RETRY_INTERVAL_S):
                 raise Cancelled
+
+
+def _claim_card(claims: ExitStack, cards: Sequence[str], whole: bool) -> str | None:
+    """Claim every share of one GPU, or else one share of the least used. Return the GPU's UUID."""
+    shares = range(_SHARES_PER_GPU)
+    if not whole:
+        claimed = _claim(claims, "gpu", [(card, share) for share in shares for card in cards], 1)
+        return claimed[0][0] if claimed else None
+    for card in cards:
+        with ExitStack() as attempt:
+            own = [(card, share) for share in shares]
+            if _claim(attempt, "gpu", own, len(own)) == own:
+                claims.push(attempt.pop_all())
+                return card
+    return None
 
 
 def _gpu_shortfalls(instance: Instance, card: gpu.GpuDevice | None, shared: bool) -> Iterator[str]:

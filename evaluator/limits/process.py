@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from evaluator.limits.supervisor import STARTED
 
 
@@ -102,6 +104,15 @@ class SupervisedProcess:
         with suppress(subprocess.TimeoutExpired):
             return self.process.wait(seconds)
         return None
+
+    def cpu_seconds(self) -> float:
+        """Return the CPU time of the command's living processes."""
+        total = 0.0
+        with suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self.process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    total += sum(process.cpu_times()[:2])
+        return total
 
     def send_sigterm(self) -> None:
         """Send SIGTERM to the command's process group, once."""

@@ -118,7 +118,7 @@ def _judge(
     judge: Judge, folder: EvaluationFolder, plan: EvaluationPlan, display: ProgressDisplay
 ) -> None:
     rules = plan.rules
-    if not (remaining := len(judge.pending(rules.seed_range))):
+    if not (remaining := len(judge.reuse_runs(rules.seed_range))):
         display.say("Already judged: nothing that can affect these runs has changed.")
         return
     jobs = min(judge.capacity, remaining)

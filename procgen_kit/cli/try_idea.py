@@ -19,7 +19,6 @@ from evaluator.documents.storage import lock_folder
 from evaluator.documents.text import display_path, format_duration, pluralise, printable
 from evaluator.judging.folder import EvaluationFolder
 from evaluator.rules.manifest import read_manifest
-from evaluator.rules.rules import Rules
 from procgen_kit.cli import arguments
 from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.cli.evaluate import add_judge_arguments, judge_options, survive_closed_terminal
@@ -78,7 +77,6 @@ def run(options: argparse.Namespace) -> int:
         display.say(f"On {games}, on the {describe_rules(record.rules)}.")
         judge = Judge(store, list(folders.values()), judge_options(options), display.say)
         stack.enter_context(closing(judge))
-        _announce_duration(judge, folders, record.rules, display)
         for note in notes:
             display.say(f"Note: {note}")
         outcome = _judge_in_rounds(judge, folders, idea, display)
@@ -144,18 +142,16 @@ def _wait_for_lock(name: str, folder: EvaluationFolder, locks: ExitStack) -> Non
 
 
 def _announce_duration(
-    judge: Judge, folders: Folders, rules: Rules, display: ProgressDisplay
+    judge: Judge, folders: Folders, seeds: range, display: ProgressDisplay
 ) -> None:
-    rounds = [judge.pending([seed]) for seed in rules.seed_range]
-    if not rounds[0]:  # The stored runs may settle it. If not, the next round says how long it is.
-        return
+    rounds = [judge.reuse_runs([seed]) for seed in seeds]
     timings = RunTimings(folders.values())
     first, *later = (timings.seconds_for(runs, judge.capacity) for runs in rounds)
     basis = (
         "from the runs timed so far" if timings.measured else "at the default recipe's usual speed"
     )
     display.say(
-        f"Expected to take {format_duration(first)} if the first round settles it, and "
+        f"Expected to take {format_duration(first)} if the next round settles it, and "
         f"{format_duration(first + sum(later))} for all rounds, {basis}. "
         "If interrupted, repeat the command to continue."
     )
@@ -167,6 +163,8 @@ def _judge_in_rounds(
     """Add one seed on every game, until the difference is clear or the seeds have run out."""
     all_seeds = idea.record().rules.seed_range
     for number, seed in enumerate(all_seeds, 1):
+        if not judge.runs_trained and judge.reuse_runs([seed]):
+            _announce_duration(judge, folders, all_seeds[number - 1 :], display)
         title = f"Round {number} of up to {len(all_seeds)}"
         try:
             _judge_round(judge, folders, seed, title, display)
@@ -195,7 +193,7 @@ def _judge_round(
         if display.show_runs(table):
             check_sides()
 
-    if runs := judge.pending([seed]):
+    if runs := judge.reuse_runs([seed]):
         seconds = RunTimings(folders.values()).seconds_for(runs, judge.capacity)
         display.say(
             f"{title}: {pluralise(len(runs), 'run')} to train, {min(judge.capacity, len(runs))} at "

@@ -14,9 +14,12 @@ from evaluator.judging.set_up import environment_for, set_up
 from evaluator.judging.task import GameTask
 from evaluator.limits import sandbox
 from evaluator.limits.allocation import runs_that_fit
-from procgen_kit.evaluation.store import EvaluationStore, is_current
+from evaluator.limits.capacity import count_cpus
+from procgen_kit.evaluation.store import EvaluationStore, ended_cleanly, is_current
 
 _POLL_INTERVAL_S = 0.25
+
+Pair = tuple[str, int]
 
 
 class PendingRun(NamedTuple):
@@ -57,23 +60,23 @@ class Judge:
         """The number of runs to judge at once."""
         return self._join_machines()[1]
 
-    def pending(self, seeds: Sequence[int]) -> list[PendingRun]:
+    def reuse_runs(self, seeds: Sequence[int]) -> list[PendingRun]:
         """Reuse what can be, and return the runs of `seeds` that have no current result."""
         isolated = self._options.isolate and not sandbox.why_unavailable()
         runs = []
         for folder in self._folders:
             pairs = [pair for pair in folder.record().plan.pairs if pair[1] in seeds]
-            self._store.reuse_runs(folder, _lacking(folder, pairs), isolated)
-            runs += [PendingRun(folder, *pair) for pair in _lacking(folder, pairs)]
+            self._store.reuse_runs(folder, self._lacking(folder, pairs), isolated)
+            runs += [PendingRun(folder, *pair) for pair in self._lacking(folder, pairs)]
         return sorted(runs, key=lambda run: (run.seed, run.game))
 
     def judge(self, seeds: Sequence[int], show_progress: Callable[[], object]) -> None:
         """Give every run of `seeds` a result. `show_progress` is called four times a second."""
         library.locate()  # Download the engine once here, rather than in each run's env server.
-        for folder in dict.fromkeys(run.folder for run in self.pending(seeds)):
+        for folder in dict.fromkeys(run.folder for run in self.reuse_runs(seeds)):
             set_up(folder, environment_for(folder.snapshot))
         # Only now are the libraries known, so more runs may turn out to be current.
-        if not (runs := self.pending(seeds)):
+        if not (runs := self.reuse_runs(seeds)):
             return
         executor, capacity = self._join_machines()
         jobs = min(capacity, len(runs))
@@ -86,10 +89,23 @@ class Judge:
                 show_progress()
         self.runs_trained += len(tasks)
 
+    def _lacking(self, folder: EvaluationFolder, pairs: list[Pair]) -> list[Pair]:
+        return [pair for pair in pairs if not self._has_result(PendingRun(folder, *pair))]
+
+    def _has_result(self, run: PendingRun) -> bool:
+        folder, game, seed = run
+        result = folder.result(game, seed)
+        if not (result and is_conclusive(result) and is_current(result, folder)):
+            return False
+        if self._rules.time_limits or ended_cleanly(result):
+            return True
+        # Every later idea is measured against a baseline, so the next command repeats a crash once.
+        return any(folder.path.glob(f"superseded/{game}-{seed}-*"))
+
     def _prepare_task(self, run: PendingRun, jobs: int) -> GameTask:
         folder, game, seed = run
         if is_conclusive(folder.result(game, seed)):
-            self._say(f"{game}-{seed}: made with other libraries. Its files go to superseded/.")
+            self._say(f"{game}-{seed} crashed or had other libraries. It moves to superseded/.")
             folder.set_aside(game, seed, "superseded")
         environment, hidden = environment_for(folder.snapshot), self._store.secret_paths(folder)
         isolate = self._options.isolate
@@ -104,14 +120,7 @@ class Judge:
             joining = join_cluster(address, self._folders[0].judge, self._say)
             cluster = self._cleanup.enter_context(joining)
             self._machines = cluster.judge, jobs or cluster.capacity(self._rules)
+        if jobs and not self._rules.share_host:
+            jobs = min(jobs, count_cpus())  # Any more would only wait for a CPU.
         self._machines = self._machines or (judge_game, jobs or runs_that_fit(self._rules))
         return self._machines
-
-
-def _lacking(folder: EvaluationFolder, pairs: list[tuple[str, int]]) -> list[tuple[str, int]]:
-    results = {pair: folder.result(*pair) for pair in pairs}
-    return [
-        pair
-        for pair, result in results.items()
-        if not (result and is_conclusive(result) and is_current(result, folder))
-    ]

@@ -19,9 +19,9 @@ from evaluator.judging.set_up import environment_for, library_versions
 from procgen_kit.evaluation.candidate import Candidate
 
 LEVELS = Format("procgen-kit levels", 1)
-# Links an evaluation to the folder that it has its secret from. That is another submission's
-# folder when an evaluation is finished by judging its snapshot.
-_ORIGIN_LINK = ".origin"
+# In a folder that is kept elsewhere, this file names the folder that the secret is from. That is
+# not the submission's own when the evaluation is finished by judging its snapshot.
+_ORIGIN_FILE = ".origin"
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,15 @@ class EvaluationStore:
         """
         writable = os.access(self.path if self.path.exists() else self.path.parent, os.W_OK)
         secret = self.secret() if writable else None
+        is_new = not (folder.path / "evaluation.json").exists()
         folder.begin(candidate.plan, candidate.files, candidate.commit, secret)
-        with suppress(FileExistsError):
-            (folder.path / _ORIGIN_LINK).symlink_to(self.path.resolve())
         if writable and folder.path.parent != self.path.resolve():
             # The link lets a folder that is kept elsewhere be reused, and be hidden from agents.
             (links := self.path / "elsewhere").mkdir(exist_ok=True)
             with suppress(FileExistsError):
                 (links / digest_of(str(folder.path))[:8]).symlink_to(folder.path)
+            if is_new:
+                (folder.path / _ORIGIN_FILE).write_bytes(bytes(self.path.resolve()))
 
     def evaluations(self) -> Iterator[tuple[EvaluationFolder, EvaluationRecord]]:
         paths = [*self.path.glob("*"), *self.path.glob("elsewhere/*")]
@@ -69,7 +70,10 @@ class EvaluationStore:
 
     def secret_paths(self, folder: EvaluationFolder) -> tuple[Path, ...]:
         """Return every folder from which an agent in `folder` could learn its levels."""
-        stores = {self.path.resolve(), (folder.path / _ORIGIN_LINK).resolve()}
+        stores = {self.path.resolve()}
+        if (folder.path.parent / "levels.json").exists():
+            stores.add(folder.path.parent)
+        stores |= {Path(os.fsdecode(each.read_bytes())) for each in folder.path.glob(_ORIGIN_FILE)}
         return *stores, *(link.resolve() for each in stores for link in each.glob("elsewhere/*"))
 
     def reuse_runs(
@@ -114,11 +118,14 @@ def is_current(result: GameResult, folder: EvaluationFolder) -> bool:
 
 def _is_repeatable(result: GameResult, isolated: bool) -> bool:
     """Whether judging again would give a like result, whatever the host was doing at the time."""
-    if not result.verdict.passed or (isolated and not result.provenance["isolated"]):
+    if not ended_cleanly(result) or (isolated and not result.provenance["isolated"]):
         return False
-    lacked_hardware = result.stopped_by == "time" and result.notes
-    was_killed = result.training.exit_status is None or result.training.exit_status > 128
-    return not (lacked_hardware or was_killed)
+    return not (result.stopped_by == "time" and result.notes)  # The notes name what it lacked.
+
+
+def ended_cleanly(result: GameResult) -> bool:
+    """A crash or a kill may have been the host's doing, and the result cannot show that."""
+    return result.verdict.passed and result.training.exit_status == 0
 
 
 def _copy_run(source: Path, folder: EvaluationFolder, pair: tuple[str, int]) -> None:

@@ -82,9 +82,10 @@ def without_time_limits(document: Document, rules: Rules) -> Document:
     A schedule in seconds is stretched so that the time limit becomes the step limit.
     """
     stop = document.section("stop").read_as(Stop)
+    steps = min(stop.timesteps_total or rules.steps, rules.steps)
+    document = document.replacing(["stop", "timesteps_total"], steps)
     config = document.section("config")
     if fold_case(config.section("schedule_by").data) == "seconds":
-        steps = min(stop.timesteps_total or rules.steps, rules.steps)
         seconds = min(stop.time_total_s or rules.train_time, rules.train_time)
         document = document.replacing(["config", "schedule_by"], "steps")
         for key, points in config.data.items():

@@ -14,7 +14,7 @@ from typing import Any
 
 from evaluator.documents.document import Document
 from evaluator.documents.settings import fold_case
-from evaluator.judging.digests import code_digest, is_docstring, without_comments
+from evaluator.judging.digests import code_digest, digest_of, is_docstring, without_comments
 from evaluator.judging.snapshot import SubmissionFiles
 from evaluator.rules.manifest import MANIFEST
 from procgen_kit.experiment.space import is_search_space
@@ -42,6 +42,7 @@ _DEFAULT_PLUGINS = {
     ("config", "model", "custom_model"): ("impala_cnn_torch", "impala_cnn_tf"),
     ("config", "callbacks"): (),
 }
+_DATA_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".pkl", ".ckpt", ".h5", ".safetensors")
 _PLUGIN_LISTS = ("wrappers", "reward_transforms", "augmentations", "level_sampler")
 # Code that uses one of these can reach a file without naming it.
 _UNTRACEABLE_CALLS = {"exec", "eval", "__import__"}
@@ -68,12 +69,12 @@ def used_file_digests(
     Parsing the kit's own packages takes a second. Without `parse_kit`, their comments count.
     """
     digests = {}
-    for name in _used_files(files, experiment):
+    code = plugin_code(files.root, experiment)
+    for name in _used_files(files, experiment, code):
         if (path := files.root / name).is_file():
             parse = parse_kit or name.parts[0] not in KIT_PACKAGES
             digests[str(name)] = code_digest(name, path.read_bytes()) if parse else _sha256(path)
-    named = existing_files(leaf_values(experiment.data), files.root)
-    return digests | {str(p): _sha256(p) for p in named if not p.is_relative_to(files.root)}
+    return digests | _outside_data_digests(files, experiment, code)
 
 
 def can_affect_training(name: Path) -> bool:
@@ -92,7 +93,11 @@ def plugin_code(root: Path, experiment: Document) -> set[Path]:
     for keys, defaults in _DEFAULT_PLUGINS.items():
         if not isinstance(experiment.section(*keys).data, str):
             named.update(defaults)
-    return _with_imports([path for name, path in registered if name in named], root)
+    code: set[Path] = set()
+    while more := {path for name, path in registered if name in named} - code:
+        code |= _with_imports(more, root)
+        named.update(map(fold_case, _string_literals(code)))  # A plugin can name another.
+    return code
 
 
 def leaf_values(data: Any) -> list[Any]:
@@ -109,15 +114,34 @@ def existing_files(values: Iterable[Any], *folders: Path) -> set[Path]:
     return {Path(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113
 
 
-def _used_files(files: SubmissionFiles, experiment: Document) -> list[Path]:
+def _outside_data_digests(
+    files: SubmissionFiles, experiment: Document, code: set[Path]
+) -> dict[str, str]:
+    """Hash what the experiment or its code names, but a snapshot would not hold.
+
+    Only arrays and weights count among the files that code names. It may write to the others.
+    """
+    values = [each for each in leaf_values(experiment.data) if isinstance(each, str)]
+    data_files = (text for text in _string_literals(code) if text.endswith(_DATA_SUFFIXES))
+    named = existing_files([*values, *data_files], files.root)
+    named -= {files.root / name for name in files.names}
+    digests = {str(path): _sha256(path) for path in named}
+    for folder in (Path(each) for each in values if re.match(r"/[^/]+/[^/]", each)):
+        if os.path.isdir(folder):  # noqa: PTH112 (`Path.is_dir` raises for a long text.)
+            stats = {str(path): path.stat() for path in folder.rglob("*") if path.is_file()}
+            digests[str(folder)] = digest_of({k: (s.st_size, s.st_mtime) for k, s in stats.items()})
+    return digests
+
+
+def _used_files(files: SubmissionFiles, experiment: Document, plugins: set[Path]) -> list[Path]:
     root = files.root
     names = files.names
     run_folders = {name.parent for name in names if name.name == "metrics.jsonl"}
     own = [name for name in names if name.parts[0] not in KIT_PACKAGES]
     entry_points = [root / name for name in own if str(name) in _ENTRY_POINTS]
-    code = plugin_code(root, experiment) | _with_imports(entry_points, root)
+    code = plugins | _with_imports(entry_points, root)
     nodes = [node for path in code for node in syntax_nodes(path)]
-    strings = {*_string_literals(nodes), *_words(experiment.data)}
+    strings = {*_string_literals(code), *_words(experiment.data)}
     named = _named_files(own, strings)
     everything_counts = (
         not uses_the_kit(root)
@@ -175,7 +199,8 @@ def _words(data: Any) -> Iterator[str]:
         yield data
 
 
-def _string_literals(nodes: list[ast.AST]) -> Iterator[str]:
+def _string_literals(code: Iterable[Path]) -> Iterator[str]:
+    nodes = [node for path in code for node in syntax_nodes(path)]
     docstrings = {child for node in filter(is_docstring, nodes) for child in ast.walk(node)}
     for node in nodes:
         if (
@@ -190,7 +215,9 @@ def _named_files(names: list[Path], strings: set[str]) -> set[Path]:
     """Return the files whose path could be built from `strings`, as in f"tables/{game}.npy"."""
     paths = [text for text in strings if not re.search(r"\s", text)]  # Not a message.
     parts = {part for text in paths for part in text.split("/") if part not in PLUGIN_FOLDERS}
-    endings = tuple(end[0] for text in paths if (end := re.search(r"[\w.-]*\.[a-zA-Z]\w*$", text)))
+    endings = tuple(
+        end[0] for text in strings if (end := re.search(r"[\w.-]*\.[a-zA-Z]\w*$", text))
+    )
     modules = {text.partition(":")[0].replace(".", "/") + ".py" for text in paths if ":" in text}
     return {
         name

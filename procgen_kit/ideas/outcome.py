@@ -83,6 +83,11 @@ class Outcome:
             return change
         return f"{change} A gain above {high:.3f} is ruled out, and so is a loss above {-low:.3f}."
 
+    @property
+    def had_same_hardware(self) -> bool:
+        hosts = [r.provenance["hardware"] for side in self.sides.values() for r in side.results]
+        return len({(host["cpu"], host["cpus"], host["gpu"]) for host in hosts}) == 1
+
     def notes(self) -> Iterator[str]:
         for name, side in self.sides.items():
             yield from _run_notes(name, side.results, self.rules)
@@ -93,8 +98,7 @@ class Outcome:
                 f"{baseline.cost.steps:,.0f}, so the difference is not only one of quality."
             )
         results = [*baseline.results, *idea.results]
-        hosts = [each.provenance["hardware"] for each in results]
-        if len({(host["cpu"], host["cpus"], host["gpu"]) for host in hosts}) > 1:
+        if not self.had_same_hardware:
             yield "The runs had different hardware, so their times are not comparable."
         yield from dict.fromkeys(note for each in results for note in each.notes)
 
@@ -107,7 +111,10 @@ def check_not_broken(name: str, folder: EvaluationFolder) -> None:
     if len(results) >= enough and not any(each.verdict.passed for each in results):
         first = results[0]
         lines = [f"No verdict: every run of the {name} has failed. On {first.game}, {first.detail}"]
-        logs = f"Its logs are in {folder.game(first.game, first.seed)}."
+        logs = (
+            f"Its logs are in {folder.game(first.game, first.seed)}. If the cause was not in your "
+            f"code, delete {folder.path} and try again."
+        )
         raise SideBroken("\n    ".join([*lines, *first.log_tail]) + f"\n{logs}")
 
 

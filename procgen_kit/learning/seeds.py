@@ -18,8 +18,9 @@ class Stream(IntEnum):
     LEVEL_SAMPLER = 6
 
 
-def seed_sequence(seed: int, stream: Stream, step: int = 0) -> np.random.SeedSequence:
-    return np.random.SeedSequence(seed, spawn_key=(stream, step))
+def seed_sequence(seed: int, stream: Stream, key: int = 0) -> np.random.SeedSequence:
+    """Return the seeds of one stream. Each `key`, such as a step, gives independent seeds."""
+    return np.random.SeedSequence(seed, spawn_key=(stream, key))
 
 
 def wrapper_seeds(levels: np.random.SeedSequence) -> np.random.Generator:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.table import Table
 
-from evaluator.documents.text import printable
+from evaluator.documents.text import pluralise, printable
 from procgen_kit.reports.tables import games_table
 from procgen_kit.results.comparison import Comparison
 
@@ -25,7 +25,8 @@ def comparison_report(comparison: Comparison, paths: tuple[Path, Path]) -> Itera
     yield table
     yield from (f"Note: {note}" for note in comparison.notes)
     label = "" if difference.low is None else " (95% interval over training runs)"
-    yield f"\nMean score, B - A: {difference:+.3f}{label}"
+    games = pluralise(len(comparison.games), "game")
+    yield f"\nMean score over {games}, B - A: {difference:+.3f}{label}"
     yield f"A run of B beat a run of A {comparison.probability_of_improvement:.0%} of the time."
     if difference.verdict == "undecided":
         yield "Verdict: undecided. These runs do not show that either is better."

@@ -26,8 +26,9 @@ def idea_report(outcome: Outcome) -> Iterator[Table | str]:
             f"A run of the {name} took {format_duration(training)} to train and "
             f"{format_duration(rollout)} to roll out."
         )
-    ratio = idea.cost.training_seconds / baseline.cost.training_seconds
-    yield f"The idea's training takes {ratio:.2f} times as long as the baseline's."
+    if outcome.had_same_hardware:
+        ratio = idea.cost.training_seconds / baseline.cost.training_seconds
+        yield f"The idea's training takes {ratio:.2f} times as long as the baseline's."
     yield from (f"Note: {note}" for note in outcome.notes())
     yield f"\nVerdict: {outcome.difference.verdict}. {outcome.conclusion}"
 

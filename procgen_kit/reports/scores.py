@@ -36,7 +36,7 @@ def score_tables(found: RunLoader, by_level: bool = False) -> Iterator[Table | s
     shown = set()
     for (_, name), runs in found.methods.items():
         method = Method(name, runs)
-        shown |= {_title(r.rollout) for run in runs for r in run.finals if r.rollout}
+        shown |= {_title(name, r.rollout) for run in runs for r in run.finals if r.rollout}
         games = {
             game: _GameRuns(own[0].settings.score_range, [run.finals[0] for run in own])
             for game, own in method.games.items()
@@ -44,8 +44,8 @@ def score_tables(found: RunLoader, by_level: bool = False) -> Iterator[Table | s
         yield printable(_training_title(name, runs[0].settings))
         yield from _table_and_footnotes(games, by_level, _source_note(method))
     by_title: dict[str, list[Rollout]] = defaultdict(list)
-    for rollout in found.other_rollouts:
-        by_title[_title(rollout)].append(rollout)
+    for name, rollout in found.other_rollouts:
+        by_title[_title(name, rollout)].append(rollout)
     repeats = sum(len(by_title.pop(title, ())) for title in shown)
     for title, group in sorted(by_title.items()):
         yield printable(title)
@@ -97,11 +97,11 @@ def _training_title(name: str, trained: GameSettings, of_game: str = "") -> str:
     return f"{name}, trained on {trained.levels}{of_game}{mode}"
 
 
-def _title(rollout: Rollout) -> str:
+def _title(name: str, rollout: Rollout) -> str:
     """Name a rollout's table, so that no mean mixes budgets, modes, levels or transfer results."""
     trained, played = rollout.trained_on, rollout.game
     of_game = f" of {trained.env_name}" if trained.env_name != played.env_name else ""
-    title = _training_title(rollout.experiment, trained, of_game)
+    title = _training_title(name, trained, of_game)
     title += f" for about {float(f'{rollout.trained_steps:.1e}'):,.0f} steps"
     if played.distribution_mode != trained.distribution_mode:
         title += f", played in {played.distribution_mode} mode"

@@ -71,7 +71,7 @@ def _describe_lead(sweep: Sweep) -> Iterator[str]:
     text = f"{names[0]} leads {names[1]} by {lead:.3f}"
     if lead.low is None:
         yield f"{text}, which may be within the noise: telling needs more seeds or games."
-    elif lead.verdict == "better":
+    elif lead.verdict != "undecided":
         yield f"{text} (95% interval), which is more than the noise between training runs."
     else:
         yield f"{text} (95% interval), which is within the noise between training runs."

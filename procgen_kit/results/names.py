@@ -19,7 +19,7 @@ class MethodKey(NamedTuple):
     mode: str
     levels: int
     origin: str
-    """The experiment's settings, or the folder of a sweep's trial or of an evaluation."""
+    """The experiment's settings, the folder of a sweep's trial, or an evaluation's `method`."""
     options: str = ""
     sweep: str = ""
     """The name of the sweep, if `name` is that of one of the methods that it compares."""
@@ -93,13 +93,17 @@ def name_methods(keys: Collection[MethodKey]) -> tuple[dict[MethodKey, str], lis
     for group in _clashes(names):
         if len({key.code for key in group}) > 1:
             for key in group:
-                names[key] = with_remarks(names[key], [f"code {key.code[:6] or 'unknown'}"])
+                names[key] = with_remarks(names[key], [f"code {_short_digests(key.code)}"])
     numbered = []
     while groups := _clashes(names):
         for group in groups:
             names |= {key: f"{names[key]} #{number}" for number, key in enumerate(group, 1)}
             numbered += group
     return names, numbered
+
+
+def _short_digests(code: str) -> str:
+    return "+".join(each[:7] or "unknown" for each in code.split("+"))
 
 
 def rename(names: dict[MethodKey, str], renames: Sequence[str]) -> dict[MethodKey, str]:

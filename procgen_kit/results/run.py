@@ -59,7 +59,7 @@ class Run:
     unfinished: str | None = None
     """Why the run is not finished, such as "it was interrupted"."""
     failure: str | None = None
-    """Why training failed. Such a run counts at the game's minimum return, as under the judge."""
+    """Why training failed. Such a run counts at the game's minimum return."""
     level_secret: str = ""
     """The judge's secret. Runs with the same game, seed and secret are copies of each other."""
     all_games: tuple[str, ...] = ()

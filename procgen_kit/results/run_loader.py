@@ -35,8 +35,9 @@ class RunLoader:
         self.notes: list[str] = []
         self.methods: dict[tuple[str, str], list[Run]] = {}
         """The runs that count, by distribution mode and method's name."""
-        self.other_rollouts: list[Rollout] = []
-        """The rollouts that are no method's final result, and those found outside any run."""
+        self.other_rollouts: list[tuple[str, Rollout]] = []
+        """The rollouts that are no run's final result, each with its method's name."""
+        self._rollouts: dict[Path, list[Rollout]] = {}
         self.compared: dict[str, list[str]] = {}
         """For each name in a sweep's `compare`, in order, the methods that are its trials."""
         self._compared_as: dict[MethodKey, str] = {}
@@ -49,12 +50,10 @@ class RunLoader:
                 )
             for each in found:
                 self._add(each)
-        if not (self._groups or self.other_rollouts):
+        if not (self._groups or any(self._rollouts.values())):
             raise InputError("\n".join([*self.notes, "No run has a result yet. Try again later."]))
         self._make_methods(renames)
         self.notes = list(dict.fromkeys(self.notes))
-        used = {id(run.finals[0].rollout) for runs in self.methods.values() for run in runs}
-        self.other_rollouts = [each for each in self.other_rollouts if id(each) not in used]
 
     def require_runs(self) -> None:
         if not self.methods:
@@ -63,19 +62,25 @@ class RunLoader:
 
     def _make_methods(self, renames: Sequence[str]) -> None:
         names, numbered = name_methods(self._groups)
-        for key, name in rename(names, renames).items():
+        names = rename(names, renames)
+        for key, name in names.items():
             runs = choose_seeds(name, self._groups[key], self.notes)
             self.methods[key.mode, name] = runs
             if key in numbered:
                 self.notes.append(f"{name} is the method that includes {runs[0].path}.")
             if key in self._compared_as:
                 self.compared[self._compared_as[key]].append(name)
+        used = {id(run.finals[0].rollout) for runs in self.methods.values() for run in runs}
+        name_at = {run.path: names[key] for key, runs in self._groups.items() for run in runs}
+        for path, rollouts in self._rollouts.items():
+            unused = (each for each in rollouts if id(each) not in used)
+            self.other_rollouts += [(name_at.get(path, each.experiment), each) for each in unused]
 
     def _add(self, folder: Path) -> None:
         if not self._is_new(folder.resolve()):
             return
         if folder.is_file():
-            self.other_rollouts.append(Rollout.read(folder))
+            self._rollouts[folder] = [Rollout.read(folder)]
         elif (folder / "evaluation.json").exists():
             self._add_evaluation(EvaluationFolder(folder))
         elif (folder / "sweep.json").exists():
@@ -93,7 +98,7 @@ class RunLoader:
         if not (reader := self._open(folder)):
             return
         self.notes += [f"A rollout of {folder} is not used: {w}." for w in reader.unused_rollouts]
-        self.other_rollouts += reader.rollouts
+        self._rollouts[folder] = reader.rollouts
         record = reader.record
         settings = {key: record["experiment"][key] for key in ("run", "env", "config")}
         for run in reader.runs():
@@ -145,7 +150,11 @@ class RunLoader:
         key = key._replace(max_steps=rules.steps, code=plan.digests.code)
         seconds = rules.train_time if rules.time_limits else None
         limits = Stop(timesteps_total=rules.steps, time_total_s=seconds)
-        for game, seed in plan.pairs:
+        results = {pair: folder.result(*pair) for pair in plan.pairs}
+        judged = {game for (game, _), result in results.items() if is_conclusive(result)}
+        if missing := [game for game in plan.weights if game not in judged]:
+            self.notes.append(f"{folder.path} has no result yet on {', '.join(missing)}.")
+        for (game, seed), result in results.items():
             outputs = folder.game(game, seed) / "outputs"
             run = Run(outputs, game, _judged_settings(plan, game), seed)
             records = outputs.glob("*/*/run.json")
@@ -153,7 +162,6 @@ class RunLoader:
             if reader := self._open(latest.parent) if latest else None:
                 run = replace(reader.runs()[0], game=game, settings=run.settings, seed=seed)
             run = replace(run, stop=limits, level_secret=record.secret, failure=None)
-            result = folder.result(game, seed)
             if result and is_conclusive(result) and not result.verdict.passed:
                 run_name = folder.game(game, seed)
                 self.notes.append(f"{run_name} counts at the minimum return: {result.verdict}.")

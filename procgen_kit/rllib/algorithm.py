@@ -7,6 +7,7 @@ of the batches that it returns, so it cannot keep to an exact step limit.
 import dataclasses
 import functools
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 from unittest import mock
@@ -82,7 +83,9 @@ class KitAlgorithm(Algorithm):
         if spec.threads:
             self._threads = Threads(spec.threads, spec.threads)
         prepare_process(self._threads.network)
-        seed_all(seed_sequence(spec.seed, Stream.LEARNING))
+        # The statistics take the games' runs as independent, so they must not share their weights.
+        games = zlib.crc32(self.settings.env_config.games_label.encode())
+        seed_all(seed_sequence(spec.seed, Stream.LEARNING, games))
         saved = spec.checkpoint.state() if spec.checkpoint else {}
         self._make_envs(saved)
         sized = self.settings.model_copy(update={"rollout_fragment_length": self.fragment_length})

@@ -88,8 +88,8 @@ class RunSpec:
             restored = self.checkpoint and not self.same_run and str(self.checkpoint.path)
             return {"code_sha256": code, "restored_from": restored or None}
         earlier = self.run.record()
-        if (earlier_code := earlier.get("code_sha256")) != code:
-            code = digest_of([earlier_code, code])
+        if code:  # A run that is resumed after an edit belongs to both versions of the code.
+            code = "+".join(dict.fromkeys([*(earlier.get("code_sha256") or "").split("+"), code]))
         return {"code_sha256": code, "restored_from": self.run.restored_from()}
 
 

@@ -118,10 +118,10 @@ def test_score_shows_each_games_latest_rollout_by_the_rules_and_their_mean(cli, 
         Rollout(**real | changes).write(tmp_path / "all" / f"{i}.json")
     status, printed = cli("score", tmp_path / "all")
     lines = [" ".join(line.split()) for line in printed.splitlines()]
-    assert status == 0 and lines[0] == "[bold]mine:smile:, trained on level 0"
-    assert "coinrun 256 5 8.00 ± 2.00 0.600 ± 0.400" in lines
-    assert "mean (2 of 16) 0.300 ± 0.200" in lines
-    assert "[bold]mine:smile:, trained on level 0, played on levels 0 to 8" in lines
+    assert status == 0 and lines[0] == "[bold]mine:smile:, trained on level 0 for about 260 steps"
+    assert "coinrun 256 5 8.00 ± 2.00 0.600 ± 0.400 1" in lines
+    assert "mean (2 of 16) 0.300" in lines
+    assert f"{lines[0]}, played on levels 0 to 8" in lines
     assert "maze is not the rules' score: levels 0 to 8 only." in lines
     assert "2 more left out" in printed
 

@@ -92,6 +92,6 @@ def test_a_bad_base_is_refused(extending, extends, message):
 def test_without_time_limits_a_schedule_in_seconds_follows_the_steps(extending):
     rules = load_rules("full", {"steps": (600, "")})
     data = without_time_limits(extending("").document, rules).data
-    assert data["stop"] == {"timesteps_total": 1000}
+    assert data["stop"] == {"timesteps_total": 600}
     assert data["config"]["schedule_by"] == "steps"
     assert data["config"]["lr_schedule"] == [[0, 1], [300, 0]]

@@ -110,6 +110,11 @@ def test_whatever_the_experiment_uses_counts(identity, edit):
         ({"models/mine.py": MODEL.replace('"mine"', '"mi" + "ne"')}, "models/other.py"),
         ({"experiments/a.yaml": "+    wrappers: [computed]\n"}, "models/other.py"),
         ({"experiments/a.yaml": "+    table: tables/maze.npy\n"}, "tables/maze.npy"),
+        ({"models/mine.py": "+DEFAULT = 'other'\n"}, "models/other.py"),
+        (
+            {"models/mine.py": "+load('my data/a b.bin')\n", "my data/a b.bin": "1"},
+            "my data/a b.bin",
+        ),
         ({"run.sh": "+python plot.py\n"}, "tables/maze.npy"),
         ({"run.sh": "+python -m plot\n"}, "plot.py"),
         ({"requirements.txt": "+./tables\n"}, "tables/maze.npy"),
@@ -119,12 +124,19 @@ def test_a_file_counts_once_the_code_could_reach_it(identity, use, edited):
     assert identity(use) != identity({edited: "+y = 2\n"})
 
 
-def test_a_file_outside_the_submission_counts_if_the_experiment_names_it(
-    identity, tmp_path_factory
-):
-    (table := tmp_path_factory.mktemp("outside") / "table").write_text("1")
-    before = identity({"experiments/a.yaml": f"+    table: {table}\n"})
-    table.write_text("2")
+@pytest.mark.parametrize(
+    "use",
+    [
+        {"experiments/a.yaml": "+    table: @/table.npy\n"},
+        {"experiments/a.yaml": "+    tables: @\n"},
+        {"models/mine.py": "+load('@/table.npy')\n"},
+    ],
+)
+def test_named_data_counts_though_no_snapshot_holds_it(identity, tmp_path, use):
+    (folder := tmp_path / "outputs").mkdir()
+    (folder / "table.npy").write_text("1")
+    before = identity({name: text.replace("@", str(folder)) for name, text in use.items()})
+    (folder / "table.npy").write_text("22")
     assert identity() != before
 
 

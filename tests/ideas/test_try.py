@@ -146,7 +146,9 @@ def scripted(command, monkeypatch):
             index, scale = GAMES.index(task.game), score_range(task.game)
             score = 0.3 + 0.01 * task.seed
             score += gain(index, task.seed) if task.record.plan.overrides else 0
-            usage = Usage(steps=1e6, wall_seconds=90 if task.record.plan.overrides else 60)
+            usage = Usage(
+                steps=1e6, exit_status=0, wall_seconds=90 if task.record.plan.overrides else 60
+            )
             provenance = {"isolated": True}
             provenance["hardware"] = {"cpu": "a", "cpus": 1, "gpu": None}
             return GameResult(

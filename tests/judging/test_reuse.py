@@ -38,7 +38,6 @@ def test_only_added_seeds_or_changed_code_are_trained(agent, evaluate):
 
 @pytest.mark.slow
 def test_other_libraries_or_levels_train_again_and_delete_nothing(agent, evaluate, monkeypatch):
-    evaluate("--steps=4")  # This sets the cache's folder.
     packages = environment_for(agent.path) / "lib/python3/site-packages"
     (packages / "six-1.15.dist-info").mkdir(parents=True)
     assert counts(evaluate()) == (1, 0)
@@ -50,6 +49,12 @@ def test_other_libraries_or_levels_train_again_and_delete_nothing(agent, evaluat
     (agent.path / "evaluations/levels.json").unlink()
     monkeypatch.setattr("secrets.token_hex", lambda size=None: "another")
     assert counts(evaluate()) == (1, 0)
+
+
+@pytest.mark.slow
+def test_without_time_limits_a_run_that_crashed_gets_one_more_attempt(agent, evaluate):
+    agent.write("def train(): sys.exit(1)", episodes=2, time_limits=False)
+    assert [counts(evaluate()) for _ in range(3)] == [(1, 0), (1, 0), (0, 1)]
 
 
 @pytest.mark.slow
@@ -92,7 +97,7 @@ def test_without_time_limits_no_clock_ends_a_run(agent, evaluate):
 
 
 def test_without_time_limits_an_agent_that_hangs_gets_no_score(agent, cli, monkeypatch):
-    monkeypatch.setattr("evaluator.judging.phase._MAX_SECONDS_WITHOUT_A_STEP", 0.3)
+    monkeypatch.setattr("evaluator.judging.phase._MAX_IDLE_SECONDS", 0.5)
     agent.write("def train(): time.sleep(600)", time_limits=False)
     status, printed = cli(*agent.arguments)
-    assert status == 1 and "took no step for" in printed and "No overall score" in printed
+    assert status == 1 and "was idle for" in printed and "No overall score" in printed

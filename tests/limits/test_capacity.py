@@ -113,3 +113,20 @@ def test_waiting_can_be_cancelled_and_runs_that_do_not_wait_spread_over_the_cpus
         cancelled.set()
         with pytest.raises(Cancelled), allocate_resources(instance, 4, cancelled):
             pass
+
+
+@pytest.mark.parametrize(("first_jobs", "second_jobs"), [(1, 4), (4, 1)])
+def test_a_run_that_needs_a_whole_gpu_never_shares_it(host, monkeypatch, first_jobs, second_jobs):
+    host(16, 64)
+    card = allocation.gpu.GpuDevice("0", f"GPU-{os.getpid()}", "T4", None, None)
+    monkeypatch.setattr(allocation.gpu, "list_gpus", lambda: [card])
+    instance, cancelled = load_rules("full").instance, threading.Event()
+    cancelled.set()
+    first, second = (allocate_resources(instance, n, cancelled) for n in (first_jobs, second_jobs))
+    with first, pytest.raises(Cancelled), second:
+        pass
+    with (
+        allocate_resources(instance, 4, cancelled),
+        allocate_resources(instance, 4, cancelled) as b,
+    ):
+        assert b.card == card and not b.exclusive_card

@@ -102,6 +102,12 @@ def test_score_on_a_sweep_keeps_its_trials_apart_and_ignores_its_snapshot(result
     ]
 
 
+def test_score_keeps_the_trials_rollouts_on_their_training_levels_apart(cli, root):
+    printed = cli("score", root / "benchmarks/results/plr")[1]
+    means = [line.split()[-1] for line in printed.splitlines() if line.startswith("mean")]
+    assert means == ["0.561", "0.548", "0.617", "0.652"]
+
+
 def test_a_quick_rollout_displaces_no_better_evidence(results):
     run = results.run("a", "maze", [0, 6], config=USUAL_WINDOW)
     results.rollout(run, [10] * 5)
@@ -139,7 +145,7 @@ def test_a_run_remembers_its_restore_and_its_code_through_a_resume(train):
     assert first.record()["code_sha256"] == resumed.record()["code_sha256"] is not None
     resumed.write_record(resumed.record() | {"code_sha256": "before an edit"})
     mixed = train("stop.timesteps_total=448", resume=True).spec.run.record()["code_sha256"]
-    assert mixed not in (first.record()["code_sha256"], "before an edit")
+    assert mixed == f"before an edit+{first.record()['code_sha256']}"
 
 
 def test_a_run_that_two_evaluations_share_counts_once(results):

@@ -77,44 +77,44 @@ def test_latex_spells_greek_letters(results):
 
 
 def test_score_has_a_mean_for_each_mode_and_for_the_training_levels(results, cli):
-    easy = results.run("a", "maze", [0], levels=200)
+    easy = results.run("a", "maze", [None], levels=200)
     results.rollout(easy, [6])
-    results.rollout(results.run("a", "coinrun", [0], levels=200), [9], {"num_levels": 200})
-    results.rollout(results.run("a", "heist", [0], levels=200, mode="hard"), [6])
+    results.rollout(results.run("a", "coinrun", [None], levels=200), [9], {"num_levels": 200})
+    results.rollout(results.run("a", "heist", [None], levels=200, mode="hard"), [6])
     one_level = {"num_levels": 1, "start_level": 17}
-    results.rollout(results.run("a", "leaper", [0], levels=200), [10], one_level)
+    results.rollout(results.run("a", "leaper", [None], levels=200), [10], one_level)
     lines = lines_of(cli("score", results.path)[1])
     assert [line for line in lines if line.startswith(("a,", "mean"))] == [
         "a, trained on levels 0 to 199",
         "mean (1 of 16) 0.200",
         "a, trained on levels 0 to 199 in hard mode",
         "mean (1 of 16) 0.500",
-        "a, trained on levels 0 to 199, played on level 17",
+        "a, trained on levels 0 to 199 for about 2,000,000 steps, played on level 17",
         "mean (1 of 16) 1.000",
-        "a, trained on levels 0 to 199, played on the training levels",
+        "a, trained on levels 0 to 199 for about 2,000,000 steps, played on the training levels",
         "mean (1 of 16) 0.800",
     ]
 
 
 def test_score_keeps_a_rollout_on_another_game_apart(results, cli):
-    results.rollout(results.run("a", "maze", [0]), [6])
-    results.rollout(results.run("a", "coinrun", [0]), [10], {"env_name": "maze"})
+    results.rollout(results.run("a", "maze", [None]), [6])
+    results.rollout(results.run("a", "coinrun", [None]), [10], {"env_name": "maze"})
     lines = lines_of(cli("score", results.path)[1])
     assert [line for line in lines if line.startswith(("a,", "mean"))] == [
         "a, trained on all levels",
         "mean (1 of 16) 0.200",
-        "a, trained on all levels of coinrun",
+        "a, trained on all levels of coinrun for about 2,000,000 steps",
         "mean (1 of 16) 1.000",
     ]
 
 
 def test_score_by_level_lists_the_worst_level_first(results, cli):
     episodes = {"level_seeds": [3, 7, 7], "lengths": [5, 500, 21]}
-    results.rollout(results.run("a", "maze", [0]), [10, 0, 10], **episodes)
-    results.rollout(results.run("a", "heist", [0]), [10])
+    results.rollout(results.run("a", "maze", [None]), [10, 0, 10], **episodes)
+    results.rollout(results.run("a", "heist", [None]), [10])
     status, printed = cli("score", results.path, "--by-level")
-    assert status == 0 and lines_of(printed)[-2:] == ["7 2 5.00 260.5", "3 1 10.00 5.0"]
-    assert "heist's rollout has no levels stored" in printed
+    assert status == 0 and lines_of(printed)[-3:-1] == ["7 2 5.00 260.5", "3 1 10.00 5.0"]
+    assert "heist has no rollout with levels stored" in printed
 
 
 def test_compare_refuses_evaluations_in_different_modes(results, cli):

@@ -101,3 +101,12 @@ def test_a_run_is_held_by_one_command_at_a_time(tmp_path):
     run = RunFolder(tmp_path)
     with run.locked(), pytest.raises(InputError, match="still training"), run.locked():
         pass
+
+
+def test_one_seed_gives_each_game_its_own_initial_weights(build):
+    games = ("maze", "maze", "miner")
+    models = [build(f"config.env_config.env_name={game}").get_policy().model for game in games]
+    maze, again, miner = (
+        max(model.parameters(), key=lambda each: each.numel()) for model in models
+    )
+    assert maze.equal(again) and not maze.equal(miner)
