@@ -22,6 +22,7 @@ from evaluator.games import library
 from evaluator.games.settings import GameSettings
 from evaluator.judging.set_up import environment_for, run_sh
 from evaluator.judging.task import judge_variables
+from evaluator.limits.capacity import usable_cpus
 from evaluator.proxy.protocol import PhaseReport, Terms
 from evaluator.proxy.server_process import PACKAGE_ROOT, ServerProcess
 from evaluator.rules.manifest import Manifest, read_manifest
@@ -93,7 +94,9 @@ def _run_phase(
     """Run the command, print what the server saw, and return whether the judge would accept it."""
     with (
         tempfile.TemporaryDirectory() as scratch,
-        ServerProcess(Path(scratch, "socket"), terms, secrets.randbits(128)) as server,
+        ServerProcess(
+            Path(scratch, "socket"), terms, secrets.randbits(128), cpus=usable_cpus()
+        ) as server,
     ):
         status = _run(command, folder, variables | {library.SERVER_VARIABLE: str(server.address)})
         report = server.finish()
