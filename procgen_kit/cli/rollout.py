@@ -192,8 +192,6 @@ def roll_out_and_report(
         scores.append(result.score)
     if len(scores) > 1:
         print(f"Mean score over {len(scores)} games: {Estimate.mean_of(scores):.3f}")
-    if options.episodes > 1:
-        print(EPISODE_ERROR)
 
 
 def check_can_play(experiment: Document, members: int, options: argparse.Namespace) -> None:
@@ -224,6 +222,8 @@ def _report(result: Rollout, options: argparse.Namespace, checkpoint: Path) -> N
         f"{game.env_name} ({game.distribution_mode}, {game.levels}), "
         f"{pluralise(count, 'episode')}: return {result.mean_return:.2f}, score {result.score:.3f}"
     )
+    if count > 1:
+        print(EPISODE_ERROR)
     for caveat in result.caveats:
         print(f"Not the rules' score: {caveat}.")
     if result.episodes_wanted < 100 and options.level is None:

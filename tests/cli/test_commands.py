@@ -141,7 +141,7 @@ def test_score_shows_each_games_latest_rollout_by_the_rules_and_their_mean(cli, 
         ("rollout --episodes 0", "should be a whole number, 1 or more"),
         ("rollout --temperature nan", "should be a number"),
         ("score {tiny}", "not a procgen-kit rollout file"),
-        ("score {tiny.parent}", "no rollout here"),
+        ("score {tiny.parent}", "or rollout here"),
     ],
 )
 def test_bad_input_gets_a_message_and_changes_nothing(cli, tiny, tmp_path, arguments, message):

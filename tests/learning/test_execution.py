@@ -74,7 +74,7 @@ def test_an_experiment_never_asks_for_more_than_the_machine_has():
 
 def test_torch_gets_a_thread_per_core_and_the_engine_one_per_vcpu(build, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3})  # As on a g4dn.xlarge.
-    monkeypatch.setattr("evaluator.limits.allocation._core_id", lambda cpu: cpu % 2)
+    monkeypatch.setattr("evaluator.limits.capacity._core_id", lambda cpu: cpu % 2)
     monkeypatch.setattr(hardware, "_DEFAULT_THREADS", 2)
     algorithm = build()
     assert (torch.get_num_threads(), algorithm._source._threads) == (2, 4)

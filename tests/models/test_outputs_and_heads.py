@@ -197,7 +197,9 @@ def test_a_policy_receives_the_extra_outputs_in_the_order_of_the_rows(build, sta
 def test_an_extra_output_named_as_a_loss_is_trained_and_logged(train, run):
     algorithm = train(*setting(run, extras=True))
     decayed = algorithm.get_policy().model.network.decayed.item()
-    assert decayed < 0.99 and decayed**2 < last_stats(algorithm)["model_decay_loss"] < 1.1
+    # PrioritizedPPO's importance weights average to 1 only in expectation.
+    least = decayed**2 * (0.85 if "PrioritizedPPO" in run else 1)
+    assert decayed < 0.99 and least < last_stats(algorithm)["model_decay_loss"] < 1.1
 
 
 @pytest.mark.parametrize(("run", "gradient"), [("BatchedPPO", 2), ("APPO", 2), ("IMPALA", 2 * 32)])

@@ -14,7 +14,7 @@ FIGURES = ("aggregate", "curves", "diagnostics", "generalization", "intervals", 
 def test_nothing_is_overwritten_and_bad_arguments_make_no_folder(results, cli, tmp_path):
     results.run("a", "maze", [5, 6])
     (tmp_path / "empty").mkdir()
-    assert "no run, sweep or evaluation here" in cli("report", tmp_path / "empty")[1]
+    assert "no run, sweep, evaluation or rollout here" in cli("report", tmp_path / "empty")[1]
     assert cli("report", results.path, "--out", tmp_path) == (
         2,
         f"{tmp_path}: holds other files. Name a new folder with --out.\n",

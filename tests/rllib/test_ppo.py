@@ -182,9 +182,10 @@ def test_the_same_seed_gives_the_same_run(train, run):
 
 @both_ppos
 def test_metrics_have_their_usual_names_in_json_and_tensorboard(train, run):
-    run_folder = train(run, "stop.timesteps_total=640", "config.lr=5e-3").spec.run.path
+    window = "config.metrics_num_episodes_for_smoothing=1"
+    run_folder = train(run, window, "stop.timesteps_total=1280", "config.lr=5e-3").spec.run.path
     rows = read_metrics(run_folder)
-    assert [row["timesteps_total"] for row in rows] == list(range(64, 641, 64))
+    assert [row["timesteps_total"] for row in rows] == list(range(64, 1281, 64))
     last = rows[-1]
     assert last["episodes_total"] > 0
     assert last["score"] == pytest.approx((last["episode_reward_mean"] - 2.5) / 61.5)
@@ -192,4 +193,4 @@ def test_metrics_have_their_usual_names_in_json_and_tensorboard(train, run):
     assert all(isinstance(last["learner"][name], float) for name in names)
     assert last["learner"]["kl"] > 0
     (events,) = run_folder.glob("events.out.tfevents.*")
-    assert events.read_bytes().count(b"learner/clip_fraction") == 10
+    assert events.read_bytes().count(b"learner/clip_fraction") == 20

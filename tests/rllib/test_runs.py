@@ -287,7 +287,10 @@ def test_callbacks_add_their_numbers(train, run):
     last = rows[-1]["custom_metrics"]
     assert (last["rows"], last["twice"], last["episodes"]) == (64, 128, rows[-1]["episodes_total"])
     first = next(row for row in rows if row["episodes_total"])
-    assert first["custom_metrics"]["length"] == first["episode_len_mean"]
+    episodes = list(algorithm.counters.recent)
+    earliest = {each.slot: each.steps for each in reversed(episodes)}.values()
+    lengths = sorted(earliest)[: first["episodes_total"]]
+    assert first["custom_metrics"]["length"] == pytest.approx(sum(lengths) / len(lengths))
 
 
 @both

@@ -79,7 +79,7 @@ def test_rows_that_no_checkpoint_kept_are_set_aside_not_lost(tmp_path):
 
     MetricsLog(tmp_path, 10).close()
     assert read_metrics(tmp_path) == [
-        {"version": 1, "timesteps_total": 10, "learner": {"kl": None}}
+        {"version": 2, "timesteps_total": 10, "learner": {"kl": None}}
     ]
     undone = (tmp_path / "metrics.undone.jsonl").read_text().splitlines()
     assert (json.loads(undone[0])["timesteps_total"], undone[1]) == (20, '{"torn')

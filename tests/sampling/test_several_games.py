@@ -52,7 +52,8 @@ def test_returns_and_scores_are_kept_for_each_game(train, path, layout):
         *TWO,
         path,
         "stop={training_iteration: 3}",
-        "config.rollout_fragment_length=64",
+        "config.rollout_fragment_length=168",  # Leaper's episodes take at most 500 steps.
+        "config.metrics_num_episodes_for_smoothing=1",
         "config.minibatch_size=512",
         "config.num_epochs=1",
     )
