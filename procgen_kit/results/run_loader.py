@@ -51,7 +51,9 @@ class RunLoader:
             for each in found:
                 self._add(each)
         if not (self._groups or any(self._rollouts.values())):
-            raise InputError("\n".join([*self.notes, "No run has a result yet. Try again later."]))
+            raise InputError(
+                "\n".join([*self.notes, "No run has a result yet. Train further, or roll out."])
+            )
         self._make_methods(renames)
         self.notes = list(dict.fromkeys(self.notes))
 

@@ -12,6 +12,7 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.games.settings import GameSettings
 from evaluator.rules.ranges import longest_episode
+from evaluator.scoring.statistics import Estimate
 from procgen_kit.experiment.experiment import RolloutSettings, Stop
 from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
 from procgen_kit.results.measurements import (
@@ -20,12 +21,13 @@ from procgen_kit.results.measurements import (
     SourceKind,
     best_of_each_source,
 )
-from procgen_kit.results.run import DIAGNOSTICS, STEPS, VALUE, Floats, Run
+from procgen_kit.results.run import DIAGNOSTICS, STEPS, VALUE, Floats, Run, empty_curve
 from procgen_kit.runs.folder import RunFolder, steps_of
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.runs.monitor import INTERRUPTED, NOT_FINITE, Progress
 from procgen_kit.runs.returns import training_returns_are_biased
 from procgen_kit.runs.rollouts import ROLLOUT, Rollout
+from procgen_kit.sweeps.stage_task import OUTCOME
 
 _LEVEL_KEYS = {"num_levels", "start_level", "use_sequential_levels"}
 # A rollout of this many episodes is preferred to tests and training, however many they had.
@@ -71,6 +73,8 @@ class RunReader:
         several = len(self._env.games) > 1
         own = ("games", game) if several else ()
         train = self._training_curve(game, "episode_reward_mean")
+        if not (len(train) or several):
+            train = self._sweep_score(game)
         tests = self._curve("evaluation", "training_levels", *own, "episode_reward_mean")
         diagnostics = {key: self._curve("learner", key) for key in DIAGNOSTICS}
         diagnostics["episode_len_mean"] = self._training_curve(game, "episode_len_mean")
@@ -113,6 +117,17 @@ class RunReader:
         if key == "episode_reward_mean":
             rows = [row | {key: row.get("balanced_reward_mean", row[key])} for row in rows]
         return self._curve(key, rows=rows)
+
+    def _sweep_score(self, game: str) -> Floats:
+        """A sweep plays the training levels to score a run that has too few episodes of its own."""
+        path = self._folder.path / "outcome.json"
+        if path.exists() and self._rows and not any("evaluation" in row for row in self._rows):
+            outcome = OUTCOME.read(path)
+            if outcome["score"] is not None and not outcome["leg"]["episodes"]:
+                score_range = self._env.for_game(game).score_range
+                mean = Estimate(outcome["score"], None).as_return(score_range).mean
+                return np.array([[outcome["steps"], self._rows[-1]["time_total_s"], mean]])
+        return empty_curve()
 
     def _setting(self, key: str) -> Any:
         return self._config.get(key, AlgorithmSettings.model_fields[key].default)
@@ -194,10 +209,10 @@ class RunReader:
     def _with_measurements(self, run: Run) -> Run:
         tests = _last_point(run.test, SourceKind.TESTS)
         training = _last_point(run.train, SourceKind.TRAINING)
-        other_episodes = max(
-            self._setting("evaluation_duration") if tests else 0,
-            self._setting("metrics_num_episodes_for_smoothing") if training else 0,
-        )
+        other_episodes = 0
+        if tests or training:
+            key = "evaluation_duration" if tests else "metrics_num_episodes_for_smoothing"
+            other_episodes = self._setting(key)
         best = self._rollout_settings.checkpoint == "best"
         on_test: list[Measurement] = []
         on_train: list[Measurement] = []

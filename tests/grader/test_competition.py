@@ -109,8 +109,8 @@ def test_a_round_shares_its_levels_and_its_final_has_new_ones_and_stays_hidden(g
     grader.run("disqualify", "Ants", "one-env")
     (row,) = grader.leaderboard("round-1/final")["tracks"]["sample-efficiency"]["rows"]
     assert row["team"] == "Bees" and ants.status()["final"][0]["state"] == "disqualified"
-    assert "too narrow" in board["notes"][0]
-    assert "variation between training runs" in grader.leaderboard()["notes"][0]
+    assert board["notes"] == [] and len(board["tracks"]["sample-efficiency"]["rows"]) > 1
+    assert "two or more seeds" in grader.leaderboard()["notes"][0]
     assert "submission-idle in the final: scored" in bees.run("status")[1]
 
 

@@ -39,7 +39,7 @@ def test_two_teams_are_judged_and_ranked_and_each_sees_only_its_own_status(grade
     idle, firing = results_of(grader)
     assert idle["returns"] == [0] * 6 and firing["training"]["steps"] == 2
     assert first["value"] == pytest.approx((sum(firing["returns"]) / 6 - 2.5) / 61.5)
-    assert first["low"] < first["value"] < first["high"]
+    assert first["low"] == first["value"] == first["high"] and first["lead_within_noise"]
     assert firing["provenance"]["commit"] == first["commit"] == bees.git("rev-parse", "HEAD~")
 
     for team, row, other in ((bees, first, second), (ants, second, first)):

@@ -105,7 +105,7 @@ def test_a_game_with_a_damaged_result_is_judged_again_and_its_files_are_kept(age
     before, path = agent.result(), agent.out / "games/starpilot-0/result.json"
     for text in ("", "\0" * 99, "[]", json.dumps(before | {"returns": []}), '{"version": 1}'):
         path.write_text(text)
-        assert "no result yet for 1" in cli("compare", agent.out, agent.out)[1]
+        assert "no result yet on starpilot" in cli("compare", agent.out, agent.out)[1]
     path.write_text(json.dumps(before | {"version": 99}))
     assert "Upgrade procgen-kit" in cli(*agent.arguments)[1]
 

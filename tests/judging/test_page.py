@@ -32,7 +32,7 @@ def test_the_page_shows_curves_videos_limits_and_failures(agent, cli, browser_pa
     agent.write(DIVERGES_AND_FAILS_MAZE, games="maze,starpilot", steps=4000, episodes=3)
     printed = cli(*agent.arguments)[1]
     assert "starpilot, ok: The learner diverged: an update's KL divergence was 35 at 20" in printed
-    assert "scores have no interval" in printed and "95%" not in printed
+    assert "The score has no interval" in printed and "(95%" not in printed
 
     page = browser_page
     page.goto((agent.out / "index.html").rename(tmp_path / "alone.html").as_uri())
