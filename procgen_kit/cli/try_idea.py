@@ -86,7 +86,9 @@ def run(options: argparse.Namespace) -> int:
         reused = sum(len(side.results) for side in outcome.sides.values()) - judge.runs_trained
         display.say(f"{pluralise(judge.runs_trained, 'run')} trained, and {reused} reused.")
         page = write_idea_page(idea, outcome)
-        display.say(f"Curves: {display_path(page)}")
+        for name, folder in folders.items():
+            display.say(f"The {name}'s runs: {display_path(folder.path)}")
+        display.say(f"Page: {display_path(page)}")
     if options.json:
         more = {"runs_trained": judge.runs_trained, "runs_reused": reused, "page": str(page)}
         print(json.dumps(idea_json(idea, outcome) | more, indent=1))
@@ -103,7 +105,9 @@ def _list_ideas(store: EvaluationStore, options: argparse.Namespace) -> None:
         print(json.dumps(list(map(idea_json, ideas)), indent=1))
     elif ideas:
         pages = display_path(store.path / "ideas/<id>/index.html")
-        print_report([ideas_table(ideas), f"Intervals are 95%. Each verdict's page is {pages}."])
+        print_report(
+            [ideas_table(ideas), f"Intervals are 95%. An idea with a verdict has a page, {pages}."]
+        )
     else:
         print("No idea has been tried yet. To try one: ./run.sh try --set config.gamma=0.997")
 
@@ -120,6 +124,11 @@ def _begin(
         sides = {"baseline": chosen.baseline, "idea": chosen.idea}
         folders = {name: store.folder_for(each.plan) for name, each in sides.items()}
         notes = list(chosen.idea.notes)
+        if shared := chosen.shared_edits():
+            notes.append(
+                f"Both sides have your uncommitted edits to {', '.join(shared)}. "
+                "To make them part of the idea, add --against HEAD."
+            )
         if not all(folder.path.exists() for folder in folders.values()):
             notes += chosen.check()
         for name in sorted(folders, key=lambda name: folders[name].path):  # So none deadlocks.
@@ -150,11 +159,12 @@ def _announce_duration(
     basis = (
         "from the runs timed so far" if timings.measured else "at the default recipe's usual speed"
     )
-    display.say(
-        f"Expected to take {format_duration(first)} if the next round settles it, and "
-        f"{format_duration(first + sum(later))} for all rounds, {basis}. "
-        "If interrupted, repeat the command to continue."
-    )
+    expected = format_duration(first)
+    if later:
+        expected += (
+            f" if the next round settles it, and {format_duration(first + sum(later))} at most"
+        )
+    display.say(f"Expected to take {expected}, {basis}. If interrupted, repeat the command.")
 
 
 def _judge_in_rounds(

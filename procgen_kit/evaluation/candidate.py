@@ -1,5 +1,6 @@
 """What is to be judged: a submission's files and one of its experiments, under some rules."""
 
+import difflib
 import functools
 import os
 from collections.abc import Sequence
@@ -77,6 +78,11 @@ def _experiment_path(given: Path | None, files: SubmissionFiles) -> Path:
     """Return the experiment's path relative to the submission. Only kit-based agents need one."""
 
     def require_in_snapshot(path: Path, shown: object) -> None:
+        if not path.exists():
+            by_stem = {name.stem: name for name in files.names if name.suffix == ".yaml"}
+            close = difflib.get_close_matches(path.stem, by_stem, n=1)
+            hint = f"Did you mean {by_stem[close[0]]}?" if close else "Check the path."
+            raise InputError(f"{shown}: no such file among the submission's files. {hint}")
         if Path(os.path.relpath(path, files.root)) not in files.names:
             raise InputError(
                 f"{shown}: not among the submission's files. "

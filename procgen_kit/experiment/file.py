@@ -17,7 +17,7 @@ from procgen_kit.experiment.experiment import TopLevelSettings
 from procgen_kit.experiment.extends import extend
 from procgen_kit.experiment.legacy import is_from_2020
 
-_LAYOUT = "`my-experiment:` and, indented beneath it, `run:`, `stop:` and `config:`"
+_LAYOUT = "`my-experiment:` and, indented beneath it, `run:` or `extends:`, `stop:` and `config:`"
 
 
 class ExperimentFile(NamedTuple):

@@ -1,5 +1,6 @@
 """Choose an idea's two candidates, check them, and describe how they differ."""
 
+import difflib
 import json
 import os
 import subprocess
@@ -34,7 +35,8 @@ _SAME = (
     "The idea is the same as its baseline, apart from comments and keys that the judge ignores.\n"
     "  To try another experiment:  ./run.sh try experiments/idea.yaml\n"
     "  To try another value:       ./run.sh try --set config.gamma=0.997\n"
-    "  To try uncommitted edits:   ./run.sh try --against HEAD"
+    "  To try uncommitted edits:   ./run.sh try --against HEAD\n"
+    "  To try the last commit:     ./run.sh try --against HEAD~1"
 )
 
 
@@ -62,12 +64,39 @@ class Candidates:
             f"{'.'.join(keys)}: {_shown(before)} → {_shown(after)}"
             for keys, before, after in differences(old, new)
         ]
-        old, new = self.baseline.file_digests, self.idea.file_digests
-        deleted = [name for name in old if not (self.idea.files.root / name).exists()]
-        files = sorted([*(name for name in new if new[name] != old.get(name)), *deleted])
+        files = self._changed_files()
         if len(files) > _MAX_FILES_NAMED:
             files[_MAX_FILES_NAMED - 1 :] = [f"{len(files) - _MAX_FILES_NAMED + 1} more files"]
         return [*settings, *files]
+
+    def diff(self) -> str:
+        """Return the edits to Python files as a unified diff, since they may never be committed."""
+
+        def lines(candidate: Candidate, name: str) -> list[str]:
+            path = candidate.files.root / name
+            used = name in candidate.file_digests
+            return path.read_text(errors="replace").splitlines(keepends=True) if used else []
+
+        return "".join(
+            line
+            for name in self._changed_files()
+            if name.endswith(".py")
+            for line in difflib.unified_diff(
+                lines(self.baseline, name), lines(self.idea, name), f"a/{name}", f"b/{name}"
+            )
+        )
+
+    def shared_edits(self) -> list[str]:
+        """Return the files with uncommitted edits that the baseline has too."""
+        if self.baseline.files.root != self.idea.files.root:
+            return []
+        edited = git(self.idea.files.root, "diff", "--name-only", "--relative", "-z", "HEAD") or ""
+        return [name for name in edited.split("\0") if name in self.baseline.file_digests]
+
+    def _changed_files(self) -> list[str]:
+        old, new = self.baseline.file_digests, self.idea.file_digests
+        deleted = [name for name in old if not (self.idea.files.root / name).exists()]
+        return sorted([*(name for name in new if new[name] != old.get(name)), *deleted])
 
 
 @contextmanager

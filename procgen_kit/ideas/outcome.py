@@ -110,7 +110,7 @@ def check_not_broken(name: str, folder: EvaluationFolder) -> None:
     enough = min(_FAILURES_TO_GIVE_UP, len(summary.rules.games))
     if len(results) >= enough and not any(each.verdict.passed for each in results):
         first = results[0]
-        lines = [f"No verdict: every run of the {name} has failed. On {first.game}, {first.detail}"]
+        lines = [f"No verdict: every run of the {name} has failed. On {first.game}: {first.detail}"]
         logs = (
             f"Its logs are in {folder.game(first.game, first.seed)}. If the cause was not in your "
             f"code, delete {folder.path} and try again."

@@ -12,6 +12,7 @@ from procgen_kit.ideas.record import IdeaFolder
 def write_idea_page(folder: IdeaFolder, outcome: Outcome) -> Path:
     charts = {game: _chart(outcome, game) for game in outcome.games}
     values = {"record": folder.record(), "outcome": outcome, "charts": charts}
+    values["diff"] = folder.diff_file.read_text()
     return write_page(folder.path / "index.html", "pages/idea.html", **values)
 
 

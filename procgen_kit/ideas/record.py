@@ -78,6 +78,7 @@ class IdeaFolder:
         folder = cls(store.path / "ideas" / name)
         if not (folder.path / "idea.json").exists():
             folder.path.mkdir(parents=True, exist_ok=True)
+            folder.diff_file.write_text(candidates.diff())
             record = IdeaRecord(
                 started=time.time(),
                 note="",
@@ -95,6 +96,10 @@ class IdeaFolder:
     def oldest_first(cls, store: EvaluationStore) -> list["IdeaFolder"]:
         folders = [cls(path.parent) for path in store.path.glob("ideas/*/idea.json")]
         return sorted(folders, key=lambda folder: folder.record().started)
+
+    @property
+    def diff_file(self) -> Path:
+        return self.path / "code.diff"
 
     def record(self) -> IdeaRecord:
         path = self.path / "idea.json"

@@ -12,6 +12,7 @@ from procgen_kit.evaluation.judge import PendingRun
 _ASSUMED_STEPS_PER_SECOND = 2200
 _ASSUMED_SECONDS_PER_EPISODE = 0.04
 _ASSUMED_START_UP_SECONDS = 12
+_ASSUMED_SET_UP_SECONDS = 10.0
 
 
 class RunTimings:
@@ -29,7 +30,7 @@ class RunTimings:
         self._default = max(self.measured.values(), default=assumed)
 
     def seconds_for(self, runs: list[PendingRun], jobs: int) -> float:
-        busy_until = [0.0] * min(jobs, len(runs))
+        busy_until = [_ASSUMED_SET_UP_SECONDS] * min(jobs, len(runs))
         for run in runs:
             seconds = self.measured.get(run.folder, self._default)
             heapq.heapreplace(busy_until, busy_until[0] + seconds)

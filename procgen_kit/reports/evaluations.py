@@ -71,7 +71,7 @@ class LiveTable:
                 table.add_row(label, "waiting")
         judged = f"{len(self._results)}/{len(self._runs)} judged"
         if not running and len(self._results) < len(self._runs):
-            judged += ". The next run starts once its CPUs are free"
+            judged += ". Starting, or waiting for CPUs that another evaluation holds"
         table.caption = judged
         return table, " | ".join([judged, *running])
 

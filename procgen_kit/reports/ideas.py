@@ -53,7 +53,7 @@ def ideas_table(folders: Sequence[IdeaFolder]) -> Table:
             _difference_text(record),
             _rules_text(record),
             record.idea.short_commit or "-",
-            printable("\n".join(record.changes)),
+            printable("\n".join([*record.changes, f"against {record.baseline}"])),
             printable(record.note),
         )
     for column in table.columns[:-2]:

@@ -11,6 +11,7 @@ from evaluator.games.settings import GameSettings
 from evaluator.judging.folder import EvaluationFolder, EvaluationPlan
 from evaluator.judging.results import GameResult, is_conclusive
 from procgen_kit.experiment.experiment import Stop
+from procgen_kit.ideas.record import IdeaFolder
 from procgen_kit.results.measurements import Measurement, Source, SourceKind
 from procgen_kit.results.names import (
     MethodKey,
@@ -85,6 +86,11 @@ class RunLoader:
             self._rollouts[folder] = [Rollout.read(folder)]
         elif (folder / "evaluation.json").exists():
             self._add_evaluation(EvaluationFolder(folder))
+        elif (folder / "idea.json").exists():
+            idea = IdeaFolder(folder).record()
+            for side in (idea.baseline, idea.idea):
+                if (evaluation := folder.parents[1] / side.evaluation).exists():
+                    self._add(evaluation)
         elif (folder / "sweep.json").exists():
             self._add_sweep(Sweep.read(folder))
         else:
@@ -203,7 +209,7 @@ def _results_in(path: Path) -> Iterator[Path]:
     """Yield result folders and loose rollout files. A snapshot in a result is never searched."""
     for folder, subfolders, files in os.walk(path):
         subfolders.sort()
-        if {"run.json", "sweep.json", "evaluation.json"} & set(files):
+        if {"run.json", "sweep.json", "evaluation.json", "idea.json"} & set(files):
             subfolders.clear()
             yield Path(folder)
         else:

@@ -10,6 +10,7 @@ from evaluator.judging.results import GameResult, Usage, Verdict
 from evaluator.rules.ranges import GAMES, score_range
 from procgen_kit.cli.main import main
 from procgen_kit.evaluation import judge
+from procgen_kit.results.run_loader import RunLoader
 
 SMALL = ("--games=starpilot", "--steps=256", "--episodes=2", "--seeds=1", "--json")
 MODEL = """\
@@ -80,6 +81,8 @@ def test_ideas_share_their_baseline_and_only_an_edit_that_matters_trains_again(s
     edit = try_idea(submission, "experiments/idea.yaml", "--against=HEAD")
     assert counts(edit) == (1, 1) and edit["changes"] == ["models/mine.py"]
     assert edit["idea"]["commit"] == edit["baseline"]["commit"] + "+changes"
+    diff = (submission.path / "evaluations/ideas" / edit["id"] / "code.diff").read_text()
+    assert "+        x = frames.float().mean((1, 2)) / 25\n" in diff
     listed = json.loads(submission.run("try", "--list", "--json")[1])
     assert [each["note"] for each in listed] == ["short", "", ""]
 
@@ -124,7 +127,7 @@ def command(submission, capfd, monkeypatch):
         (["--set=config.seed=3"], "try ignores config.seed"),
         (["--set=stop.time_total_s=3"], "only steps end a run"),
         (["--against=nowhere"], "--against nowhere: neither an experiment's file nor a commit"),
-        (["nowhere.yaml"], "not among the submission's files"),
+        (["nowhere.yaml"], "nowhere.yaml: no such file"),
         (["--list", "--set=config.lr=1"], "--list tries no idea"),
         (["--seeds=0"], "--seeds 0: seeds should be greater than 0"),
         pytest.param(["--set=config.gama=0.5"], "Did you mean 'gamma'", marks=pytest.mark.slow),
@@ -189,4 +192,5 @@ def test_rounds_are_added_until_there_is_a_verdict(scripted, submission, gain, v
         folder = EvaluationFolder(path.parent)
         assert [seed for seed in range(9) if folder.result("maze", seed)] == seeds
     (page,) = submission.path.glob("evaluations/ideas/*/index.html")
+    assert len(RunLoader([page.parent]).methods) == 2
     assert f"{verdict.title()}: <bdi>&lt;b&gt;[bold]mine</bdi>" in page.read_text()

@@ -180,7 +180,7 @@ def test_a_failed_set_up_judges_nothing_and_shows_its_log(agent, cli, script, me
         (["--games", "maze,coinrn"], "--games maze,coinrn: no game named 'coinrn'"),
         (["--steps", "many"], "--steps many: steps should be a valid integer"),
         (["--preset", "smok"], "Did you mean 'smoke'?"),
-        (["--experiment", "nowhere.yaml"], "not among the submission's files"),
+        (["--experiment", "nowhere.yaml"], "nowhere.yaml: no such file"),
         (["--out", "."], "holds other files"),
     ],
 )
