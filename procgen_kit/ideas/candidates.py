@@ -64,7 +64,10 @@ class Candidates:
             f"{'.'.join(keys)}: {_shown(before)} → {_shown(after)}"
             for keys, before, after in differences(old, new)
         ]
-        files = self._changed_files()
+        files = [
+            name if name in self.baseline.file_digests else f"{name} (only the idea uses it)"
+            for name in self._changed_files()
+        ]
         if len(files) > _MAX_FILES_NAMED:
             files[_MAX_FILES_NAMED - 1 :] = [f"{len(files) - _MAX_FILES_NAMED + 1} more files"]
         return [*settings, *files]
