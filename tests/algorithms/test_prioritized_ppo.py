@@ -86,7 +86,7 @@ def test_before_any_reward_in_bossfight_dying_has_no_advantage(
     """A random value head starts below 0 with this seed, and an episode's end is valued at 0."""
     tiny.write_text((root / f"experiments/{recipe}.yaml").read_text())
     assert read_experiment(tiny).name == recipe
-    game = "config.env_config.env_name=bossfight", "config.seed=1"
+    game = "config.env_config.env_name=bossfight", "config.seed=2"
     size = "config.num_envs_per_env_runner=8", "config.rollout_fragment_length=128"
     batch = first_batch(build(*game, *size))
     deaths, advantages = batch["terminateds"], batch["advantages"]

@@ -49,7 +49,7 @@ def test_experiment_trains_resumes_and_rolls_out_on_a_gpu(
     config = experiment_from(path=file).config
     flags = [f"--set={each}" for each in shrunk(config)]
     steps = 32 * max(1, config.num_env_runners)
-    for more in (["--seed=0"], ["--resume"]):
+    for more in (["--seed=1"], ["--resume"]):
         limit = steps * (2 if "--resume" in more else 1)
         status, printed = cli(
             "train", "-f", file, "--debug", *flags, f"--set=stop.timesteps_total={limit}", *more

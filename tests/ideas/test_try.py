@@ -108,6 +108,15 @@ def test_a_killed_try_continues_and_gives_the_interrupted_run_all_its_steps(subm
     assert not any("interrupted" in note for note in report["notes"])
 
 
+@pytest.mark.slow
+def test_a_cluster_trains_one_run_on_each_of_its_cpus(submission, nodes):
+    submission.reuse_environment()
+    flags = ("--set=config.gamma=0.5", f"--ray-address={nodes.address}")
+    status, printed = submission.run("try", *SMALL, *flags, **nodes.variables)
+    assert status == 0 and "2 runs to train, 2 at a time" in printed, printed
+    assert counts(json.loads(printed[printed.index("{\n") :])) == (2, 0)
+
+
 @pytest.fixture
 def command(submission, capfd, monkeypatch):
     monkeypatch.setenv("PROCGEN_KIT_CACHE", submission.env["PROCGEN_KIT_CACHE"])
