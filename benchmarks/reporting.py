@@ -41,7 +41,7 @@ def write_synthetic_runs(real: RunFolder, folder: Path) -> None:
         with (run / "metrics.jsonl").open("w") as file:
             for i, value in enumerate(curve * rng.normal(1, 0.03, BATCHES)):
                 fields = {"timesteps_total": int(steps[i]), "time_total_s": (8 + method) * (i + 1)}
-                fields |= {"episode_reward_mean": value}
+                fields |= {"episode_reward_mean": value, "balanced_reward_mean": value}
                 tested = {"evaluation": {"episode_reward_mean": 0.9 * value}} if i % 8 == 7 else {}
                 print(json.dumps(row | fields | tested), file=file)
 

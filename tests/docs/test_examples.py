@@ -146,7 +146,7 @@ def test_the_readme_s_commands_run_in_order(submission, cli, tmp_path):
         "2 episodes: return",
         "Continuing from",
         "Verdict: undecided",
-        "models/impala_cnn_torch.py  a wider network",
+        "against experiments/tiny.yaml",
         "Scaled-down",
         "index.html",
         "queued for Ants",
