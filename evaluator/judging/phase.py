@@ -18,7 +18,7 @@ from evaluator.limits.host import HostMonitor, HostShortage
 from evaluator.limits.memory import GIB, MemoryMonitor
 from evaluator.limits.process import Cancelled, CappedLog, SupervisedProcess
 from evaluator.proxy.protocol import PhaseReport, Terms
-from evaluator.proxy.server_process import ServerProcess
+from evaluator.proxy.server_process import ServerError, ServerProcess
 
 _POLL_INTERVAL_S = 0.1
 _NEARLY_ALL = 0.85
@@ -53,6 +53,13 @@ class Phase:
         self._work_done = (0, 0.0)
 
     def run(self) -> PhaseResult:
+        try:
+            return self._run()
+        except ServerError:
+            self._host.check()  # A full disk can stop the env server before any sample sees it.
+            raise
+
+    def _run(self) -> PhaseResult:
         task, terms, allocation = self._task, self._terms, self._allocation
         folder = task.work / "submission"
         variables = task.variables(self._isolated) | allocation.variables()

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -66,8 +68,8 @@ def test_a_failed_run_is_not_reused(agent, cli):
 
 @pytest.mark.slow
 @pytest.mark.skipif(bool(sandbox.why_unavailable()), reason="no sandbox")
-def test_an_agent_can_read_the_secret_from_no_evaluation(agent, cli, root):
-    top = root / "build" / agent.top.name  # Outside /tmp, which a sandbox hides anyway.
+def test_an_agent_can_read_the_secret_from_no_evaluation(agent, cli):
+    top = Path(tempfile.mkdtemp(dir="/var/tmp"))  # Outside /tmp, which a sandbox hides anyway.
     try:
         agent.path = shutil.copytree(agent.path, top / "agent")
         paths = [top / "agent/evaluations/levels.json", top / "first/evaluation.json"]
