@@ -80,8 +80,9 @@ def run(options: argparse.Namespace) -> int:
         for note in notes:
             display.say(f"Note: {note}")
         outcome = _judge_in_rounds(judge, folders, idea, display)
+        baseline_notes = training_notes(folders["baseline"])
         for note in training_notes(folders["idea"]):
-            if note not in training_notes(folders["baseline"]):
+            if note not in baseline_notes:
                 display.say(f"Note from the idea's training: {note}")
         reused = sum(len(side.results) for side in outcome.sides.values()) - judge.runs_trained
         display.say(f"{pluralise(judge.runs_trained, 'run')} trained, and {reused} reused.")
@@ -131,7 +132,8 @@ def _begin(
             )
         if not all(folder.path.exists() for folder in folders.values()):
             notes += chosen.check()
-        for name in sorted(folders, key=lambda name: folders[name].path):  # So none deadlocks.
+        # Every command locks the folders in the same order, so that two commands cannot deadlock.
+        for name in sorted(folders, key=lambda name: folders[name].path):
             folders[name].claim()
             _wait_for_lock(name, folders[name], locks)
             store.begin(folders[name], sides[name])
@@ -161,9 +163,8 @@ def _announce_duration(
     )
     expected = format_duration(first)
     if later:
-        expected += (
-            f" if the next round settles it, and {format_duration(first + sum(later))} at most"
-        )
+        all_rounds = format_duration(first + sum(later))
+        expected += f" if the next round settles it, and {all_rounds} if all rounds are needed"
     display.say(f"Expected to take {expected}, {basis}. If interrupted, repeat the command.")
 
 

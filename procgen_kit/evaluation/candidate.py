@@ -54,7 +54,8 @@ class Candidate:
             if document.data != written.data:
                 text = yaml.safe_dump({name: document.data}, sort_keys=False)
                 files = files.rewriting(path, text.encode())
-        # The plan's digest of every byte comes first, so the snapshot shows up any later edit.
+        # Hash every byte before the identity. Taking the snapshot checks that hash, and so refuses
+        # an edit that is saved in between.
         plan = EvaluationPlan.of(files, rules, str(path))
         digests = used_file_digests(files, document)
         identity = CodeIdentity(

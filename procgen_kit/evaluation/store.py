@@ -120,7 +120,7 @@ def _is_repeatable(result: GameResult, isolated: bool) -> bool:
     """Whether judging again would give a like result, whatever the host was doing at the time."""
     if not ended_cleanly(result) or (isolated and not result.provenance["isolated"]):
         return False
-    return not (result.stopped_by == "time" and result.notes)  # The notes name what it lacked.
+    return not (result.stopped_by == "time" and result.notes)  # Notes record any shortfall.
 
 
 def ended_cleanly(result: GameResult) -> bool:
