@@ -4,6 +4,7 @@ The policy phase is PPO. Every `aux_interval` batches, an auxiliary phase replay
 trains the whole network on the value loss, while a KL penalty keeps the policy from changing.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,13 +12,12 @@ from typing import Any
 import torch
 import tree
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from ray.rllib.policy.sample_batch import SampleBatch
 from ray.tune.registry import register_trainable
 from torch import Tensor
 
 from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
-from algorithms.optimizers import Optimizers
-from algorithms.replay import Replay
+from algorithms.optimizers import ModelOptimizer
+from algorithms.replay import ReplayBuffer
 from procgen_kit.experiment.listed import Augmentations
 from procgen_kit.experiment.settings import Schedule
 from procgen_kit.learning import losses
@@ -45,36 +45,41 @@ class PPGSettings(PPOSettings):
 class PPGPolicy(PPOPolicy):
     settings: PPGSettings
 
-    def optimizer(self) -> Optimizers:
-        """Create separate optimisers for the two phases, whose gradients have little in common."""
-        self.replay = Replay()  # Too large to checkpoint, so it is empty after a resume.
-        s, num_actions = self.settings, self.action_space.n
-        self.detached = find_heads(self.model, num_actions).value if s.detach_value_head else []
-        if s.detach_value_head and not self.detached:
-            raise ValueError(
-                "detach_value_head needs to know the value head. Mark it with value_head() "
-                "(docs/models.md), or set detach_value_head: false."
-            )
-        self.aux_augment = self.augmenter(s.aux_augmentations)
-        self.aux_optimizers = self.new_optimizers()
-        return super().optimizer() + self.aux_optimizers
-
-    def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
+    def setup(self) -> None:
+        super().setup()
         s = self.settings
-        batch = self.with_advantages(samples)
-        self.replay.add(batch["obs"], batch)
-        stored, gib = len(self.replay.batches), self.replay.nbytes / 2**30
+        self.replay = ReplayBuffer(self, max_gib=math.inf)  # `update` empties it in time.
+        self.aux_augment = self.augmenter(s.aux_augmentations)
+        # The two phases' gradients have little in common, so each has its own optimiser.
+        self.aux_optimizer = ModelOptimizer(self.model, self.action_space.n, s)
+        self.detached = []
+        if s.detach_value_head:
+            self.detached = find_heads(self.model, self.action_space.n, refuse_doubt=True).value
+            if not self.detached:
+                raise ValueError(
+                    "detach_value_head needs to know the value head. Mark it with value_head() "
+                    "(docs/models.md), or set detach_value_head: false."
+                )
+
+    def optimizer(self) -> list[torch.optim.Optimizer]:
+        return self.model_optimizer.parts + self.aux_optimizer.parts
+
+    def update(self, batch: Columns) -> dict[str, Any]:
+        s = self.settings
+        self.replay.add(batch)
+        stored = len(self.replay.batches)
+        gib = self.replay.gib
         aux_due = stored >= s.aux_interval or gib * (stored + 1) / stored > s.replay_gib
 
         # For the progress bar. The forward-only pass in `outputs` counts as a third of an epoch.
         passes = s.num_epochs + (stored * (s.aux_epochs + 1 / 3) if aux_due else 0)
-        with self.network.expecting(len(samples) * passes):
+        with self.network.expecting(len(batch["actions"]) * passes):
             with self.value_detached():
-                stats = self.improve(batch) | {"replay_gib": gib}
+                stats = super().update(batch) | {"replay_gib": gib}
             if aux_due:
                 stats |= self.auxiliary_phase() | {"aux_batches": stored}
-                self.replay = Replay()
-        return {"learner_stats": stats}
+                self.replay.clear()
+        return stats
 
     @contextmanager
     def value_detached(self) -> Iterator[None]:
@@ -88,42 +93,46 @@ class PPGPolicy(PPOPolicy):
     def auxiliary_phase(self) -> dict[str, Any]:
         """Train on the whole replay for `aux_epochs` epochs, and return the statistics to log."""
         s = self.settings
-        table = self.replay.table()
-        table["row"] = torch.arange(len(table["value_targets"]), device=self.device)
-        table["old_logits"], values = self.outputs(table)
+        table = {"row": torch.arange(len(self.replay))}
+        table["action_dist_inputs"], table["values_before"] = self.outputs(table)
 
         lr = scheduled(s.aux_lr, s.aux_lr_schedule, self.now)
         history = []
-        for minibatch in self.network.minibatches(table, s.aux_minibatch_size, s.aux_epochs):
-            steps = self.replay.with_observations(minibatch)
-            # The replay lacks the actions and rewards that a model's own losses may read.
+        for steps in self.replayed(table, s.aux_minibatch_size, s.aux_epochs):
             stats = self.network.backward(self.aux_losses, steps, model_losses=False)
             history.append({"aux_loss": stats["total_loss"]})
-            self.descend(self.aux_optimizers, lr)
+            self.aux_optimizer.step(lr)
 
         # Measure the phase's effect on a sample of steps, in eval mode and without augmentation.
-        steps = next(self.network.minibatches(table, 2 * s.aux_minibatch_size, epochs=1))
-        logits, after = self.network.evaluate(self.replay.with_observations(steps))
-        before = values[steps["row"]]
+        steps = next(self.replayed(table, 2 * s.aux_minibatch_size, epochs=1))
+        logits, values = self.network.evaluate(steps)
+        targets = steps["value_targets"]
         return averaged(history) | {
-            "aux_vf_loss_before": 0.5 * (before - steps["value_targets"]).square().mean(),
-            "aux_vf_loss_after": 0.5 * (after - steps["value_targets"]).square().mean(),
-            "aux_kl": losses.kl_divergence(steps["old_logits"], logits).mean(),
+            "aux_vf_loss_before": 0.5 * (steps["values_before"] - targets).square().mean(),
+            "aux_vf_loss_after": 0.5 * (values - targets).square().mean(),
+            "aux_kl": losses.kl_divergence(steps["action_dist_inputs"], logits).mean(),
         }
+
+    def replayed(self, table: Columns, size: int, epochs: int) -> Iterator[Columns]:
+        """Yield minibatches of the replay's rows, with the columns of `table` added."""
+        for minibatch in self.network.minibatches(table, size, epochs):
+            yield self.replay.rows(minibatch["row"]) | minibatch
 
     def outputs(self, table: Columns) -> tuple[Tensor, Tensor]:
         """Return the current network's logits and values for every row of `table`, in order."""
         results = [
-            (steps["row"], *self.network.evaluate(self.replay.with_observations(steps)))
-            for steps in self.network.minibatches(table, self.settings.aux_minibatch_size, epochs=1)
+            (steps["row"], *self.network.evaluate(steps))
+            for steps in self.replayed(table, self.settings.aux_minibatch_size, epochs=1)
         ]
         order, logits, values = map(torch.cat, zip(*results, strict=True))
-        return logits[order.argsort()], values[order.argsort()]
+        in_order = self.network.load({"order": order.argsort()})["order"]
+        return logits[in_order], values[in_order]
 
     def aux_losses(self, steps: Columns) -> dict[str, Tensor]:
-        logits, values = self.network(steps | {"obs": self.aux_augment(steps["obs"])})
+        steps = self.aux_augment.steps(steps)
+        logits, values = self.network(steps)
         vf_loss = 0.5 * (values - steps["value_targets"]).square()
-        kl = losses.kl_divergence(steps["old_logits"], logits)
+        kl = losses.kl_divergence(steps["action_dist_inputs"], logits)
         return {"total_loss": vf_loss + self.settings.aux_kl_coeff * kl}
 
 
@@ -135,13 +144,6 @@ def _detach_inputs(head: Any, arguments: Any, keywords: Any) -> Any:
 class BatchedPPG(BatchedPPO):
     Settings = PPGSettings
     Policy = PPGPolicy
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        print(
-            "Note: checkpoints do not hold the replay buffer, so the next auxiliary phase is after "
-            f"aux_interval ({self.settings.aux_interval}) new batches."
-        )
 
 
 register_trainable("BatchedPPG", BatchedPPG)

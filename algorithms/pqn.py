@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
+from ray.rllib.policy.sample_batch import SampleBatch
 from ray.tune.registry import register_trainable
 from torch import Tensor
 from torch.nn import functional
 
-from algorithms.optimizers import OptimizerMixin, OptimizerSettings
+from algorithms.optimizers import ModelOptimizer, OptimizerSettings
 from procgen_kit.experiment.settings import Fraction, Schedule
-from procgen_kit.learning.advantages import advantages
+from procgen_kit.learning.advantages import batch_advantages
 from procgen_kit.learning.network import Columns, averaged
 from procgen_kit.learning.schedules import scheduled
 from procgen_kit.rllib.batched import BatchedAlgorithm
+from procgen_kit.rllib.policy import BatchedPolicy
 
 
 class PQNSettings(OptimizerSettings):
@@ -31,8 +33,14 @@ class PQNSettings(OptimizerSettings):
     evaluation_epsilon: Fraction = 0.01  # The same, in rollouts and tests.
 
 
-class PQNPolicy(OptimizerMixin):
+class PQNPolicy(BatchedPolicy):
     settings: PQNSettings
+
+    def setup(self) -> None:
+        self.model_optimizer = ModelOptimizer(self.model, self.action_space.n, self.settings)
+
+    def optimizer(self) -> list[torch.optim.Optimizer]:
+        return self.model_optimizer.parts
 
     def epsilon(self) -> float:
         s = self.settings
@@ -49,19 +57,18 @@ class PQNPolicy(OptimizerMixin):
         greedy = functional.one_hot(best, q_values.shape[1]).float()
         return torch.lerp(greedy, uniform, self.epsilon()).log(), values, *state
 
-    def learn_on_batch(self, samples: Any) -> dict[str, Any]:
-        s, batch = self.settings, self.network.load(samples)
+    def learn_on_batch(self, samples: SampleBatch) -> dict[str, Any]:
+        s = self.settings
+        batch = self.network.load(samples)
         # Peng's Q(λ) return is the λ-return of V = max Q, which is V plus its GAE.
-        discounts = s.gamma * ~self.by_time(batch["terminateds"])
-        last_values = self.by_time(batch["values_bootstrapped"])[-1:]
-        values = torch.cat([self.by_time(batch["vf_preds"]), last_values])
-        errors = advantages(self.by_time(batch["rewards"]), values, discounts, s.lambda_)
-        batch["targets"] = batch["vf_preds"] + errors.flatten()
+        errors = batch_advantages(batch, s.num_envs, s.gamma, s.lambda_)
+        batch["targets"] = batch["vf_preds"] + errors
 
-        lr, history = scheduled(s.lr, s.lr_schedule, self.now), []
+        lr = scheduled(s.lr, s.lr_schedule, self.now)
+        history = []
         for minibatch in self.network.minibatches(batch, s.minibatch_size, s.num_epochs):
             stats = self.network.backward(self.losses, minibatch)
-            history.append(stats | {"grad_gnorm": self.descend(self.optimizers, lr)})
+            history.append(stats | {"grad_gnorm": self.model_optimizer.step(lr)})
         return {"learner_stats": averaged(history) | {"cur_lr": lr, "epsilon": self.epsilon()}}
 
     def losses(self, steps: Columns) -> dict[str, Tensor]:

@@ -15,11 +15,12 @@ from torch import Tensor
 from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
 from algorithms.running_std import RunningStd
 from procgen_kit.experiment.settings import Fraction
-from procgen_kit.learning.network import Columns, gather_rows
+from procgen_kit.learning.network import Columns
 
 
 class PrioritizedSettings(PPOSettings):
-    sample_fraction: float = Field(default=0.5, gt=0, le=1)  # Of the batch, in each epoch.
+    # The fraction of the batch that each epoch learns from.
+    sample_fraction: float = Field(default=0.5, gt=0, le=1)
     priority_floor: PositiveFloat = 0.5  # The lowest priority, relative to the advantages' RMS.
     advantage_std_decay: Fraction = 0.95  # Per batch. 0 uses only the current batch's spread.
 
@@ -36,34 +37,33 @@ class PrioritizedSettings(PPOSettings):
 class PrioritizedPolicy(PPOPolicy):
     settings: PrioritizedSettings
 
-    def optimizer(self) -> list[torch.optim.Optimizer]:
-        if self.model.get_initial_state() and self.settings.sample_fraction < 1:
-            raise ValueError(
-                "a recurrent model learns from whole sequences, but PrioritizedPPO samples single "
-                "steps. Set sample_fraction: 1."
-            )
+    def setup(self) -> None:
+        super().setup()
         self.advantage_std = RunningStd(self.settings.advantage_std_decay).to(self.device)
-        return super().optimizer()
 
     def minibatches(self, batch: Columns) -> Iterator[Columns]:
-        s, raw = self.settings, batch["advantages"]
-        count = max(1, round(s.sample_fraction * len(raw)))
+        """Yield a new sample in each epoch: of steps, or of a recurrent model's whole sequences."""
+        s = self.settings
+        raw = batch["advantages"]
+        sequences = self.network.sequences(batch)
+        count = max(1, round(s.sample_fraction * len(sequences)))
         floor = s.priority_floor**2 * raw.square().mean() + 1e-20
-        chances = inclusion_probabilities((raw.square() + floor).sqrt(), count)
-        # `Network.backward` multiplies each row's loss by this column.
-        batch = batch | {"loss_weights": count / len(raw) / chances}
+        priorities = (raw.square()[sequences].mean(1) + floor).sqrt()
+        chances = inclusion_probabilities(priorities, count)
+
+        weights = torch.empty_like(raw)
+        weights[sequences] = (count / len(sequences) / chances)[:, None]
+        batch = batch | {"loss_weights": weights}  # `Network.backward` weights each row's loss.
         if s.standardize_advantages:
             # A batch with no reward has only the critic's noise, which must not be scaled up.
             batch["advantages"] = (raw - raw.mean()) / (self.advantage_std(raw) + 1e-8)
 
-        if count == len(raw):
-            yield from self.network.minibatches(batch, s.minibatch_size, s.num_epochs)
-            return
-        with self.network.expecting(count * s.num_epochs):
+        with self.network.expecting(sequences[:count].numel() * s.num_epochs):
             for _ in range(s.num_epochs):
-                sample = {"rows": systematic_sample(chances, count)}
-                for part in self.network.minibatches(sample, s.minibatch_size, epochs=1):
-                    yield gather_rows(batch, part["rows"])
+                drawn = sequences
+                if count < len(sequences):
+                    drawn = sequences[systematic_sample(chances, count)]
+                yield from self.network.minibatches_of(batch, drawn, s.minibatch_size)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"advantage_std": self.advantage_std.state_dict()}

@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from procgen_kit.training.loop import train_batch
+
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
@@ -29,9 +31,9 @@ def count_operations(file: Path, gpu: Any) -> tuple[int, int]:
     ) as run:
         algorithm: Any = run
         for _ in range(2):  # Get past the self-check, and SOAP's first new basis.
-            algorithm.train()
+            train_batch(run)
         gpu.reset_counts()
-        policy, batch = algorithm.get_policy(), algorithm.sample()
+        policy, batch = run.policy, run.algorithm.sample()
         acting = gpu.launches.total() // gpu.launches["download"]
         totals = []
         for epochs in (1, 2):  # The batch is so small that an epoch is one minibatch.

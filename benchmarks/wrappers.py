@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.plugins.libraries import before_importing_ray
+from procgen_kit.training.loop import train_batch
 
 ROOT = Path(__file__).resolve().parents[1]
 MAX_SHARE = 0.05
@@ -42,15 +43,15 @@ def build(overrides: list[str], outputs: Path, experiment: str = "impala-baselin
     from procgen_kit.experiment.file import read_experiment
     from procgen_kit.plugins.catalogue import PluginRegistry
     from procgen_kit.runs.spec import new_run
-    from procgen_kit.training.launch import build_algorithm
+    from procgen_kit.training.run import TrainingRun
 
     file = read_experiment(ROOT / f"experiments/{experiment}.yaml")
-    return build_algorithm(new_run(file, overrides, outputs, PluginRegistry(ROOT)))
+    return TrainingRun(new_run(file, overrides, outputs, PluginRegistry(ROOT)))
 
 
-def timed_batch(algorithm: Any) -> float:
+def timed_batch(run: Any) -> float:
     began = time.perf_counter()
-    algorithm.train()
+    train_batch(run)
     return time.perf_counter() - began
 
 

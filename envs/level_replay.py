@@ -18,6 +18,7 @@ from procgen_kit.sampling.trajectories import Trajectory
 
 class PrioritizedLevelReplay(LevelSampler):
     max_levels = 10_000  # Each choice takes time in proportion to the number of levels.
+    TRANSIENT = ("unfinished",)  # A resumed run begins new episodes.
 
     def __init__(
         self,

@@ -21,7 +21,6 @@ cpu:
         centre_gain: 4
         average_pool: 1
         feature_norm: true
-        zero_value_head: true
 
     rollout_fragment_length: 32   # A batch is 64 envs x 32 steps.
     num_epochs: 1

@@ -18,6 +18,7 @@ impala-baseline:
       custom_model_config:
         channels: [16, 32, 32]
         hidden_size: 256
+        zero_value_head: false    # As published. A random value head can teach an agent to die.
 
     num_envs_per_env_runner: 64   # A batch is 64 envs x 256 steps.
     rollout_fragment_length: 256

@@ -1,10 +1,7 @@
 # A five-stage IMPALA network with Fixup initialisation, on two stacked frames four steps apart.
 impala-deep:
-  run: BatchedPPO
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  extends: ppo.yaml
   config:
-    env_config:
-      env_name: coinrun
     wrappers:
       - frame_stack: {frames: 2, skip: 4}
     model:

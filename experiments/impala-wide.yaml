@@ -1,10 +1,8 @@
 # A wide five-stage IMPALA network. Batch norm and dropout reduce overfitting to the 200 levels.
 impala-wide:
-  run: BatchedPPO
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  extends: ppo.yaml
   config:
     env_config:
-      env_name: coinrun
       num_levels: 200
     wrappers:
       - frame_difference

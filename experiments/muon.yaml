@@ -1,11 +1,8 @@
 # The Muon optimiser for the trunk, an average-pooled last feature map, and many small updates.
 muon:
-  run: BatchedPPO
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  extends: ppo.yaml
   checkpoint_freq: 8
   config:
-    env_config:
-      env_name: coinrun
     model:
       custom_model_config:
         average_pool: 2

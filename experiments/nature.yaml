@@ -1,10 +1,7 @@
 # The Nature DQN network with Atari-style preprocessing: action repeat, greyscale, frame stack.
 nature:
-  run: BatchedPPO
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  extends: ppo.yaml
   config:
-    env_config:
-      env_name: coinrun
     wrappers:
       - action_repeat: {times: 2}
       - log_rewards

@@ -1,10 +1,8 @@
 # Phasic Policy Gradient, based on the entry that won the 2020 sample-efficiency track.
 ppg:
+  extends: ppo.yaml
   run: BatchedPPG
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
   config:
-    env_config:
-      env_name: coinrun
     wrappers:
       - reduce_actions
       - unchanged_penalty

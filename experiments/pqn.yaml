@@ -1,7 +1,7 @@
 # Q-learning with no replay buffer or target network, on the network of cpu.yaml.
 pqn:
+  extends: ppo.yaml
   run: PQN
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
   checkpoint_freq: 32
   config:
     env_config:

@@ -1,11 +1,9 @@
 # RLlib's DQN with all of Rainbow's options. The settings have not been tuned.
 rainbow:
+  extends: ppo.yaml
   run: DQN
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
   checkpoint_freq: 4
   config:
-    env_config:
-      env_name: coinrun
     minibatch_size: 256
     training_intensity: 4
     learning_starts: 20_000

@@ -1,10 +1,7 @@
 # The baseline with an LSTM.
 recurrent:
-  run: BatchedPPO
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  extends: ppo.yaml
   config:
-    env_config:
-      env_name: coinrun
     model:
       custom_model_config:
         lstm_size: 256

@@ -1,14 +1,7 @@
 # RLlib's APPO. The settings are a starting point, and have not been tuned.
 rllib-appo:
+  extends: rllib-impala.yaml
   run: APPO
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
-  checkpoint_freq: 8
   config:
-    env_config:
-      env_name: coinrun
-    num_envs_per_env_runner: 64
-    rollout_fragment_length: 32
-    minibatch_size: 512
-    normalize_rewards: true
     num_epochs: 2
     clip_param: 0.2

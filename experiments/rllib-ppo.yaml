@@ -1,12 +1,8 @@
 # RLlib's PPO, configured as closely to impala-baseline.yaml as its settings allow.
 rllib-ppo:
+  extends: ppo.yaml
   run: PPO
-  stop:
-    timesteps_total: 8_000_000
-    time_total_s: 7200
   config:
-    env_config:
-      env_name: coinrun
     model:
       custom_model: impala_cnn_torch
     num_envs_per_env_runner: 64

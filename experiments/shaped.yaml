@@ -1,10 +1,7 @@
 # Many kinds of reward shaping at once, as examples to pick from. Reported returns are unshaped.
 shaped:
-  run: BatchedPPO
-  stop: {timesteps_total: 8_000_000, time_total_s: 7200}
+  extends: ppo.yaml
   config:
-    env_config:
-      env_name: coinrun
     wrappers:                     # Each wrapper receives the rewards of the wrapper above it.
       - scale_rewards: {span: 10}
       - death_penalty: {penalty: 0.5}

@@ -20,7 +20,6 @@ strong:
         centre_gain: 4
         average_pool: 1
         feature_norm: true
-        zero_value_head: true
 
     num_envs_per_env_runner: 128  # A batch is 128 envs x 32 steps.
     rollout_fragment_length: 32

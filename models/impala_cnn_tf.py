@@ -19,6 +19,7 @@ class ImpalaTFOptions(Conventions):
     blocks: NonNegativeInt = 2  # Residual blocks in each stage.
     padding: Padding = "same"  # How the max-pool layers pad their input.
     hidden_size: PositiveInt = 256  # The width of the dense layer that both heads share.
+    zero_value_head: bool = True  # Start with a value of exactly 0 for every observation.
 
     def initializers(self, fan_in: int, fan_out: int) -> dict[str, Any]:
         bias = self.bias_bound(fan_in)
@@ -61,7 +62,8 @@ def impala(image: Any, num_actions: int, options: ImpalaTFOptions) -> list[Any]:
     x = tf.nn.relu(dense(layers.Flatten()(tf.nn.relu(x)), options.hidden_size, options))
     near_uniform = {"kernel_initializer": initializers.Orthogonal(0.01)}
     head = dense(x, num_actions, options, **near_uniform if is_policy(num_actions) else {})
-    return [head, dense(x, 1, options)]
+    zeros = {"kernel_initializer": "zeros", "bias_initializer": "zeros"}
+    return [head, dense(x, 1, options, **zeros if options.zero_value_head else {})]
 
 
 @takes(ImpalaTFOptions)
@@ -80,7 +82,7 @@ class ImpalaCNN(TFModelV2):
             raise ValueError(f"this model takes one image or frame stack, not {obs_space}.")
         inputs = Inputs(obs_space)
         options = ImpalaTFOptions(**model_config["custom_model_config"])
-        channels, height, width = inputs.picture_shape
+        channels, height, width = inputs.image_shape
         image = layers.Input((height, width, channels))
         self.network = tf.keras.Model(image, impala(image, num_outputs, options))
         (self.scale,) = inputs.scales

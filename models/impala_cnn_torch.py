@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models.conventions import Padding
+from models.image_network import HeadOptions, ImageNetwork
 from models.inputs import Inputs
-from models.picture_network import HeadOptions, PictureNetwork
 from procgen_kit.experiment.options import takes
 from procgen_kit.experiment.settings import AnyCase
 from procgen_kit.rllib.policy import ActorCritic
@@ -81,10 +81,10 @@ class Stage(nn.Module):
         return self.blocks(functional.max_pool2d(self.conv(x), 3, 2, padding, ceil_mode=True))
 
 
-class Impala(PictureNetwork):
+class Impala(ImageNetwork):
     def __init__(self, space: Space[Any], num_actions: int, options: ImpalaOptions) -> None:
         inputs = Inputs(space)
-        channels_in = inputs.picture_shape[0], *options.channels[:-1]
+        channels_in = inputs.image_shape[0], *options.channels[:-1]
         sizes = zip(channels_in, options.channels, options.blocks_per_stage, strict=True)
         stages = nn.Sequential(*(Stage(before, after, options, n) for before, after, n in sizes))
         super().__init__(inputs, stages, num_actions, options)

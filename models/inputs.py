@@ -26,7 +26,7 @@ class Inputs:
                 "Change the wrappers, or use a model of your own."
             )
         (size,) = sizes
-        self.picture_shape = (sum(map(math.prod, images)) // math.prod(size), *size)
+        self.image_shape = (sum(map(math.prod, images)) // math.prod(size), *size)
         self.vector_size = sum(spaces.flatdim(s) for s in self.spaces if len(s.shape) < 3)
         self.scales = [_scale(each) for each in self.spaces]
 

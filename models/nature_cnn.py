@@ -7,8 +7,8 @@ from pydantic import PositiveInt
 from ray.rllib.models import ModelCatalog
 from torch import nn
 
+from models.image_network import HeadOptions, ImageNetwork
 from models.inputs import Inputs
-from models.picture_network import HeadOptions, PictureNetwork
 from procgen_kit.experiment.options import takes
 from procgen_kit.rllib.policy import ActorCritic
 
@@ -24,13 +24,13 @@ class NatureCNN(ActorCritic):
         inputs, options = Inputs(observation_space), NatureOptions(**given)
         first, second, third = options.channels
         stages = nn.Sequential(
-            nn.Conv2d(inputs.picture_shape[0], first, 8, stride=4),
+            nn.Conv2d(inputs.image_shape[0], first, 8, stride=4),
             nn.ReLU(),
             nn.Conv2d(first, second, 4, stride=2),
             nn.ReLU(),
             nn.Conv2d(second, third, 3),
         )
-        return PictureNetwork(inputs, stages, num_actions, options)
+        return ImageNetwork(inputs, stages, num_actions, options)
 
 
 ModelCatalog.register_custom_model("nature_cnn", NatureCNN)

@@ -1,8 +1,7 @@
-"""Standard output and standard error: notes, redirection to logs, and a reader that exits."""
+"""Standard output and standard error: redirection to logs, and a reader that exits."""
 
 import errno
 import faulthandler
-import functools
 import gc
 import io
 import os
@@ -16,10 +15,8 @@ from typing import Any, TextIO
 DUMP_STACKS = signal.SIGURG  # Ignored by default, so it is safe to send to any process.
 
 
-@functools.cache
-def note_once(text: str) -> None:
-    """Print a note, unless this process has printed it already."""
-    print(f"Note: {text}")
+def print_to_stderr(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 class _TolerantFile(io.FileIO):

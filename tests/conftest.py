@@ -18,8 +18,8 @@ from hypothesis import settings
 
 from evaluator.games import library
 from evaluator.judging.set_up import environment_for
+from procgen_kit.notes import note_once
 from procgen_kit.plugins.libraries import before_importing_ray
-from procgen_kit.streams import note_once
 from tests.fast_engine import copy_uncompressed
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests' networks are too small for threads.
@@ -124,10 +124,10 @@ def experiment_from(tiny, registry):
 
 @pytest.fixture
 def build(tiny, registry, tmp_path):
-    """`build(*overrides)` is a real RLlib algorithm for the tiny experiment, in this process."""
+    """`build(*overrides)` is a run of the tiny experiment, not yet trained, in this process."""
     from procgen_kit.experiment.file import read_experiment
     from procgen_kit.runs.spec import latest_run, new_run, resumed_run
-    from procgen_kit.training.launch import build_algorithm
+    from procgen_kit.training.run import TrainingRun
 
     built = []
 
@@ -138,23 +138,23 @@ def build(tiny, registry, tmp_path):
         else:
             spec = new_run(file, overrides, outputs, registry, restore, fine_tune)
         spec.record()
-        built.append(build_algorithm(spec))
+        built.append(TrainingRun(spec))
         return built[-1]
 
     yield make
-    for algorithm in built:
-        algorithm.stop()
+    for run in built:
+        run.close()
 
 
 @pytest.fixture
 def train(build):
     """Like `build`, but trained until it stops."""
+    from procgen_kit.training.loop import train_to_limit
 
     def make(*overrides, **how):
-        algorithm = build(*overrides, **how)
-        while not algorithm.train()["done"]:
-            pass
-        return algorithm
+        run = build(*overrides, **how)
+        train_to_limit(run)
+        return run
 
     return make
 

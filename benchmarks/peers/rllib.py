@@ -1,4 +1,5 @@
 """RLlib's stock PPO, on the old API stack, which alone supports both torch and TensorFlow.
+from procgen_kit.training.loop import train_batch
 
 One process uses all the cores and a `VectorEnv` over the batched engine. Frames stay uint8.
 """
@@ -63,6 +64,6 @@ def train(recipe: Any, framework: str, model: type) -> None:
             grad_clip=recipe.grad_clip,
         )
     )
-    algorithm = config.build_algo()
+    run = config.build_algo()
     while True:
-        progress_log.log_steps(algorithm.train()["num_env_steps_sampled"])
+        progress_log.log_steps(train_batch(run)["num_env_steps_sampled"])

@@ -1,5 +1,6 @@
 """A trained policy as a Python object."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -42,6 +43,7 @@ class Agent:
         self.steps = checkpoint.steps
         self._experiment = experiment_of(checkpoint, overrides, registry)
         self._registry = registry
+        self._lock = threading.Lock()  # A model keeps its latest outputs in its attributes.
         self.games = self._experiment.config.env_config.games
         state = checkpoint.state()
         self._wrapper_states = state["wrappers"]
@@ -52,7 +54,8 @@ class Agent:
         self.action_space = env.action_space
         with torch.random.fork_rng([]):  # Initial weights must not use up the caller's seed.
             self.policy = load_policy(self._experiment, state, registry, env)
-        model = self.policy.model
+        network = getattr(self.policy, "acting_network", self.policy)
+        model = network.model
         self.module = model.network if hasattr(model, "option_names") else model
         if isinstance(model, torch.nn.Module):
             model.eval()
@@ -73,7 +76,7 @@ class Agent:
         if not temperature >= 0:
             raise InputError(f"temperature should be 0 or more, not {temperature!r}.")
         inputs, index = self._inputs(observations, episode_starts)
-        logits, _, *state = checked_act(self.policy.act, inputs)
+        logits, _, *state = self._outputs(inputs)
         actions = sample_actions(logits, temperature).numpy()
         self._memory = {"prev_actions": actions.copy()}
         if state:
@@ -83,17 +86,18 @@ class Agent:
     def probabilities(self, observations: Any, episode_starts: ArrayLike | None = None) -> Any:
         """Return the action probabilities [N, A] at temperature 1."""
         inputs, index = self._inputs(observations, episode_starts)
-        return checked_act(self.policy.act, inputs)[0].softmax(-1).numpy()[index]
+        return self._outputs(inputs)[0].softmax(-1).numpy()[index]
 
     def values(self, observations: Any, episode_starts: ArrayLike | None = None) -> Any:
         """Return the value estimates [N], in the units of the rewards that were trained on."""
         inputs, index = self._inputs(observations, episode_starts)
-        return checked_act(self.policy.act, inputs)[1].numpy()[index]
+        return self._outputs(inputs)[1].numpy()[index]
 
     def saliency(self, observations: Any, episode_starts: ArrayLike | None = None) -> Any:
         """Return [N, height, width] maps, from 0 to 1, of each pixel's effect on the choice."""
         inputs, index = self._inputs(observations, episode_starts)
-        return saliency(self.policy, inputs)[index]
+        with self._lock:
+            return saliency(self.policy, inputs)[index]
 
     @staticmethod
     def draw_saliency(image: NDArray[np.uint8], saliency_map: NDArray[Any]) -> NDArray[np.uint8]:
@@ -118,9 +122,15 @@ class Agent:
         document = document.replacing(["config", "overlap_sampling"], False)
         games = document.section("config", "env_config").read_as(EnvConfig).games
         one_game = document.replacing(["config", "env_config", "env_name"], games[0])
-        checked = check_experiment(self._experiment.name, one_game, self._registry)
+        checked = check_experiment(
+            self._experiment.name, one_game, self._registry, stored=not game_settings
+        )
         config = checked.config.env_config.model_copy(update={"env_name": games})
         return AgentVectorEnv(self._wrapped_envs, config, num_envs, seed, render_mode)
+
+    def _outputs(self, inputs: Columns) -> tuple[torch.Tensor, ...]:
+        with self._lock:
+            return checked_act(self.policy.act, inputs)
 
     def _reads_previous_action(self) -> bool:
         """Test the outputs, because the shipped networks accept that input even if it is unused."""
@@ -128,7 +138,7 @@ class Agent:
         space = gymnasium.vector.utils.batch_space(self.observation_space, count)
         inputs = {"obs": space.sample(), "episode_starts": np.zeros(count, bool)}
         outputs = [
-            torch.column_stack(checked_act(self.policy.act, inputs | {"prev_actions": actions}))
+            torch.column_stack(self._outputs(inputs | {"prev_actions": actions}))
             for actions in (np.zeros(count, np.int64), np.arange(count))
         ]
         return not torch.equal(*outputs)
@@ -138,7 +148,9 @@ class Agent:
     ) -> BatchedEnv:
         factory = EnvFactory.of(self._experiment, self._registry)
         env = make_env(factory, config, source, count, rollout=True, seeds=seeds)
-        load_wrapper_states(env, states_for_games(self._wrapper_states, config.games))
+        load_wrapper_states(
+            env, states_for_games(self._wrapper_states, config.games), training=False
+        )
         return env
 
     def _inputs(self, observations: Any, episode_starts: ArrayLike | None) -> tuple[Columns, Any]:

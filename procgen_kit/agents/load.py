@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from procgen_kit.agents.submission import PathLike, find_submission
 from procgen_kit.experiment.file import as_overrides
-from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.notes import note
+from procgen_kit.plugins.catalogue import PinnedRegistry
 from procgen_kit.plugins.libraries import before_importing_ray, use_tensorflow
 from procgen_kit.runs.checkpoints import checkpoints_at
 
@@ -27,8 +28,8 @@ def load(
     path, changes = Path(run_or_checkpoint).expanduser(), as_overrides(overrides or {})
     (checkpoint, *others), _ = checkpoints_at(path, changes)
     if others:
-        print(f"Note: an Agent is one network, so only {checkpoint.path.name} is loaded.")
-    registry = PluginRegistry(find_submission(submission, path))
+        note(f"an Agent is one network, so only {checkpoint.path.name} is loaded.")
+    registry = PinnedRegistry(find_submission(submission, path))
     before_importing_ray()
     if checkpoint.experiment["config"]["framework"] == "tf2":
         use_tensorflow(registry.submission)

@@ -22,7 +22,7 @@ from procgen_kit.experiment.file import (
     with_overrides,
 )
 from procgen_kit.experiment.space import is_sweep
-from procgen_kit.runs.folder import ANNOUNCEMENT
+from procgen_kit.runs.folder import RUN_LINK_VARIABLE
 
 
 def train(
@@ -51,9 +51,15 @@ def train(
     folder = find_submission(submission, *map(Path, filter(None, [experiment, resume])))
     if not resume:
         _refuse_sweep(experiment, changes, folder)
-    lines = _run_train_command(arguments, folder)
-    announced = next(line for line in lines if line.startswith(ANNOUNCEMENT))
-    return Path(announced.removeprefix(ANNOUNCEMENT).removesuffix("\n")).resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "run")
+        _run_train_command(arguments, folder, link)
+        if not link.is_symlink():
+            raise Failure(
+                f"{folder}: training has finished, but this folder's copy of the kit is too old "
+                "to say where. Upgrade it: procgen-kit init --upgrade DIR"
+            )
+        return link.readlink()
 
 
 def _refuse_sweep(experiment: PathLike | None, changes: list[str], submission: Path) -> None:
@@ -62,16 +68,16 @@ def _refuse_sweep(experiment: PathLike | None, changes: list[str], submission: P
         raise InputError(f"{path}: this is a sweep, not one run. Run it with ./run.sh sweep.")
 
 
-def _run_train_command(arguments: list[str], submission: Path) -> list[str]:
-    """Print and return the command's output. An interrupt makes training save, and is re-raised."""
+def _run_train_command(arguments: list[str], submission: Path, link: Path) -> None:
+    """Print the command's output. An interrupt makes training save, and is re-raised."""
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
     variables = {
         "PROCGEN_KIT_SUBMISSION": str(submission),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        RUN_LINK_VARIABLE: str(link),
         "PYTHONUNBUFFERED": "1",
         "TTY_COMPATIBLE": "0",  # Jupyter sets FORCE_COLOR, which would animate the progress bar.
     }
-    lines = []
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "procgen_kit", "train", *arguments],
@@ -84,7 +90,6 @@ def _run_train_command(arguments: list[str], submission: Path) -> list[str]:
             try:
                 for line in process.stdout:
                     print(line, end="", flush=True)
-                    lines.append(line)
             except KeyboardInterrupt:
                 process.send_signal(signal.SIGTERM)  # A second SIGINT would skip the checkpoint.
                 print(process.communicate()[0], end="")
@@ -94,4 +99,3 @@ def _run_train_command(arguments: list[str], submission: Path) -> list[str]:
     if process.returncode:
         raise Failure(message.strip() or f"training ended with exit status {process.returncode}.")
     print(message, end="", file=sys.stderr)
-    return lines

@@ -3,13 +3,14 @@
 import argparse
 import math
 import os
-import sys
 from pathlib import Path
 
 from evaluator.documents.errors import InputError
 from evaluator.proxy.server_process import PACKAGE_ROOT
 from evaluator.rules.manifest import MANIFEST
 from procgen_kit.experiment.file import ExperimentFile, experiment_path, read_experiment
+from procgen_kit.notes import note
+from procgen_kit.streams import print_to_stderr
 
 
 def non_negative(text: str) -> float:
@@ -90,7 +91,7 @@ def repository_folder(options: argparse.Namespace) -> Path:
     """Return the submission's folder, with a note if the user is in another git repository."""
     folder = submission_folder(options)
     if not options.folder and Path(".git").exists() and not folder.samefile("."):
-        print(f"Note: this acts on {folder}. For this folder, add --folder .", file=sys.stderr)
+        note(f"this acts on {folder}. For this folder, add --folder .", say=print_to_stderr)
     return folder
 
 

@@ -19,6 +19,7 @@ from procgen_kit.cli.sweep import add_plan_arguments, chosen_plan, report_result
 from procgen_kit.cloud import batch
 from procgen_kit.cloud.settings import AwsSettings, describe_cost
 from procgen_kit.install.environment import require_extra
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.reports.sweeps import describe_plan
 from procgen_kit.sweeps.plan import projected_hours
@@ -88,8 +89,8 @@ def _submit(options: argparse.Namespace, registry: PluginRegistry) -> int:
         if batch.active_jobs(folder):
             raise InputError(f"{display_path(folder)}: has active jobs. Wait, or cancel them.")
         sweep = Sweep.begin(folder, plan, registry.submission, aws.storage)
-        for note in sweep.notes:
-            print(f"Note: {note}")
+        for text in sweep.notes:
+            note(text)
         batch.collect(sweep, checkpoints=False)
         if not (tasks := batch.unfinished_tasks(sweep)):
             return report_results(sweep, registry)

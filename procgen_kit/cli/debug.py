@@ -29,6 +29,7 @@ from evaluator.rules.manifest import Manifest, read_manifest
 from evaluator.rules.ranges import GAMES
 from evaluator.rules.rules import Rules
 from procgen_kit.cli.rules import add_rules, chosen_rules
+from procgen_kit.notes import format_note
 
 _NO_TIME_LIMIT = 365 * 24 * 3600.0  # A breakpoint must not end the phase.
 
@@ -105,7 +106,7 @@ def _run_phase(
         problems.append(f"The agent exited with status {status}.")
     if terms.episodes and report.ended_by != "episodes":
         problems.append(f"The rollout played {report.episodes:,} of {terms.episodes:,} episodes.")
-    notes = [f"Note: the rules override the agent's {key}." for key in report.ignored]
+    notes = [format_note(f"the rules override the agent's {key}.") for key in report.ignored]
     print(
         "\n".join([_describe(terms, report), *notes, *problems, *report.mistakes]), file=sys.stderr
     )

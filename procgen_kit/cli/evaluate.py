@@ -29,6 +29,7 @@ from procgen_kit.evaluation.candidate import Candidate
 from procgen_kit.evaluation.judge import Judge, JudgeOptions
 from procgen_kit.evaluation.store import EvaluationStore
 from procgen_kit.evaluation.trust import choose_isolation, is_own_folder
+from procgen_kit.notes import note
 from procgen_kit.reports.evaluations import (
     LiveTable,
     describe_rules,
@@ -91,8 +92,8 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
         store.begin(folder, candidate)
         display.say(f"Judging {submission} on the {describe_rules(rules)}")
         display.say(f"Results: {display_path(folder.path)}")
-        for note in notes:
-            display.say(f"Note: {note}")
+        for text in notes:
+            note(text, display.say)
         for run in (folder.game(*pair).name for pair in folder.damaged()):
             display.say(
                 f"{run}: result.json is damaged. Judging it again; see damaged/ for its files."
@@ -100,9 +101,9 @@ def run(options: argparse.Namespace, evaluations: Path | None = None) -> int:
         how = judge_options(options, isolation, candidate)
         with closing(Judge(store, [folder], how, display.say)) as judge:
             _judge(judge, folder, plan, display)
-        for note in training_notes(folder):
-            if note not in notes:
-                display.say(f"Note from training: {note}")
+        for text in training_notes(folder):
+            if text not in notes:
+                note(f"in training, {text}", display.say)
         summary = EvaluationSummary(folder)
         if not summary.missing:
             display.say(f"Curves and videos: {display_path(write_evaluation_page(summary))}")

@@ -49,8 +49,8 @@ def run(options: argparse.Namespace) -> int:
         os.environ |= allocation.variables()  # Set these before torch is imported.
         os.sched_setaffinity(0, allocation.cpus)
         experiment = check_experiment(file.name, document, registry)
-        for note in experiment.notes:  # One of them gives the size of DQN's full replay buffer.
-            display.say(f"Note: {note}")
+        for text in experiment.notes:  # One of them gives the size of DQN's full replay buffer.
+            note(text, display.say)
         from procgen_kit.learning.execution.gpu_check import choose_gpu_share
         from procgen_kit.reports.fit import fit_report
         from procgen_kit.training.gpu_costs import GpuCosts, count_gpu_costs

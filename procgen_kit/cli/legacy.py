@@ -11,6 +11,7 @@ from evaluator.documents.errors import InputError
 from evaluator.documents.parser import parse_json
 from evaluator.limits.capacity import usable_cpus
 from procgen_kit.cli import arguments
+from procgen_kit.notes import note
 
 _NO_EFFECT = (
     *("--ray-memory", "--ray-object-store-memory", "--ray-redis-max-memory", "--upload-dir"),
@@ -87,7 +88,7 @@ def apply_train_arguments(options: argparse.Namespace) -> None:
         os.sched_setaffinity(0, usable_cpus()[: options.ray_num_cpus])
     if ignored:
         upload_note = " Nothing is uploaded." if options.upload_dir else ""
-        print(f"Note: these flags have no effect: {', '.join(ignored)}.{upload_note}")
+        note(f"these flags have no effect: {', '.join(ignored)}.{upload_note}")
 
 
 def apply_rollout_arguments(options: argparse.Namespace) -> None:

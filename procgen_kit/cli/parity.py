@@ -15,6 +15,7 @@ from procgen_kit.cli import arguments
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import read_experiment, with_overrides
 from procgen_kit.experiment.options import declared_options
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.libraries import use_tensorflow
 from procgen_kit.plugins.scan import PluginKind, locate_error
@@ -38,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     file = arguments.experiment_file(options)
     if file.name in ("cpu.yaml", "quick.yaml") and not options.file:
         recipe, file = file.name, file.with_name("impala-baseline.yaml")
-        print(f"Note: {recipe}'s model has no TensorFlow version, so checking {file} instead.")
+        note(f"{recipe}'s model has no TensorFlow version, so checking {file} instead.")
     _, name, document = read_experiment(file, options.experiment_name)
     registry = PluginRegistry(arguments.submission_folder(options))
     use_tensorflow(registry.submission)

@@ -16,6 +16,7 @@ from pathlib import Path
 from evaluator.documents.storage import claim_folder
 from evaluator.documents.text import display_path, pluralise
 from procgen_kit.cli import arguments
+from procgen_kit.notes import note
 from procgen_kit.reports.paper.sections import count_runs, make_sections
 from procgen_kit.results.methods import Method, ranked
 from procgen_kit.results.run_loader import RunLoader
@@ -85,8 +86,8 @@ def make_report(
             own += _record_videos(best, videos, videos_with)
         notes += [f"In {section.mode} mode: {note}" if section.suffix else note for note in own]
     page = write_report(folder, sections, notes, title)
-    for note in notes:
-        print(f"Note: {note}")
+    for text in notes:
+        note(text)
     runs = pluralise(count_runs(sections), "run")
     print(f"{runs} of {pluralise(len(found.methods), 'method')}.")
     return page

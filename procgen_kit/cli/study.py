@@ -18,6 +18,7 @@ from procgen_kit.experiment.experiment import RolloutSettings
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.experiment.settings import parse_games
 from procgen_kit.experiment.space import is_search_space
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.runs.folder import dated_names
 
@@ -76,7 +77,7 @@ def with_protocol(document: Document, options: argparse.Namespace) -> Document:
             replaced.append(f"{'.'.join(keys)} ({given} → {'none' if value is None else value})")
         document = document.replacing(keys, value, _ORIGIN)
     if replaced:
-        print(f"Note: the protocol replaces {', '.join(replaced)}. --set overrides the protocol.")
+        note(f"the protocol replaces {', '.join(replaced)}. --set overrides the protocol.")
     with_flags = with_overrides(document, options.overrides)
     steps = with_flags.section("stop", "timesteps_total").data
     if isinstance(steps, int | float) and 0 < steps < math.inf:  # `--set` may have changed it.

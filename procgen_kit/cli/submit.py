@@ -8,7 +8,6 @@ examples:
 
 import argparse
 import shlex
-import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,7 +24,9 @@ from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.file import manifests_experiment, read_experiment
 from procgen_kit.experiment.judged import overridden_settings
 from procgen_kit.experiment.used_code import plugin_code
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.streams import print_to_stderr
 from procgen_kit.submission import checks
 from procgen_kit.submission.remote import Remote, repository_at
 
@@ -63,8 +64,8 @@ def run(options: argparse.Namespace) -> int:
         code = [root / name for name in commit.entries if name.endswith(".py")]
         _raise_if_any(checks.uncommitted_problems(commit, code, changed))
         description, notes = "run.sh", list(checks.game_specific_code(root, code))
-    for note in [*notes, *commit.notes(), *_notes(remote, manifest, changed)]:
-        print(f"Note: {note}", file=sys.stderr)
+    for text in [*notes, *commit.notes(), *_notes(remote, manifest, changed)]:
+        note(text, say=print_to_stderr)
 
     team = f", for {remote.status['team']}" if remote.status else ""
     verb = "Would submit" if options.dry_run else "Submitting"
@@ -108,10 +109,14 @@ def _check_kit_submission(
     _raise_if_any(checks.excluded_problems(root, needed))
     _raise_if_any(checks.uncommitted_problems(commit, needed, changed))
     commit.check(rules.max_file_mb)
-    experiment = check_experiment(name, document, PluginRegistry(root))
+    registry = PluginRegistry(root)
+    experiment = check_experiment(name, document, registry)
     _raise_if_any(checks.resource_problems(experiment.config, document.section("config"), rules))
+    from procgen_kit.training.trial import check_trains
+
     notes = [
         *experiment.notes,
+        *check_trains(experiment, registry, document.origin),
         *overridden_settings(document, GameSettings.by_rules(rules, rules.games[0], training=True)),
     ]
     notes += checks.game_specific_code(root, plugin_code(root, document))

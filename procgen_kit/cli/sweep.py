@@ -25,6 +25,7 @@ from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.install.environment import require_extra
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.reports.sweeps import describe_plan, runs_table, sweep_report
@@ -108,7 +109,7 @@ def sweep_folder(options: argparse.Namespace, plan: SweepPlan) -> Path:
         exists = (folder / "sweep.json").exists()
         if not (exists and Sweep.read(folder).has_runs_of_other_code(submission)):
             break
-        print(f"Note: {display_path(folder)} has this sweep's runs with other code.")
+        note(f"{display_path(folder)} has this sweep's runs with other code.")
     return folder.resolve()
 
 
@@ -122,8 +123,8 @@ def run_plan(
 ) -> int:
     print(describe_plan(plan))
     described = trials if plan.sweep.compare else trials[:1]
-    for note in dict.fromkeys(note for trial in described for note in trial.notes):
-        print(f"Note: {note}")
+    for text in dict.fromkeys(each for trial in described for each in trial.notes):
+        note(text)
     if options.dry_run:
         _print_estimate(plan, trials, options.speed, registry)
         return 0
@@ -138,8 +139,8 @@ def run_plan(
     with lock_folder(folder, "a sweep is still running here"):
         sweep = Sweep.begin(folder, plan, registry.submission, s3_url)
         print(f"Folder: {display_path(folder)}. If interrupted, repeat the command to resume.")
-        for note in sweep.notes:
-            print(f"Note: {note}")
+        for text in sweep.notes:
+            note(text)
         if not sweep.is_finished:
             _run_with_tune(sweep, trials, registry, options.ray_address)
         if sweep.storage:

@@ -24,8 +24,9 @@ from procgen_kit.cli import arguments, legacy, rollout, sweep
 from procgen_kit.cli.display import ProgressDisplay, plain_console, showing_progress
 from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.space import is_sweep
+from procgen_kit.notes import note, recording_notes
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.runs.folder import ANNOUNCEMENT, RunFolder
+from procgen_kit.runs.folder import RUN_LINK_VARIABLE, RunFolder
 from procgen_kit.runs.monitor import INTERRUPTED, Progress, TrainingFailed
 from procgen_kit.runs.spec import RunSpec, latest_run, named_run, new_run, resumed_run
 from procgen_kit.training.watchdog import stop_signals, supervise
@@ -167,15 +168,18 @@ def _judge_asks_to_resume(runs: Path) -> bool:
 
 def _announce(spec: RunSpec) -> None:
     print(f"Training {spec.experiment}, seed {spec.seed}")
-    print(f"{ANNOUNCEMENT}{display_path(spec.run.path)}")
+    print(f"Run folder: {display_path(spec.run.path)}")
+    if link := os.environ.pop(RUN_LINK_VARIABLE, None):
+        Path(link).symlink_to(spec.run.path.resolve())
     if checkpoint := spec.checkpoint:
         print(f"Continuing from step {checkpoint.steps:,}: {display_path(checkpoint.path)}")
     elif spec.weights_from:
         print(f"Fine-tuning the weights of {display_path(spec.weights_from)}")
     for change in spec.changes:
         print(f"Changed {change}")
-    for note in spec.experiment.notes:
-        print(f"Note: {note}")
+    with recording_notes(spec.run.notes_file):
+        for text in spec.experiment.notes:
+            note(text)
 
 
 def _conclude(progress: Progress, spec: RunSpec) -> None:

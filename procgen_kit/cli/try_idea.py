@@ -31,6 +31,7 @@ from procgen_kit.ideas.outcome import Outcome, SideBroken, check_not_broken
 from procgen_kit.ideas.page import write_idea_page
 from procgen_kit.ideas.record import IdeaFolder
 from procgen_kit.ideas.timings import RunTimings
+from procgen_kit.notes import note
 from procgen_kit.reports.evaluations import LiveTable, describe_rules, training_notes
 from procgen_kit.reports.ideas import idea_json, idea_report, ideas_table
 
@@ -78,13 +79,13 @@ def run(options: argparse.Namespace) -> int:
         display.say(f"On {games}, on the {describe_rules(record.rules)}.")
         judge = Judge(store, list(folders.values()), how, display.say)
         stack.enter_context(closing(judge))
-        for note in notes:
-            display.say(f"Note: {note}")
+        for text in notes:
+            note(text, display.say)
         outcome = _judge_in_rounds(judge, folders, idea, display)
         baseline_notes = training_notes(folders["baseline"])
-        for note in training_notes(folders["idea"]):
-            if note not in baseline_notes:
-                display.say(f"Note from the idea's training: {note}")
+        for text in training_notes(folders["idea"]):
+            if text not in baseline_notes:
+                note(f"in the idea's training, {text}", display.say)
         reused = sum(len(side.results) for side in outcome.sides.values()) - judge.runs_trained
         display.say(f"{pluralise(judge.runs_trained, 'run')} trained, and {reused} reused.")
         page = write_idea_page(idea, outcome)

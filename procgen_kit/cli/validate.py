@@ -1,4 +1,4 @@
-"""Validate an experiment file, and load the plugins that it names.
+"""Validate an experiment file, and train it for a moment to check its plugins.
 
 examples:
   procgen-kit validate experiments/smoke.yaml
@@ -6,7 +6,6 @@ examples:
 """
 
 import argparse
-import sys
 
 import yaml
 
@@ -14,8 +13,10 @@ from procgen_kit.cli import arguments
 from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.file import with_overrides
 from procgen_kit.experiment.space import is_sweep
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.reports.sweeps import describe_plan
+from procgen_kit.streams import print_to_stderr
 from procgen_kit.sweeps.plan import make_plan
 
 
@@ -31,8 +32,10 @@ def run(options: argparse.Namespace) -> int:
         print(f"Valid. {describe_plan(make_plan(name, document, registry)[0])}")
         return 0
     experiment = check_experiment(name, document, registry)
-    for note in experiment.notes:
-        print(f"Note: {note}", file=sys.stderr)
+    from procgen_kit.training.trial import check_trains
+
+    for text in [*experiment.notes, *check_trains(experiment, registry, document.origin)]:
+        note(text, say=print_to_stderr)
     if options.show:
         print(yaml.safe_dump({name: experiment.resolved()}, sort_keys=False), end="")
     else:

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from evaluator.documents.parser import read_yaml
 from evaluator.documents.settings import Settings
+from procgen_kit.notes import format_note
 from procgen_kit.sweeps.storage import S3_URL
 
 _SECRET_ARN = re.compile(
@@ -79,5 +80,7 @@ def describe_cost(aws: AwsSettings, hours: list[float], speed: float) -> str:
     else:
         lines.append(f"No price is known for a {aws.instance}. Set price_per_hour for an estimate.")
     if (rounds := math.ceil(max(hours) / limit)) > 1:
-        lines.append(f"Note: a run takes longer than time_limit_s, so submit {rounds} times.")
+        lines.append(
+            format_note(f"a run takes longer than time_limit_s, so submit {rounds} times.")
+        )
     return "\n".join(lines)

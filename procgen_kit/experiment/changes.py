@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import tree
+
 from evaluator.documents.document import Document, Keys
 from evaluator.documents.errors import InputError
 from procgen_kit.experiment.experiment import Experiment, check_experiment
@@ -17,6 +19,18 @@ _FIXED_BY_CHECKPOINT: list[Keys] = [("run",), ("env",), *_MODEL_KEYS]
 _FIXED_WITHIN_RUN: list[Keys] = [
     ("config", key) for key in ("env_config", "wrappers", "seed", "level_sampler")
 ]
+
+
+def with_stored_initialisation(now: Experiment, before: dict[str, Any]) -> Experiment:
+    """Keep a checkpoint's `zero_value_head`, which only says how its weights began."""
+    stored = Document(before, "the earlier run").section("config", "model", "custom_model_config")
+    options = Document(now.config.model.custom_model_config, now.name)
+    for path, _ in tree.flatten_with_path(options.data):
+        if path[-1] == "zero_value_head":
+            keys = [str(key) for key in path]
+            options = options.replacing(keys, bool(stored.section(*keys).data))
+    model = now.config.model.model_copy(update={"custom_model_config": options.data})
+    return now.with_config({"model": model})
 
 
 def allowed_changes(
@@ -52,7 +66,8 @@ def _changes(
 ) -> list[str]:
     with suppress(InputError):  # Fill in the defaults of keys added since the checkpoint was saved.
         earlier = Document(before, "the earlier run")
-        before = check_experiment(now.name, earlier, registry).resolved()
+        checked = check_experiment(now.name, earlier, registry, stored=True)
+        before = with_stored_initialisation(checked, before).resolved()
     allowed, refused = [], []
     for keys, old, new in differences(before, now.resolved()):
         key = ".".join(keys)

@@ -1,7 +1,8 @@
 """The typed `Experiment`, and `check_experiment`, which builds one from a parsed YAML document."""
 
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -14,7 +15,7 @@ from procgen_kit.experiment import listed
 from procgen_kit.experiment.framework import check_framework, check_model_class, with_framework
 from procgen_kit.experiment.legacy import Translation
 from procgen_kit.experiment.level_sampler import check_level_sampler
-from procgen_kit.experiment.notes import schedule_ends, setting_notes, unused_model_options
+from procgen_kit.experiment.notes import schedule_ends, setting_mistakes, setting_notes
 from procgen_kit.experiment.options import declared_options
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EnvConfig, ModelConfig
 from procgen_kit.experiment.space import is_sweep
@@ -48,17 +49,22 @@ class WandbSettings(Settings):
     video_interval: PositiveInt | None = 50
 
 
-class TopLevelSettings(Settings):
-    """The experiment's top-level keys, which can be validated without importing any plugin."""
+class RunSettings(Settings):
+    """An experiment's keys other than `config`. They can be validated without any plugin."""
 
     run: str
     env: str = "procgen_env_wrapper"
     stop: Stop = Stop()
     checkpoint_freq: NonNegativeInt = 1
-    checkpoint_at_end: bool = True
     keep_checkpoints_num: PositiveInt | None = 5
     rollout: RolloutSettings = RolloutSettings()
     wandb: WandbSettings | None = None
+
+
+class TopLevelSettings(RunSettings):
+    """An experiment's top-level keys, as a file has them."""
+
+    checkpoint_at_end: bool = True
     config: dict[str, Any]
 
     @pydantic.field_validator("checkpoint_at_end")
@@ -69,19 +75,16 @@ class TopLevelSettings(Settings):
         return enabled
 
 
-@dataclass(frozen=True)
-class Experiment:
+class Experiment(RunSettings):
     name: str
-    run: str
-    env: str
-    stop: Stop
-    checkpoint_freq: int
-    keep_checkpoints_num: int | None
-    rollout: RolloutSettings
-    wandb: WandbSettings | None
     config: AlgorithmSettings
-    notes: tuple[str, ...] = field(default=(), compare=False)
+    notes: tuple[str, ...] = ()
     """Warnings about settings that are valid, but may not be what the user intended."""
+
+    def with_config(self, changes: Mapping[str, Any], **own_changes: Any) -> Self:
+        """Return a copy with some keys of `config` changed, and some others. Nothing is checked."""
+        config = self.config.model_copy(update=changes)
+        return self.model_copy(update=own_changes | {"config": config})
 
     def __str__(self) -> str:
         game, model = self.config.env_config, self.config.model.custom_model
@@ -92,20 +95,17 @@ class Experiment:
 
     def resolved(self) -> dict[str, Any]:
         """Return every setting, including defaults, as plain data structured like the YAML file."""
-        return {
-            "run": self.run,
-            "env": self.env,
-            "stop": self.stop.model_dump(mode="json"),
-            "checkpoint_freq": self.checkpoint_freq,
-            "keep_checkpoints_num": self.keep_checkpoints_num,
-            "rollout": self.rollout.model_dump(mode="json"),
-            "wandb": self.wandb and self.wandb.model_dump(mode="json"),
-            "config": self.config.model_dump(mode="json", warnings=False),
-        }
+        top_level = self.model_dump(mode="json", include=set(RunSettings.model_fields))
+        return top_level | {"config": self.config.model_dump(mode="json", warnings=False)}
 
 
-def check_experiment(name: str, document: Document, registry: PluginRegistry) -> Experiment:
-    """Validate `document` and import the plugins that it names. Raises `InputError` if invalid."""
+def check_experiment(
+    name: str, document: Document, registry: PluginRegistry, stored: bool = False
+) -> Experiment:
+    """Validate `document` and import the plugins that it names. Raises `InputError` if invalid.
+
+    If a run has been `stored` with these settings, a likely mistake in them is only a note.
+    """
     if is_sweep(document):
         raise InputError(
             f"{document.origin}: this is a sweep, but this command needs a single experiment. "
@@ -146,21 +146,15 @@ def check_experiment(name: str, document: Document, registry: PluginRegistry) ->
     _check_schedule_unit(document, config, top_level.stop)
     _check_envs_for_each_game(section, config)
     check_level_sampler(section, config, registry)
-    experiment = Experiment(
-        name,
-        top_level.run,
-        top_level.env,
-        top_level.stop,
-        top_level.checkpoint_freq,
-        top_level.keep_checkpoints_num,
-        top_level.rollout,
-        top_level.wandb,
-        config,
-    )
+    declares = bool(declared_options(registry.load(PluginKind.ENV, top_level.env)))
+    if (mistakes := list(setting_mistakes(section, config, model, declares))) and not stored:
+        raise InputError("\n".join(mistakes))
+    shared = {key: getattr(top_level, key) for key in RunSettings.model_fields}
+    experiment = Experiment.model_construct(name=name, config=config, **shared)
     limits = {"steps": limit, "seconds": top_level.stop.time_total_s, "budget": 1}
     notes = [*translation.notice(), *setting_notes(section, config, limits[config.schedule_by])]
-    notes += unused_model_options(section, config, model)
-    return replace(experiment, notes=(*notes, *algorithm.notes(experiment, registry)))
+    notes += [*mistakes, *algorithm.notes(experiment, registry)]
+    return experiment.model_copy(update={"notes": tuple(notes)})
 
 
 def _check_schedule_unit(document: Document, settings: AlgorithmSettings, stop: Stop) -> None:

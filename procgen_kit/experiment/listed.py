@@ -46,6 +46,9 @@ _Entry = Annotated[
 ]
 Wrappers = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.WRAPPER]
 Augmentations = Annotated[tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.AUGMENTATION]
+AuxiliaryLossList = Annotated[
+    tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.AUXILIARY_LOSS
+]
 RewardTransforms = Annotated[
     tuple[_Entry, ...], BeforeValidator(_as_list), PluginKind.REWARD_TRANSFORM
 ]

@@ -1,15 +1,13 @@
-"""Warnings about an experiment's settings that are valid, but will not do what they seem to."""
+"""Find settings that are valid, but will not do what they seem to: as notes, or as mistakes."""
 
 import ast
-import difflib
 import inspect
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 
 from evaluator.documents.document import Document
-from evaluator.games.settings import GameSettings
-from procgen_kit.experiment.settings import AlgorithmSettings, EnvConfig
+from procgen_kit.experiment.settings import AlgorithmSettings, misspelt_game_key
 from procgen_kit.plugins.source import takes_any_keyword
 
 # Options of OpenAI's engine that the kit sets by itself.
@@ -20,9 +18,13 @@ def setting_notes(
     config: Document, settings: AlgorithmSettings, limit: float | None
 ) -> Iterator[str]:
     """`limit` is the end of the run, in the unit that `schedule_by` names."""
-    yield from _likely_typos(config, settings.env_config)
+    for key in settings.env_config.own_options:
+        if key in _ENGINE_OPTIONS:
+            yield (
+                f"{config.where('env_config', key)}: {key!r} goes to your env, not the game. The "
+                f"kit itself sets the engine's {key}."
+            )
     yield from _overridden_by_schedules(config, settings)
-    yield from _likely_fractions(config, settings)
     fields = type(settings).model_fields
     for key, why in settings.unused_keys().items():
         if getattr(settings, key) != fields[key].default:
@@ -40,7 +42,22 @@ def setting_notes(
         )
 
 
-def unused_model_options(
+def setting_mistakes(
+    config: Document, settings: AlgorithmSettings, model: type, env_declares_options: bool
+) -> Iterator[str]:
+    """Describe each setting with which a run would train something else than was meant."""
+    # An env that declares no options accepts any key, so `num_level: 200` would be ignored.
+    for key in () if env_declares_options else settings.env_config.own_options:
+        if intended := misspelt_game_key(key):
+            yield (
+                f"{config.where('env_config', key)}: the game has no option {key!r}. Did you mean "
+                f"{intended!r}? If the option is your env's, declare it with @takes."
+            )
+    yield from _likely_fractions(config, settings)
+    yield from _unused_model_options(config, settings, model)
+
+
+def _unused_model_options(
     config: Document, settings: AlgorithmSettings, model: type
 ) -> Iterator[str]:
     """Name each option that a model neither takes as a keyword nor can read from its config."""
@@ -50,7 +67,7 @@ def unused_model_options(
     for key in settings.model.custom_model_config:
         if key not in parameters:
             place = config.where("model", "custom_model_config", key)
-            yield f"{place}: {key} has no effect, because {model.__name__} does not take it."
+            yield f"{place}: {model.__name__} does not take the option {key}. Remove or correct it."
 
 
 def reads_config(model: type) -> bool:
@@ -85,18 +102,8 @@ def _likely_fractions(config: Document, settings: AlgorithmSettings) -> Iterator
         if 0 < end <= 1 and settings.schedule_by != "budget":
             yield (
                 f"{config.where(key)}: {key} ends at {end:g} {settings.schedule_by}. If its times "
-                "are fractions of the run, set `schedule_by: budget`."
+                "are fractions of the run, set `schedule_by: budget`, and otherwise lengthen it."
             )
-
-
-def _likely_typos(config: Document, env_config: EnvConfig) -> Iterator[str]:
-    """Warn of near misses: a custom env accepts any key, so `num_level: 200` would be ignored."""
-    for key in env_config.own_options:
-        note = f"{config.where('env_config', key)}: {key!r} goes to your env, not the game."
-        if key in _ENGINE_OPTIONS:
-            yield f"{note} The kit itself sets the engine's {key}."
-        for intended in difflib.get_close_matches(key, GameSettings.model_fields, n=1, cutoff=0.9):
-            yield f"{note} Did you mean {intended!r}?"
 
 
 def _overridden_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """The `config` keys that all algorithms share. Keys that RLlib also has use RLlib's names."""
 
+import difflib
+import inspect
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -18,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from evaluator.documents.errors import InputError
 from evaluator.documents.settings import Settings, fold_case, one_of
 from evaluator.games.settings import GameSettings, check_game_has_mode
 from evaluator.rules.ranges import GAMES
@@ -57,6 +60,11 @@ def parse_games(given: Any) -> tuple[str, ...]:
     if repeated := [game for game in games if games.count(game) > 1]:
         raise ValueError(f"env_name lists {repeated[0]} twice. List each game once.")
     return games
+
+
+def misspelt_game_key(key: str) -> str | None:
+    """Return the key of the game's that `key` is very nearly, if any."""
+    return next(iter(difflib.get_close_matches(key, GameSettings.model_fields, cutoff=0.9)), None)
 
 
 class EnvConfig(GameSettings):
@@ -124,6 +132,12 @@ class AlgorithmSettings(Settings):
     def __init_subclass__(cls, **keywords: Any) -> None:
         """Keep the keys that each base fixes, so that settings classes can be combined."""
         super().__init_subclass__(**keywords)
+        for name in inspect.get_annotations(cls):
+            if isinstance(vars(AlgorithmSettings).get(name), property):
+                raise InputError(
+                    f"{cls.__name__}.{name} would be ignored, because the kit computes {name}. "
+                    f'Rename the field. To keep its key in YAML, give it Field(alias="{name}").'
+                )
         lists = (vars(base).get("FIXED_ON_RESUME", ()) for base in reversed(cls.__mro__))
         cls.FIXED_ON_RESUME = tuple(dict.fromkeys(key for keys in lists for key in keys))
 

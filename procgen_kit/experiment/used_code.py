@@ -43,7 +43,13 @@ _DEFAULT_PLUGINS = {
     ("config", "callbacks"): (),
 }
 _DATA_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".pkl", ".ckpt", ".h5", ".safetensors")
-_PLUGIN_LISTS = ("wrappers", "reward_transforms", "augmentations", "level_sampler")
+_PLUGIN_LISTS = (
+    "wrappers",
+    "reward_transforms",
+    "augmentations",
+    "auxiliary_losses",
+    "level_sampler",
+)
 # Code that uses one of these can reach a file without naming it.
 _UNTRACEABLE_CALLS = {"exec", "eval", "__import__"}
 _UNTRACEABLE_NAMES = {

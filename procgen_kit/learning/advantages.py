@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from procgen_kit.learning.columns import Columns
 from procgen_kit.learning.shapes import check_no_expansion
 
 
@@ -18,6 +19,16 @@ def advantages(rewards: Tensor, values: Tensor, discounts: Tensor, lam: float) -
     for t in reversed(range(len(estimates) - 1)):
         estimates[t] += discounts[t] * lam * estimates[t + 1]
     return estimates
+
+
+def batch_advantages(batch: Columns, num_envs: int, gamma: float, lam: float) -> Tensor:
+    """Return the `advantages` of a batch of T × N rows, as one more column.
+
+    Time-outs count as terminal. The batch's last step bootstraps from the value function.
+    """
+    names = "rewards", "terminateds", "vf_preds", "values_bootstrapped"
+    rewards, ends, values, next_values = (batch[name].reshape(-1, num_envs) for name in names)
+    return advantages(rewards, torch.cat([values, next_values[-1:]]), gamma * ~ends, lam).flatten()
 
 
 def standardized(values: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from procgen_kit.learning.execution.executor import Executor, Forward, Outputs, 
 from procgen_kit.learning.execution.gpu import CudaGraph, LossScaler, to_device
 from procgen_kit.learning.execution.kernels.library import KernelError
 from procgen_kit.learning.execution.self_check import preserve_state
+from procgen_kit.notes import note
 
 __all__ = ["Columns", "Network", "Outputs", "averaged", "clip_gradients", "gather_rows"]
 
@@ -47,8 +48,6 @@ class Network:
         self.model, self.device, self.recurrence = model, device, recurrence
         self.on_progress: Callable[[float], None] = lambda fraction: None
         """Called after each micro-batch with the fraction of the update done. May raise to stop."""
-        self.calls_model_hooks = True
-        """Whether `backward` calls the model's `custom_loss` and `metrics`."""
         self._executor = Executor(model, forward, device, execution)
         self._rows_done, self._rows_total = 0.0, 1.0
         self._expecting = False
@@ -57,7 +56,9 @@ class Network:
         self._losses_run: set[object] = set()
         self._square_terms_allowed: set[str] = set()
         self._first_extras: Columns | None = None  # Of a loss's first pass that has gradients.
-        self._passes = 0  # The forward passes of the loss that is being computed.
+        self._passes: list[Columns] | None = None
+        """The inputs of each forward pass of the loss that `backward` is computing."""
+        self._extras_checked = False
 
     @property
     def execution(self) -> ExecutionConfig:
@@ -76,8 +77,12 @@ class Network:
 
     def outputs(self, columns: Columns) -> Outputs:
         """Return all that the model computes, including its named extra outputs."""
+        if self._passes is None:
+            # Only `backward` scales the loss. Any other gradient would underflow in fp16.
+            unscaled = torch.is_grad_enabled() and self.execution.precision == "fp16"
+            return (self._executor.run_plain if unscaled else self._executor.run)(columns)
         outputs = self._executor.run(columns)
-        self._passes += 1
+        self._passes.append(columns)
         if self._first_extras is None and torch.is_grad_enabled():
             self._first_extras = outputs.extras
         return outputs
@@ -133,9 +138,8 @@ class Network:
         count = count_rows(batch)
         if not self._expecting:
             self._rows_done, self._rows_total = 0, count * epochs
-        sequences = torch.arange(count)[:, None]
+        sequences = self._sequences(torch.arange(count))
         if self.recurrence:
-            sequences = self.recurrence.sequences(sequences)
             batch = batch | {"sequence_length": sequences.shape[1]}
         per_epoch = -(-count // round_to_sequences(size, batch))
         for epoch in range(epochs):
@@ -145,6 +149,21 @@ class Network:
                 on_device = to_device(order, self.device).tensor_split(per_epoch)
             for cpu_rows, device_rows in zip(on_cpu, on_device, strict=True):
                 yield gather_rows_by_device(batch, cpu_rows.flatten(), device_rows.flatten())
+
+    def sequences(self, batch: Columns) -> Tensor:
+        """Return a batch's row indices as [sequences, length]. Without recurrence, length is 1."""
+        return self._sequences(torch.arange(count_rows(batch), device=self.device))
+
+    def minibatches_of(self, batch: Columns, sequences: Tensor, size: int) -> Iterator[Columns]:
+        """Shuffle some of a batch's `sequences`, and yield them in near-equal minibatches."""
+        if self.recurrence:
+            batch = batch | {"sequence_length": sequences.shape[1]}
+        order = sequences[to_device(torch.randperm(len(sequences)), sequences.device)]
+        for rows in order.tensor_split(-(-order.numel() // round_to_sequences(size, batch))):
+            yield gather_rows(batch, rows.flatten())
+
+    def _sequences(self, rows: Tensor) -> Tensor:
+        return self.recurrence.sequences(rows) if self.recurrence else rows[:, None]
 
     @contextmanager
     def expecting(self, count: float) -> Iterator[None]:
@@ -203,29 +222,41 @@ class Network:
         return means
 
     def _mean_terms(self, loss: Loss, steps: Columns, model_losses: bool) -> objective.Scalars:
-        self._first_extras, self._passes = None, 0
-        terms = loss(steps)
-        means = objective.mean_terms(terms, steps.get("loss_weights"))
-        loss_ran_again = self._refuse_broadcast_terms(loss, steps, terms)
-        if loss_ran_again:  # The model now holds the outputs of fewer rows, so start again.
-            return self._mean_terms(loss, steps, model_losses)
-        return self._with_model_losses(means, steps) if model_losses else means
+        self._first_extras, self._passes = None, []
+        try:
+            terms = loss(steps)
+            means = objective.mean_terms(terms, steps.get("loss_weights"))
+            loss_ran_again = self._refuse_broadcast_terms(loss, steps, terms)
+            if loss_ran_again:  # The model now holds the outputs of fewer rows, so start again.
+                return self._mean_terms(loss, steps, model_losses)
+            return self._with_model_losses(means, steps) if model_losses else means
+        finally:
+            self._passes = None
 
     def _with_model_losses(self, means: objective.Scalars, steps: Columns) -> objective.Scalars:
         extras = self._first_extras
         if extras is None:  # The loss called the model directly.
             extras = objective.extra_outputs(self.model)
-        objective.note_untrained_losses(extras)
         terms = objective.auxiliary_losses(extras)
         auxiliary = objective.row_means(terms, steps.get("loss_weights"))
         means = objective.with_auxiliary_losses(means, auxiliary)
-        if not self.calls_model_hooks:
-            return means
         if objective.overrides(self.model, "custom_loss"):
-            if self._passes > 1:  # The hook reads the latest pass, which may have had other inputs.
-                self.outputs(steps)
-            means = objective.with_custom_loss(means, self.model, steps)
+            means = self._with_custom_loss(means, steps)
+        elif not self._extras_checked:  # `custom_loss` could train any of them.
+            self._extras_checked = True
+            objective.refuse_untrained_losses(extras, means["total_loss"])
         return means | objective.as_scalars(objective.model_metrics(self.model), self.device)
+
+    def _with_custom_loss(self, means: objective.Scalars, steps: Columns) -> objective.Scalars:
+        """The hook takes a plain mean over the model's latest pass, so give it one that suits."""
+        weight: Tensor | float = 1.0
+        if "loss_weights" in steps:
+            weight = steps["loss_weights"].mean()
+            steps = objective.resampled_by_weight(steps)
+        passes = self._passes or [{}]  # The loss may have called the model directly.
+        if "loss_weights" in steps or len(passes) > 1 or "action_map" in passes[0]:
+            self.outputs(steps)
+        return objective.with_custom_loss(means, self.model, steps, weight)
 
     def _refuse_broadcast_terms(
         self, loss: Loss, steps: Columns, terms: Mapping[str, Tensor]
@@ -264,7 +295,7 @@ class Network:
                 graph = CudaGraph(self._stacked_outputs, columns)
             except RuntimeError as error:
                 self._executor.config = replace(self.execution, cuda_graphs=False)
-                print(f"Note: acting without a CUDA graph: {first_line(error)}")
+                note(f"acting without a CUDA graph: {first_line(error)}")
                 return None
             self._graph = self.execution, graph
         return self._graph[1]

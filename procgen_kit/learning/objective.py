@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from evaluator.documents.errors import Failure
+from procgen_kit.learning.columns import Columns, gather_rows
 from procgen_kit.learning.execution.gpu import to_device
-from procgen_kit.streams import note_once
+from procgen_kit.notes import note_once
 
 Scalars = dict[str, Tensor]
 
 
 def overrides(model: Any, method: str) -> bool:
-    """Whether `model`'s class replaces this method of RLlib's `ModelV2`."""
-    function = getattr(type(model), method, None)
+    """Whether a model, or a model's class, replaces this method of RLlib's `ModelV2`."""
+    function = getattr(model if isinstance(model, type) else type(model), method, None)
     return callable(function) and function.__qualname__ != f"ModelV2.{method}"
 
 
@@ -29,13 +30,26 @@ def auxiliary_losses(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"model_{name}": term for name, term in extras.items() if name.endswith("_loss")}
 
 
-def note_untrained_losses(extras: Mapping[str, Tensor]) -> None:
-    """Name each extra output of a learning pass that looks like a loss, but trains nothing."""
+def refuse_untrained_losses(extras: Mapping[str, Tensor], total_loss: Tensor | None) -> None:
+    """Refuse an extra output of a learning pass that is named as a loss, but trains nothing."""
     for name, term in extras.items():
-        if name.endswith("_loss") and not term.requires_grad:
-            note_once(f"the model's {name} trains nothing, because it has no gradient.")
-        elif "loss" in name.lower() and not name.endswith("_loss"):
-            note_once(f"the model's {name!r} is not trained: its name does not end in _loss.")
+        if name.endswith("_loss"):
+            if not term.requires_grad:
+                raise Failure(
+                    f"the model's {name} trains nothing, because it has no gradient. Compute it "
+                    "from the layers' outputs, or give it a name without `loss`."
+                )
+        elif "loss" in name.lower() and term.requires_grad and not _depends_on(total_loss, term):
+            raise Failure(
+                f"the model's {name!r} is not trained. End its name with _loss to train it, or "
+                "give it a name without `loss`."
+            )
+
+
+def _depends_on(total: Tensor | None, term: Tensor) -> bool:
+    if total is None or not total.requires_grad:
+        return False
+    return torch.autograd.grad(total, term, retain_graph=True, allow_unused=True)[0] is not None
 
 
 def mean_terms(terms: Mapping[str, Tensor], weights: Tensor | None) -> Scalars:
@@ -43,7 +57,10 @@ def mean_terms(terms: Mapping[str, Tensor], weights: Tensor | None) -> Scalars:
     if not isinstance(terms, Mapping) or "total_loss" not in terms:
         raise Failure('the loss function should return a dict that has "total_loss".')
     if weights is not None and not terms["total_loss"].dim():
-        note_once("loss_weights has no effect, because total_loss is not one value per row.")
+        raise Failure(
+            "total_loss is one number, so loss_weights cannot weight its rows. Return one value "
+            "for each row, and leave the mean to backward()."
+        )
     return row_means(terms, weights)
 
 
@@ -63,8 +80,24 @@ def with_auxiliary_losses(means: Scalars, auxiliary: Scalars) -> Scalars:
     return means | auxiliary | {"total_loss": sum(auxiliary.values(), means["total_loss"])}
 
 
-def with_custom_loss(means: Scalars, model: Any, batch: Mapping[str, Any]) -> Scalars:
-    """Return `means` with `total_loss` passed through the model's `custom_loss`."""
+def resampled_by_weight(steps: Columns) -> Columns:
+    """Draw as many rows again, in proportion to `loss_weights`, which are then all 1.
+
+    A plain mean over the result, times the mean weight, is an unbiased estimate of the weighted
+    mean over `steps`. The draw is systematic, and keeps a recurrent model's sequences whole.
+    """
+    weights = steps["loss_weights"]
+    sequences = torch.arange(len(weights), device=weights.device)
+    sequences = sequences.reshape(-1, steps.get("sequence_length", 1))
+    edges = weights[sequences[:, 0]].double().cumsum(0)
+    points = torch.arange(len(edges), device=edges.device) + torch.rand_like(edges[0])
+    drawn = torch.searchsorted(edges, points * edges[-1] / len(edges)).clamp(max=len(edges) - 1)
+    ones = torch.ones_like(weights)
+    return gather_rows(steps | {"loss_weights": ones}, sequences[drawn].flatten())
+
+
+def with_custom_loss(means: Scalars, model: Any, batch: Columns, weight: Tensor | float) -> Scalars:
+    """Add to `total_loss` the change that the model's `custom_loss` makes, times `weight`."""
     total = means["total_loss"]
     returned = model.custom_loss([total], batch)
     (changed,) = returned if isinstance(returned, list | tuple) else (returned,)
@@ -73,7 +106,8 @@ def with_custom_loss(means: Scalars, model: Any, batch: Mapping[str, Any]) -> Sc
             f"the model's custom_loss returned the shape {list(changed.shape)}, not one number. "
             "Take the mean of your term before adding it."
         )
-    return means | {"model_custom_loss": (changed - total).sum(), "total_loss": changed.sum()}
+    change = weight * (changed - total).sum()
+    return means | {"model_custom_loss": change, "total_loss": total + change}
 
 
 def model_metrics(model: Any) -> dict[str, Any]:

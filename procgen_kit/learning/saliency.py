@@ -21,7 +21,7 @@ def saliency(policy: Any, inputs: Columns) -> NDArray[np.float32]:
     A pixel's saliency is the absolute gradient of the likeliest action's logit, less the mean
     logit, summed over the pixel's channels and any stacked frames.
     """
-    network = getattr(policy, "network", None)
+    network = getattr(policy, "acting_network", None)
     if not isinstance(network, Network):
         raise InputError("saliency is drawn only for a torch model.")
     columns = network.load(inputs)

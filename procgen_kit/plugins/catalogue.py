@@ -5,12 +5,13 @@ import os
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import InputError, suggestion
 from procgen_kit.plugins import aliases, legacy, scan
+from procgen_kit.plugins.imports import record_imports, stale_modules
 from procgen_kit.plugins.libraries import tensorflow_in_use, without_garbage_collection
 from procgen_kit.plugins.scan import PluginKind, imports_tensorflow, locate_error
 
@@ -19,6 +20,7 @@ _KIT_REGISTRY: dict[PluginKind, dict[str, Any]] = {
     PluginKind.CALLBACKS: {},
     PluginKind.WRAPPER: {},
     PluginKind.AUGMENTATION: {},
+    PluginKind.AUXILIARY_LOSS: {},
     PluginKind.REWARD_TRANSFORM: {},
     PluginKind.LEVEL_SAMPLER: {},
 }
@@ -41,6 +43,11 @@ def register_wrapper(name: str, wrapper: type) -> None:
 def register_augmentation(name: str, augmentation: Callable[..., Any]) -> None:
     """Register a function from images to augmented images, for use in `config.augmentations`."""
     _KIT_REGISTRY[PluginKind.AUGMENTATION][name] = augmentation
+
+
+def register_auxiliary_loss(name: str, loss: type) -> None:
+    """Register an `AuxiliaryLoss` subclass, for use in `config.auxiliary_losses`."""
+    _KIT_REGISTRY[PluginKind.AUXILIARY_LOSS][name] = loss
 
 
 def register_reward_transform(name: str, transform: Callable[..., Any]) -> None:
@@ -97,7 +104,7 @@ class PluginRegistry:
         lines = [f"no {kind} named {name!r}. {hint}"]
         for other in PluginKind:
             if other is not kind and name in self._scanned[other]:
-                lines.append(f"  It is the name of one of the {other}s.")
+                lines.append(f"  A plugin of another kind has that name: {other}.")
         for problem in dict.fromkeys(broken):
             lines.append(f"  It may be in a file that fails to load: {problem}")
         raise InputError("\n".join(lines))
@@ -134,6 +141,46 @@ class PluginRegistry:
             for line, advice in legacy.removed_imports(path):
                 return f"{os.path.relpath(path, self.submission)}:{line}: {advice}"
         return None
+
+
+class PinnedRegistry(PluginRegistry):
+    """For a process that outlives an edit, or uses several submissions, as a notebook does.
+
+    It imports the plugins as they are now, and keeps those versions whatever is imported later.
+    """
+
+    def __init__(self, submission: Path) -> None:
+        self._names: dict[tuple[PluginKind, str], str] = {}
+        self._plugins: dict[tuple[PluginKind, str], Any] = {}
+        if stale := stale_modules(submission):
+            _unregister(stale)
+            for name in stale:
+                del sys.modules[name]
+            importlib.invalidate_caches()
+        super().__init__(submission)
+
+    def resolve(self, kind: PluginKind, name: str) -> str:
+        if (kind, name) not in self._names:
+            resolved = self._names[kind, name] = super().resolve(kind, name)
+            self._plugins[kind, resolved] = _registered(kind, resolved)
+            record_imports(self.submission)
+        return self._names[kind, name]
+
+    def load(self, kind: PluginKind, name: str) -> Any:
+        return self._plugins[kind, self.resolve(kind, name)]
+
+
+def _unregister(modules: Collection[str]) -> None:
+    """Forget the plugins that are defined in `modules`, which a new version may not register."""
+    for kind in PluginKind:
+        for name in _registered_names(kind):
+            if getattr(_registered(kind, name), "__module__", None) not in modules:
+                continue
+            if kind in _KIT_REGISTRY:
+                del _KIT_REGISTRY[kind][name]
+            else:
+                tune_registry, category = _tune_category(kind)
+                tune_registry.unregister(category, name)
 
 
 def _register_library_wrapper(name: str) -> str:

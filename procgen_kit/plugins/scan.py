@@ -25,6 +25,7 @@ class PluginKind(Enum):
     CALLBACKS = "register_callbacks"
     WRAPPER = "register_wrapper"
     AUGMENTATION = "register_augmentation"
+    AUXILIARY_LOSS = "register_auxiliary_loss"
     REWARD_TRANSFORM = "register_reward_transform"
     LEVEL_SAMPLER = "register_level_sampler"
 
@@ -84,6 +85,10 @@ def registrations(path: Path) -> Iterator[tuple[PluginKind, str, int]]:
                 yield kinds[function], name, node.lineno
 
 
+class Diverged(Failure):
+    """A loss, a weight or a logit is NaN or infinite."""
+
+
 class BadReturnValue(Failure):
     """A plugin's `function` returned something wrong, so the traceback no longer has its frame."""
 
@@ -107,6 +112,12 @@ def locate_error(error: BaseException, submission: Path) -> str:
             message += f"\n  {advice}"
     location = plugin_location(reversed(frames), submission)
     return f"{location}: {message}" if location else message
+
+
+def located_failure(error: BaseException, submission: Path) -> Failure:
+    """Return `locate_error`'s text as a `Failure` that can be sent to another process."""
+    kind = Diverged if isinstance(error, Diverged) else Failure
+    return kind(locate_error(error, submission))
 
 
 def plugin_location(frames: Iterable[tuple[str, object]], submission: Path) -> str | None:

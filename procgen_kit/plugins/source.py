@@ -1,6 +1,5 @@
-"""Inspect a plugin's code: its own methods, their parameters, and the attributes they use."""
+"""Inspect a plugin's code: its own methods, their parameters, and the names that they mention."""
 
-import dis
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -34,18 +33,9 @@ def defines(plugin: Any, method: str) -> bool:
     return any(name == method for _, name, _ in own_methods(plugin))
 
 
-def assigned_attributes(plugin: Any) -> set[str]:
-    instructions = (x for *_, code in own_methods(plugin) for x in dis.get_instructions(code))
-    return {each.argval for each in instructions if each.opname == "STORE_ATTR"}
-
-
-def names_used(plugin: Any, method: str | None = None) -> set[str]:
-    """Return the names and strings in `method` and the methods it calls, or else in all methods."""
-    methods = [(name, set(_names(code))) for _, name, code in own_methods(plugin)]
-    found = {method} if method else {name for name, _ in methods}
-    while more := {each for name, used in methods if name in found for each in used} - found:
-        found |= more
-    return found
+def mentions(plugin: Any, name: str) -> bool:
+    """Whether any of the plugin's own methods, other than one called `name`, uses that name."""
+    return any(name in _names(code) for _, method, code in own_methods(plugin) if method != name)
 
 
 def _names(code: CodeType) -> Iterator[str]:

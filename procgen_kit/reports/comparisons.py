@@ -8,6 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from evaluator.documents.text import pluralise, printable
+from procgen_kit.notes import format_note
 from procgen_kit.reports.tables import games_table
 from procgen_kit.results.comparison import Comparison
 
@@ -23,7 +24,7 @@ def comparison_report(comparison: Comparison, paths: tuple[Path, Path]) -> Itera
             game, *counts, f"{row['a']:z.3f}", f"{row['b']:z.3f}", f"{row['difference']:+z.3f}"
         )
     yield table
-    yield from (f"Note: {note}" for note in comparison.notes)
+    yield from map(format_note, comparison.notes)
     label = "" if difference.low is None else " (95% interval over training runs)"
     games = pluralise(len(comparison.games), "game")
     yield f"\nMean score over {games}, B - A: {difference:+.3f}{label}"

@@ -11,7 +11,9 @@ from evaluator.judging.summary import EvaluationSummary
 from evaluator.rules.published import published_label
 from evaluator.rules.rules import Rules
 from evaluator.scoring.statistics import EPISODE_ERROR, Estimate
+from procgen_kit.notes import format_note, read_notes
 from procgen_kit.reports.tables import games_table
+from procgen_kit.runs.folder import NOTES_FILE
 
 _MAX_TRAINING_NOTES = 10
 _MAX_LIVE_ROWS = 16
@@ -77,10 +79,9 @@ class LiveTable:
 
 
 def training_notes(folder: EvaluationFolder) -> list[str]:
-    """Return the agent's own notes, such as those on unsaved state, which can explain a score."""
-    logs = sorted(folder.path.glob("games/*/train.log"))
-    lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
-    notes = (x.removeprefix("Note: ") for x in lines if x.startswith("Note: ") and x.isprintable())
+    """Return the notes that the kit recorded in training, which can explain a score."""
+    files = sorted(folder.path.glob(f"games/*/outputs/*/*/{NOTES_FILE}"))
+    notes = (text for file in files if file.is_file() for text in read_notes(file))
     return list(dict.fromkeys(notes))[:_MAX_TRAINING_NOTES]
 
 
@@ -108,7 +109,7 @@ def evaluation_report(summary: EvaluationSummary) -> Iterator[Table | str]:
         if result.detail:
             yield f"{_label(*pair, rules)}, {result.verdict}: {result.detail}"
             yield from (f"    {line}" for line in result.log_tail)
-    yield from (f"Note: {note}" for note in summary.notes())
+    yield from map(format_note, summary.notes())
     yield from _overall(summary)
 
 

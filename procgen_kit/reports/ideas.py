@@ -9,6 +9,7 @@ from evaluator.documents.text import format_duration, format_time, pluralise, pr
 from evaluator.scoring.statistics import Interval
 from procgen_kit.ideas.outcome import Outcome
 from procgen_kit.ideas.record import IdeaFolder, IdeaRecord
+from procgen_kit.notes import format_note
 from procgen_kit.reports.tables import games_table, text_table
 
 
@@ -29,7 +30,7 @@ def idea_report(outcome: Outcome) -> Iterator[Table | str]:
     if outcome.had_same_hardware:
         ratio = idea.cost.training_seconds / baseline.cost.training_seconds
         yield f"The idea's training takes {ratio:.2f} times as long as the baseline's."
-    yield from (f"Note: {note}" for note in outcome.notes())
+    yield from map(format_note, outcome.notes())
     yield f"\nVerdict: {outcome.difference.verdict}. {outcome.conclusion}"
 
 

@@ -11,6 +11,7 @@ from evaluator.documents.text import printable
 from evaluator.games.settings import GameSettings
 from evaluator.rules.ranges import GAMES, ScoreRange
 from evaluator.scoring.statistics import EPISODE_ERROR, Estimate, mean_score
+from procgen_kit.notes import format_note
 from procgen_kit.reports.tables import games_table, text_table
 from procgen_kit.results.measurements import Measurement, SourceKind
 from procgen_kit.results.methods import Method
@@ -52,7 +53,7 @@ def score_tables(found: RunLoader, by_level: bool = False) -> Iterator[Table | s
         yield from _rollout_tables(group, by_level)
     if repeats:
         yield f"One rollout per run is shown, with {repeats} more left out."
-    yield from (f"Note: {note}" for note in found.notes)
+    yield from map(format_note, found.notes)
 
 
 def level_table(rollout: Rollout) -> Table:

@@ -11,6 +11,7 @@ from evaluator.grader.folder import GraderFolder
 from evaluator.grader.queue import Submission, Team, failed_games
 from evaluator.grader.status import describe_quota, status_entry
 from evaluator.scoring.statistics import Interval
+from procgen_kit.notes import format_note
 from procgen_kit.reports.tables import games_table, text_table
 
 _LOGS_SHOWN = 3
@@ -102,4 +103,4 @@ def _details(submission: dict[str, Any], name: str) -> Iterator[Table | str]:
     if len(logs) > _LOGS_SHOWN:
         yield "Use --json to see the other logs."
     notes = dict.fromkeys(note for result in results.values() for note in result["notes"])
-    yield from (f"Note: {note}" for note in notes)
+    yield from map(format_note, notes)

@@ -24,7 +24,7 @@ from procgen_kit.results.measurements import (
 from procgen_kit.results.run import DIAGNOSTICS, STEPS, VALUE, Floats, Run, empty_curve
 from procgen_kit.runs.folder import RunFolder, steps_of
 from procgen_kit.runs.metrics import read_metrics
-from procgen_kit.runs.monitor import INTERRUPTED, NOT_FINITE, Progress
+from procgen_kit.runs.monitor import INTERRUPTED, Progress
 from procgen_kit.runs.returns import training_returns_are_biased
 from procgen_kit.runs.rollouts import ROLLOUT, Rollout
 from procgen_kit.sweeps.stage_task import OUTCOME
@@ -137,7 +137,7 @@ class RunReader:
         with suppress(InputError, OSError):
             progress = Progress.read(self._folder)
             # A run that diverges in its first batch has no metrics.
-            if progress.phase == "failed" and (self._rows or NOT_FINITE in str(progress.reason)):
+            if progress.phase == "failed" and (self._rows or progress.diverged):
                 return str(progress.reason).partition("\n")[0]
         return None
 

@@ -6,15 +6,13 @@ from typing import Any, ClassVar
 import tree
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from evaluator.documents.errors import Failure, InputError
-from procgen_kit.learning.network import Network
-from procgen_kit.learning.objective import overrides
+from evaluator.documents.errors import Failure
 from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.rllib.policy import BatchedPolicy
 
 
 class BatchedAlgorithm(KitAlgorithm):
-    """An on-policy training loop. A subclass only needs to set `Policy` and `Settings`."""
+    """Passes each batch to the policy. A subclass only needs to set `Policy` and `Settings`."""
 
     Policy: ClassVar[type[BatchedPolicy]]
 
@@ -34,41 +32,22 @@ class BatchedAlgorithm(KitAlgorithm):
     def setup(self, config: Any) -> None:
         super().setup(config)
         network = self.get_policy().network
-        network.on_progress = functools.partial(self.heartbeat, "learning")
+        network.on_progress = functools.partial(self.spec.heartbeat, "learning")
         if recurrence := network.recurrence:
-            length = recurrence.sequence_length(self.fragment_length)
+            length = recurrence.sequence_length(self.settings.rollout_fragment_length)
             print(f"Recurrent model: state size {recurrence.state_size}, sequence length {length}")
-            self._check_custom_loss(network)
-
-    def _check_custom_loss(self, network: Network) -> None:
-        """Refuse a hook that cannot work, unless a stored run has already trained without it."""
-        model = network.model
-        if getattr(model, "resets_itself", False) or not overrides(model, "custom_loss"):
-            return
-        problem = (
-            "this recurrent model runs one time step at a time, so its custom_loss would see only "
-            "the last. Return the loss as an extra output (docs/models.md), or use `run: PPO`."
-        )
-        if not self.spec.checkpoint:
-            raise InputError(problem)
-        print(f"Note: custom_loss and metrics are not called, because {problem}")
-        network.calls_model_hooks = False
 
     def training_step(self) -> dict[str, Any]:
-        batch = self.sample()
-        self.before_learning(batch)
         policy = self.get_policy()
-        returned = policy.learn_on_batch(batch) or {}
-        if not self.counters.iteration and policy.network.skipped_model_losses:
-            print(
-                "Note: the model's own losses are not trained, because the policy does not call "
-                "self.network.backward, which adds them."
-            )
-        return {"default_policy": {"learner_stats": _numbers(returned)}}
+        policy.on_global_var_update({"timestep": self.counters.steps})
+        batch = self.sample()
+        self.spec.before_learning(batch)
+        stats = _numbers(policy.learn_on_batch(batch) or {})
+        return {"default_policy": {"learner_stats": stats}}
 
     def sample(self) -> SampleBatch:
         """Sample a batch, flattened from [T, N] to the T × N rows that `SampleBatch` expects."""
-        columns = self.sample_fragment()
+        columns = self.spec.sample_fragment()
         return SampleBatch(tree.map_structure(lambda a: a.reshape(-1, *a.shape[2:]), columns))
 
 

@@ -46,7 +46,7 @@ def rllib_config(
         .debugging(log_sys_usage=False)
     )
     config.settings, config.registry = settings, registry
-    config.each_model_option = each_model_option
+    config.each_model_option, config.idle_action = each_model_option, env.idle_action
     return algorithm.configure(config)
 
 

@@ -18,7 +18,6 @@ from procgen_kit.learning.execution.executor import Forward
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.objective import extra_outputs
 from procgen_kit.plugins.source import takes_any_keyword
-from procgen_kit.streams import note_once
 
 MODEL_INPUTS = ("obs", "prev_actions", "episode_starts")
 
@@ -75,10 +74,10 @@ class ActorCritic(TorchModelV2, nn.Module):
                 f"{type(self.network).__name__} has a state_size, so its forward should return the "
                 "next state after the logits and values."
             )
-        if len(rest) > len(state):
-            note_once(
+        if len(rest) > len(state) and self.training:
+            raise Failure(
                 f"{type(self.network).__name__} returns more than its logits, values and state, "
-                'and the rest is ignored. Put an auxiliary loss in a dict: {"my_loss": errors}.'
+                'and the rest would be ignored. Put a loss in a dict: {"my_loss": errors}.'
             )
         return logits, rest[: len(state)]
 
@@ -107,9 +106,9 @@ class _InputDict(UserDict[str, Any]):
         return self["is_training"]
 
 
-def make_network(policy: Any, custom_forward: Forward | None = None) -> Network:
-    """Wrap the policy's model. Call after RLlib's `__init__`, which copies the model on CUDA."""
-    model, settings = policy.model, policy.config["settings"]
+def make_network(policy: Any, model: Any, custom_forward: Forward | None = None) -> Network:
+    """Wrap a model of the policy's. Call it after RLlib's `__init__`, which copies one on CUDA."""
+    settings = policy.config["settings"]
     initial = [torch.as_tensor(each).to(policy.device) for each in model.get_initial_state()]
 
     def forward(columns: Columns) -> tuple[Any, ...]:

@@ -9,9 +9,7 @@ import re
 from typing import Any
 
 from procgen_kit.experiment.notes import reads_config
-from procgen_kit.plugins.source import takes_any_keyword
 from procgen_kit.rllib.model import ActorCritic
-from procgen_kit.streams import note_once
 
 _REJECTED = re.compile(r"__init__\(\) got an unexpected keyword argument '(.+?)'")
 
@@ -39,18 +37,15 @@ def _construct(
     model: Any, instance: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], optional: Any
 ) -> None:
     """Leave out the rejected options. A signature would not show them if it has `**kwargs`."""
+    unused = []
     while True:
         try:
-            return model.__init__(instance, *arguments, **keywords)
+            model.__init__(instance, *arguments, **keywords)
+            break
         except TypeError as error:
             rejected = _REJECTED.search(str(error))
             if not rejected or rejected[1] not in keywords.keys() & optional:
                 raise
             del keywords[rejected[1]]
-            _note_rejected(model, rejected[1])
-
-
-def _note_rejected(model: type, key: str) -> None:
-    """Name an option that `unused_model_options` could not rule out from the signature."""
-    if takes_any_keyword(model) and not reads_config(model):
-        note_once(f"the option {key} has no effect, because {model.__name__} does not take it.")
+            unused.append(rejected[1])
+    instance.unused_options = [] if reads_config(model) else unused

@@ -1,18 +1,22 @@
 """The base class for custom policies, and what the kit needs of every torch policy."""
 
-from collections.abc import Callable
-from functools import partial
+import copy
+from functools import cached_property
 from typing import Any
 
 import gymnasium
 import torch
+from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.torch_policy import TorchPolicy
+from ray.rllib.utils import force_list
 from torch import Tensor
 
 from evaluator.documents.errors import InputError
-from procgen_kit.experiment.listed import Augmentations, load_listed
-from procgen_kit.learning.augment import augment_observations
+from procgen_kit.experiment.listed import Augmentations, AuxiliaryLossList, load_listed
+from procgen_kit.learning.augment import Augmenter
 from procgen_kit.learning.network import Columns, Network
+from procgen_kit.learning.network_copy import NetworkCopy
+from procgen_kit.notes import note
 from procgen_kit.plugins.scan import PluginKind
 from procgen_kit.rllib.model import ActorCritic, make_network
 
@@ -44,9 +48,13 @@ class TorchPolicyMixin:
     network: Network
     _optimizers: list[torch.optim.Optimizer]
 
+    @property
+    def acting_network(self) -> Network:
+        return self.network
+
     def act(self, inputs: Columns) -> tuple[Tensor, ...]:
         """Return logits [N, A], values [N] and any recurrent state, for sampling and rollouts."""
-        return self.network.act(inputs)
+        return self.acting_network.act(inputs)
 
     def describe(self) -> str:
         return f"{self.network.device}, {torch.get_num_threads()} threads, {self.network.execution}"
@@ -73,9 +81,9 @@ class TorchPolicyMixin:
             fix = "--fine-tune needs the same model code, observations, actions and output layers."
             raise checkpoint_mismatch(error, fix) from None
         if new := sorted(own.keys() - saved.keys()):
-            print(f"Note: the checkpoint has no weights for {', '.join(new)}, which start fresh.")
+            note(f"the checkpoint has no weights for {', '.join(new)}, which start fresh.")
         if unused := sorted(saved.keys() - own.keys()):
-            print(f"Note: this experiment does not use the checkpoint's {', '.join(unused)}.")
+            note(f"this experiment does not use the checkpoint's {', '.join(unused)}.")
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         try:
@@ -115,17 +123,74 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
             "train_batch_size": self.settings.batch_size
         }
         config = config | {key: value for key, value in values.items() if key not in _RLLIB_KEYS}
+        self.rollout_copy: NetworkCopy | None = None
+        """If set, this network plays in place of `network` when the policy is not exploring."""
+        self._copies: list[NetworkCopy] = []
+        # RLlib asks for the optimisers as soon as it has the model, which is too early for `setup`.
+        self.__dict__["optimizer"] = list
         super().__init__(observation_space, action_space, config)
-        self.network = make_network(self)
+        del self.__dict__["optimizer"]
+        self.rllib_attributes = [name for name in vars(self) if name.startswith("_")]
 
-    def learn_on_batch(self, samples: Any) -> Any:
+        self.setup()
+        self._optimizers = force_list(self.optimizer())
+        indices = {weight: i for i, weight in enumerate(self.model.parameters())}
+        self.multi_gpu_param_groups = [  # RLlib's own `learn_on_batch` reads this.
+            {indices[w] for group in each.param_groups for w in group["params"] if w in indices}
+            for each in self._optimizers
+        ]
+        self.network  # noqa: B018 (It sets the weights' layout, so build it before any are loaded.)
+
+    def setup(self) -> None:
+        """Override this to create the policy's parts. `model`, `device` and `settings` exist."""
+
+    @cached_property
+    def network(self) -> Network:  # type: ignore[override]
+        """Built as late as possible, because how it runs depends on the layers in the model."""
+        return make_network(self, self.model)
+
+    @property
+    def acting_network(self) -> Network:
+        if self.rollout_copy and not self.exploring:
+            return self.rollout_copy.network
+        return self.network
+
+    def learn_on_batch(self, samples: SampleBatch) -> Any:
         """Override this to update on T × N rows, and return `{"learner_stats": {...}}`."""
         return super().learn_on_batch(samples)
 
-    def augmenter(self, listed: Augmentations) -> Callable[[Any], Any]:
-        """Return a function that applies the `listed` augmentations to observation tensors."""
+    def copy_network(self) -> NetworkCopy:
+        """Return a second network, which checkpoints hold too. Call this in `setup`."""
+        self._copies.append(NetworkCopy(make_network(self, copy.deepcopy(self.model)), self.model))
+        return self._copies[-1]
+
+    def augmenter(self, listed: Augmentations) -> Augmenter:
         functions = load_listed(listed, PluginKind.AUGMENTATION, self.config["registry"])
-        return partial(augment_observations, space=self.observation_space, augmentations=functions)
+        actions = int(self.action_space.n), self.config["idle_action"]
+        return Augmenter(functions, self.observation_space, *actions, self.is_recurrent())
+
+    def make_auxiliary_losses(self, listed: AuxiliaryLossList) -> dict[str, Any]:
+        """Construct each of the `listed` losses with this policy, and return them by name."""
+        names = [entry.name for entry in listed]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"the auxiliary loss {repeated[0]} is enabled twice. Remove one.")
+        classes = load_listed(listed, PluginKind.AUXILIARY_LOSS, self.config["registry"])
+        return {name: make(self) for name, make in zip(names, classes, strict=True)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"copies": [each.state_dict() for each in self._copies]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        for network_copy in self._copies:
+            network_copy.update()  # For a copy that the checkpoint's run did not have.
+        for network_copy, saved in zip(self._copies, state.get("copies", ()), strict=False):
+            network_copy.load_state_dict(saved)
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        super().load_weights(weights)
+        for network_copy in self._copies:
+            network_copy.update()
 
     def by_time(self, column: Tensor) -> Tensor:
         """View a batch column of T × N rows as [T, N, ...], without copying it."""

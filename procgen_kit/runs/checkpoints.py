@@ -5,6 +5,7 @@ A checkpoint is one `.npz` file of arrays and JSON, so loading it runs no pickle
 
 import json
 import math
+import secrets
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,7 +29,9 @@ from procgen_kit.runs.folder import RunFolder, find_checkpoint, steps_of
 from procgen_kit.runs.metrics import read_metrics
 
 CHECKPOINT = Format("procgen-kit checkpoint", 1)
+REPLAY_DATA = Format("procgen-kit replay data", 1)
 _INDEX = "index.json"
+_CHECKPOINT_FIX = "Name a run's `step-*.npz` file. To use the previous one, move this file away."
 _MAX_INFLATION, _ALWAYS_ALLOWED = 10, 2 * 10**6
 _COMPRESSIONS = {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}
 _SIGNS_OF_DAMAGE = (
@@ -36,6 +39,51 @@ _SIGNS_OF_DAMAGE = (
     # An array's header is in Python's syntax.
     *(SyntaxError, TokenError, OverflowError, LookupError, TypeError, ValueError),
 )
+
+
+class StoredOnce:
+    """Arrays that never change, such as a replay buffer's batch, to put in a `state_dict`.
+
+    They are written once, to the run's `replay/` folder, and checkpoints hold only their name.
+    Only the latest checkpoint's are kept, and only a resumed run gets them back.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.name = secrets.token_hex(8)
+        self._value = value
+        self._path: Path | None = None
+
+    @classmethod
+    def named(cls, name: str, folder: Path | None = None) -> "StoredOnce":
+        stored = cls(None)
+        stored.name = name
+        stored._path = folder and folder / f"{int(name, 16):016x}.npz"
+        return stored
+
+    @property
+    def exists(self) -> bool:
+        return self._value is not None or bool(self._path and self._path.exists())
+
+    @property
+    def value(self) -> Any:
+        if self._value is None and self._path:
+            with _open_archive(self._path, "Delete it to resume without it.") as archive:
+                index = REPLAY_DATA.unstamp(_read_index(archive), self._path)
+                self._value = _decode(index["state"], _array_reader(archive), None)
+        return self._value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredOnce) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __deepcopy__(self, memo: Any) -> "StoredOnce":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An env runner is sent only the name."""
+        return StoredOnce.named, (self.name,)
 
 
 @dataclass(frozen=True)
@@ -53,9 +101,7 @@ class Checkpoint:
         with _open_archive(path) as archive:
             if archive.testzip():
                 raise zipfile.BadZipFile
-            with archive.open(_INDEX) as file:
-                text = file.read(archive.getinfo(_INDEX).file_size)  # Never more than is declared.
-            index = CHECKPOINT.unstamp(json.loads(text), path)
+            index = CHECKPOINT.unstamp(_read_index(archive), path)
             match index:
                 case {
                     "name": str(name),
@@ -69,16 +115,10 @@ class Checkpoint:
                     return cls(path, name, experiment, steps, state)
             raise ValueError
 
-    def state(self) -> dict[str, Any]:
+    def state(self, replay_folder: Path | None = None) -> dict[str, Any]:
+        """A `StoredOnce` in the state has its arrays only if they are in `replay_folder`."""
         with _open_archive(self.path) as archive:
-            unread = set(archive.namelist())
-
-            def read_array(key: str) -> NDArray[Any]:
-                unread.remove(f"{key}.npy")  # Otherwise one array could be loaded many times.
-                with archive.open(f"{key}.npy") as file:
-                    return _read_array(file, archive.getinfo(file.name).file_size)
-
-            match state := _decode(self._state, read_array):
+            match state := _decode(self._state, _array_reader(archive), replay_folder):
                 case {
                     "policy": dict(),
                     "wrappers": dict(),
@@ -87,6 +127,22 @@ class Checkpoint:
                 }:
                     return state
             raise ValueError
+
+
+def _read_index(archive: zipfile.ZipFile) -> Any:
+    with archive.open(_INDEX) as file:
+        return json.loads(file.read(archive.getinfo(_INDEX).file_size))  # No more than is declared.
+
+
+def _array_reader(archive: zipfile.ZipFile) -> Callable[[str], NDArray[Any]]:
+    unread = set(archive.namelist())
+
+    def read_array(key: str) -> NDArray[Any]:
+        unread.remove(f"{key}.npy")  # Otherwise one array could be loaded many times.
+        with archive.open(f"{key}.npy") as file:
+            return _read_array(file, archive.getinfo(file.name).file_size)
+
+    return read_array
 
 
 def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
@@ -103,7 +159,7 @@ def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
 
 
 @contextmanager
-def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def _open_archive(path: Path, fix: str = _CHECKPOINT_FIX) -> Iterator[zipfile.ZipFile]:
     """Check how far the file unpacks, and turn any sign of damage into an `InputError`."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -118,10 +174,7 @@ def _open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
                 raise zipfile.BadZipFile
             yield archive
     except _SIGNS_OF_DAMAGE:
-        raise InputError(
-            f"{path}: damaged, or not a procgen-kit checkpoint. "
-            "Name a run's `step-*.npz` file. To use the previous one, move this file away."
-        ) from None
+        raise InputError(f"{path}: damaged, or not a procgen-kit checkpoint. {fix}") from None
 
 
 def schedule_time(state: dict[str, Any], settings: AlgorithmSettings) -> float:
@@ -137,12 +190,31 @@ def passes_each_model_option(state: dict[str, Any]) -> bool:
 def write_checkpoint(
     path: Path, name: str, experiment: dict[str, Any], steps: int, state: dict[str, Any]
 ) -> None:
+    _write_archive(
+        path, CHECKPOINT, {"name": name, "experiment": experiment, "steps": steps}, state
+    )
+
+
+def stored_once_in(state: Any) -> Iterator[StoredOnce]:
+    if isinstance(state, StoredOnce):
+        yield state
+    elif isinstance(state, Mapping | list | tuple):
+        for item in state.values() if isinstance(state, Mapping) else state:
+            yield from stored_once_in(item)
+
+
+def write_stored_once(folder: Path, data: StoredOnce) -> Path:
+    if not (path := folder / f"{data.name}.npz").exists() and data.exists:
+        _write_archive(path, REPLAY_DATA, {}, data.value)
+    return path
+
+
+def _write_archive(path: Path, format_: Format, index: dict[str, Any], state: Any) -> None:
     arrays: dict[str, NDArray[Any]] = {}
-    index = {"name": name, "experiment": experiment, "steps": steps}
-    index["state"] = _encode(state, "state", arrays)
+    index = index | {"state": _encode(state, "state", arrays)}
     path.parent.mkdir(exist_ok=True)
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(_INDEX, json.dumps(CHECKPOINT.stamp(index)))
+        archive.writestr(_INDEX, json.dumps(format_.stamp(index)))
         for key, array in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
@@ -172,6 +244,8 @@ def _encode(value: Any, where: str, arrays: dict[str, NDArray[Any]]) -> Any:
             return {"float": str(value)}
         case None | bool() | int() | float() | str():
             return value
+        case StoredOnce():
+            return {"stored_once": value.name}
         case list() | tuple():
             items = [_encode(item, f"{where}/{i}", arrays) for i, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
@@ -187,8 +261,11 @@ def _encode(value: Any, where: str, arrays: dict[str, NDArray[Any]]) -> Any:
     )
 
 
-def _decode(value: Any, read_array: Callable[[str], NDArray[Any]]) -> Any:
+def _decode(value: Any, read_array: Callable[[str], NDArray[Any]], replay: Path | None) -> Any:
     import torch
+
+    def decode(item: Any) -> Any:
+        return _decode(item, read_array, replay)
 
     match value:
         case {"bf16": key}:
@@ -200,11 +277,13 @@ def _decode(value: Any, read_array: Callable[[str], NDArray[Any]]) -> Any:
         case {"float": text}:
             return float(text)
         case {"tuple": items}:
-            return tuple(_decode(items, read_array))
+            return tuple(decode(items))
+        case {"stored_once": name}:
+            return StoredOnce.named(name, replay)
         case {"dict": pairs}:
-            return {_decode(key, read_array): _decode(item, read_array) for key, item in pairs}
+            return {decode(key): decode(item) for key, item in pairs}
         case list():
-            return [_decode(item, read_array) for item in value]
+            return list(map(decode, value))
     return value
 
 

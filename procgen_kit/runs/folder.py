@@ -16,8 +16,9 @@ from procgen_kit.runs.metrics import read_metrics
 
 RUN = Format("procgen-kit run", 2)
 _PRETRAINED = Path("pretrained")
-ANNOUNCEMENT = "Run folder: "
-"""`train` prints this before the run's path, which is how `procgen_kit.train` learns it."""
+RUN_LINK_VARIABLE = "PROCGEN_KIT_RUN_LINK"
+"""If set, `train` makes this path a link to its run's folder, for `procgen_kit.train` to read."""
+NOTES_FILE, REPLAY_FOLDER = "notes.jsonl", "replay"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,14 @@ class RunFolder:
     def best_checkpoints(self) -> list[Path]:
         """Older checkpoints that were kept, despite `keep_checkpoints_num`, as the best ones."""
         return sorted((self.path / "checkpoints").glob("best-*[0-9].npz"), key=steps_of)
+
+    @property
+    def replay_folder(self) -> Path:
+        return self.path / REPLAY_FOLDER
+
+    @property
+    def notes_file(self) -> Path:
+        return self.path / NOTES_FILE
 
     @property
     def output_log(self) -> Path:

@@ -16,10 +16,8 @@ from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.returns import RecentEpisodes
 
-PROGRESS = Format("procgen-kit progress", 1)
+PROGRESS = Format("procgen-kit progress", 2)
 INTERRUPTED = "interrupted"
-NOT_FINITE = "NaN or infinity"
-"""Part of the stored `reason` of a run that diverged."""
 _REPORT_EVERY_S = 0.25
 # `budget_used` ignores this first fraction of the time limit. Otherwise start-up would put the
 # clock ahead of the steps, and a run with time to spare would not be reproducible from its seed.
@@ -41,13 +39,16 @@ class Progress:
     reason: str | None = None
     """The key of `stop` that ended the run, or `interrupted`; for a failure, what went wrong."""
     score: float | None = None
+    diverged: bool = False
 
     def write(self, run: RunFolder) -> None:
         PROGRESS.write(run.path / "progress.json", dataclasses.asdict(self), durable=False)
 
     @classmethod
     def read(cls, run: RunFolder) -> "Progress":
-        return cls(**PROGRESS.read(run.path / "progress.json"))
+        stored = PROGRESS.read(run.path / "progress.json")
+        stored.setdefault("diverged", "NaN or infinity" in str(stored.get("reason")))  # Version 1.
+        return cls(**stored)
 
 
 class TrainingFailed(Failure):
@@ -59,9 +60,11 @@ class TrainingFailed(Failure):
         return self.args[0]
 
 
-def fail_run(run: RunFolder, reason: str, kind: type[TrainingFailed] = TrainingFailed) -> Failure:
+def fail_run(
+    run: RunFolder, reason: str, kind: type[TrainingFailed] = TrainingFailed, diverged: bool = False
+) -> Failure:
     """Mark the run as failed in `progress.json`, and return the exception to raise."""
-    Progress("failed", reason=reason).write(run)
+    Progress("failed", reason=reason, diverged=diverged).write(run)
     run.stop_request.unlink(missing_ok=True)
     return kind(reason, run)
 
@@ -130,7 +133,7 @@ class StopMonitor:
         self._batch_starts.append((self._counters.seconds, self._counters.steps))
         self._gaps = [self._gaps[1], 0.0]
 
-    def note_save_time(self, seconds: float) -> None:
+    def add_save_time(self, seconds: float) -> None:
         self._save_seconds = max(self._save_seconds, seconds)
 
     def heartbeat(self, phase: str, done: float) -> None:

@@ -1,14 +1,18 @@
 """Record a run as it trains: metrics for each batch, checkpoints, and Weights & Biases."""
 
 import secrets
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from evaluator.games.interface import Episode, GameSource
 from procgen_kit.experiment.experiment import Experiment, WandbSettings
 from procgen_kit.runs.callbacks import Callbacks, CustomMetrics
-from procgen_kit.runs.checkpoints import CheckpointRanking, write_checkpoint
+from procgen_kit.runs.checkpoints import (
+    CheckpointRanking,
+    stored_once_in,
+    write_checkpoint,
+    write_stored_once,
+)
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.metrics import MetricsLog, read_metrics, scalars
 from procgen_kit.runs.monitor import Counters
@@ -17,13 +21,19 @@ from procgen_kit.sampling.recording import VideoRecorder
 
 class Recorder:
     def __init__(
-        self, run: RunFolder, experiment: Experiment, counters: Counters, hooks: Callbacks
+        self,
+        run: RunFolder,
+        experiment: Experiment,
+        counters: Counters,
+        hooks: Callbacks,
+        source: GameSource,
     ) -> None:
         self._run, self._experiment, self._counters, self._hooks = run, experiment, counters, hooks
         self._log = MetricsLog(run.path, counters.steps)
         self._custom = CustomMetrics()
         window = experiment.config.metrics_num_episodes_for_smoothing
         self._ranking = CheckpointRanking(window, read_metrics(run.path))
+        self._wandb = experiment.wandb and WandbLogger(run, experiment, experiment.wandb, source)
 
     def add_episodes(self, episodes: list[Episode]) -> None:
         self._counters.add(episodes)
@@ -51,6 +61,8 @@ class Recorder:
         row["custom_metrics"], self._custom = self._custom.means(), CustomMetrics()
         self._log.append(row)
         self._ranking.add(row)
+        if self._wandb:
+            self._wandb.log(row)
         return row
 
     @property
@@ -58,18 +70,23 @@ class Recorder:
         every = self._experiment.checkpoint_freq
         return every > 0 and self._counters.iteration % every == 0
 
-    def write_checkpoint(self, state: Callable[[], dict[str, Any]]) -> float:
-        """Save `state()`, and only then delete older checkpoints. Returns the seconds taken."""
-        began = time.monotonic()
-        experiment, steps = self._experiment, self._counters.steps
+    def write_checkpoint(self, state: dict[str, Any], with_replay: bool) -> None:
+        """Save `state`, and only then delete the older checkpoints and their replay data."""
+        experiment, steps, folder = self._experiment, self._counters.steps, self._run.replay_folder
         if not (path := self._run.checkpoint_path(steps)).exists():
-            write_checkpoint(path, experiment.name, experiment.resolved(), steps, state())
+            replay = stored_once_in(state) if with_replay else ()
+            kept = {write_stored_once(folder, data) for data in replay}
+            write_checkpoint(path, experiment.name, experiment.resolved(), steps, state)
+            for old in set(folder.glob("*.npz")) - kept:
+                old.unlink()
         if keep := experiment.keep_checkpoints_num:
             self._delete_old_checkpoints(max(keep, experiment.rollout.ensemble))
-        return time.monotonic() - began
 
     def close(self) -> None:
         self._log.close()
+        if self._wandb:
+            self._wandb.close()
+            self._wandb = None
 
     def _delete_old_checkpoints(self, keep: int) -> None:
         """Delete all but the latest `keep` and the best (several, for an ensemble of the best)."""

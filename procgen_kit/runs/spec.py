@@ -14,7 +14,11 @@ from evaluator.documents.errors import InputError
 from evaluator.games.library import under_judge
 from evaluator.judging.digests import digest_of
 from evaluator.judging.snapshot import select_files
-from procgen_kit.experiment.changes import allowed_changes, check_same_model
+from procgen_kit.experiment.changes import (
+    allowed_changes,
+    check_same_model,
+    with_stored_initialisation,
+)
 from procgen_kit.experiment.experiment import Experiment, check_experiment
 from procgen_kit.experiment.file import ExperimentFile, with_overrides
 from procgen_kit.experiment.judged import apply_judge_rules
@@ -103,17 +107,24 @@ def new_run(
 ) -> RunSpec:
     """Check the experiment, and create a folder for its run in `outputs`."""
     checkpoint = Checkpoint.open(find_checkpoint(restore).resolve()) if restore else None
+    if checkpoint:
+        overrides = _keeping_game(checkpoint, overrides)
     document = with_overrides(file.document, overrides)
     experiment = _check(file.name, document, registry)
     changes = []
     if checkpoint:
         before = checkpoint.experiment
+        if not under_judge():
+            _check_game_is_chosen(checkpoint, experiment, document)
+        experiment = with_stored_initialisation(experiment, before)
         changes = allowed_changes(before, experiment, document, registry, same_run=False)
         _check_steps_remain(checkpoint, experiment, document)
         _check_lr_remains(checkpoint, experiment, document)
     weights = find_checkpoint(fine_tune).resolve() if fine_tune else None
     if weights:
-        check_same_model(Checkpoint.open(weights).experiment, experiment, document, registry)
+        before = Checkpoint.open(weights).experiment
+        experiment = with_stored_initialisation(experiment, before)
+        check_same_model(before, experiment, document, registry)
     run = RunFolder.create(outputs / file.name, experiment.config.env_config.games_label)
     seed = secrets.randbits(31) if experiment.config.seed is None else experiment.config.seed
     spec = RunSpec(experiment, registry, run, seed, file.path, overrides, checkpoint, changes)
@@ -127,7 +138,8 @@ def resumed_run(
     record = run.record()
     overrides = [*(each for each in record["overrides"] if each not in overrides), *overrides]
     document = with_overrides(file.document, overrides)
-    experiment = _check(record["name"], document, registry)
+    experiment = _check(record["name"], document, registry, stored=True)
+    experiment = with_stored_initialisation(experiment, record["experiment"])
     changes = allowed_changes(record["experiment"], experiment, document, registry, same_run=True)
     # A run with no checkpoint of its own restarts from its `--restore` checkpoint, if it had one.
     path = run.checkpoints()[-1] if run.checkpoints() else record["started_from"]
@@ -172,12 +184,34 @@ def _resumable_runs(folder: Path) -> list[RunFolder]:
     raise InputError(f"{folder}: no run to resume. Leave out --resume to start one.")
 
 
-def _check(name: str, document: Document, registry: PluginRegistry) -> Experiment:
+def _check(
+    name: str, document: Document, registry: PluginRegistry, stored: bool = False
+) -> Experiment:
     judged, notes = apply_judge_rules(document)
-    experiment = check_experiment(name, judged, registry)
+    experiment = check_experiment(name, judged, registry, stored)
     if experiment.wandb:
         require_extra("wandb", registry.submission)
-    return replace(experiment, notes=(*experiment.notes, *notes))
+    return experiment.model_copy(update={"notes": (*experiment.notes, *notes)})
+
+
+def _keeping_game(checkpoint: Checkpoint, overrides: list[str]) -> list[str]:
+    """Put first the `--set` flags that chose the game and levels of the checkpoint's run."""
+    run = RunFolder(checkpoint.path.parents[1])
+    earlier = run.record()["overrides"] if (run.path / "run.json").exists() else []
+    kept = [each for each in earlier if each.lower().startswith("config.env_config")]
+    return [*(each for each in kept if each not in overrides), *overrides]
+
+
+def _check_game_is_chosen(checkpoint: Checkpoint, now: Experiment, document: Document) -> None:
+    """An experiment file's game is often only a default, so it cannot move a run by itself."""
+    trained_on = parse_games(checkpoint.experiment["config"]["env_config"]["env_name"])
+    place = document.where("config", "env_config", "env_name")
+    if trained_on != now.config.env_config.games and not place.startswith("--"):
+        games = "+".join(trained_on), "+".join(now.config.env_config.games)
+        raise InputError(
+            f"{place}: this experiment is on {games[1]}, but the checkpoint was trained on "
+            f"{games[0]}. Say which to train on: --set config.env_config.env_name={games[0]}"
+        )
 
 
 def _check_lr_remains(checkpoint: Checkpoint, experiment: Experiment, document: Document) -> None:

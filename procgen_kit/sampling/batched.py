@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS
+from procgen_kit.plugins.source import is_from_library
 from procgen_kit.sampling.env_seeds import next_seed, seed_generators
 from procgen_kit.sampling.games import open_games
 
@@ -146,6 +147,11 @@ def layers_of(env: Any) -> Iterator[Any]:
         yield from layers_of(inner)
 
 
+def own_layers(env: BatchedEnv) -> list[Any]:
+    """Return the `layers_of` whose classes are a submission's, not the kit's or a library's."""
+    return [layer for layer in layers_of(env) if not is_from_library(type(layer))]
+
+
 def _wrapped_env(env: Any) -> list[Any]:
     inner = vars(env).get("env")
     return [] if inner is None else [inner]
@@ -161,6 +167,3 @@ def image_space(env: BatchedEnv, dtype: type | None = None) -> Box:
         f"this wrapper takes one {kind}[height, width, channels] image, not {space}. "
         "List it before the wrapper that produces that space."
     )
-
-
-picture_space = image_space  # The older name, which existing plugins import.

@@ -94,7 +94,7 @@ def play_test_episodes(
     with closing(LocalSource(seed)) as source:
         envs = min(count, MAX_ROLLOUT_ENVS)
         env = make_env(factory, config, source, envs, rollout=True, seeds=wrapper_seeds(seed))
-        load_wrapper_states(env, states_for_games(wrapper_states, config.games))
+        load_wrapper_states(env, states_for_games(wrapper_states, config.games), training=False)
         return play_episodes(
             env, source, act, count, seed=seed, on_progress=lambda done: on_progress(done / count)
         )

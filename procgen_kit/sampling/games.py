@@ -1,7 +1,7 @@
 """Open envs from the engine in this process or, under the judge (docs/judge.md), remotely."""
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evaluator.documents.document import Document
-from evaluator.documents.errors import suggestion
+from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.settings import fold_case
 from evaluator.games import library
 from evaluator.games.engine import LevelChooser, LocalSource
@@ -24,7 +24,8 @@ from evaluator.games.interface import (
 )
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.remote import RemoteSource
-from procgen_kit.experiment.settings import EnvConfig
+from procgen_kit.experiment.settings import EnvConfig, misspelt_game_key
+from procgen_kit.notes import note
 
 
 class _CreatorCall(NamedTuple):
@@ -109,10 +110,12 @@ def _refuse_uncounted_step(games: Games, step: PlayedStep) -> None:
 
 def _report_unknown_option(key: str) -> None:
     hint = suggestion(key, set(GameSettings.key_names()) - {"private_range"})
+    if misspelt_game_key(key):
+        raise InputError(f"the game has no option {key!r}. {hint}")
     message = f"the game has no option {key!r}, so it is ignored. {hint}"
     if call := _CREATOR_CALL.get():
         if not call.source.slots:  # Say so for the first env only.
-            print(f"Note: {message}")
+            note(message)
     else:
         warnings.warn(message, stacklevel=4)
 
@@ -120,12 +123,17 @@ def _report_unknown_option(key: str) -> None:
 class BlankSource(GameSource):
     """A source of dummy envs with black frames, for inspecting spaces without running a game."""
 
+    script: Callable[[int], StepResult] | None = None
+    """If set, it gives the result of a step of so many envs."""
+
     def _open(self, settings: GameSettings, count: int) -> Games:
         return _BlankGames(self, settings, count)
 
 
 class _BlankGames(Games):
-    def __init__(self, source: GameSource, settings: GameSettings, count: int) -> None:
+    _source: BlankSource
+
+    def __init__(self, source: BlankSource, settings: GameSettings, count: int) -> None:
         super().__init__(source, settings, count)
         self.frames = np.zeros((count, *FRAME_SHAPE), np.uint8)
 
@@ -133,6 +141,8 @@ class _BlankGames(Games):
         pass
 
     def _receive(self) -> StepResult:
+        if self._source.script:
+            return self._source.script(self.count)
         return StepResult(self.frames, np.zeros(self.count, np.float32), np.zeros(self.count, bool))
 
     def close(self) -> None:

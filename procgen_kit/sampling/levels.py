@@ -13,10 +13,11 @@ from evaluator.documents.errors import InputError
 from evaluator.games.interface import Episode
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.columns import Columns
+from procgen_kit.notes import note, note_once
+from procgen_kit.plugins.attributes import AttributeSaver, restore_attributes
 from procgen_kit.plugins.scan import BadReturnValue
 from procgen_kit.sampling.several_games import game_of_each_env
 from procgen_kit.sampling.trajectories import Trajectory, split
-from procgen_kit.streams import note_once
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class RunLevelSamplers:
         }
         if not all(hasattr(each, "levels") for each in self.by_game.values()):
             raise InputError(f"{self._name}'s __init__ should call super().__init__(context).")
+        self._savers = {game: AttributeSaver(each) for game, each in self.by_game.items()}
 
     def choose_level(self, slot: int, ended: Episode | None) -> int:
         sampler = self.by_game[self._games[slot]]
@@ -108,17 +110,19 @@ class RunLevelSamplers:
 
     def state_dict(self) -> dict[str, Any]:
         states = {game: sampler.state_dict() for game, sampler in self.by_game.items()}
-        return {"identity": self._identity, "games": states}
+        attributes = {game: saver.unsaved() for game, saver in self._savers.items()}
+        return {"identity": self._identity, "games": states, "attributes": attributes}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Restore each game's state, if it was saved by the same plugin for the same levels."""
-        saved = state["games"] if state and state["identity"] == self._identity else {}
+        state = state if state and state["identity"] == self._identity else {"games": {}}
         for game, sampler in self.by_game.items():
-            if game in saved:
-                sampler.load_state_dict(saved[game])
+            if game in state["games"]:
+                sampler.load_state_dict(state["games"][game])
+                restore_attributes(sampler, state.get("attributes", {}).get(game, {}))
             else:
-                print(
-                    f"Note: the checkpoint has no state of {self._name} for these levels of "
+                note(
+                    f"the checkpoint has no state of {self._name} for these levels of "
                     f"{game}. It starts fresh."
                 )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from numpy.random import Generator
+from numpy.random import Generator, default_rng
 
 from evaluator.documents.errors import InputError
 from evaluator.games.interface import GameSource
@@ -21,7 +21,7 @@ from procgen_kit.sampling.rewards import with_training_rewards
 from procgen_kit.sampling.sampler import DoubleBufferedEnvs
 from procgen_kit.sampling.several_games import SeveralGames, envs_by_game, group_sizes
 from procgen_kit.sampling.single import EnvLoop, Wrapper, apply_wrapper, is_batched
-from procgen_kit.sampling.wrapper_state import check_wrappers_can_load
+from procgen_kit.sampling.wrapper_state import WrapperSaver, check_wrappers_can_load
 
 EnvCreator = Callable[[dict[str, Any]], Any]
 
@@ -135,6 +135,13 @@ def make_training_env(
     sizes = group_sizes(settings, count)
     groups = [_for_each_game(build, settings.env_config, size) for size in sizes]
     return DoubleBufferedEnvs(*groups) if len(groups) > 1 else groups[0]
+
+
+def make_wrapper_saver(env: BatchedEnv, factory: EnvFactory, config: EnvConfig) -> WrapperSaver:
+    one_game = config.for_game(config.games[0])
+    return WrapperSaver(
+        env, lambda source, count: make_env(factory, one_game, source, count, False, default_rng(0))
+    )
 
 
 def describe_path(env: BatchedEnv, settings: AlgorithmSettings) -> str:

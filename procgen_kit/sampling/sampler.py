@@ -14,9 +14,9 @@ from torch import Tensor
 from evaluator.documents.errors import Failure, InputError
 from evaluator.games.interface import BudgetSpent, GameSource
 from procgen_kit.learning.columns import Columns, select_rows
+from procgen_kit.plugins.scan import Diverged
 from procgen_kit.sampling.batched import Actions, BatchedEnv, ConcatenatedEnvs
 from procgen_kit.sampling.games import agent_step
-from procgen_kit.streams import note_once
 
 Act = Callable[[Columns], tuple[Tensor, ...]]
 """A function from network inputs to logits, values and, for a recurrent network, the next state."""
@@ -42,11 +42,8 @@ def checked_act(act: Act, inputs: Columns) -> tuple[Tensor, ...]:
             f"the policy's act() returned logits {list(logits.shape)} and values "
             f"{list(values.shape)} for {rows} envs. Return [{rows}, actions] and [{rows}]."
         )
-    numbers = logits.numpy()
-    if numbers.min() >= 0 and np.allclose(numbers.sum(1), 1):
-        note_once("the policy's logits look like probabilities. Return their logarithms.")
-    if np.isnan(numbers).any():
-        raise Failure(
+    if np.isnan(logits.numpy()).any():
+        raise Diverged(
             "NaN or infinity in the policy's logits. Try a lower lr or `precision: fp32`, and "
             "check what your wrappers and your act() return."
         )
@@ -58,15 +55,11 @@ class DoubleBufferedEnvs(ConcatenatedEnvs):
 
 
 class BatchBuffer:
-    """Preallocated [T, N, ...] arrays, one per column, which are reused for every batch."""
+    """The [T, N, ...] arrays of one batch. Each batch has new ones, so a policy may keep them."""
 
-    def __init__(self, envs: int) -> None:
-        self._length, self._envs = 0, envs
+    def __init__(self, length: int, envs: int) -> None:
+        self._length, self._envs = length, envs
         self._columns: Columns = {}
-
-    def reserve(self, length: int) -> None:
-        if length > self._length:
-            self._length, self._columns = length, {}
 
     def store(self, columns: Columns, when: int | slice, slots: slice) -> None:
         """Copy in `columns`: [n, ...] arrays if `when` is one step, [t, n, ...] if a slice."""
@@ -150,10 +143,12 @@ class Sampler:
         parts = env.parts if isinstance(env, DoubleBufferedEnvs) else [(slice(None), env)]
         self._parts = [(slots, EnvState(part)) for slots, part in parts]
         self._source, self._act, self._on_progress = source, act, on_progress
-        self._buffers = BatchBuffer(env.num_envs)
+        self._num_envs = env.num_envs
+        self._buffers = BatchBuffer(0, env.num_envs)
+        self._logits_checked = False
 
     def sample(self, length: int) -> Columns:
-        """Return [T, N, ...] arrays under RLlib's column names. The next call overwrites them.
+        """Return [T, N, ...] arrays under RLlib's column names.
 
         T is `length`, or less if the step budget runs out first.
         """
@@ -161,7 +156,7 @@ class Sampler:
 
     def play(self, length: int) -> Columns:
         """Collect a batch as `sample` does, but without the forward pass for bootstrap values."""
-        self._buffers.reserve(length)
+        self._buffers = BatchBuffer(length, self._num_envs)
         steps = self._step_overlapped if len(self._parts) > 1 else self._step_serially
         taken = 0
         try:
@@ -197,6 +192,10 @@ class Sampler:
     def _choose_actions(self, part: int, t: int) -> Actions:
         slots, env_state = self._parts[part]
         logits, values, *state = checked_act(self._act, env_state.inputs)
+        if not self._logits_checked:  # Only once, since real logits could pass by chance.
+            self._logits_checked = True
+            if logits.min() >= 0 and np.allclose(logits.sum(1), 1):
+                raise Failure("the policy's logits are probabilities. Return their logarithms.")
         inputs = env_state.remember(state[0]) if state else env_state.inputs
         actions = sample_actions(logits).numpy()
         outputs = {"action_dist_inputs": logits.numpy(), "vf_preds": values.numpy()}

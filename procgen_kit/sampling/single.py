@@ -17,11 +17,11 @@ from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, RuleBroken
 from evaluator.games.library import import_quietly
 from procgen_kit.experiment.listed import ENV_CONFIG_PARAMETER
+from procgen_kit.notes import note_once
 from procgen_kit.plugins.source import takes_any_keyword
 from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition, layers_of
 from procgen_kit.sampling.env_seeds import next_seed, seed_generators
 from procgen_kit.sampling.games import in_env_creator, open_games, standalone_source
-from procgen_kit.streams import note_once
 
 _SEED_IGNORED = "in a run, config.seed chooses the levels. A wrapper's reset(seed=...) does not."
 

@@ -2,15 +2,24 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from evaluator.documents.errors import InputError
+from procgen_kit.notes import note
+from procgen_kit.plugins.attributes import AttributeSaver, restore_attributes
 from procgen_kit.plugins.source import is_from_library
 from procgen_kit.sampling.batched import BatchedEnv, layers_of
+from procgen_kit.sampling.episode_state import MakeEnv, episode_attributes
 from procgen_kit.sampling.several_games import SeveralGames
 
 WrapperStates = dict[str, list[Any]]
-"""Lists of states, keyed by the wrapper's class name. With several games, by `game/class name`."""
+"""Lists of states, keyed by the wrapper's class name. With several games, by `game/class name`.
+
+The attributes that a wrapper's `state_dict` leaves out are under that key plus `.attributes`.
+"""
+_ATTRIBUTES = ".attributes"
 _MOMENTS = ("mean", "var", "count")
 
 
@@ -36,19 +45,97 @@ class _RunningStatistics:
             vars(each).update(state[name])
 
 
-def wrapper_states(env: BatchedEnv) -> WrapperStates:
-    """Return the `state_dict()` of every stateful wrapper, grouped by class name."""
-    return {name: [each.state_dict() for each in layers] for name, layers in _stateful(env).items()}
+class WrapperSaver:
+    def __init__(self, env: BatchedEnv, make_env: MakeEnv) -> None:
+        """Call this before `env` is reset or loaded. `make_env` makes others with its wrappers."""
+        self._env = env
+        self._make_env: MakeEnv | None = make_env
+        self._savers = {
+            name: [AttributeSaver(layer) for layer in layers]
+            for name, layers in _layers_by_name(env).items()
+            if not is_from_library(type(layers[0]))
+        }
+
+    def states(self) -> WrapperStates:
+        """Return all that the wrappers carry from one episode to the next."""
+        if self._make_env and any(saver.changed() for saver in self._all_savers()):
+            by_class = episode_attributes(self._make_env)
+            self._make_env = None
+            for saver in self._all_savers():
+                saver.ignored |= by_class.get(type(saver.plugin), set())
+        states = {}
+        for name, layers in _layers_by_name(self._env).items():
+            if _state_holder(layers[0]) is not None:
+                states[name] = [_state_holder(layer).state_dict() for layer in layers]
+        for name, savers in self._savers.items():
+            states[name + _ATTRIBUTES] = [
+                {"envs": _count_envs(saver.plugin), "values": saver.unsaved()} for saver in savers
+            ]
+        return states
+
+    def _all_savers(self) -> Iterator[AttributeSaver]:
+        return (saver for savers in self._savers.values() for saver in savers)
 
 
-def load_wrapper_states(env: BatchedEnv, states: WrapperStates, runner: int = 0) -> None:
-    """Restore this env runner's slice of `states`, cycling through them if there are too few."""
-    for name, layers in _stateful(env).items():
-        if not (saved := states.get(name)):
-            print(f"Note: the checkpoint has no state for the wrapper {name}. It starts fresh.")
-            continue
-        for i, layer in enumerate(layers, runner * len(layers)):
-            layer.load_state_dict(copy.deepcopy(saved[i % len(saved)]))
+def without_empty_attributes(states: WrapperStates) -> WrapperStates:
+    return {
+        name: saved
+        for name, saved in states.items()
+        if not name.endswith(_ATTRIBUTES) or any(each["values"] for each in saved)
+    }
+
+
+def load_wrapper_states(
+    env: BatchedEnv, states: WrapperStates, training: bool, runner: int = 0
+) -> None:
+    """Restore this env runner's slice of `states`, cycling through them if there are too few.
+
+    Outside `training`, normalisers keep the statistics that they are given.
+    """
+    for name, layers in _layers_by_name(env).items():
+        own, attributes = states.get(name, []), states.get(name + _ATTRIBUTES, [])
+        if _state_holder(layers[0]) is None:
+            own = []
+        elif not own:
+            note(f"the checkpoint has no state for the wrapper {name}. It starts fresh.")
+        for i, layer in enumerate(layers if own or attributes else (), runner * len(layers)):
+            load = partial(_load, layer, own, attributes, i)
+            load()
+            if isinstance(layer, BatchedEnv):
+                _call_after_reset(layer, load)
+            if not training:
+                _freeze_statistics(layer)
+
+
+def _load(layer: Any, own: list[Any], attributes: list[Any], index: int) -> None:
+    if own:
+        _state_holder(layer).load_state_dict(copy.deepcopy(own[index % len(own)]))
+    if attributes:
+        saved = attributes[index % len(attributes)]
+        restore_attributes(layer, saved["values"], (saved["envs"], _count_envs(layer)))
+
+
+def _call_after_reset(layer: BatchedEnv, load: Callable[[], None]) -> None:
+    """A batched wrapper is reset only once, so its `reset` may be what initialises its state."""
+
+    def reset() -> Any:
+        del vars(layer)["reset"]
+        observations = layer.reset()
+        load()
+        return observations
+
+    vars(layer)["reset"] = reset
+
+
+def _freeze_statistics(layer: Any) -> None:
+    if hasattr(type(layer), "update_running_mean") or "update_running_mean" in vars(layer):
+        layer.update_running_mean = False
+    for statistics in _RunningStatistics(layer).statistics.values():  # `gym` has no such switch.
+        statistics.update = lambda samples: None
+
+
+def _count_envs(layer: Any) -> int:
+    return layer.num_envs if isinstance(layer, BatchedEnv) else 1
 
 
 def states_for_games(states: WrapperStates, games: tuple[str, ...]) -> WrapperStates:
@@ -64,13 +151,6 @@ def states_for_games(states: WrapperStates, games: tuple[str, ...]) -> WrapperSt
     }
 
 
-def own_wrappers(env: BatchedEnv) -> list[Any]:
-    """Return one instance of each of the user's wrapper classes, unless the kit saves its state."""
-    own = (layer for layer in layers_of(env) if not is_from_library(type(layer)))
-    unknown = (layer for layer in own if not isinstance(_saver(layer), _RunningStatistics))
-    return list({type(layer): layer for layer in unknown}.values())
-
-
 def check_wrappers_can_load(env: BatchedEnv) -> None:
     for kind in {type(layer) for layer in layers_of(env)}:
         if hasattr(kind, "state_dict") and not hasattr(kind, "load_state_dict"):
@@ -80,7 +160,7 @@ def check_wrappers_can_load(env: BatchedEnv) -> None:
             )
 
 
-def _stateful(env: BatchedEnv) -> dict[str, list[Any]]:
+def _layers_by_name(env: BatchedEnv) -> dict[str, list[Any]]:
     prefixes = {
         id(layer): f"{game}/"
         for several in layers_of(env)
@@ -90,12 +170,12 @@ def _stateful(env: BatchedEnv) -> dict[str, list[Any]]:
     }
     by_name = defaultdict(list)
     for layer in layers_of(env):
-        if (saver := _saver(layer)) is not None:
-            by_name[prefixes.get(id(layer), "") + type(layer).__name__].append(saver)
+        by_name[prefixes.get(id(layer), "") + type(layer).__name__].append(layer)
     return by_name
 
 
-def _saver(layer: Any) -> Any:
+def _state_holder(layer: Any) -> Any:
+    """Return the object that has the wrapper's `state_dict`, or None."""
     if hasattr(type(layer), "state_dict"):  # Check the class: gym wrappers forward attributes.
         return layer
     adapter = _RunningStatistics(layer)

@@ -7,6 +7,7 @@ from evaluator.limits.capacity import available_memory, count_cpus
 from evaluator.limits.memory import GIB
 from procgen_kit.cluster.nodes import Node, free_gpu_gib
 from procgen_kit.experiment.experiment import Experiment
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.sweeps.plan import SweepPlan
@@ -31,7 +32,7 @@ def describe_this_machine(plan: SweepPlan, trials: list[Experiment]) -> Node:
     runs_kernel = framework == "torch" and torch.cuda.is_available()
     status = supervise(check, "spawn") if runs_kernel else check()
     if status.problem:
-        print(f"Note: running on the CPU, because {status.problem}")
+        note(f"running on the CPU, because {status.problem}")
     return node._replace(gpus=status.usable, gpu_memory_gib=free_gpu_gib())
 
 
@@ -70,5 +71,5 @@ def _estimate_gib(trial: Experiment, registry: PluginRegistry, say: Callable[[st
             return estimate_gpu_gib(trial, registry)
         except Exception as error:  # If the trial cannot train at all, its own runs report that.
             why = f"its short run failed: {locate_error(error, registry.submission)}"
-    say(f"Note: assuming {_DEFAULT_RUN_GIB} GiB for a trial, because {why}")
+    note(f"assuming {_DEFAULT_RUN_GIB} GiB for a trial, because {why}", say)
     return _DEFAULT_RUN_GIB

@@ -23,6 +23,7 @@ from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.settings import Settings, fold_case
 from evaluator.documents.storage import Format
 from procgen_kit.cluster.nodes import hide_unreserved_gpus
+from procgen_kit.experiment.changes import with_stored_initialisation
 from procgen_kit.experiment.experiment import Stop, check_experiment
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
@@ -192,8 +193,10 @@ def _make_spec(task: StageTask, run: RunFolder, registry: PluginRegistry, cpus: 
     file.write_text(yaml.safe_dump({task.name: task.experiment}, sort_keys=False))
     document = Document(task.experiment, str(file))
     document = document.replacing(["config", "num_cpus_for_main_process"], cpus)
-    experiment = check_experiment(task.name, document, registry)
+    experiment = check_experiment(task.name, document, registry, stored=True)
     last = Checkpoint.open(run.checkpoints()[-1]) if run.checkpoints() else None
+    if last:
+        experiment = with_stored_initialisation(experiment, last.experiment)
     seed = experiment.config.seed or 0
     spec = RunSpec(experiment, registry, run, seed, file, checkpoint=last, started=started)
     return replace(spec, budget_share=task.budget_share)

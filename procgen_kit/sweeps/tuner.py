@@ -24,6 +24,7 @@ from procgen_kit.cluster.nodes import Node, live_nodes, remote_without_retries
 from procgen_kit.cluster.session import ray_session
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.experiment.space import DISCRETE_KINDS, SearchSpace
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.sweeps.gpus import gpu_memory_estimator
@@ -210,7 +211,7 @@ def run_sweep(
         nodes = live_nodes(with_gpu_memory=True)
         packing = pack_runs(plan, nodes, gpu_memory_estimator(experiments, registry, say))
         if plan.sweep.gpus_per_run and not packing.gpus:
-            say("Note: sweep.gpus_per_run has no effect, because the runs use no GPU.")
+            note("sweep.gpus_per_run has no effect, because the runs use no GPU.", say)
         say(str(packing))
         submission = None if address else sweep.snapshot
         place = sweep.storage or str(sweep.path)

@@ -9,7 +9,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
@@ -21,10 +20,11 @@ from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.learning.execution import config as execution
 from procgen_kit.learning.execution.operation_count import OperationCounter
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS
 from procgen_kit.sampling.sampler import EnvState
+from procgen_kit.training.loop import train_batch
 from procgen_kit.training.profile import StepCosts, short_run
+from procgen_kit.training.run import TrainingRun
 
 CUDA_CONTEXT_GIB = 0.6  # Assumed, for CUDA's own code and cuDNN's workspace.
 ALLOCATOR_FACTOR = 1.25  # Assumed: torch's allocator reserves more than its tensors hold.
@@ -66,18 +66,17 @@ def _with_fp32_fallback(estimate: Callable[[Experiment], T], experiment: Experim
     except Exception:
         if experiment.config.precision != "auto":
             raise
-    in_fp32 = experiment.config.model_copy(update={"precision": "fp32"})
-    return estimate(replace(experiment, config=in_fp32))
+    return estimate(experiment.with_config({"precision": "fp32"}))
 
 
 def _count_costs(experiment: Experiment, registry: PluginRegistry, costs: StepCosts) -> GpuCosts:
     envs = _fewest_envs(experiment)
-    with _scaled_down_run(experiment, registry, envs) as algorithm:
-        policy, inputs = algorithm.get_policy(), EnvState(algorithm.env).inputs
-        _measure(algorithm.train)  # The first batch also sets things up.
-        before = algorithm.counters.steps
-        batch = _measure(algorithm.train)
-        steps = algorithm.counters.steps - before
+    with _scaled_down_run(experiment, registry, envs) as run:
+        policy, inputs = run.policy, EnvState(run.envs.env).inputs
+        _measure(lambda: train_batch(run))  # The first batch also sets things up.
+        before = run.counters.steps
+        batch = _measure(lambda: train_batch(run))
+        steps = run.counters.steps - before
         passes = _measure(lambda: [policy.act(inputs) for _ in range(_ACTING_PASSES)])
     batch = batch._replace(seconds=max(0, batch.seconds - costs.env_seconds * steps))
     return GpuCosts(
@@ -95,13 +94,13 @@ def _estimate_gib(experiment: Experiment, registry: PluginRegistry) -> float:
 
 
 def _peak_bytes(experiment: Experiment, registry: PluginRegistry, envs: int) -> int:
-    with _scaled_down_run(experiment, registry, envs) as algorithm:
+    with _scaled_down_run(experiment, registry, envs) as run:
         with OperationCounter() as counter:
-            algorithm.train()
+            train_batch(run)
         # The counter misses what no operation made: the weights, and the batch that is uploaded.
-        weights = sum(each.nbytes for each in algorithm.get_policy().model.parameters())
-        observation = sum(x.nbytes for x in tree.flatten(algorithm.env.observation_space.sample()))
-        return counter.peak_bytes + weights + observation * algorithm.settings.batch_size
+        weights = sum(each.nbytes for each in run.policy.model.parameters())
+        observation = sum(x.nbytes for x in tree.flatten(run.envs.env.observation_space.sample()))
+        return counter.peak_bytes + weights + observation * run.algorithm.settings.batch_size
 
 
 def _measure(work: Callable[[], object]) -> HostWork:
@@ -141,13 +140,13 @@ def _fewest_envs(experiment: Experiment) -> int:
 @contextmanager
 def _scaled_down_run(
     experiment: Experiment, registry: PluginRegistry, envs: int
-) -> Iterator[KitAlgorithm]:
+) -> Iterator[TrainingRun]:
     """Build the algorithm with `envs` envs, to run on the CPU in the way that a T4 would run it."""
     scale = envs / experiment.config.num_envs
     changes: dict[str, Any] = {"num_gpus": 0, "cpu_kernels": False, "micro_batch_size": None}
     changes |= {key: math.ceil(size * scale) for key, size in _minibatch_sizes(experiment).items()}
     with (
         mock.patch.object(execution, "fastest_precision", return_value="fp16"),
-        short_run(experiment, registry, num_envs_per_env_runner=envs, **changes) as algorithm,
+        short_run(experiment, registry, num_envs_per_env_runner=envs, **changes) as run,
     ):
-        yield algorithm
+        yield run

@@ -1,7 +1,7 @@
 """Train a run to its end. Ray is started only for env runners, or joined at an address."""
 
 import traceback
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack, chdir, closing
 from dataclasses import replace
 
 import ray
@@ -17,16 +17,14 @@ from procgen_kit.cluster.nodes import (
 from procgen_kit.cluster.session import ray_session
 from procgen_kit.learning.execution.gpu_check import wanted_gpu_share
 from procgen_kit.learning.execution.hardware import MAX_THREADS, choose_threads
-from procgen_kit.plugins.scan import PluginKind, locate_error
-from procgen_kit.rllib.algorithm import KitAlgorithm
+from procgen_kit.notes import record_notes_in, recording_notes
+from procgen_kit.plugins.scan import Diverged, locate_error, located_failure
 from procgen_kit.runs.monitor import fail_run
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.streams import redirect, redirected
+from procgen_kit.training.loop import train_to_limit
+from procgen_kit.training.run import TrainingRun
 from procgen_kit.training.watchdog import watched
-
-
-def build_algorithm(spec: RunSpec) -> KitAlgorithm:
-    return spec.registry.load(PluginKind.ALGORITHM, spec.experiment.run)(spec)
 
 
 def train(spec: RunSpec, ray_address: str | None = None, debug: bool = False) -> None:
@@ -37,6 +35,7 @@ def train(spec: RunSpec, ray_address: str | None = None, debug: bool = False) ->
     submission = spec.registry.submission
     try:
         with ExitStack() as stack:
+            stack.enter_context(recording_notes(spec.run.notes_file))
             if not debug:
                 stack.enter_context(redirected(spec.run.output_log, spec.run.errors_log))
                 stack.enter_context(watched(spec))
@@ -51,19 +50,17 @@ def train(spec: RunSpec, ray_address: str | None = None, debug: bool = False) ->
     except (Exception, SystemExit) as error:
         with spec.run.errors_log.open("a") as log:
             traceback.print_exc(file=log)
-        failure = fail_run(spec.run, locate_error(error, submission))
+        failure = fail_run(
+            spec.run, locate_error(error, submission), diverged=isinstance(error, Diverged)
+        )
         if debug and not isinstance(error, Failure):
             raise
         raise failure from None
 
 
 def _train_here(spec: RunSpec) -> None:
-    algorithm = build_algorithm(spec)
-    try:
-        while not algorithm.train()["done"]:
-            pass
-    finally:
-        algorithm.stop()
+    with closing(TrainingRun(spec)) as run:
+        train_to_limit(run)
 
 
 def _train_on_cluster(spec: RunSpec) -> None:
@@ -78,23 +75,24 @@ def _train_on_cluster(spec: RunSpec) -> None:
     try:
         while not ray.wait([pending], timeout=0.2)[0]:  # Signal handlers run between the waits.
             pass
-        reason = ray.get(pending)
+        failure = ray.get(pending)
     except ray.exceptions.RayError as error:
         raise Failure(
             "the training process died on the cluster. The usual causes are a lost node and a "
             "lack of memory: try a smaller batch."
         ) from error
-    if reason:
-        raise Failure(reason)
+    if failure:
+        raise failure
 
 
-def _train_in_worker(spec: RunSpec) -> str | None:
+def _train_in_worker(spec: RunSpec) -> Failure | None:
     """Train, and return any error's message and location, which only this process knows."""
     redirect(spec.run.output_log, spec.run.errors_log)
+    record_notes_in(spec.run.notes_file)
     hide_unreserved_gpus()
     try:
         _train_here(spec)
     except Exception as error:
         traceback.print_exc()
-        return locate_error(error, spec.registry.submission)
+        return located_failure(error, spec.registry.submission)
     return None

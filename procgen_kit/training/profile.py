@@ -5,8 +5,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from contextlib import closing, contextmanager, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,13 @@ from evaluator.proxy.server_process import PACKAGE_ROOT
 from procgen_kit.experiment.experiment import Experiment, Stop
 from procgen_kit.experiment.settings import TEST_INTERVALS
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.monitor import Progress
 from procgen_kit.runs.spec import RunSpec
 from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS
 from procgen_kit.sampling.sampler import EnvState
-from procgen_kit.training.launch import build_algorithm
+from procgen_kit.training.loop import train_batch
+from procgen_kit.training.run import TrainingRun
 
 _MAX_START_UP_S = 300
 _NEVER_REACHED = 10**12  # A step limit. `schedule_by: budget` needs some limit.
@@ -102,22 +102,22 @@ def measure_training(
 def estimate_speed(experiment: Experiment, registry: PluginRegistry, cpus: int) -> float:
     """Steps per second in the second of two very short batches."""
     envs = min(MAX_ROLLOUT_ENVS, experiment.config.num_envs)
-    with short_run(experiment, registry, cpus, **_two_steps(envs)) as algorithm:
-        algorithm.train()
-        return float(algorithm.train()["steps_per_second"])
+    with short_run(experiment, registry, cpus, **_two_steps(envs)) as run:
+        train_batch(run)
+        return float(train_batch(run)["steps_per_second"])
 
 
 def count_costs(experiment: Experiment, registry: PluginRegistry, seconds: float) -> StepCosts:
     """Count the FLOPs of one very short batch, then time acting and stepping for `seconds`."""
-    with short_run(experiment, registry, **_two_steps(MAX_ROLLOUT_ENVS)) as algorithm:
-        policy = algorithm.get_policy()
-        env = algorithm.env
+    with short_run(experiment, registry, **_two_steps(MAX_ROLLOUT_ENVS)) as run:
+        policy = run.policy
+        env = run.envs.env
         env_state = EnvState(env)
         with FlopCounterMode(display=False) as acting_pass:
             policy.act(env_state.inputs)
         with FlopCounterMode(display=False) as batch:
-            algorithm.train()
-        batch_steps = algorithm.counters.steps
+            train_batch(run)
+        batch_steps = run.counters.steps
 
         rng = np.random.default_rng(0)
         passes = acting_s = stepping_s = 0.0
@@ -129,7 +129,7 @@ def count_costs(experiment: Experiment, registry: PluginRegistry, seconds: float
             stepping_s += time.perf_counter() - acted
             acting_s += acted - began
             passes += 1
-        steps = algorithm.counters.steps - batch_steps
+        steps = run.counters.steps - batch_steps
     decisions = passes * env.num_envs / steps
     # Subtract the bootstrap pass, which is a large share of so short a batch.
     batch_flops = max(0, batch.get_total_flops() - acting_pass.get_total_flops())
@@ -151,20 +151,16 @@ def _with_uniform_batches(experiment: Experiment, **changes: Any) -> Experiment:
     changes |= dict.fromkeys(TEST_INTERVALS) | dict.fromkeys(experiment.config.PERIODS, 1)
     if hasattr(experiment.config, "learning_starts"):  # Otherwise DQN would only be sampling.
         changes["learning_starts"] = 0
-    config = experiment.config.model_copy(update=changes)
-    return replace(experiment, config=config, stop=Stop(timesteps_total=_NEVER_REACHED), wandb=None)
+    return experiment.with_config(changes, stop=Stop(timesteps_total=_NEVER_REACHED), wandb=None)
 
 
 @contextmanager
 def short_run(
     experiment: Experiment, registry: PluginRegistry, threads: int | None = None, **changes: Any
-) -> Iterator[KitAlgorithm]:
-    """Build the experiment's algorithm in this process, with `changes` to its settings."""
+) -> Iterator[TrainingRun]:
+    """Build a run of the experiment in this process, with `changes` to its settings."""
     short = _with_uniform_batches(experiment, **changes, num_env_runners=0, overlap_sampling=False)
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):
         spec = RunSpec(short, registry, RunFolder(Path(scratch)), 0, Path(), threads=threads)
-        algorithm = build_algorithm(spec)
-        try:
-            yield algorithm
-        finally:
-            algorithm.stop()
+        with closing(TrainingRun(spec)) as run:
+            yield run

@@ -24,6 +24,7 @@ from procgen_kit.learning.saliency import saliency
 from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence, wrapper_seeds
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.rllib.config import build_policy
+from procgen_kit.rllib.policy_attributes import restore_policy_attributes
 from procgen_kit.runs.checkpoints import Checkpoint, passes_each_model_option, schedule_time
 from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sampling.batched import BatchedEnv
@@ -59,7 +60,7 @@ def experiment_of(saved: Checkpoint, overrides: list[str], registry: PluginRegis
     document = with_overrides(Document(saved.experiment, str(saved.path)), _ALL_LEVELS + overrides)
     if (sampler := document.section("config", "level_sampler")).data:
         raise InputError(f"{sampler.origin}: a level_sampler is used only in training.")
-    return check_experiment(saved.name, apply_judge_rules(document)[0], registry)
+    return check_experiment(saved.name, apply_judge_rules(document)[0], registry, stored=True)
 
 
 def run_rollouts(
@@ -89,7 +90,9 @@ def load_policy(
     gpus = choose_gpu_share(experiment.config)
     policy = build_policy(experiment, registry, env, gpus, passes_each_model_option(state))
     policy.now, policy.exploring = schedule_time(state, experiment.config), False
+    policy.on_global_var_update({"timestep": state["tally"]["steps"]})
     policy.load_state_dict(state["policy"])
+    restore_policy_attributes(policy, state.get("attributes", {}).get("policy", {}))
     return policy
 
 
@@ -179,7 +182,9 @@ def _play(
         for checkpoint, own in members:
             state = checkpoint.state()
             if not policies:
-                load_wrapper_states(env, states_for_games(state["wrappers"], config.games))
+                load_wrapper_states(
+                    env, states_for_games(state["wrappers"], config.games), training=False
+                )
             policies.append(load_policy(own, state, registry, env))
         acts = [policy.act for policy in policies]
         return play_episodes(

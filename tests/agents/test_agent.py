@@ -21,7 +21,7 @@ SHORT = "stop.timesteps_total=64"
 def test_the_agent_computes_what_training_computed(build, root):
     wrappers = "config.wrappers=[reduce_actions, frame_difference]"
     (algorithm := build(LEAPER, wrappers)).train()
-    batch = algorithm.sample()
+    batch = algorithm.algorithm.sample()
     agent = procgen_kit.load(str(algorithm.spec.run.path), submission=root)
     observations = batch["obs"]
     expected = torch.from_numpy(batch["action_dist_inputs"]).softmax(-1).numpy()
@@ -55,7 +55,7 @@ def test_saliency_follows_the_pixels_that_the_network_reads(train):
 def test_a_recurrent_agent_keeps_its_memory_between_calls(train):
     memory = "config.model.custom_model_config={channels: [4], lstm_size: 8, previous_action: true}"
     algorithm = train(LEAPER, memory, SHORT)
-    agent, policy = procgen_kit.load(algorithm.spec.run.path), algorithm.get_policy()
+    agent, policy = procgen_kit.load(algorithm.spec.run.path), algorithm.policy
     envs = agent.make_env(2, seed=0)
     observations, starts = envs.reset()[0], np.ones(2, bool)
     inputs = {"prev_actions": np.zeros(2, int)}
@@ -123,14 +123,14 @@ def test_fine_tuning_takes_the_weights_and_nothing_else(train, build, run):
 def test_fine_tuning_copies_the_weights_to_a_target_network(train, build, root, tiny):
     tiny.write_text(tiny.read_text().replace("BatchedPPO", "DQN").replace("num_epochs: 2", "lr: 1"))
     source = train(SHORT)
-    state = build("config.seed=2", fine_tune=source.spec.run.path).get_policy().state_dict()
-    torch.testing.assert_close(state["targets"][0], source.get_policy().state_dict()["model"])
+    state = build("config.seed=2", fine_tune=source.spec.run.path).policy.state_dict()
+    torch.testing.assert_close(state["targets"][0], source.policy.state_dict()["model"])
 
 
 def test_fine_tuning_may_add_and_drop_auxiliary_heads(train, build, capsys):
     source = train(SHORT, "config.inverse_dynamics_coeff=0.1")
     tuned = build("config.outcome_prediction_coeff=0.1", fine_tune=source.spec.run.path)
-    before, after = (each.get_policy().model.network.state_dict() for each in (source, tuned))
+    before, after = (each.policy.model.network.state_dict() for each in (source, tuned))
     torch.testing.assert_close(after, before)
     printed = capsys.readouterr().out
     assert "no weights for outcome" in printed and "use the checkpoint's inverse" in printed

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from ray.rllib.models import ModelCatalog
 from torch import nn
 
-from algorithms.inverse_dynamics import InverseDynamics
+from algorithms.auxiliary.inverse_dynamics import InverseDynamics
 from procgen_kit.plugins.catalogue import register_wrapper
 from procgen_kit.rllib.policy import ActorCritic
 from procgen_kit.runs.metrics import read_metrics
@@ -73,8 +73,8 @@ def test_the_loss_falls_only_if_the_frame_shows_the_action(train, truthful, mode
 
 
 def test_the_prediction_head_is_saved_and_resumed(train, build):
-    (before,) = train(ENABLED).get_policy().model.inverse_dynamics_heads
-    resumed = build(ENABLED, "stop.timesteps_total=512", resume=True).get_policy()
+    (before,) = train(ENABLED).policy.model.inverse_dynamics_heads
+    resumed = build(ENABLED, "stop.timesteps_total=512", resume=True).policy
     assert torch.equal(resumed.model.inverse_dynamics_heads[0].weight, before.weight)
 
 
@@ -82,7 +82,7 @@ def test_each_ensemble_member_trains_a_prediction_head(train):
     members = "{members: [{channels: [4], blocks: 0}, {channels: [4], blocks: 0, hidden_size: 8}]}"
     model = f"config.model={{custom_model: impala_ensemble, custom_model_config: {members}}}"
     algorithm = train(ENABLED, model, "config.wrappers=[echo: {truthful: true}]")
-    heads = algorithm.get_policy().model.inverse_dynamics_heads
+    heads = algorithm.policy.model.inverse_dynamics_heads
     assert [(h.in_features, bool(h.weight.grad.any())) for h in heads] == [(256, True), (8, True)]
 
 

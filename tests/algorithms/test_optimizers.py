@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from algorithms import soap
-from algorithms.muon import Muon, group_by_shape
+from algorithms.optimizers import soap
+from algorithms.optimizers.muon import Muon, group_by_shape
 from evaluator.documents.errors import InputError
+from procgen_kit.training.loop import train_batch
 
 PPG = ("run=BatchedPPG", "config.aux_interval=2", "config.aux_epochs=1")
 
@@ -53,10 +54,10 @@ def test_soap_s_refined_basis_diagonalises_the_covariance_as_its_eigenvectors_do
 
 
 def test_an_optimizer_with_state_of_its_own_loads(build):
-    policy = build().get_policy()
-    policy.optimizers[0].state["calls"] = torch.tensor(3)
+    policy = build().policy
+    policy.model_optimizer.parts[0].state["calls"] = torch.tensor(3)
     policy.load_state_dict(policy.state_dict())
-    assert policy.optimizers[0].state["calls"] == 3
+    assert policy.model_optimizer.parts[0].state["calls"] == 3
 
 
 def soap_on(weight, lr, weight_decay=0):
@@ -113,16 +114,16 @@ def test_soap_passes_on_a_zero_or_nan_gradient_without_an_error(value):
 @pytest.mark.slow
 @pytest.mark.parametrize(("run", "name"), [((), "muon"), (PPG, "muon"), ((), "soap")])
 def test_it_updates_the_trunk_matrices_and_resumes_with_its_state(train, build, run, name):
-    policy = train(*run, f"config.optimizer={name}").get_policy()
-    adam, trunk = (each.param_groups[0]["params"] for each in policy.optimizers)
+    policy = train(*run, f"config.optimizer={name}").policy
+    adam, trunk = (each.param_groups[0]["params"] for each in policy.model_optimizer.parts)
     names = {w: key.removeprefix("network.") for key, w in policy.model.named_parameters()}
-    assert type(policy.optimizers[1]).__name__.lower() == name
+    assert type(policy.model_optimizer.parts[1]).__name__.lower() == name
     assert [names[w] for w in adam if w.dim() > 1] == ["policy_head.weight", "value_head.weight"]
     assert len(adam) + len(trunk) == len(names) and all(w.dim() > 1 for w in trunk)
 
     resumed = build("stop.timesteps_total=512", resume=True)
-    torch.testing.assert_close(resumed.get_policy().state_dict(), policy.state_dict())
-    resumed.train()
+    torch.testing.assert_close(resumed.policy.state_dict(), policy.state_dict())
+    train_batch(resumed)
     with pytest.raises(InputError, match="--resume cannot apply"):
         build("config.optimizer=adam", resume=True)
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 
-from algorithms.heads import trunk_matrices
-from algorithms.outcome_prediction import outcomes
+from algorithms.auxiliary.outcome_prediction import outcomes
 from algorithms.running_std import RunningStd
+from procgen_kit.learning.heads import trunk_matrices
 from procgen_kit.plugins.catalogue import register_wrapper
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.batched import BatchedWrapper
@@ -70,7 +70,7 @@ def test_the_loss_falls_only_if_the_frame_foretells_the_outcome(train, truthful)
 
 
 def test_auxiliary_heads_are_neither_policy_heads_nor_in_the_trunk(build):
-    plain = build().get_policy().model
-    model = build(ENABLED, "config.inverse_dynamics_coeff=1").get_policy().model
+    plain = build().policy.model
+    model = build(ENABLED, "config.inverse_dynamics_coeff=1").policy.model
     assert len(model.outcome_prediction_heads) == len(model.inverse_dynamics_heads) == 1
     assert len(trunk_matrices(model, 15)) == len(trunk_matrices(plain, 15))

@@ -61,8 +61,8 @@ def test_act_knows_its_place_in_the_schedule_and_whether_it_is_scored(
 
 def test_config_holds_the_experiment_s_values_and_plain_statistics_are_logged(train):
     algorithm = train(algorithm_of(Idle), "config.gamma=0.996")
-    config = algorithm.get_policy().config
-    assert config["gamma"] == algorithm.config.gamma == 0.996
+    config = algorithm.policy.config
+    assert config["gamma"] == algorithm.algorithm.config.gamma == 0.996
     assert (config["train_batch_size"], config["env_config"]["env_name"]) == (64, "starpilot")
     assert read_metrics(algorithm.spec.run.path)[-1]["learner"] == {"rows": 64}
 
@@ -227,7 +227,7 @@ class PortedWithBackward(Ported):
 def test_a_ported_policy_trains_the_model_s_loss_or_is_told(train, capsys, policy, decayed):
     ModelCatalog.register_custom_model("decaying", DecayingModel)
     algorithm = train(algorithm_of(policy), "config.model.custom_model=decaying", "config.lr=0.3")
-    assert algorithm.get_policy().model.network.decayed.item() == pytest.approx(decayed)
+    assert algorithm.policy.model.network.decayed.item() == pytest.approx(decayed)
     printed = capsys.readouterr().out
     assert printed.count("the model's own losses are not trained") == (decayed == 1)
     assert printed.count("lr has no effect, because the policy does not give it") == 1
@@ -309,5 +309,5 @@ class KeysWithFinalRate(Keys):
 def test_an_algorithm_may_have_its_own_key_named_lr_end(train):
     flags = algorithm_of(Idle, settings=KeysWithFinalRate), "config.lr_end=2e-5"
     first = train(*flags)
-    assert first.settings.lr_end == 2e-5 and first.spec.experiment.notes == ()
+    assert first.algorithm.settings.lr_end == 2e-5 and first.spec.experiment.notes == ()
     assert train(*flags, "stop.timesteps_total=512", resume=True).counters.steps == 512

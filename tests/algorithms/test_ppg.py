@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from algorithms.frame_store import FrameStore
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from algorithms.frame_store import FrameStore
-from algorithms.muon import orthogonalised
+from algorithms.optimizers.muon import orthogonalised
 from procgen_kit.runs.metrics import read_metrics
 
 PPG = ("run=BatchedPPG", "config.aux_interval=2", "config.aux_minibatch_size=32")
@@ -29,7 +29,7 @@ def test_the_frame_store_round_trips_observations(observations):
 @pytest.mark.parametrize(("wrappers", "colours"), [("", 3), ("grey_scale, ", 1)])
 def test_the_replay_keeps_each_stacked_frame_once_as_bytes(train, wrappers, colours):
     stack = f"config.wrappers=[{wrappers}frame_stack: {{frames: 4, skip: 2}}]"
-    replay = train(*PPG, stack, "config.aux_interval=9").get_policy().replay
+    replay = train(*PPG, stack, "config.aux_interval=9").policy.replay
     assert 0.5 < replay.nbytes / (256 * 64 * 64 * colours) < 1.06
     steps = replay.with_observations(replay.table())
     assert (steps["obs"].shape, steps["obs"].dtype) == ((256, 64, 64, 4 * colours), torch.uint8)
@@ -62,7 +62,7 @@ def test_in_the_policy_phase_the_value_loss_trains_only_the_value_head(train, de
             "stop.timesteps_total=64",
         )
         algorithm = train(*PPG, *overrides, f"config.detach_value_head={detached}")
-        return algorithm.get_policy().model.network.hidden.weight
+        return algorithm.policy.model.network.hidden.weight
 
     assert torch.equal(trunk(0), trunk(1)) == detached
 

@@ -35,10 +35,10 @@ def test_it_learns_the_optimal_q_values_from_random_play(train):
         "num_epochs=6",
         "model.custom_model_config={channels: [8], blocks: 0, hidden_size: 16}",
     ]
-    algorithm = train("run=PQN", "stop.timesteps_total=768", *(f"config.{x}" for x in flags))
+    run = train("run=PQN", "stop.timesteps_total=768", *(f"config.{x}" for x in flags))
     frames = np.array([0, 255], np.uint8).repeat(3).reshape(2, 1, 1, 3)
     inputs = {"obs": frames, "prev_actions": np.zeros(2, int), "episode_starts": np.ones(2, bool)}
-    q_values = algorithm.get_policy().network.act(inputs)[0]
+    q_values = run.policy.network.act(inputs)[0]
     torch.testing.assert_close(q_values, torch.tensor([[0, 0.5], [1, 0]]), atol=0.07, rtol=0)
 
 
@@ -46,8 +46,8 @@ def test_it_learns_the_optimal_q_values_from_random_play(train):
     ("now", "exploring", "epsilon"), [(0, True, 1), (50, True, 0.6), (50, False, 0.01)]
 )
 def test_it_is_epsilon_greedy_by_its_schedule_unless_it_is_scored(build, now, exploring, epsilon):
-    algorithm = build("run=PQN", "config.exploration_epsilon_schedule=[[0, 1], [100, 0.2]]")
-    policy, inputs = algorithm.get_policy(), EnvState(algorithm.env).inputs
+    run = build("run=PQN", "config.exploration_epsilon_schedule=[[0, 1], [100, 0.2]]")
+    policy, inputs = run.policy, EnvState(run.envs.env).inputs
     policy.now, policy.exploring = now, exploring
     q_values, (logits, values) = policy.network.act(inputs)[0], policy.act(inputs)
     best = q_values == values[:, None]

@@ -7,15 +7,16 @@ from hypothesis import strategies as st
 
 from algorithms.prioritized_ppo import inclusion_probabilities, systematic_sample
 from procgen_kit.experiment.file import read_experiment
+from procgen_kit.training.loop import train_batch
 
 RUN = "run=PrioritizedPPO"
 
 
-def first_batch(algorithm):
+def first_batch(run):
     """Return the first batch with its advantages, without learning from it."""
     batches = []
-    algorithm.get_policy().improve = lambda batch: batches.append(batch) or {}
-    algorithm.train()
+    run.policy.improve = lambda batch: batches.append(batch) or {}
+    train_batch(run)
     return batches[0]
 
 
@@ -41,8 +42,8 @@ def test_each_row_is_drawn_as_often_as_its_probability_says():
 
 
 def test_the_weighted_sample_has_the_whole_batchs_mean_loss(build):
-    algorithm = build(RUN, "config.standardize_advantages=false", "config.num_epochs=150")
-    policy, batch = algorithm.get_policy(), first_batch(algorithm)
+    run = build(RUN, "config.standardize_advantages=false", "config.num_epochs=150")
+    policy, batch = run.policy, first_batch(run)
     batch["advantages"] = torch.linspace(0, 2, 64) ** 4
     minibatches = list(policy.minibatches(batch))
     assert [len(each["actions"]) for each in minibatches] == [32] * 150
@@ -57,18 +58,18 @@ def test_the_weighted_sample_has_the_whole_batchs_mean_loss(build):
 
 def test_with_the_whole_batch_in_one_minibatch_it_is_plain_ppo(train):
     whole = "config.minibatch_size=64"
-    plain = train(whole).get_policy().model
+    plain = train(whole).policy.model
     settings = "config.sample_fraction=1", "config.advantage_std_decay=0"
-    ours = train(RUN, whole, *settings).get_policy().model
+    ours = train(RUN, whole, *settings).policy.model
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
 
 def test_a_batch_of_small_advantages_is_not_scaled_up_even_after_a_resume(train, build):
     train(RUN)
-    algorithm = build(RUN, "stop.timesteps_total=512", resume=True)
-    batch = first_batch(algorithm)
+    run = build(RUN, "stop.timesteps_total=512", resume=True)
+    batch = first_batch(run)
     batch["advantages"] *= 1e-3
-    assert next(algorithm.get_policy().minibatches(batch))["advantages"].std() < 0.1
+    assert next(run.policy.minibatches(batch))["advantages"].std() < 0.1
 
 
 def test_a_recurrent_model_needs_the_whole_batch(train, build):

@@ -90,7 +90,7 @@ def test_a_page_s_yaml_is_accepted(cli, tmp_path, page):
 
 
 def test_the_snippet_reads_a_checkpoint_s_weights(train, tmp_path):
-    model = train().get_policy().model
+    model = train().policy.model
     names = {"path": sorted(tmp_path.glob("runs/*/*/checkpoints/*"))[-1]}
     exec(*blocks("docs/formats.md", "python"), names)
     assert names["weights"].keys() == model.state_dict().keys()

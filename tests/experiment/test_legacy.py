@@ -56,7 +56,7 @@ def tiny(tmp_path, monkeypatch):
 
 def test_training_uses_the_effective_2020_batch_size_and_prints_one_note(train):
     algorithm = train()
-    config, (notice,) = algorithm.settings, algorithm.spec.experiment.notes
+    config, (notice,) = algorithm.algorithm.settings, algorithm.spec.experiment.notes
     assert [row["timesteps_total"] for row in read_metrics(algorithm.spec.run.path)] == [96, 192]
     assert (config.num_envs, config.rollout_fragment_length, config.num_env_runners) == (6, 8, 0)
     assert (config.num_epochs, config.minibatch_size, config.vf_clip_param) == (2, 32, 0.2)
@@ -134,7 +134,7 @@ def test_use_lstm_is_translated_and_unsupported_model_options_are_listed(build):
         *("config.model.custom_options.framestack=true", "config.model.custom_preprocessor=Mine"),
     )
     (notice,) = algorithm.spec.experiment.notes
-    assert algorithm.get_policy().is_recurrent() and algorithm.settings.model.max_seq_len == 20
+    assert algorithm.policy.is_recurrent() and algorithm.algorithm.settings.model.max_seq_len == 20
     assert "are ignored: dim, framestack" in notice and "preprocessors are now wrappers" in notice
 
 
@@ -226,8 +226,8 @@ def test_2020_envs_and_models_still_work(train, env):
     )
     ModelCatalog.register_custom_model("own_2020", CustomModel)
     algorithm = train(f"env={env}", "config.model.custom_model=own_2020", "config.model.dim=1")
-    model = algorithm.get_policy().model
-    assert algorithm.env.observation_space.shape == (4, 64, 64, 3)
+    model = algorithm.policy.model
+    assert algorithm.envs.env.observation_space.shape == (4, 64, 64, 3)
     assert model.conv.out_channels == 9 and model.custom_loss_calls == 12
     assert {(False, False), (True, True)} <= model.modes
 

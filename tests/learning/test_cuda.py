@@ -12,6 +12,7 @@ from procgen_kit.learning.execution.config import ExecutionConfig
 from procgen_kit.learning.execution.gpu_check import check_gpus
 from procgen_kit.learning.network import Network, clip_gradients
 from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.training.loop import train_batch
 
 ON_GPU = ["config.num_gpus=1", "config.precision=auto"]
 
@@ -80,9 +81,9 @@ def test_acting_follows_the_weights_and_leaves_them_in_fp32(model):
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_the_minibatch_loop_never_waits_for_the_gpu(build, precision):
     algorithm = build(*ON_GPU, f"config.precision={precision}")
-    algorithm.train()
-    policy = algorithm.get_policy()
-    batch = policy.network.load(algorithm.sample())
+    train_batch(algorithm)
+    policy = algorithm.policy
+    batch = policy.network.load(algorithm.algorithm.sample())
     assert (batch["obs"].dtype, batch["obs"].is_cuda) == (torch.uint8, True)
     batch["advantages"] = batch["value_targets"] = batch["rewards"]
     torch.cuda.set_sync_debug_mode("error")
@@ -90,7 +91,7 @@ def test_the_minibatch_loop_never_waits_for_the_gpu(build, precision):
         for minibatch in policy.network.minibatches(batch, 32, 2):
             policy.network.backward(policy.losses, minibatch)
             clip_gradients(policy.model, 0.5)
-            policy.optimizers[0].step()
+            policy.model_optimizer.parts[0].step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

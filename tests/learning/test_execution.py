@@ -18,6 +18,7 @@ from procgen_kit.learning.execution.config import choose_execution, gpu_precisio
 from procgen_kit.learning.execution.hardware import choose_threads
 from procgen_kit.learning.execution.kernels.library import load_library
 from procgen_kit.learning.network import Network, clip_gradients
+from procgen_kit.training.loop import train_batch
 
 CPU = torch.device("cpu")
 FRAMES = {"obs": torch.randint(256, (6, 8, 8, 3), generator=torch.Generator().manual_seed(0))}
@@ -76,8 +77,8 @@ def test_torch_gets_a_thread_per_core_and_the_engine_one_per_vcpu(build, monkeyp
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1, 2, 3})  # As on a g4dn.xlarge.
     monkeypatch.setattr("evaluator.limits.capacity._core_id", lambda cpu: cpu % 2)
     monkeypatch.setattr(hardware, "_DEFAULT_THREADS", 2)
-    algorithm = build()
-    assert (torch.get_num_threads(), algorithm._source._threads) == (2, 4)
+    run = build()
+    assert (torch.get_num_threads(), run.envs.source._threads) == (2, 4)
     torch.set_num_threads(1)
 
 
@@ -193,8 +194,8 @@ def test_a_loss_may_use_other_heads_hooks_and_a_second_pass(head, note, capsys):
 @pytest.mark.slow
 def test_the_baseline_keeps_the_kernels_on_black_frames(train):
     black, model = "config.env_config.use_backgrounds=false", "config.model.custom_model_config={}"
-    algorithm = train(black, model, "stop.timesteps_total=64")
-    assert algorithm.get_policy().network.execution.cpu_kernels
+    run = train(black, model, "stop.timesteps_total=64")
+    assert run.policy.network.execution.cpu_kernels
 
 
 def test_a_loss_with_a_second_derivative_falls_back_to_torch(capsys):
@@ -251,10 +252,10 @@ def test_ppo_minibatch_loop_never_synchronises_with_the_device(build):
             seen.add(operation.overloadpacket.__name__)
             return operation(*args, **(kwargs or {}))
 
-    algorithm = build("config.precision=fp16")
-    algorithm.train()
-    policy = algorithm.get_policy()
-    batch = policy.network.load(algorithm.sample())
+    run = build("config.precision=fp16")
+    train_batch(run)
+    policy = run.policy
+    batch = policy.network.load(run.algorithm.sample())
     batch["advantages"] = batch["value_targets"] = batch["rewards"]
     with Watch():
         for minibatch in policy.network.minibatches(batch, 32, 1):

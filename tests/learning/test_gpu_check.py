@@ -53,5 +53,5 @@ def test_with_no_gpu_only_a_request_for_one_gets_a_note(
     build, emulated_gpu, monkeypatch, capsys, num_gpus, noted
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert build(f"config.num_gpus={num_gpus}").get_policy().device.type == "cpu"
+    assert build(f"config.num_gpus={num_gpus}").policy.device.type == "cpu"
     assert ("Note:" in capsys.readouterr().out) == noted

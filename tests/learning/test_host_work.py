@@ -6,8 +6,9 @@ import pytest
 import yaml
 
 from models import inputs
-from models.picture_network import PictureNetwork
+from models.image_network import ImageNetwork
 from procgen_kit.training import gpu_costs
+from procgen_kit.training.loop import train_batch
 from procgen_kit.training.profile import StepCosts, count_costs, short_run
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -21,9 +22,9 @@ def has_a_learning_loop_of_the_kit_s(path):
     return experiment.get("run") not in ("PPO", "APPO", "IMPALA", "DQN", "APEX", "RandomPolicy")
 
 
-def update_counts(gpu, algorithm, epochs):
+def update_counts(gpu, run, epochs):
     """Return the launches and the waits of one update that has so many epochs."""
-    policy, batch = algorithm.get_policy(), algorithm.sample()
+    policy, batch = run.policy, run.algorithm.sample()
     keys = [key for key in ("num_epochs", "aux_epochs") if hasattr(policy.settings, key)]
     policy.settings = policy.settings.model_copy(update=dict.fromkeys(keys, epochs))
     gpu.reset_counts()
@@ -36,18 +37,18 @@ def test_quick_launches_at_most_405_operations_a_minibatch(
     emulated_gpu, experiment_from, registry, resumed
 ):
     quick = experiment_from(*SMALL, path=EXPERIMENTS / "quick.yaml")
-    with short_run(quick, registry) as algorithm:
-        algorithm.train()
+    with short_run(quick, registry) as run:
+        train_batch(run)
         if resumed:  # A checkpoint stores every tensor in the contiguous layout.
-            state = algorithm.get_policy().state_dict()
+            state = run.policy.state_dict()
             for moments in (each for saved in state["optimizers"] for each in saved.values()):
                 moments |= {name: moment.contiguous() for name, moment in moments.items()}
-            algorithm.get_policy().load_state_dict(state)
-        one, two = (update_counts(emulated_gpu, algorithm, epochs)[0] for epochs in (1, 2))
+            run.policy.load_state_dict(state)
+        one, two = (update_counts(emulated_gpu, run, epochs)[0] for epochs in (1, 2))
         assert 200 < two - one <= 405
 
         emulated_gpu.reset_counts()
-        algorithm.sample()
+        run.algorithm.sample()
         passes = emulated_gpu.launches["download"]
         assert passes == len(emulated_gpu.waits) == 3
         assert emulated_gpu.launches.total() <= 45 * passes
@@ -60,18 +61,18 @@ def test_quick_launches_at_most_405_operations_a_minibatch(
     ids=lambda path: path.stem,
 )
 def test_no_learning_loop_waits_for_the_gpu(emulated_gpu, experiment_from, registry, file):
-    with short_run(experiment_from(*SMALL, path=file), registry) as algorithm:
-        update_counts(emulated_gpu, algorithm, epochs=1)  # The self-check waits, once.
-        short, long = (update_counts(emulated_gpu, algorithm, epochs) for epochs in (1, 5))
+    with short_run(experiment_from(*SMALL, path=file), registry) as run:
+        update_counts(emulated_gpu, run, epochs=1)  # The self-check waits, once.
+        short, long = (update_counts(emulated_gpu, run, epochs) for epochs in (1, 5))
     assert long[0] > 2 * short[0] and long[1] == short[1]
 
 
 def test_a_model_s_metrics_do_not_make_the_loop_wait(emulated_gpu, build, monkeypatch):
-    algorithm = build("config.num_gpus=1")
-    model = type(algorithm.get_policy().model)
+    run = build("config.num_gpus=1")
+    model = type(run.policy.model)
     monkeypatch.setattr(model, "metrics", lambda self: {"size": 3.0}, raising=False)
-    assert algorithm.train()["learner"]["model_size"] == 3
-    short, long = (update_counts(emulated_gpu, algorithm, epochs)[1] for epochs in (1, 2))
+    assert train_batch(run)["learner"]["model_size"] == 3
+    short, long = (update_counts(emulated_gpu, run, epochs)[1] for epochs in (1, 2))
     assert long == short
 
 
@@ -84,10 +85,10 @@ def test_fit_s_count_on_a_cpu_is_close_to_a_full_batch_s_on_a_gpu(
     experiment = experiment_from(*(f"config.{x}" for x in sizes), path=EXPERIMENTS / f"{name}.yaml")
     counted = gpu_costs.count_gpu_costs(experiment, registry, NO_ENV_TIME).training.launches * 32
     gpu = request.getfixturevalue("emulated_gpu")
-    with short_run(experiment, registry) as algorithm:
-        algorithm.train()
+    with short_run(experiment, registry) as run:
+        train_batch(run)
         gpu.reset_counts()
-        algorithm.train()
+        train_batch(run)
     assert counted == pytest.approx(gpu.launches.total(), rel=0.1)
 
 
@@ -111,7 +112,7 @@ def test_extrapolated_gpu_memory_is_close_to_a_full_batch_s(experiment_from, reg
 def test_costs_are_counted_for_a_model_that_needs_a_fallback(
     experiment_from, registry, monkeypatch, flatten
 ):
-    monkeypatch.setattr(PictureNetwork, "flattened", lambda self, x: flatten(x))
+    monkeypatch.setattr(ImageNetwork, "flattened", lambda self, x: flatten(x))
     monkeypatch.setattr(
         inputs, "normalise_frames", lambda x, *_: x.movedim(3, 1).contiguous() / 255
     )

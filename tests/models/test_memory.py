@@ -14,6 +14,7 @@ from procgen_kit.plugins.catalogue import register_wrapper
 from procgen_kit.rllib.policy import ActorCritic
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.batched import BatchedWrapper
+from procgen_kit.training.loop import train_batch
 
 LSTM = "config.model.custom_model_config.lstm_size=16"
 
@@ -110,7 +111,7 @@ def recall_accuracy(build, cli, *overrides):
     )
     Recall.answers.clear()
     # The time to learn the task varies, so train until it is solved or the step limit is reached.
-    while not algorithm.train()["done"] and sum(Recall.answers[-400:]) < 396:
+    while not train_batch(algorithm)["done"] and sum(Recall.answers[-400:]) < 396:
         pass
     Recall.answers.clear()
     status, printed = cli("rollout", algorithm.spec.run.path, "--episodes=2", "--seed=0")
@@ -152,12 +153,12 @@ def test_minibatches_reproduce_the_logits_and_values_from_sampling(build, overri
     algorithm = build(
         "config.wrappers=[recall]", "config.lr=0", *overrides, "config.model.max_seq_len=8"
     )
-    policy = algorithm.get_policy()
+    policy = algorithm.policy
     for _ in range(2):
-        algorithm.train()
+        train_batch(algorithm)
     if "run=BatchedPPG" in overrides:  # Only PPG logs aux_kl, here after its second batch.
         assert read_metrics(algorithm.spec.run.path)[-1]["learner"]["aux_kl"] < 1e-6
-    batch, seen = policy.network.load(algorithm.sample()), 0
+    batch, seen = policy.network.load(algorithm.algorithm.sample()), 0
     for steps in policy.network.minibatches(batch, 24, epochs=1):
         logits, values = policy.network.evaluate(steps)
         assert torch.allclose(logits, steps["action_dist_inputs"], atol=1e-5)

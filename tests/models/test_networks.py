@@ -20,7 +20,7 @@ def impala(channels_in=3, **options):
 def test_with_batch_norm_and_dropout_acting_is_independent_of_the_batch(train, run):
     overrides = (f"{OPTIONS}.norm=batch", f"{OPTIONS}.dropout=0.5", "stop.timesteps_total=128")
     algorithm = train(f"run={run}", "config.num_envs_per_env_runner=64", *overrides)
-    policy, rng = algorithm.get_policy(), np.random.default_rng(0)
+    policy, rng = algorithm.policy, np.random.default_rng(0)
     inputs = {
         "obs": rng.integers(256, size=(64, 64, 64, 3), dtype=np.uint8),
         "episode_starts": np.zeros(64, bool),
@@ -53,7 +53,7 @@ def test_average_pooling_shrinks_the_dense_layer():
 @pytest.mark.parametrize("enabled", [False, True])
 def test_the_previous_action_is_used_only_if_enabled(build, enabled):
     algorithm = build(f"{OPTIONS}.previous_action={enabled}")
-    inputs, act = EnvState(algorithm.env).inputs, algorithm.get_policy().act
+    inputs, act = EnvState(algorithm.envs.env).inputs, algorithm.policy.act
     other = inputs | {"prev_actions": inputs["prev_actions"] + 1}
     assert torch.equal(act(inputs)[1], act(other)[1]) != enabled
 

@@ -11,9 +11,8 @@ from ray.rllib.models import ModelCatalog
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from torch import nn
 
-from algorithms.heads import trunk_matrices
 from evaluator.documents.errors import Failure, InputError
-from procgen_kit.learning.heads import find_heads, policy_head, value_head
+from procgen_kit.learning.heads import find_heads, policy_head, trunk_matrices, value_head
 from procgen_kit.rllib.config import build_policy
 from procgen_kit.rllib.policy import ActorCritic
 from procgen_kit.runs.metrics import read_metrics
@@ -145,7 +144,7 @@ def test_under_ppg_the_value_loss_trains_the_whole_marked_head_and_nothing_else(
     def trained(coefficient):
         flags = (f"config.vf_loss_coeff={coefficient}", "config.grad_clip=null")
         algorithm = train(*setting("BatchedPPG"), *flags, "stop.timesteps_total=64")
-        return dict(algorithm.get_policy().model.network.named_parameters())
+        return dict(algorithm.policy.model.network.named_parameters())
 
     without, with_loss = trained(0), trained(1)
     changed = {name for name in without if not torch.equal(without[name], with_loss[name])}
@@ -187,8 +186,8 @@ def test_a_guess_of_two_layers_that_read_the_same_features_is_not_doubted(capsys
 @pytest.mark.parametrize("state_size", [0, 2])
 def test_a_policy_receives_the_extra_outputs_in_the_order_of_the_rows(build, state_size):
     algorithm = build(*setting("BatchedPPO", extras=True, state_size=state_size))
-    network = algorithm.get_policy().network
-    steps = next(network.minibatches(network.load(algorithm.sample()), 32, epochs=1))
+    network = algorithm.policy.network
+    steps = next(network.minibatches(network.load(algorithm.algorithm.sample()), 32, epochs=1))
     assert torch.equal(network.outputs(steps).extras["pixels"], pixels(steps["obs"]))
     assert len(network(steps)) == 2
 
@@ -196,7 +195,7 @@ def test_a_policy_receives_the_extra_outputs_in_the_order_of_the_rows(build, sta
 @every_algorithm
 def test_an_extra_output_named_as_a_loss_is_trained_and_logged(train, run):
     algorithm = train(*setting(run, extras=True))
-    decayed = algorithm.get_policy().model.network.decayed.item()
+    decayed = algorithm.policy.model.network.decayed.item()
     # PrioritizedPPO's importance weights average to 1 only in expectation.
     least = decayed**2 * (0.85 if "PrioritizedPPO" in run else 1)
     assert decayed < 0.99 and least < last_stats(algorithm)["model_decay_loss"] < 1.1
@@ -205,13 +204,13 @@ def test_an_extra_output_named_as_a_loss_is_trained_and_logged(train, run):
 @pytest.mark.parametrize(("run", "gradient"), [("BatchedPPO", 2), ("APPO", 2), ("IMPALA", 2 * 32)])
 def test_an_auxiliary_loss_is_reduced_as_the_algorithm_s_own_loss_is(train, run, gradient):
     algorithm = train(*setting(run, extras=True), "config.lr=0", "config.grad_clip=null")
-    assert algorithm.get_policy().model.network.decayed.grad.item() == pytest.approx(gradient)
+    assert algorithm.policy.model.network.decayed.grad.item() == pytest.approx(gradient)
 
 
 @every_algorithm
 def test_custom_loss_and_metrics_are_called(train, capsys, run):
     algorithm = train(*setting(run, "WithCustomLoss"))
-    decayed = algorithm.get_policy().model.network.decayed.item()
+    decayed = algorithm.policy.model.network.decayed.item()
     assert decayed < last_stats(algorithm)["model_decayed"] < 1
     assert last_stats(algorithm)["model_nested_one"] == 1
     assert capsys.readouterr().out.count("metric 'name' is not logged") == 1
@@ -264,7 +263,7 @@ def test_a_stored_run_whose_custom_loss_cannot_be_called_plays_and_resumes(
         run = train(*flags).spec.run
     resumed = train(*flags, "stop.timesteps_total=192", resume=True)
     assert "custom_loss and metrics are not called" in capfd.readouterr().out
-    assert resumed.counters.steps == 192 and resumed.get_policy().model.network.decayed == 1
+    assert resumed.counters.steps == 192 and resumed.policy.model.network.decayed == 1
     assert cli("rollout", run.path, "--episodes=1", "--debug")[0] == 0
 
 
@@ -274,22 +273,22 @@ def test_actions_masked_with_minus_infinity_are_never_taken_and_cause_no_nan(tra
     algorithm = train(*setting(run, masked=True), *direct, "stop.timesteps_total=192")
     stats = last_stats(algorithm)
     assert None not in stats.values() and 0 <= stats.get("entropy", 0) < 1.2 * math.log(4)
-    algorithm._source._step_limit = math.inf
-    assert algorithm.sample_fragment()["actions"].max() == 3
+    algorithm.envs.source._step_limit = math.inf
+    assert algorithm.envs.sample_fragment()["actions"].max() == 3
 
 
 @pytest.mark.parametrize("run", ["BatchedPPO", "PPO", "DQN"])
 @pytest.mark.parametrize("model", ["Keywords", "Forwarding"])
 def test_an_option_that_a_model_rejects_does_not_cost_it_the_others(build, run, model):
     algorithm = build(*setting(run, model, width=5, spare=1, dueling=False))
-    built = algorithm.get_policy().model
+    built = algorithm.policy.model
     assert built.hidden.out_features == 5 and getattr(built, "dueling", True)
 
 
 def test_an_old_checkpoint_s_dqn_model_still_gets_its_options(build, registry):
     algorithm = build(*setting("DQN", "OwnQModel", width=9))
-    old = build_policy(algorithm.spec.experiment, registry, algorithm.env, 0, False)
-    assert old.model.width == algorithm.get_policy().model.width == 9
+    old = build_policy(algorithm.spec.experiment, registry, algorithm.envs.env, 0, False)
+    assert old.model.width == algorithm.policy.model.width == 9
 
 
 def test_an_option_that_a_model_forwards_in_vain_is_named(submission):
@@ -343,7 +342,7 @@ def test_a_run_whose_model_got_no_options_keeps_that_network(train, cli):
     assert cli("rollout", path, "--episodes=1")[0] == 0
     for limit in (192, 256):
         flags = *setting("BatchedPPO", "Keywords", **options), f"stop.timesteps_total={limit}"
-        assert train(*flags, resume=True).get_policy().model.hidden.out_features == 2
+        assert train(*flags, resume=True).policy.model.hidden.out_features == 2
 
 
 def test_a_model_of_the_wrong_kind_or_shape_is_refused(experiment_from, train):

@@ -1,4 +1,4 @@
-"""What users stored with a release still opens, and their copies of its plugins still train.
+"""What users stored with a release still opens.
 
 freeze.py made each archive with the release's own commands.
 """
@@ -27,7 +27,6 @@ from procgen_kit.sweeps.record import Sweep
 from procgen_kit.sweeps.stage_task import StageTask, stored_outcome
 
 ARCHIVES = {n: Path(__file__).with_name(f"version-{n}.tar.xz") for n in (1, 2)}
-only_version_1 = pytest.mark.parametrize("stored", [1], indirect=True)
 since_version_2 = pytest.mark.parametrize("stored", [2], indirect=True)
 SWEEP = ("sweep", "--set=sweep.cpus_per_run=1")
 
@@ -227,81 +226,3 @@ def test_a_finished_run_stays_with_its_judge_s_version_beside_a_new_one(cli, sto
     assert status == 0 and "Version 1 of the judge decided 1 run." in printed, printed
     assert (folder.game("starpilot", 0) / "result.json").read_bytes() == kept
     assert folder.result("maze", 0).judge_version == JUDGE_VERSION
-
-
-@only_version_1
-@pytest.mark.slow
-def test_the_release_s_client_is_judged_by_today_s_server(cli, stored):
-    agent = stored / "evaluation/snapshot"
-    shutil.copytree(stored / "evaluation/judge/evaluator", agent / "evaluator")  # Imported first.
-    with (agent / "agent.py").open("a") as file:
-        file.write("assert Path(client.__file__).is_relative_to(Path.cwd())\n")
-    status, printed = cli(
-        "evaluate", agent, "--preset=smoke", "--games=starpilot", submission=agent
-    )
-    assert status == 0, printed
-    result = json.loads(next(agent.glob("evaluations/*/games/*/result.json")).read_text())
-    assert (result["verdict"], result["detail"]) == ("ok", "")
-    assert (result["training"]["steps"], result["rollout"]["exit_status"]) == (1024, 0)
-
-
-TRAIN_EACH = """\
-import sys
-from pathlib import Path
-from procgen_kit.cli.main import main
-from procgen_kit.experiment.experiment import check_experiment
-from procgen_kit.experiment.file import read_experiment
-from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.plugins.libraries import before_importing_ray
-
-SMALL = {
-    "num_envs_per_env_runner": 2, "rollout_fragment_length": 8, "num_epochs": 1, "aux_interval": 2,
-    "fragments_per_batch": 1, "learning_starts": 8, "minibatch_size": 16, "num_env_runners": 0,
-}
-before_importing_ray()
-for name in sys.argv[1:]:
-    file = read_experiment(Path(f"experiments/{name}.yaml"))
-    config = check_experiment(name, file.document, PluginRegistry(Path.cwd())).config
-    flags = [f"--set=config.{key}={value}" for key, value in SMALL.items() if hasattr(config, key)]
-    flags += ["--set=stop.timesteps_total=32", "--set=config.env_config.env_name=starpilot"]
-    flags += ["--set=config.callbacks=example_callbacks", "--debug", "--seed=0"]
-    assert main(["train", f"-f{file.path}", *flags, "--rollout", "--episodes=1"]) == 0, name
-"""
-
-
-@pytest.mark.slow
-@only_version_1
-def test_the_release_s_plugins_train_and_roll_out(submission, stored):
-    for folder in (stored / "plugins").iterdir():
-        shutil.rmtree(submission.path / folder.name)
-        shutil.copytree(folder, submission.path / folder.name)
-    names = sorted(path.stem for path in submission.path.glob("experiments/*.yaml"))
-    names.sort(key=lambda name: name != "impala-tf")  # TensorFlow must be imported before RLlib.
-    command = [sys.executable, "-c", TRAIN_EACH, *names]
-    done = subprocess.run(
-        command, cwd=submission.path, env=submission.env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    runs = list(submission.path.glob("outputs/*/*"))
-    assert len(runs) == len(names) == done.stdout.count("1 episode: return") == 21
-    for folder in runs:
-        last = read_metrics(folder)[-1]
-        assert last["timesteps_total"] == 32, folder
-        assert folder.parent.name == "random" or last["learner"], folder
-
-
-@only_version_1
-def test_a_copy_of_the_release_s_ppg_trains_beside_today_s_ppo(submission, stored):
-    """The copy calls `PPOPolicy`'s methods, and overrides one that PPO's own loop must call."""
-    source = (stored / "plugins/algorithms/batched_ppg.py").read_text()
-    own_method = """
-    def descend(self, optimizers, lr):
-        return super().descend(optimizers, lr) * 0 + 7
-"""
-    source = source.replace("    settings: PPGSettings\n", own_method)
-    submission.write("algorithms/my_ppg.py", source.replace('"BatchedPPG"', '"MyPPG"'))
-    changes = "run=MyPPG", "config.aux_interval=2", "config.aux_epochs=1"
-    status, printed = submission.run_warm("--train", *(f"--set={each}" for each in changes))
-    assert status == 0, printed
-    last = read_metrics(*submission.path.glob("outputs/*/*"))[-1]["learner"]
-    assert (last["grad_gnorm"], last["aux_batches"]) == (7, 2)

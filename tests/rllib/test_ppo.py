@@ -15,13 +15,14 @@ from torch.distributions import Categorical
 from evaluator.documents.errors import InputError
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.sampler import EnvState
-from procgen_kit.training.launch import build_algorithm
+from procgen_kit.training.loop import train_batch
+from procgen_kit.training.run import TrainingRun
 
 both_ppos = pytest.mark.parametrize("run", ["run=BatchedPPO", "run=PPO"])
 
 
 def weights(algorithm):
-    return torch.cat([w.detach().reshape(-1) for w in algorithm.get_policy().model.parameters()])
+    return torch.cat([w.detach().reshape(-1) for w in algorithm.policy.model.parameters()])
 
 
 def reference_update(network, batch, epochs, lr):
@@ -66,17 +67,17 @@ def test_update_matches_a_reference_implementation(build):
         *("config.num_epochs=4", "config.micro_batch_size=20", "config.lr=5e-3"),
         "config.adam_epsilon_style=torch",
     )
-    assert isinstance(algorithm, Algorithm) and isinstance(algorithm.get_policy(), TorchPolicy)
-    batch = {key: value.copy() for key, value in algorithm.sample().items()}
+    assert isinstance(algorithm, Algorithm) and isinstance(algorithm.policy, TorchPolicy)
+    batch = {key: value.copy() for key, value in algorithm.algorithm.sample().items()}
     rng = np.random.default_rng(0)
     # Such a short batch has no episode ends, rewards or clipped ratios, so inject some.
     batch["terminateds"], batch["rewards"] = rng.random(48) < 0.2, rng.random(48, "f")
     batch["action_dist_inputs"] += rng.normal(0, 0.2, (48, 15)).astype("f")
-    network = algorithm.get_policy().model.network
+    network = algorithm.policy.model.network
     reference, before = copy.deepcopy(network), weights(algorithm)
 
     totals = reference_update(reference, batch, epochs=4, lr=5e-3)
-    stats = algorithm.get_policy().learn_on_batch(SampleBatch(batch))["learner_stats"]
+    stats = algorithm.policy.learn_on_batch(SampleBatch(batch))["learner_stats"]
 
     assert stats["total_loss"] == pytest.approx(np.mean(totals), rel=1e-4)
     assert 0.1 < stats["clip_fraction"] < 0.9 and stats["grad_gnorm"] > 0.5
@@ -86,9 +87,9 @@ def test_update_matches_a_reference_implementation(build):
 
 def test_rllib_ppo_clips_the_change_in_value_not_the_error(build):
     algorithm = build("run=PPO", "config.vf_clip_param=0.2")
-    policy = algorithm.get_policy()
+    policy = algorithm.policy
     assert isinstance(policy, PPOTorchPolicy)
-    inputs = EnvState(algorithm.env).inputs
+    inputs = EnvState(algorithm.envs.env).inputs
     frames = torch.tensor(inputs["obs"])
     logits, values = policy.act(inputs)
 
@@ -111,7 +112,7 @@ def test_a_learning_rate_scheduled_to_0_stops_the_weights(build, run):
     moved = []
     for _ in range(4):
         before = weights(algorithm)
-        algorithm.train()
+        train_batch(algorithm)
         moved.append(not torch.equal(before, weights(algorithm)))
     assert moved == [True, True, False, False]
     rates = [row["learner"]["cur_lr"] for row in read_metrics(algorithm.spec.run.path)]
@@ -150,9 +151,9 @@ def test_a_schedule_by_budget_follows_the_closest_limit(train, run, limit, fract
 def test_a_schedule_by_budget_follows_the_clock_when_time_will_run_out_first(build):
     spec = build(*BY_BUDGET, "stop.timesteps_total=1e9", "stop.time_total_s=1e5").spec
     # 5,000 s are allowed for start-up, and half of the rest have passed.
-    algorithm = build_algorithm(replace(spec, started=spec.started - 52_500))
-    assert algorithm.train()["learner"]["cur_lr"] == pytest.approx(5e-4, rel=0.01)
-    algorithm.stop()
+    algorithm = TrainingRun(replace(spec, started=spec.started - 52_500))
+    assert train_batch(algorithm)["learner"]["cur_lr"] == pytest.approx(5e-4, rel=0.01)
+    algorithm.close()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.training.loop import train_batch
 
 TWO = "config.num_env_runners=2"
 spread = pytest.mark.parametrize(
@@ -20,9 +21,9 @@ spread = pytest.mark.parametrize(
 @spread
 def test_a_batch_is_whole_and_of_the_latest_weights(build, how):
     algorithm = build(*how, "config.lr=0.01", "stop.timesteps_total=1e6")
-    algorithm.train()
-    policy = algorithm.get_policy()
-    batch = policy.network.load(algorithm.sample())
+    train_batch(algorithm)
+    policy = algorithm.policy
+    batch = policy.network.load(algorithm.algorithm.sample())
     logits, values = policy.act(batch)
     torch.testing.assert_close(batch["action_dist_inputs"], logits, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(batch["vf_preds"], values, rtol=1e-4, atol=1e-5)
@@ -30,14 +31,14 @@ def test_a_batch_is_whole_and_of_the_latest_weights(build, how):
     assert (first["obs"].shape, first["obs"].dtype) == ((16, 8, 64, 64, 3), torch.uint8)
     assert torch.equal(first["values_bootstrapped"][:-1], first["vf_preds"][1:])
     assert torch.equal(first["prev_actions"][1:], (first["actions"] * ~first["terminateds"])[:-1])
-    following = torch.as_tensor(algorithm.sample()["vf_preds"][:8])
+    following = torch.as_tensor(algorithm.algorithm.sample()["vf_preds"][:8])
     torch.testing.assert_close(first["values_bootstrapped"][-1], following)
 
 
 @pytest.mark.parametrize(("levels", "distinct"), [(1, 1), (0, 8)])
 def test_runners_draw_their_own_levels_from_the_same_set(build, levels, distinct):
     algorithm = build(TWO, f"config.env_config={{env_name: maze, num_levels: {levels}}}")
-    assert len(np.unique(algorithm.sample()["obs"][:8], axis=0)) == distinct
+    assert len(np.unique(algorithm.algorithm.sample()["obs"][:8], axis=0)) == distinct
 
 
 @pytest.mark.slow
@@ -52,7 +53,7 @@ def test_the_limit_holds_and_each_parts_normaliser_is_resumed(train, build, how)
 
     resumed = build("stop.timesteps_total=1536", resume=True)
     assert resumed.state_dict()["wrappers"]["NormalizeRewards"] == saved
-    assert resumed.train()["done"]
+    assert train_batch(resumed)["done"]
     counts = [each["count"] for each in resumed.state_dict()["wrappers"]["NormalizeRewards"]]
     assert counts == pytest.approx([768, 768])
 

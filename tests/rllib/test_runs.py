@@ -21,6 +21,7 @@ from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.runs.monitor import Progress
 from procgen_kit.sampling.batched import BatchedProcgen, BatchedWrapper
 from procgen_kit.sampling.single import ProcgenEnv
+from procgen_kit.training.loop import train_batch
 
 both = pytest.mark.parametrize("run", ["run=BatchedPPO", "run=PPO"])
 
@@ -171,7 +172,7 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(build, run)
     algorithm = build(run, "env=poison")
     with pytest.raises(Failure, match=r"NaN or infinity in .* at step 192"):
         for _ in range(4):
-            algorithm.train()
+            train_batch(algorithm)
     assert saved_steps(algorithm) == [64, 128]
     saved = Checkpoint.open(algorithm.spec.run.checkpoints()[-1]).state()["policy"]["model"]
     assert all(weight.isfinite().all() for weight in saved.values())
@@ -179,13 +180,13 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(build, run)
 
 def live_state(algorithm):
     """Read from the objects themselves, not through the methods under test."""
-    policy, normaliser = algorithm.get_policy(), algorithm.env.env
+    policy, normaliser = algorithm.policy, algorithm.envs.env.env
     adam = policy._optimizers[0]
     return {
         "weights": list(policy.model.parameters()),
         "adam": [adam.state[weight] for weight in policy.model.parameters()],
         "normaliser": vars(normaliser._moments),
-        "own": (normaliser.env.calls, algorithm.hooks.episodes, getattr(policy, "updates", 0)),
+        "own": (normaliser.env.calls, algorithm.callbacks.episodes, getattr(policy, "updates", 0)),
         "kl_coeff": getattr(policy, "kl_coeff", 0),
         "counters": (
             algorithm.counters.steps,
@@ -213,7 +214,7 @@ def test_a_resume_restores_all_state(train, build, run):
             for state in (before, live_state(resumed))
         ),
     )
-    assert resumed.train()["done"]
+    assert train_batch(resumed)["done"]
     rows = read_metrics(first.spec.run.path)
     assert [row["timesteps_total"] for row in rows] == list(range(192, 1153, 192))
     assert rows[-1]["time_total_s"] > seconds
@@ -222,7 +223,7 @@ def test_a_resume_restores_all_state(train, build, run):
 def test_a_resume_plays_new_levels(build):
     first = build()
     opening = first.env.reset()
-    first.train()
+    train_batch(first)
     assert (build(resume=True).env.reset() != opening).any()
 
 
@@ -234,7 +235,7 @@ def test_a_resume_applies_changed_settings_and_keeps_earlier_overrides(train):
     assert (last["timesteps_total"], last["learner"]["cur_lr"]) == (288, 1e-4)
     assert (
         last["learner"]["entropy_coeff"]
-        == resumed.get_policy().optimizers[0].param_groups[0]["eps"]
+        == resumed.policy.model_optimizer.parts[0].param_groups[0]["eps"]
         == 0.5
     )
 
@@ -277,7 +278,7 @@ def test_a_restore_starts_a_new_run_which_may_be_on_another_game(train, build):
     assert again.spec.run == second.spec.run != first.spec.run
     for algorithm in (second, again):
         assert algorithm.counters.steps == 256
-        torch.testing.assert_close(*(a.get_policy().model.state_dict() for a in (first, algorithm)))
+        torch.testing.assert_close(*(a.policy.model.state_dict() for a in (first, algorithm)))
 
 
 @both
@@ -305,7 +306,7 @@ def test_the_periodic_test_is_logged_and_leaves_training_as_it_was(train, run):
 
 @both
 def test_a_plain_model_v2_trains_on_uint8_dict_observations(train, run):
-    model = train(run, "env=in_a_dict", "config.model={custom_model: plain}").get_policy().model
+    model = train(run, "env=in_a_dict", "config.model={custom_model: plain}").policy.model
     assert model.layers[0].num_batches_tracked >= 16
     if run == "run=BatchedPPO":
         assert model.seen == {(torch.uint8, False, False), (torch.uint8, True, True)}

@@ -73,12 +73,12 @@ def test_algorithm_learns_a_small_task(train, overrides):
             *overrides,
         ),
     )
-    task = algorithm.env
+    task = algorithm.envs.env
     while not isinstance(task, NameTheColour):
         task = task.env
     for _ in range(5):
         assert (
-            algorithm.get_policy().act(EnvState(task).inputs)[0].argmax(1).numpy() == task.colours
+            algorithm.policy.act(EnvState(task).inputs)[0].argmax(1).numpy() == task.colours
         ).all()
 
 
@@ -91,22 +91,21 @@ def test_algorithm_respects_the_step_limit_and_resumes_its_full_state(train, bui
     rows = read_metrics(first.spec.run.path)
     assert [row["timesteps_total"] for row in rows] == [64, 128, 192, 256]
     assert rows[-1]["learner"]["cur_lr"] == 5e-4
-    saved = first.get_policy().state_dict()
+    saved = first.policy.state_dict()
     assert saved["optimizers"][0] and bool(saved["targets"]) == (overrides[0] != "run=IMPALA")
     torch.testing.assert_close(
-        build("stop.timesteps_total=400", resume=True).get_policy().state_dict(), saved
+        build("stop.timesteps_total=400", resume=True).policy.state_dict(), saved
     )
 
 
 def test_dqn_passes_model_options_and_anneals_epsilon_by_steps(train):
     algorithm = train(*DQN, "config.epsilon_timesteps=128", "config.final_epsilon=0.2")
-    assert algorithm.get_policy().model.network.hidden.out_features == 16
+    assert algorithm.policy.model.network.hidden.out_features == 16
     rows = [row["learner"] for row in read_metrics(algorithm.spec.run.path)]
     assert [row["epsilon"] for row in rows] == pytest.approx([1, 0.6, 0.2, 0.2])
     assert [row["replay_size"] for row in rows] == [60, 124, 188, 252]
     probabilities = (
-        algorithm.get_policy()
-        .act({"obs": np.zeros((4, 64, 64, 3), np.uint8)})[0]
+        algorithm.policy.act({"obs": np.zeros((4, 64, 64, 3), np.uint8)})[0]
         .softmax(-1)
         .sort()
         .values
@@ -123,11 +122,11 @@ def test_dqn_schedules_advance_within_a_batch_and_the_target_is_in_eval_mode(tra
     algorithm = train(*DQN, *longer)
     (row,) = read_metrics(algorithm.spec.run.path)
     assert row["learner"]["epsilon"] == 0.5  # The value at the start of the last fragment.
-    assert not any(each.training for each in algorithm.get_policy().target_models.values())
+    assert not any(each.training for each in algorithm.policy.target_models.values())
 
 
 def test_apex_spreads_its_epsilons_over_all_the_runners(build):
-    policy, found = build("run=APEX", "config.num_env_runners=4").get_policy(), []
+    policy, found = build("run=APEX", "config.num_env_runners=4").policy, []
     for runner in range(4):
         policy.runner, policy.now = runner, 0
         found.append(policy.epsilons(1).item())
@@ -197,7 +196,7 @@ def test_first_adam_step_when_the_gradient_equals_epsilon(style, expected):
 def test_the_target_network_is_updated_on_time_across_resumes(train):
     flags = (*DQN, "config.target_network_update_freq=160")
     policies = [
-        train(*flags, f"stop.timesteps_total={limit}", resume=limit > 64).get_policy().state_dict()
+        train(*flags, f"stop.timesteps_total={limit}", resume=limit > 64).policy.state_dict()
         for limit in (64, 128, 192)
     ]
     first, second, third = (each["targets"][0] for each in policies)
@@ -222,6 +221,6 @@ def test_grad_gnorm_is_the_norm_before_clipping(train, run):
 
 
 def test_dqn_is_tested_at_the_epsilon_of_its_rollouts(build):
-    policy = build(*DQN, "config.epsilon_per_env=true").get_policy()
+    policy = build(*DQN, "config.epsilon_per_env=true").policy
     policy.exploring = False
     assert policy.epsilons(2).tolist() == pytest.approx([0.02, 0.02])

@@ -108,7 +108,7 @@ def test_a_run_is_held_by_one_command_at_a_time(tmp_path):
 
 def test_one_seed_gives_each_game_its_own_initial_weights(build):
     games = ("maze", "maze", "miner")
-    models = [build(f"config.env_config.env_name={game}").get_policy().model for game in games]
+    models = [build(f"config.env_config.env_name={game}").policy.model for game in games]
     maze, again, miner = (
         max(model.parameters(), key=lambda each: each.numel()) for model in models
     )

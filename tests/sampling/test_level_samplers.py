@@ -52,7 +52,7 @@ register_level_sampler("in_turn", InTurn)
 )
 def test_a_sampler_chooses_every_episode_s_level_and_sees_what_was_played(train, path, capsys):
     algorithm = train(*LEAPER, "config.level_sampler=in_turn", "stop.timesteps_total=512", path)
-    sampler = algorithm.level_samplers.by_game["leaper"]
+    sampler = algorithm.envs.level_samplers.by_game["leaper"]
     turn = iter([10, 11, 12, 13, 14, 15] * 100)
     playing = [next(turn) for _ in range(4)]
     assert len(sampler.ended) > 2

@@ -93,8 +93,8 @@ def test_the_run_s_seed_decides_every_draw_of_every_wrapper(build, flag, count):
     ],
 )
 def test_a_library_s_normaliser_is_restored(train, build, wrapper, attribute):
-    def statistics(algorithm):
-        found = (vars(layer).get(attribute) for layer in layers_of(algorithm.env))
+    def statistics(run):
+        found = (vars(layer).get(attribute) for layer in layers_of(run.envs.env))
         return [vars(each) for each in found if each]
 
     trained = statistics(train(f"config.wrappers=[{wrapper}]", "stop.timesteps_total=64"))

@@ -57,7 +57,10 @@ def test_returns_and_scores_are_kept_for_each_game(train, path, layout):
         "config.minibatch_size=512",
         "config.num_epochs=1",
     )
-    games, episodes = game_of_each_env(algorithm.settings), list(algorithm.counters.recent)
+    games, episodes = (
+        game_of_each_env(algorithm.algorithm.settings),
+        list(algorithm.counters.recent),
+    )
     assert "".join(game[0] for game in games) == layout
     assert all(games[each.slot] == each.game for each in episodes)
     row, scores = read_metrics(algorithm.spec.run.path)[-1], []

@@ -9,6 +9,7 @@ from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.execution.kernels.library import KernelError, load_library
 from procgen_kit.learning.execution.kernels.recorder import supports_weight
 from procgen_kit.learning.objective import overrides
+from procgen_kit.notes import note
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FRAMES_PER_THREAD = {False: 64, True: 128}  # Per micro-batch, without and with the CPU kernels.
@@ -50,8 +51,8 @@ def choose_execution(
 
     unsplittable = _needs_whole_minibatches(model)
     if unsplittable and isinstance(settings.micro_batch_size, int):
-        print(
-            f"Note: micro_batch_size has no effect, because the model's {unsplittable} needs "
+        note(
+            f"micro_batch_size has no effect, because the model's {unsplittable} needs "
             "whole minibatches. To use less memory, lower minibatch_size."
         )
     on_cpu, auto = device.type == "cpu", settings.precision == "auto"
@@ -94,6 +95,6 @@ def _can_use_kernels(settings: AlgorithmSettings, model: nn.Module) -> bool:
     try:
         load_library()
     except KernelError as why:
-        print(f"Note: running more slowly, without the kit's CPU kernels: {why}.")
+        note(f"running more slowly, without the kit's CPU kernels: {why}.")
         return False
     return True

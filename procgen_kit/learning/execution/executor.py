@@ -16,6 +16,7 @@ from procgen_kit.learning.execution.kernels.library import KernelError, load_lib
 from procgen_kit.learning.execution.kernels.recorder import OperationRecorder
 from procgen_kit.learning.execution.self_check import Pass, find_difference, weighted_sum
 from procgen_kit.learning.execution.weight_casts import WeightCasts
+from procgen_kit.notes import note
 
 Forward = Callable[[Columns], tuple[Any, ...]]
 """Maps a batch to logits, values, any recurrent state, and optionally a dict of extra outputs."""
@@ -147,7 +148,7 @@ class Executor:
             self.config, self._checking = usual, False
 
     def _switch(self, config: ExecutionConfig, why: str) -> None:
-        print(f"Note: switching from {self.config} to {config}, since {why}.")
+        note(f"switching from {self.config} to {config}, since {why}.")
         self.config = config
 
     def _lay_out_weights(self, layout: torch.memory_format) -> None:

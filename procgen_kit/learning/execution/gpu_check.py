@@ -9,7 +9,7 @@ import torch
 from evaluator.limits.gpu import GpuDevice, compute_capability, driver_version, list_gpus
 from procgen_kit.experiment.settings import AlgorithmSettings
 from procgen_kit.learning.execution.executor import first_line
-from procgen_kit.streams import note_once
+from procgen_kit.notes import note_once
 
 # PyTorch's builds, in order of preference: the oldest driver, and the compute capabilities.
 _BUILDS = {"cu130": (580, 7.5, 12.9), "cu126": (525, 5.0, 9.9), "cu129": (525, 7.5, 12.9)}

@@ -70,6 +70,9 @@ class StockAlgorithm(KitAlgorithm):
         self.env_runner.sample = self.sample
         self.get_policy().on_learning = self._before_minibatch
 
+    def sample_fragment(self) -> Columns:
+        return self.spec.sample_fragment()
+
     def sample(self) -> SampleBatch:
         """Sample a batch. RLlib's training step calls this instead of its own env runner."""
         batches: list[SampleBatch] = []
@@ -80,7 +83,7 @@ class StockAlgorithm(KitAlgorithm):
             if not batches:
                 raise
         batch = concat_samples(batches) if len(batches) > 1 else batches[0]
-        self.before_learning(batch)
+        self.spec.before_learning(batch)
         self._rows_learnt, self._rows_due = 0, len(batch) * self.config.num_epochs
         return batch
 
@@ -91,8 +94,8 @@ class StockAlgorithm(KitAlgorithm):
         return SampleBatch(columns | {"action_logp": log_probability(logits, actions).numpy()})
 
     def _before_minibatch(self, count: int) -> None:
-        self._check_finite({})  # Report NaNs before the next forward pass makes torch raise.
-        self.heartbeat("learning", min(1, self._rows_learnt / self._rows_due))
+        self.check_finite({})  # Report NaNs before the next forward pass makes torch raise.
+        self.spec.heartbeat("learning", min(1, self._rows_learnt / self._rows_due))
         self._rows_learnt += count
 
 
@@ -149,7 +152,7 @@ class TorchAdapter(TorchPolicyMixin, StockPolicy):
     def __init__(self, observation_space: Space, action_space: Space, config: Any) -> None:
         super().__init__(observation_space, action_space, config)
         s = self.settings
-        self.network = make_network(self, self.outputs)
+        self.network = make_network(self, self.model, self.outputs)
         # RLlib's policies share no hook for the optimiser, but all of them step this list.
         self._optimizers = [Adam(self.model.parameters(), s.adam_epsilon, s.adam_epsilon_style)]
         for target in self._targets():

@@ -24,6 +24,7 @@ from evaluator.rules.rules import load_rules
 from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.learning.columns import Columns, select_rows
 from procgen_kit.learning.schedules import scheduled
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
 from procgen_kit.rllib.stock.algorithm import (
@@ -140,8 +141,8 @@ class StockDQN(StockAlgorithm, dqn.DQN):
         s = self.settings
         estimate = state["tally"]["steps"] % s.target_network_update_freq
         self._counters[LAST_TARGET_UPDATE_TS] = -state.get("steps_since_target_update", estimate)
-        print(
-            "Note: checkpoints do not hold the replay buffer, so updates begin again after "
+        note(
+            "checkpoints do not hold RLlib's replay buffer, so updates begin again after "
             f"learning_starts ({s.learning_starts:,}) new steps."
         )
 
@@ -186,7 +187,7 @@ class StockDQN(StockAlgorithm, dqn.DQN):
         batch = SampleBatch(by_env(transitions(steps, s.n_step, s.gamma)))
         if not s.prioritized_replay:
             batch["weights"] = np.ones_like(batch["rewards"])
-        self.before_learning(batch)
+        self.spec.before_learning(batch)
         self._rows_learnt, self._rows_due = 0, _updates_per_fragment(s) * s.minibatch_size
         return batch.compress() if s.compress_observations else batch
 
@@ -214,15 +215,15 @@ def replay_note(experiment: Experiment, registry: PluginRegistry) -> str:
     s: Any = experiment.config
     steps = min(s.replay_capacity, experiment.stop.timesteps_total or math.inf)
     gib = steps * (2 * _observation_bytes(experiment, registry) + _REPLAY_OVERHEAD) / GIB
-    note = f"a full replay buffer holds {steps:,} steps of two observations each: {gib:,.1f} GiB"
-    note += " before compression, whose effect varies by game." if s.compress_observations else "."
+    text = f"a full replay buffer holds {steps:,} steps of two observations each: {gib:,.1f} GiB"
+    text += " before compression, whose effect varies by game." if s.compress_observations else "."
     memories = {"this machine": total_memory() / GIB}
     memories["the rules' instance"] = load_rules("full").instance.memory_gib
     # Allow about 2 GiB for the training process itself.
     if short := [f"{name} has {size:.0f}" for name, size in memories.items() if gib + 2 > size]:
         fix = "" if s.compress_observations else ", or set compress_observations: true"
-        note += f"\n  That may not fit: {', and '.join(short)}. Lower replay_capacity{fix}."
-    return note
+        text += f"\n  That may not fit: {', and '.join(short)}. Lower replay_capacity{fix}."
+    return text
 
 
 def _observation_bytes(experiment: Experiment, registry: PluginRegistry) -> int:

@@ -13,7 +13,8 @@ from procgen_kit.learning.objective import (
     auxiliary_losses,
     extra_outputs,
     flat_numbers,
-    note_untrained_losses,
+    overrides,
+    refuse_untrained_losses,
     row_means,
 )
 
@@ -46,7 +47,8 @@ def adapt_model(model: Any, allow_recurrent: bool, loss_is_sum: bool) -> type:
     def custom_loss(self: Any, policy_loss: Any, batch: Any) -> Any:
         """Add the extra outputs that are losses, and then call the model's `custom_loss`."""
         extras = extra_outputs(self)
-        note_untrained_losses(extras)
+        if not overrides(model, "custom_loss"):  # Which could train any of them.
+            refuse_untrained_losses(extras, None)
         terms = auxiliary_losses(extras)
         rows = unpadded_rows(self, batch)
         terms = {name: term[rows] for name, term in terms.items()}

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import tree
 from ray.rllib.algorithms import ppo
 from ray.rllib.policy.sample_batch import SampleBatch
 from torch import Tensor
 
-from procgen_kit.learning.advantages import advantages
+from procgen_kit.learning.advantages import batch_advantages
 from procgen_kit.learning.losses import clipped_squared_error
 from procgen_kit.learning.network import Columns
 from procgen_kit.rllib.stock.algorithm import (
@@ -77,12 +78,10 @@ class StockPPO(StockAlgorithm, ppo.PPO):
 
     def to_sample_batch(self, fragment: Columns) -> SampleBatch:
         s, values = self.settings, fragment["vf_preds"]
-        gae = advantages(
-            torch.from_numpy(fragment["rewards"]),
-            torch.from_numpy(np.concatenate([values, fragment["values_bootstrapped"][-1:]])),
-            s.gamma * ~torch.from_numpy(fragment["terminateds"]),
-            s.lambda_,
-        ).numpy()
+        tensors = tree.map_structure(torch.from_numpy, fragment)
+        gae = (
+            batch_advantages(tensors, s.num_envs, s.gamma, s.lambda_).reshape(values.shape).numpy()
+        )
         fragment = fragment | {"advantages": gae, "value_targets": gae + values}
         batch = super().to_sample_batch(fragment)
         return self._split_into_sequences(batch, len(values)) if "state" in batch else batch

@@ -38,7 +38,7 @@ class _VTrace(StockAlgorithm):
     def sample_fragment(self) -> Columns:
         """Sample a fragment. The loss needs full ones, so drop one cut short by the step limit."""
         fragment = super().sample_fragment()
-        if len(fragment["actions"]) < self.fragment_length:
+        if len(fragment["actions"]) < self.settings.rollout_fragment_length:
             raise BudgetSpent
         return fragment
 
@@ -50,7 +50,10 @@ class _VTrace(StockAlgorithm):
     def _training_step_old_api_stack(self) -> Any:
         batch, results = self.sample(), LearnerInfoBuilder()
         self._counters[NUM_ENV_STEPS_SAMPLED] += len(batch)
-        size = max(1, self.settings.minibatch_size // self.fragment_length) * self.fragment_length
+        size = (
+            max(1, self.settings.minibatch_size // self.settings.rollout_fragment_length)
+            * self.settings.rollout_fragment_length
+        )
         for _ in range(self.settings.num_epochs):
             for start in range(0, len(batch), size):
                 minibatch = batch[start : start + size].as_multi_agent()

@@ -4,23 +4,22 @@ Early in training, rewards say little about which pixels matter. This task has a
 step, and the network can solve it only by locating the agent and seeing how the agent moves.
 """
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from algorithms.heads import AuxiliaryLoss
+from algorithms.auxiliary import AuxiliaryLoss
 from procgen_kit.learning.network import Columns
+from procgen_kit.plugins.catalogue import register_auxiliary_loss
 
 
 class InverseDynamics(AuxiliaryLoss):
-    def __init__(self, model: nn.Module, num_actions: int) -> None:
-        super().__init__("inverse_dynamics", model, num_actions, outputs=num_actions)
+    def make_head(self, features: int) -> nn.Module:
+        return nn.Linear(features, self.num_actions)
 
-    def loss(self, steps: Columns) -> Tensor:
+    def loss(self, predictions: Tensor, steps: Columns) -> Tensor:
         """Return each step's cross-entropy: 0 at an episode's start, with no previous action."""
-        actions = steps["prev_actions"].long()
-        errors = [
-            functional.cross_entropy(logits, actions, reduction="none")
-            for logits in self.predictions(len(actions))
-        ]
-        return torch.stack(errors).mean(0) * ~steps["episode_starts"]
+        errors = functional.cross_entropy(predictions, steps["prev_actions"], reduction="none")
+        return errors * ~steps["episode_starts"]
+
+
+register_auxiliary_loss("inverse_dynamics", InverseDynamics)

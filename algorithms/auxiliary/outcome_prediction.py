@@ -5,12 +5,15 @@ matter. A reward or a death that is a few steps away has a cause that is on the 
 """
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
-from algorithms.heads import AuxiliaryLoss
+from algorithms.auxiliary import AuxiliaryLoss
 from algorithms.running_std import RunningStd
 from procgen_kit.learning.advantages import advantages
 from procgen_kit.learning.network import Columns
+from procgen_kit.plugins.catalogue import register_auxiliary_loss
+from procgen_kit.rllib.policy import BatchedPolicy
 
 DISCOUNTS = (0.6, 0.85)  # Horizons of about 2 and 7 steps.
 _OUTPUTS = 2 * len(DISCOUNTS)
@@ -19,23 +22,24 @@ _MIN_STD = 0.01  # An outcome that has not happened yet has no spread to divide 
 
 
 class OutcomePrediction(AuxiliaryLoss):
-    def __init__(self, model: nn.Module, num_actions: int) -> None:
-        super().__init__("outcome_prediction", model, num_actions, _OUTPUTS)
-        for layer in self.layers.values():
-            nn.init.zeros_(layer.weight)
-            nn.init.zeros_(layer.bias)
-        self.std = RunningStd(_STD_DECAY, (_OUTPUTS,)).to(next(model.parameters()).device)
-        model.add_module("outcome_std", self.std)
+    def __init__(self, policy: BatchedPolicy, coeff: NonNegativeFloat = 1.0) -> None:
+        super().__init__(policy, coeff)
+        self.std = RunningStd(_STD_DECAY, (_OUTPUTS,)).to(policy.device)
+        policy.model.add_module("outcome_std", self.std)  # Checkpoints know it by this name.
 
-    def targets(self, rewards: Tensor, ends: Tensor) -> Tensor:
-        """Return the `outcomes` of a [T, N] batch, each divided by its recent spread."""
-        rows = outcomes(rewards, ends).flatten(0, 1)
-        return rows / (self.std(rows) + _MIN_STD)
+    def make_head(self, features: int) -> nn.Module:
+        head = nn.Linear(features, _OUTPUTS)
+        nn.init.zeros_(head.weight)
+        nn.init.zeros_(head.bias)
+        return head
 
-    def loss(self, steps: Columns) -> Tensor:
-        """Return each step's mean squared error."""
-        targets = steps["outcome_targets"]
-        return (torch.stack(self.predictions(len(targets))) - targets).square().mean((0, 2))
+    def targets(self, batch: Columns) -> Columns:
+        """Return the batch's `outcomes`, each divided by its recent spread."""
+        sums = outcomes(batch["rewards"], batch["terminateds"])
+        return {"outcome_targets": sums / (self.std(sums.flatten(0, 1)) + _MIN_STD)}
+
+    def loss(self, predictions: Tensor, steps: Columns) -> Tensor:
+        return (predictions - steps["outcome_targets"]).square().mean(1)
 
 
 def outcomes(rewards: Tensor, ends: Tensor) -> Tensor:
@@ -51,3 +55,6 @@ def outcomes(rewards: Tensor, ends: Tensor) -> Tensor:
         for discount in DISCOUNTS
     ]
     return torch.stack(sums, dim=-1)
+
+
+register_auxiliary_loss("outcome_prediction", OutcomePrediction)

@@ -20,11 +20,11 @@ class HeadOptions(Conventions):
     hidden_size: PositiveInt = 256  # The width of the dense layer that both heads share.
     dropout: float = Field(default=0.0, ge=0, lt=1)  # Dropout rate after the dense layer.
     previous_action: bool = False  # Also feed the one-hot previous action to the dense layer.
-    zero_value_head: bool = False  # Start with a value of exactly 0 for every observation.
+    zero_value_head: bool = True  # Start with a value of exactly 0 for every observation.
     lstm_size: PositiveInt | None = None  # Add an LSTM. The heads read it and the dense layer.
 
 
-class PictureNetwork(nn.Module):
+class ImageNetwork(nn.Module):
     """Applies `stages`, a ReLU, a dense layer and an optional LSTM, then policy and value heads."""
 
     def __init__(
@@ -33,7 +33,7 @@ class PictureNetwork(nn.Module):
         super().__init__()
         self.inputs, self.stages, self.options = inputs, stages, options
         with torch.no_grad():
-            feature_map = self.eval().stages(torch.zeros(1, *inputs.picture_shape))
+            feature_map = self.eval().stages(torch.zeros(1, *inputs.image_shape))
             size = self.flattened(feature_map).shape[1]
         self.feature_norm = nn.LayerNorm(size) if options.feature_norm else nn.Identity()
         size += inputs.vector_size + (num_actions if options.previous_action else 0)

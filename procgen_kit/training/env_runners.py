@@ -18,19 +18,24 @@ from evaluator.games.interface import BudgetSpent, Episode, GameSource
 from procgen_kit.learning.columns import Columns, count_rows, select_rows
 from procgen_kit.learning.execution.hardware import prepare_process
 from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence, wrapper_seeds
-from procgen_kit.plugins.scan import locate_error
+from procgen_kit.notes import record_notes_in
+from procgen_kit.plugins.attributes import is_same
+from procgen_kit.plugins.scan import located_failure
 from procgen_kit.plugins.source import defines
 from procgen_kit.rllib.config import build_policy
+from procgen_kit.rllib.policy import BatchedPolicy
+from procgen_kit.rllib.policy_attributes import (
+    PolicyAttributes,
+    PolicySaver,
+    restore_policy_attributes,
+)
 from procgen_kit.runs.spec import RunSpec
-from procgen_kit.runs.unsaved import UnsavedState
 from procgen_kit.sampling.games import game_source
-from procgen_kit.sampling.make_env import EnvFactory, make_training_env
+from procgen_kit.sampling.make_env import EnvFactory, make_training_env, make_wrapper_saver
 from procgen_kit.sampling.sampler import BatchBuffer, Sampler, with_bootstrap_values
 from procgen_kit.sampling.wrapper_state import (
     WrapperStates,
     load_wrapper_states,
-    own_wrappers,
-    wrapper_states,
 )
 from procgen_kit.streams import enable_stack_dumps, redirect
 
@@ -51,6 +56,7 @@ class EnvRunner:
         self._spec, self._index, self._threads = spec, index, threads
         if spec.remote_runners:
             redirect(spec.run.output_log, spec.run.errors_log)
+            record_notes_in(spec.run.notes_file)
             enable_stack_dumps()
             prepare_process(threads)
 
@@ -60,7 +66,7 @@ class EnvRunner:
             return getattr(self, method)(*arguments)
         except Exception as error:
             traceback.print_exc()
-            return Failure(locate_error(error, self._spec.registry.submission))
+            return located_failure(error, self._spec.registry.submission)
 
     def start(
         self,
@@ -81,22 +87,31 @@ class EnvRunner:
         self._env = make_training_env(
             factory, settings, self._source, envs, wrapper_seeds(level_seed)
         )
-        self._unsaved = UnsavedState([] if self._index else own_wrappers(self._env), envs)
+        self._wrapper_saver = make_wrapper_saver(self._env, factory, settings.env_config)
         if states:
-            load_wrapper_states(self._env, states, self._index)
+            load_wrapper_states(self._env, states, training=True, runner=self._index)
+        experiment = spec.experiment
         if learner_gpus and settings.precision != "fp32":  # 16-bit floats were meant for the GPU.
-            settings = settings.model_copy(update={"precision": "auto"})
-        experiment = dataclasses.replace(spec.experiment, config=settings)
+            experiment = experiment.with_config({"precision": "auto"})
         self._policy = build_policy(experiment, spec.registry, self._env, 0, each_model_option)
         self._policy.runner = self._index  # With `epsilon_per_env`, DQN's epsilons depend on it.
         self._sampler = Sampler(self._env, self._source, self._policy.act, lambda done: None)
 
-    def load(self, weights: Any, own_state: dict[str, Any], now: float) -> None:
-        self._own_state = own_state
+    def load(
+        self,
+        weights: Any,
+        own_state: dict[str, Any],
+        attributes: PolicyAttributes,
+        now: float,
+        steps: int,
+    ) -> None:
         if own_state:
             self._policy.load_state_dict(self._policy.state_dict() | copy.deepcopy(own_state))
         self._policy.set_weights(copy.deepcopy(weights))  # Arrays from Ray are read-only.
+        restore_policy_attributes(self._policy, attributes)
         self._policy.now = now
+        self._policy.on_global_var_update({"timestep": steps})
+        self._own_state = copy.deepcopy(_own_state(self._policy))
 
     def play(self, length: int) -> SampledChunk:
         before = self._source.steps
@@ -113,13 +128,12 @@ class EnvRunner:
 
     def finish(self) -> tuple[NDArray[np.float32], WrapperStates]:
         """The batch's bootstrap values, and the wrapper states for a checkpoint."""
-        self._unsaved.report()
-        if not _same_state(_own_state(self._policy), self._own_state):
+        if not is_same(_own_state(self._policy), self._own_state):
             raise Failure(
                 "the policy's act() changes its saved state, which an env runner cannot return to "
                 "the learner. Change it in learn_on_batch, or set num_env_runners: 0."
             )
-        return self._sampler.bootstrap_values(), wrapper_states(self._env)
+        return self._sampler.bootstrap_values(), self._wrapper_saver.states()
 
     def close(self) -> None:
         self._source.close()
@@ -127,15 +141,10 @@ class EnvRunner:
 
 def _own_state(policy: Any) -> dict[str, Any]:
     """Return, on the CPU, what a user's policy adds to a checkpoint, if its `act` may read that."""
-    if not (defines(policy, "state_dict") and defines(policy, "act")):
+    if not (isinstance(policy, BatchedPolicy) and defines(policy, "act")):
         return {}
     own = {k: v for k, v in policy.state_dict().items() if k not in ("model", "optimizers")}
     return tree.map_structure(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, own)
-
-
-def _same_state(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    ours, theirs = ([np.asarray(x).tobytes() for x in tree.flatten(s)] for s in (first, second))
-    return ours == theirs
 
 
 class EnvRunnerGroup:
@@ -143,6 +152,7 @@ class EnvRunnerGroup:
         self,
         spec: RunSpec,
         policy: Any,
+        saver: PolicySaver,
         source: GameSource,
         steps_done: int,
         heartbeat: Callable[[str, float], None],
@@ -152,11 +162,11 @@ class EnvRunnerGroup:
         self.wrapper_states: WrapperStates = {}
         """The wrapper states of all the runners, in order, at the end of the last batch."""
         self._spec, self._policy, self._source = spec, policy, source
+        self._saver = saver
         self._steps_done, self._heartbeat = steps_done, heartbeat
         self._each_model_option = each_model_option
         settings = spec.experiment.config
         self._envs_each = settings.num_envs_per_env_runner
-        self._buffers = BatchBuffer(settings.num_envs)
         self._runners = [self._spawn(index) for index in range(settings.num_env_runners)]
         self._started, self._chunk_length = False, 1
 
@@ -169,10 +179,10 @@ class EnvRunnerGroup:
                 "start", self._steps_done, share, self.wrapper_states, gpus, self._each_model_option
             )
             self._started = True
-        self._call_all(
-            "load", self._policy.get_weights(), _own_state(self._policy), self._policy.now
-        )
-        self._buffers.reserve(length)
+        policy = self._policy
+        state = policy.get_weights(), _own_state(policy), self._saver.unsaved()
+        self._call_all("load", *state, policy.now, self._steps_done + self._source.steps)
+        self._buffers = BatchBuffer(length, self._spec.experiment.config.num_envs)
         taken = 0
         while taken < length:
             wanted = min(self._chunk_length, length - taken)

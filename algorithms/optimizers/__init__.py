@@ -1,20 +1,18 @@
-"""The choice of optimiser: Adam for everything, or Muon or SOAP for the trunk's matrices."""
+"""A policy's optimiser: Adam for everything, or Muon or SOAP for the trunk's matrices."""
 
 from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from torch import Tensor
+from torch import Tensor, nn
 
-from algorithms.heads import trunk_matrices
-from algorithms.muon import Muon
-from algorithms.soap import Soap
+from algorithms.optimizers.muon import Muon
+from algorithms.optimizers.soap import Soap
 from procgen_kit.experiment.settings import AlgorithmSettings, AnyCase, EpsilonStyle, Fraction
 from procgen_kit.learning.adam import Adam
+from procgen_kit.learning.heads import trunk_matrices
 from procgen_kit.learning.network import clip_gradients
-from procgen_kit.rllib.policy import BatchedPolicy, set_learning_rate
-
-Optimizers = list[torch.optim.Optimizer]
+from procgen_kit.rllib.policy import set_learning_rate
 
 
 class OptimizerSettings(AlgorithmSettings):
@@ -36,29 +34,26 @@ class OptimizerSettings(AlgorithmSettings):
         return super().unused_keys() | dict.fromkeys(keys, f"optimizer is {self.optimizer}")
 
 
-class OptimizerMixin(BatchedPolicy):
-    settings: OptimizerSettings
+class ModelOptimizer:
+    """Updates all of a model's weights. Create it after adding any layers to the model."""
 
-    def optimizer(self) -> Optimizers:
-        """RLlib calls this once, at set-up. Checkpoints hold the state of what it returns."""
-        self.optimizers = self.new_optimizers()
-        return self.optimizers
-
-    def new_optimizers(self) -> Optimizers:
-        s = self.settings
-        if s.optimizer == "adam":
-            return [Adam(self.model.parameters(), s.adam_epsilon, s.adam_epsilon_style)]
-        matrices = trunk_matrices(self.model, self.action_space.n)
-        rest = [w for w in self.model.parameters() if not any(w is each for each in matrices)]
-        adam = Adam(rest, s.adam_epsilon, s.adam_epsilon_style)
+    def __init__(self, model: nn.Module, num_actions: int, settings: OptimizerSettings) -> None:
+        s = settings
+        self.model = model
+        self.max_norm = s.grad_clip
+        matrices = [] if s.optimizer == "adam" else trunk_matrices(model, num_actions)
+        rest = [w for w in model.parameters() if not any(w is each for each in matrices)]
+        self.parts: list[torch.optim.Optimizer] = [Adam(rest, s.adam_epsilon, s.adam_epsilon_style)]
+        """The torch optimisers. Return them from the policy's `optimizer()`."""
         if s.optimizer == "soap":
-            return [adam, Soap(matrices, s.soap_lr_scale, s.soap_momentum, s.soap_weight_decay)]
-        return [adam, Muon(matrices, s.muon_lr_scale, s.muon_momentum)]
+            self.parts.append(Soap(matrices, s.soap_lr_scale, s.soap_momentum, s.soap_weight_decay))
+        elif s.optimizer == "muon":
+            self.parts.append(Muon(matrices, s.muon_lr_scale, s.muon_momentum))
 
-    def descend(self, optimizers: Optimizers, lr: float) -> Tensor:
-        """Clip the gradients and take one optimiser step. Return the norm before clipping."""
-        norm = clip_gradients(self.model, self.settings.grad_clip)
-        for optimizer in optimizers:
+    def step(self, lr: float) -> Tensor:
+        """Clip the gradients and apply them. Return their norm before clipping."""
+        norm = clip_gradients(self.model, self.max_norm)
+        for optimizer in self.parts:
             set_learning_rate(optimizer, lr)
             optimizer.step()
         return norm
