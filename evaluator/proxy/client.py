@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Box, Discrete, Space
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike, NDArray
 
@@ -47,6 +48,23 @@ def make(api: str = "gymnasium", slots: int | None = None, **settings: Any) -> "
     return OldEnv(env) if api == "gym" else env
 
 
+def vector_info(mask: NDArray[np.bool_], **values: Any) -> dict[str, Any]:
+    """Gymnasium's layout: beside each key is `_key`, a mask of the envs that have a value."""
+    return values | {f"_{key}": mask.copy() for key in values}
+
+
+def set_spaces(
+    envs: gymnasium.vector.VectorEnv[Any, Any, Any],
+    observations: Space[Any] | None = None,
+    actions: Space[Any] | None = None,
+) -> None:
+    """Set a vector env's four spaces from the spaces of one env, which default to a game's."""
+    envs.single_observation_space = observations or Box(0, 255, FRAME_SHAPE, np.uint8)
+    envs.single_action_space = actions or Discrete(NUM_ACTIONS)
+    envs.observation_space = batch_space(envs.single_observation_space, envs.num_envs)
+    envs.action_space = batch_space(envs.single_action_space, envs.num_envs)
+
+
 class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
     """A vector env with same-step autoreset. Procgen has no terminal frame, so no `final_obs`."""
 
@@ -59,10 +77,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         self._games, self.num_envs = games, num_envs
         self.closed = False
         self.metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
-        self.single_observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
-        self.single_action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+        set_spaces(self)
 
     @property
     def live(self) -> NDArray[np.bool_]:
@@ -115,7 +130,7 @@ class EpisodeStatistics(gymnasium.vector.VectorWrapper):
         self._lengths += 1
         if (ends := terminated | truncated).any():
             episodes = {"r": self._returns * ends, "l": self._lengths * ends}
-            info = info | {"episode": episodes, "_episode": ends}
+            info = info | vector_info(ends, episode=episodes)
             self._returns[ends] = self._lengths[ends] = 0
         return frames, rewards, terminated, truncated, info
 

@@ -7,14 +7,14 @@ import gymnasium
 import numpy as np
 import tree
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
 
 from evaluator.documents.errors import InputError
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import GameSource
+from evaluator.proxy.client import set_spaces, vector_info
 from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.gym import options as checks
-from procgen_kit.gym.envs import METADATA, Info, vector_info
+from procgen_kit.gym.envs import METADATA, Info
 from procgen_kit.sampling.batched import BatchedEnv
 from procgen_kit.sampling.several_games import envs_by_game
 
@@ -48,10 +48,7 @@ class AgentVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._first_seed = seed
         self._env = self._open(np.random.default_rng(0), None)  # For its spaces.
         self.close_extras()
-        self.single_observation_space = self._env.observation_space
-        self.single_action_space = self._env.action_space
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+        set_spaces(self, self._env.observation_space, self._env.action_space)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """Begin again with new envs, since a batched wrapper can be reset only once."""

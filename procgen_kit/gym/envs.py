@@ -6,11 +6,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from evaluator.documents.errors import InputError
-from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS
+from evaluator.games.interface import FRAME_SHAPE
 from evaluator.games.native import (
     END_EPISODE,
     RENDERED_SIZE,
@@ -18,18 +17,13 @@ from evaluator.games.native import (
     blank_frames,
     first_state,
 )
+from evaluator.proxy.client import Frames, set_spaces, vector_info
 from evaluator.proxy.videos import FRAMES_PER_SECOND
 from procgen_kit.gym import options as checks
 from procgen_kit.gym.states import SavedState
 
-Frames = NDArray[np.uint8]
 Info = dict[str, Any]
 METADATA = {"render_modes": ["rgb_array"], "render_fps": FRAMES_PER_SECOND}
-
-
-def vector_info(mask: NDArray[np.bool_], **values: Any) -> Info:
-    """Gymnasium's layout: beside each key is `_key`, a mask of the envs that have a value."""
-    return values | {f"_{key}": mask.copy() for key in values}
 
 
 class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
@@ -58,10 +52,7 @@ class ProcgenVectorEnv(gymnasium.vector.VectorEnv[Frames, Any, Any]):
         mode = checks.autoreset_mode_of(autoreset_mode)
         self.metadata = METADATA | {"autoreset_mode": mode}
         self._same_step = mode is AutoresetMode.SAME_STEP
-        self.single_observation_space = gymnasium.spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
-        self.single_action_space = gymnasium.spaces.Discrete(NUM_ACTIONS)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+        set_spaces(self)
         self._chosen_levels: list[int | None] = [None] * num_envs
         self._awaits_reset = np.zeros(num_envs, bool)
         self._frames = blank_frames(num_envs)  # As last returned.
