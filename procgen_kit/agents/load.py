@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evaluator.proxy.server_process import PACKAGE_ROOT
 from procgen_kit.agents.submission import PathLike, find_submission
 from procgen_kit.experiment.file import as_overrides
 from procgen_kit.plugins.catalogue import PluginRegistry
@@ -28,7 +29,7 @@ def load(
     (checkpoint, *others), _ = checkpoints_at(path, changes)
     if others:
         print(f"Note: an Agent is one network, so only {checkpoint.path.name} is loaded.")
-    registry = PluginRegistry(find_submission(submission, path))
+    registry = PluginRegistry(find_submission(submission, path, PACKAGE_ROOT))
     before_importing_ray()
     if checkpoint.experiment["config"]["framework"] == "tf2":
         use_tensorflow(registry.submission)

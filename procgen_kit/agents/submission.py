@@ -1,4 +1,4 @@
-"""Find the submission whose plugins and experiments a Python script or a notebook uses."""
+"""Find the submission that a command, a Python script or a notebook works on."""
 
 import os
 from pathlib import Path
@@ -9,17 +9,26 @@ from evaluator.rules.manifest import MANIFEST
 PathLike = str | os.PathLike[str]
 
 
-def find_submission(given: PathLike | None, *near: Path) -> Path:
-    """Return `given`, or the first submission around the current folder, `near`, or this kit."""
-    if given := given or os.environ.get("PROCGEN_KIT_SUBMISSION"):
-        if not Path(given, MANIFEST).is_file():
-            raise InputError(f"{given}: no {MANIFEST} here. Name a submission's folder.")
-        return Path(given).resolve()
-    for start in (Path.cwd(), *(each.resolve() for each in near), Path(__file__).parents[2]):
+def named_submission(given: PathLike | None) -> PathLike | None:
+    """Return `given`, or else the folder whose run.sh was called, if there is one."""
+    return given or os.environ.get("PROCGEN_KIT_SUBMISSION")
+
+
+def find_submission(given: PathLike | None, *near: Path, needs_manifest: bool = True) -> Path:
+    """Return the named submission, or else the first at or above the current folder or `near`.
+
+    An agent that is not built on the kit may have no manifest. To accept such a folder when it is
+    named, pass `needs_manifest=False`.
+    """
+    if named := named_submission(given):
+        if needs_manifest and not Path(named, MANIFEST).is_file():
+            raise InputError(f"{named}: no {MANIFEST} here. Name a submission's folder.")
+        return Path(named).resolve()
+    for start in (Path.cwd(), *(each.resolve() for each in near)):
         for folder in (start, *start.parents):
             if (folder / MANIFEST).is_file():
                 return folder
     raise InputError(
-        f"no {MANIFEST} here or above. Pass the folder that has the plugins as submission=..., "
-        "or start one: procgen-kit init DIR"
+        f"no {MANIFEST} here or above. Run this inside a submission's folder (in Python, pass "
+        "submission=...), or start one: procgen-kit init DIR"
     )

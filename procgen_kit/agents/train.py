@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.documents.errors import Failure, InputError
+from evaluator.proxy.server_process import PACKAGE_ROOT
 from procgen_kit.agents.submission import PathLike, find_submission
 from procgen_kit.experiment.file import (
     as_overrides,
@@ -48,7 +49,9 @@ def train(
     arguments = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
     changes = as_overrides(overrides or {})
     arguments += [f"--set={each}" for each in changes]
-    folder = find_submission(submission, *map(Path, filter(None, [experiment, resume])))
+    folder = find_submission(
+        submission, *map(Path, filter(None, [experiment, resume])), PACKAGE_ROOT
+    )
     if not resume:
         _refuse_sweep(experiment, changes, folder)
     lines = _run_train_command(arguments, folder)
@@ -64,7 +67,7 @@ def _refuse_sweep(experiment: PathLike | None, changes: list[str], submission: P
 
 def _run_train_command(arguments: list[str], submission: Path) -> list[str]:
     """Print and return the command's output. An interrupt makes training save, and is re-raised."""
-    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+    paths = [str(PACKAGE_ROOT), os.environ.get("PYTHONPATH")]
     variables = {
         "PROCGEN_KIT_SUBMISSION": str(submission),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),

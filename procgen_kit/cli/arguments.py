@@ -6,9 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from evaluator.documents.errors import InputError
 from evaluator.proxy.server_process import PACKAGE_ROOT
-from evaluator.rules.manifest import MANIFEST
+from procgen_kit.agents.submission import find_submission, named_submission
 from procgen_kit.experiment.file import ExperimentFile, experiment_path, read_experiment
 
 
@@ -96,19 +95,12 @@ def repository_folder(options: argparse.Namespace) -> Path:
 
 def own_folder(options: argparse.Namespace) -> Path:
     """Return the folder whose run.sh was called, or else the one that this kit runs from."""
-    return Path(options.submission or PACKAGE_ROOT).resolve()
+    return Path(named_submission(options.submission) or PACKAGE_ROOT).resolve()
 
 
 def submission_folder(options: argparse.Namespace) -> Path:
-    if given := getattr(options, "folder", None) or options.submission:
-        return Path(given).resolve()
-    for folder in [Path.cwd(), *Path.cwd().parents]:
-        if (folder / MANIFEST).exists():
-            return folder
-    raise InputError(
-        f"no {MANIFEST} here or above. Run this inside a submission's folder, "
-        "or start one: procgen-kit init DIR"
-    )
+    given = getattr(options, "folder", None) or options.submission
+    return find_submission(given, needs_manifest=False)
 
 
 def experiment_file(options: argparse.Namespace) -> Path:

@@ -1,7 +1,6 @@
 """A step of `run.sh --setup`: install TensorFlow if the default experiment needs it."""
 
 import argparse
-import os
 import sys
 
 from evaluator.documents.errors import Failure, InputError
@@ -13,8 +12,7 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 
 
 def main() -> int:
-    folder = os.environ.get("PROCGEN_KIT_SUBMISSION")
-    options = argparse.Namespace(submission=folder, file=None, experiment_name=None)
+    options = argparse.Namespace(submission=None, file=None, experiment_name=None)
     try:
         registry = PluginRegistry(arguments.submission_folder(options))
         document = Translation(arguments.chosen_experiment(options).document).document

@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None, submission: Path | None = None)
     if sys.stdout is sys.__stdout__:  # Unless the caller is capturing the output.
         tolerate_closed_outputs()
     options = command_line().parse_args(arguments)
-    options.submission = submission or os.environ.get("PROCGEN_KIT_SUBMISSION")
+    options.submission = submission
     before_importing_ray(on_cluster=bool(getattr(options, "ray_address", None)))
     if arguments is None and options.command in _PLUGIN_COMMANDS:
         _switch_to_submission_kit(options)
