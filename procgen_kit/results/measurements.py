@@ -82,7 +82,7 @@ class Measurement(NamedTuple):
     def preference(self) -> tuple[float, ...]:
         """Higher is better. The return plays no part, since taking the highest would bias it."""
         rank = list(SourceKind).index(self.source.kind)
-        is_whole = not self.rollout or len(self.returns) >= self.rollout.episodes_wanted
+        is_whole = not (self.rollout and self.rollout.is_cut_short)
         finished = self.rollout.finished if self.rollout else 0.0
         return not self.too_few_episodes, -rank, is_whole, len(self.returns), finished
 

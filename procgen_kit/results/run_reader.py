@@ -187,7 +187,7 @@ class RunReader:
         played, trained = rollout.game, rollout.trained_on
         if rollout.finished <= self.record["started"] or not self._is_final(rollout):
             return "it did not play the run's last checkpoint"
-        if len(rollout.returns) < rollout.episodes_wanted:
+        if rollout.is_cut_short:
             return "it was cut short"
         if played.model_dump(exclude=_LEVEL_KEYS) != trained.model_dump(exclude=_LEVEL_KEYS):
             return "its game, mode or game options differ from training's"

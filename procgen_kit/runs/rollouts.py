@@ -42,11 +42,15 @@ class Rollout(Settings):
         return self.mean_return.scored(self.game.score_range)
 
     @property
+    def is_cut_short(self) -> bool:
+        return len(self.returns) < self.episodes_wanted
+
+    @property
     def caveats(self) -> list[str]:
         """List departures from the rules: an early stop, or non-standard levels or game options."""
         game = self.game
         caveats = []
-        if len(self.returns) < self.episodes_wanted:
+        if self.is_cut_short:
             played = f"{len(self.returns)} of {self.episodes_wanted} episodes"
             caveats.append(f"cut short at {played}, which favours short episodes")
         if game.num_levels or game.start_level:
