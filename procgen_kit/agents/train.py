@@ -49,9 +49,8 @@ def train(
     arguments = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
     changes = as_overrides(overrides or {})
     arguments += [f"--set={each}" for each in changes]
-    folder = find_submission(
-        submission, *map(Path, filter(None, [experiment, resume])), PACKAGE_ROOT
-    )
+    near = map(Path, filter(None, [experiment, resume]))
+    folder = find_submission(submission, *near, PACKAGE_ROOT)
     if not resume:
         _refuse_sweep(experiment, changes, folder)
     lines = _run_train_command(arguments, folder)
