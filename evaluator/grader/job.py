@@ -16,7 +16,7 @@ from evaluator.grader.queue import Submission, Team
 from evaluator.grader.repository import Commit
 from evaluator.grader.settings import Contest
 from evaluator.grader.turns import FairSemaphore
-from evaluator.judging.evaluation import Executor, judge_in_background
+from evaluator.judging.evaluation import TaskExecutor, judge_in_background
 from evaluator.judging.folder import EVALUATION, EvaluationFolder, EvaluationPlan
 from evaluator.judging.isolation import Isolation
 from evaluator.judging.results import GameResult
@@ -44,7 +44,7 @@ class RepeatedSetUpFailed(SetUpFailed):
 class Machines:
     """Where runs are judged: on this host, or on a cluster. Set-up always runs on this host."""
 
-    executor: Executor
+    executor: TaskExecutor
     capacity: Callable[[Rules], int]
     """Returns the number of runs that can be judged at once."""
     hidden: tuple[Path, ...] = ()

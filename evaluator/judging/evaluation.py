@@ -10,13 +10,13 @@ from evaluator.judging.results import is_conclusive
 from evaluator.judging.task import GameTask
 from evaluator.limits.files import remove_folder
 
-Executor = Callable[[GameTask, threading.Event], None]
+TaskExecutor = Callable[[GameTask, threading.Event], None]
 """A blocking call of `judge_game`, local or remote. Raises `Cancelled` once the event is set."""
 
 
 @contextmanager
 def judge_in_background(
-    tasks: Sequence[GameTask], jobs: int, executor: Executor
+    tasks: Sequence[GameTask], jobs: int, executor: TaskExecutor
 ) -> Iterator[Callable[[], bool]]:
     """Judge `tasks` in order, in `jobs` threads. Yields a function that tells if all are done.
 

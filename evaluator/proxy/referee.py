@@ -19,7 +19,7 @@ from evaluator.proxy.clock import running_seconds
 from evaluator.proxy.curve import CurveRecorder, LatestReturns, balanced_return
 from evaluator.proxy.ledger import Ledger
 from evaluator.proxy.protocol import MAX_ENVS_PER_CONNECTION, PhaseReport, SharedBuffer, Terms
-from evaluator.proxy.rollout import Rollout, RolloutEnvs
+from evaluator.proxy.rollout import RolloutEnvs, RolloutEpisodes
 from evaluator.proxy.videos import RolloutVideos
 
 
@@ -86,7 +86,9 @@ class Referee:
         self._source.add_counts(before.steps, [])
         self._rollout = None
         if terms.episodes:
-            self._rollout = Rollout(secret, played, terms.episodes, self._record_episode, videos)
+            self._rollout = RolloutEpisodes(
+                secret, played, terms.episodes, self._record_episode, videos
+            )
         self._engine_sha256 = library.library_hash()
         self._returns: deque[float] = deque(before.returns, maxlen=terms.episodes or 100)
         self._curve = CurveRecorder(before.return_bins)

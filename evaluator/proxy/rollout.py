@@ -33,7 +33,7 @@ class Slot:
     episodes_begun: int = 0
 
 
-class Rollout:
+class RolloutEpisodes:
     def __init__(
         self,
         secret: int,
@@ -147,7 +147,7 @@ class Rollout:
 class RolloutEnvs:
     """The slots that one client connection steps together."""
 
-    def __init__(self, rollout: Rollout, buffer: SharedBuffer) -> None:
+    def __init__(self, rollout: RolloutEpisodes, buffer: SharedBuffer) -> None:
         self._rollout, self._buffer = rollout, buffer
         self._slots = rollout.take_slots(len(buffer.frames))
         self._live_rows = [row for row, slot in enumerate(self._slots) if slot.episode]

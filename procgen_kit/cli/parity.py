@@ -44,11 +44,11 @@ def run(options: argparse.Namespace) -> int:
     use_tensorflow(registry.submission)
     given = check_experiment(name, with_overrides(document, options.overrides), registry)
     in_torch, in_tf = (_variant(given, side, getattr(options, side), registry) for side in _SIDES)
-    from procgen_kit.parity.comparison import Comparison
+    from procgen_kit.parity.comparison import ParityCheck
 
     print(f"{in_torch.config.model.custom_model} against {in_tf.config.model.custom_model}")
     try:
-        findings = list(Comparison(in_torch, in_tf, registry).findings())
+        findings = list(ParityCheck(in_torch, in_tf, registry).findings())
     except Exception as error:
         raise Failure(locate_error(error, registry.submission)) from None
     for each in findings:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from evaluator.games import library
-from evaluator.judging.evaluation import Executor, judge_in_background
+from evaluator.judging.evaluation import TaskExecutor, judge_in_background
 from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.game import judge_detached
 from evaluator.judging.isolation import Isolation
@@ -52,7 +52,7 @@ class Judge:
         self._isolation = replace(options.isolation, hidden=store.secret_paths())
         self._has_copied_judge = False
         self._cleanup = ExitStack()
-        self._machines: tuple[Executor, int] | None = None
+        self._machines: tuple[TaskExecutor, int] | None = None
         self.runs_trained = 0
 
     def close(self) -> None:
@@ -123,7 +123,7 @@ class Judge:
         task = GameTask(folder, record, game, seed, environment, jobs, self._isolation)
         return replace(task, set_up_isolated=not self._isolation.why_absent())
 
-    def _join_machines(self) -> tuple[Executor, int]:
+    def _join_machines(self) -> tuple[TaskExecutor, int]:
         jobs, address, _ = self._options
         if not self._machines and address:
             from procgen_kit.cluster.executor import join_cluster

@@ -36,7 +36,7 @@ _ADAM_STEPS = 3
 
 
 @dataclass(frozen=True)
-class Pair:
+class LayerPair:
     name: str  # The layer's name in the torch model.
     torch: Any
     tf: Any
@@ -93,7 +93,7 @@ def tensorflow_inputs(run: Callable[[], Any]) -> dict[Any, Array]:
     return seen
 
 
-def pair_layers(model: nn.Module, in_torch: list[Any], in_tensorflow: list[Any]) -> list[Pair]:
+def pair_layers(model: nn.Module, in_torch: list[Any], in_tensorflow: list[Any]) -> list[LayerPair]:
     """Pair each torch layer with the first unpaired TensorFlow layer of the same weight shapes."""
     names = {layer: name.removeprefix("network.") for name, layer in model.named_modules()}
     pairs = []
@@ -106,7 +106,7 @@ def pair_layers(model: nn.Module, in_torch: list[Any], in_tensorflow: list[Any])
         if not alike:
             raise Failure(f"The TensorFlow model has no layer to match {names[layer]}: {shapes}.")
         left.remove(alike[0])
-        pairs.append(Pair(names[layer], layer, alike[0]))
+        pairs.append(LayerPair(names[layer], layer, alike[0]))
     if left:
         raise Failure(f"The torch model has no layer to match TensorFlow's {left[0].name}.")
     return pairs
@@ -118,7 +118,7 @@ class Finding(NamedTuple):
     differs: bool
 
 
-class Comparison:
+class ParityCheck:
     def __init__(self, in_torch: Experiment, in_tf: Experiment, registry: PluginRegistry) -> None:
         seed = in_torch.config.seed or 0
         seed_all(seed_sequence(seed, Stream.LEARNING))
