@@ -18,6 +18,7 @@ from procgen_kit.cli.display import ProgressDisplay, print_report
 from procgen_kit.cli.rules import add_rules, chosen_rules
 from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.file import with_overrides
+from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.plugins.scan import locate_error
 
