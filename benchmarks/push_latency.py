@@ -15,8 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from evaluator.grader.database import Database, State, Submission, Team
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import Repository
 from evaluator.rules.ranges import GAMES
 from evaluator.rules.rules import TRACKS
@@ -36,7 +36,7 @@ def commit_and_tag(work: Repository, name: str) -> str:
     return tag
 
 
-def add_scored_submissions(records: Queue, team: Team, work: Repository, count: int) -> None:
+def add_scored_submissions(records: Database, team: Team, work: Repository, count: int) -> None:
     for i in range(count):
         tag, tracks = commit_and_tag(work, f"old-{i}"), {track: random_result() for track in TRACKS}
         tag_sha, commit = work.run("rev-parse", tag, "HEAD").split()

@@ -35,8 +35,8 @@ import psutil
 
 from evaluator.games.engine import LocalSource
 from evaluator.games.settings import GameSettings
+from evaluator.grader.database import State, Submission
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import State, Submission
 from evaluator.grader.repository import GitError, Repository
 from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.task import GameTask

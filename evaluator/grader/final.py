@@ -7,8 +7,8 @@ import time
 from evaluator.documents.errors import InputError
 from evaluator.documents.text import format_time
 from evaluator.grader import status
+from evaluator.grader.database import Database, Final, State, Submission
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Final, Queue, State, Submission
 from evaluator.grader.settings import GraderSettings
 from evaluator.grader.site import write_changed_pages
 
@@ -78,7 +78,7 @@ def release_final(folder: GraderFolder, number: int | None) -> Final:
 
 
 def _check_round_is_over(
-    folder: GraderFolder, records: Queue, settings: GraderSettings, number: int
+    folder: GraderFolder, records: Database, settings: GraderSettings, number: int
 ) -> None:
     if number in records.finals():
         raise InputError(f"round {number} has a final already. `grader list` shows its entries.")

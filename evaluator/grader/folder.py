@@ -1,4 +1,4 @@
-"""A grader's folder: its settings, queue, hooks and team repositories. See docs/formats.md."""
+"""A grader's folder: its settings, database, hooks and team repositories. See docs/formats.md."""
 
 import os
 import re
@@ -14,8 +14,8 @@ from pathlib import Path
 from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.storage import atomic_file, claim_folder
 from evaluator.documents.text import fold_name, is_printable
-from evaluator.grader import queue
-from evaluator.grader.queue import Final, Queue, State, Team
+from evaluator.grader import database
+from evaluator.grader.database import Database, Final, State, Team
 from evaluator.grader.repository import MAX_TOTAL_MB, Repository
 from evaluator.grader.settings import GraderSettings, read_settings
 
@@ -69,7 +69,7 @@ class GraderFolder:
         (path / ".gitignore").write_text("*\n")
         shutil.copyfile(_HERE / "grader.yaml", folder.rules_file)
         folder.install_hooks()
-        queue.create(folder.database)
+        database.create(folder.database)
         folder.protect()
         return folder
 
@@ -111,8 +111,8 @@ class GraderFolder:
     def settings(self) -> GraderSettings:
         return read_settings(self.rules_file)
 
-    def transaction(self) -> AbstractContextManager[Queue]:
-        return queue.transaction(self.database)
+    def transaction(self) -> AbstractContextManager[Database]:
+        return database.transaction(self.database)
 
     def protect(self) -> None:
         """Close all but the pages and hooks to other users. Access that a group was given stays."""
@@ -139,11 +139,11 @@ class GraderFolder:
                 file.write(script.encode())
                 Path(file.name).chmod(0o755)  # Before the rename: git skips non-executable hooks.
 
-    def save_round(self, records: Queue, settings: GraderSettings) -> None:
+    def save_round(self, records: Database, settings: GraderSettings) -> None:
         self.check_round(records, settings)
         records.save_contest(settings.round, settings.contest)
 
-    def check_round(self, records: Queue, settings: GraderSettings) -> None:
+    def check_round(self, records: Database, settings: GraderSettings) -> None:
         """A round's rules cannot change once judging has begun."""
         path = self.rules_file
         latest = max((submission.round for submission in records.submissions()), default=0)
@@ -165,7 +165,7 @@ class GraderFolder:
                     "contains your `procgen` package and `gym3`."
                 )
 
-    def add_team(self, records: Queue, name: str, object_format: str = "sha1") -> Team:
+    def add_team(self, records: Database, name: str, object_format: str = "sha1") -> Team:
         name, teams = unicodedata.normalize("NFC", name.strip()), records.teams()
         if not (fold_name(name) and len(name) <= 64 and is_printable(name)):
             raise InputError(f"{name!r} is not a valid team name. Use 1-64 printable characters.")
@@ -207,7 +207,7 @@ def _close_to_others(path: Path, keep: int = 0) -> None:
             path.chmod(stat.S_IMODE(status.st_mode) & ~(closed & ~keep))
 
 
-def team_named(records: Queue, name: str) -> Team:
+def team_named(records: Database, name: str) -> Team:
     teams = records.teams()
     known = {team.folder: team for team in teams} | {fold_name(team.name): team for team in teams}
     exact = {team.name: team for team in teams}  # Release 0.1.0 allowed names that fold alike.

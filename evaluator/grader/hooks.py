@@ -19,8 +19,8 @@ import psutil
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.text import format_time, is_printable, printable
 from evaluator.grader import status
+from evaluator.grader.database import Database, State, Submission, Team
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import MAX_REPOSITORY_GB, TAG_PREFIX, Commit, Repository
 from evaluator.grader.settings import GraderSettings
 from evaluator.grader.status import quota_of, round_dates, why_closed
@@ -183,7 +183,7 @@ def _checked_submission(
     )
 
 
-def _admit(records: Queue, new: Submission, settings: GraderSettings) -> None:
+def _admit(records: Database, new: Submission, settings: GraderSettings) -> None:
     """Save `new`, unless it repeats a tag or a commit, is too early or late, or is over quota."""
     if closed := why_closed(round_dates(records, settings), new.pushed):
         raise InputError(f"{new.tag}: cannot be submitted now. {closed}")
@@ -204,7 +204,7 @@ def _admit(records: Queue, new: Submission, settings: GraderSettings) -> None:
     records.save(new)
 
 
-def resolve_arrivals(repository: Repository, records: Queue, team: Team) -> bool:
+def resolve_arrivals(repository: Repository, records: Database, team: Team) -> bool:
     """Queue submissions whose tag exists, and drop failed pushes. Return True if any was queued."""
     queued = False
     for pending in records.submissions(team=team.id, state=State.ARRIVING):

@@ -11,8 +11,8 @@ from typing import Any
 
 from evaluator.documents.errors import Failure, InputError
 from evaluator.games.settings import PrivateGame
+from evaluator.grader.database import Submission, Team
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Submission, Team
 from evaluator.grader.repository import Commit
 from evaluator.grader.settings import Contest
 from evaluator.grader.turns import FairSemaphore

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from evaluator.documents.storage import Format
+from evaluator.grader.database import Database, State, Submission
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Queue, State, Submission
 from evaluator.grader.settings import Contest, GraderSettings
 from evaluator.judging.results import JUDGE_VERSION
 from evaluator.pages.templates import write_page
@@ -21,7 +21,7 @@ from evaluator.scoring.statistics import NO_INTERVAL, score_difference
 LEADERBOARD = Format("procgen-kit leaderboard", 1)
 
 
-def write(folder: GraderFolder, records: Queue, settings: GraderSettings, round_id: int) -> None:
+def write(folder: GraderFolder, records: Database, settings: GraderSettings, round_id: int) -> None:
     """Write a round's board to `public/round-N/`, the current one to `public/`, and any final's."""
     contests, finals = records.contests(), records.finals()
     current = round_id == settings.round
@@ -49,7 +49,7 @@ def _write_board(directory: Path, data: dict[str, Any], root_link: str | None) -
     LEADERBOARD.write(directory / "leaderboard.json", data, durable=False)
 
 
-def _board(records: Queue, contest: Contest, round_id: int, final: bool) -> dict[str, Any]:
+def _board(records: Database, contest: Contest, round_id: int, final: bool) -> dict[str, Any]:
     names = {team.id: team.name for team in records.teams()}
     entries = records.submissions(round=round_id, final=final)
     # A submission that is being retried keeps its rank until the retry finishes.

@@ -17,9 +17,9 @@ from pathlib import Path
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.text import printable, without_passwords
 from evaluator.grader import status
+from evaluator.grader.database import Refusal, Team
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.hooks import REFUSED
-from evaluator.grader.queue import Refusal, Team
 from evaluator.grader.repository import (
     MAX_REPOSITORY_GB,
     MAX_TOTAL_MB,

@@ -2,8 +2,8 @@
 
 from evaluator.documents.errors import InputError
 from evaluator.grader import status, team_requests
+from evaluator.grader.database import Database, State, Submission, failed_games
 from evaluator.grader.folder import GraderFolder, team_named
-from evaluator.grader.queue import Queue, State, Submission, failed_games
 from evaluator.grader.site import write_changed_pages
 from evaluator.judging.folder import EvaluationFolder
 
@@ -62,7 +62,7 @@ def disqualify(folder: GraderFolder, team: str, tag: str, reason: str, undo: boo
 
 
 def _set_state(
-    folder: GraderFolder, records: Queue, submission: Submission, state: State, message: str
+    folder: GraderFolder, records: Database, submission: Submission, state: State, message: str
 ) -> str:
     settings = folder.settings()
     team = records.team_of(submission)
@@ -72,7 +72,7 @@ def _set_state(
     return f"{team.name}, {submission.tag}{' (final)' if submission.final else ''}"
 
 
-def _latest_record(records: Queue, team: str, tag: str) -> Submission:
+def _latest_record(records: Database, team: str, tag: str) -> Submission:
     """Return the tag's entry in a final if it has one, and otherwise its submission."""
     submission = team_requests.find_submission(records, team_named(records, team), tag)
     return records.submissions(team=submission.team, tag=submission.tag, final=None)[-1]

@@ -15,8 +15,8 @@ from typing import Any
 
 from evaluator.documents.errors import InputError
 from evaluator.grader import leaderboard, status
+from evaluator.grader.database import State, Submission, Team
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import State, Submission, Team
 from evaluator.grader.settings import GraderSettings
 from evaluator.judging.folder import EvaluationFolder
 from evaluator.judging.summary import EvaluationSummary

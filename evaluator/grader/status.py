@@ -10,8 +10,8 @@ from typing import Any
 from evaluator.documents.errors import InputError
 from evaluator.documents.storage import Format
 from evaluator.documents.text import format_time
+from evaluator.grader.database import Database, State, Submission, Team
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import GitError, Repository
 from evaluator.grader.settings import GraderSettings
 
@@ -66,7 +66,7 @@ def quota_of(submissions: Iterable[Submission], settings: GraderSettings) -> Quo
     return Quota(settings.per_day, settings.per_round, charged)
 
 
-def round_dates(records: Queue, settings: GraderSettings) -> dict[str, Any]:
+def round_dates(records: Database, settings: GraderSettings) -> dict[str, Any]:
     began = settings.round in records.finals()
     return {"opens": settings.opens, "closes": settings.closes, "final_began": began}
 
@@ -80,7 +80,7 @@ def why_closed(dates: Mapping[str, Any], now: float) -> str | None:
     return "The round is closed, since its final has begun." if dates.get("final_began") else None
 
 
-def describe_round(records: Queue, settings: GraderSettings) -> str:
+def describe_round(records: Database, settings: GraderSettings) -> str:
     until = f" until {format_time(settings.closes)}" if settings.closes else ""
     closed = why_closed(round_dates(records, settings), time.time())
     if not (closed or settings.per_round):
@@ -96,7 +96,7 @@ def describe_quota(status: Mapping[str, Any], now: float) -> str:
     return f"{text} The round closes at {format_time(closes)}." if closes else text
 
 
-def team_status(records: Queue, team: Team, settings: GraderSettings) -> dict[str, Any]:
+def team_status(records: Database, team: Team, settings: GraderSettings) -> dict[str, Any]:
     """Return all that the team may know. Released clients refuse a new key within `quota`."""
     submissions = [s for s in records.submissions(team=team.id) if s.state is not State.ARRIVING]
     finals = records.finals()
@@ -124,7 +124,7 @@ def team_status(records: Queue, team: Team, settings: GraderSettings) -> dict[st
 
 
 def publish(
-    repository: Repository, records: Queue, team: Team, settings: GraderSettings
+    repository: Repository, records: Database, team: Team, settings: GraderSettings
 ) -> dict[str, Any]:
     status = team_status(records, team, settings)
     text = json.dumps(STATUS.stamp(status)).encode()
@@ -136,7 +136,7 @@ def publish(
 
 
 def publish_all(
-    folder: GraderFolder, records: Queue, settings: GraderSettings, teams: Iterable[Team] = ()
+    folder: GraderFolder, records: Database, settings: GraderSettings, teams: Iterable[Team] = ()
 ) -> None:
     """Publish the status of `teams`, or of every team, unless its repository has been removed."""
     for team in teams or records.teams():

@@ -1,7 +1,7 @@
 """What a team can ask for by pushing a tag: to cancel a submission, or choose it for the final."""
 
 from evaluator.documents.errors import InputError, suggestion
-from evaluator.grader.queue import Queue, State, Submission, Team
+from evaluator.grader.database import Database, State, Submission, Team
 from evaluator.grader.repository import TAG_PREFIX
 from evaluator.grader.settings import GraderSettings
 
@@ -12,7 +12,7 @@ _CAN_BE_CHOSEN = (State.QUEUED, State.RUNNING, State.SCORED)
 
 
 def apply_request(
-    records: Queue, team: Team, tag: str, deleted: bool, settings: GraderSettings
+    records: Database, team: Team, tag: str, deleted: bool, settings: GraderSettings
 ) -> str | None:
     """Obey the creation or deletion of a request's tag, and return what to tell the team."""
     name = tag.partition("-")[2]
@@ -25,7 +25,7 @@ def apply_request(
     return f"{name} is {'no longer ' if deleted else ''}chosen for the final."
 
 
-def find_submission(records: Queue, team: Team, name: str) -> Submission:
+def find_submission(records: Database, team: Team, name: str) -> Submission:
     tag = TAG_PREFIX + name.removeprefix(TAG_PREFIX)
     by_tag = {entry.tag: entry for entry in records.submissions(team=team.id)}
     if tag not in by_tag:
@@ -46,7 +46,7 @@ def cancel(submission: Submission, message: str, refund: bool) -> None:
     submission.end_without_score(State.CANCELLED, message, refund)
 
 
-def _cancel_for_team(records: Queue, submission: Submission) -> str:
+def _cancel_for_team(records: Database, submission: Submission) -> str:
     # Its page shows scores as they come, so a refund after the start would be a free submission.
     cancel(submission, "Cancelled by the team.", refund=not submission.started)
     records.save(submission)
@@ -54,7 +54,7 @@ def _cancel_for_team(records: Queue, submission: Submission) -> str:
     return f"{submission.tag}: {submission.message}{quota}"
 
 
-def _choose(records: Queue, submission: Submission, chosen: bool, most: int) -> None:
+def _choose(records: Database, submission: Submission, chosen: bool, most: int) -> None:
     if submission.round in records.finals():
         raise InputError(f"round {submission.round}'s final has begun, so its entries are fixed.")
     if chosen and (submission.debug or submission.state not in _CAN_BE_CHOSEN):

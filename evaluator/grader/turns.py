@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from evaluator.grader.queue import Queue, State, Submission
+from evaluator.grader.database import Database, State, Submission
 from evaluator.limits.process import Cancelled
 
 
-def queued_in_turn(records: Queue) -> list[Submission]:
+def queued_in_turn(records: Database) -> list[Submission]:
     """Return the queued submissions in the order in which they will start.
 
     Every team's first comes before any team's second. Among those, an interrupted submission goes
@@ -26,7 +26,7 @@ def queued_in_turn(records: Queue) -> list[Submission]:
     return [entry for _, entry in sorted(keyed, key=lambda pair: pair[0])]
 
 
-def count_ahead(records: Queue, submission: Submission) -> int:
+def count_ahead(records: Database, submission: Submission) -> int:
     order = [entry.id for entry in queued_in_turn(records)]
     running = records.submissions(state=State.RUNNING, final=None)
     return len(running) + order.index(submission.id) if submission.id in order else 0

@@ -18,11 +18,11 @@ from evaluator.documents.storage import lock_folder
 from evaluator.documents.text import pluralise
 from evaluator.games import library
 from evaluator.grader import hooks, leaderboard, status
+from evaluator.grader.database import Database, State, Submission, Team
 from evaluator.grader.disk_space import make_room, runs_that_disk_fits
 from evaluator.grader.folder import GraderFolder
 from evaluator.grader.job import CommitRefused, Job, Machines, RepeatedSetUpFailed
 from evaluator.grader.mirror import Mirrors
-from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import GitError
 from evaluator.grader.settings import Contest, GraderSettings
 from evaluator.grader.site import write_changed_pages
@@ -183,7 +183,7 @@ class Worker:
             self._log(line)
         self._last_error[topic] = line
 
-    def _apply_settings(self, records: Queue, settings: GraderSettings) -> None:
+    def _apply_settings(self, records: Database, settings: GraderSettings) -> None:
         self._folder.save_round(records, settings)
         self._settings = settings
         for team in records.teams():
@@ -192,14 +192,14 @@ class Worker:
         for number in records.contests():
             leaderboard.write(self._folder, records, settings, number)
 
-    def _publish(self, records: Queue, team: Team) -> None:
+    def _publish(self, records: Database, team: Team) -> None:
         """Publish a team's status. A missing repository must not block the other teams."""
         try:
             status.publish(self._folder.repository(team), records, team, self._settings)
         except GitError as error:
             self._log(f"Cannot publish the status of {team.name}: {error}")
 
-    def _resolve_arrivals(self, records: Queue) -> None:
+    def _resolve_arrivals(self, records: Database) -> None:
         arriving = {pending.team for pending in records.submissions(state=State.ARRIVING)}
         for team in (team for team in records.teams() if team.id in arriving):
             with suppress(GitError):

@@ -7,8 +7,8 @@ from typing import Any
 from rich.table import Table
 
 from evaluator.documents.text import format_time
+from evaluator.grader.database import Submission, Team, failed_games
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Submission, Team, failed_games
 from evaluator.grader.status import describe_quota, status_entry
 from evaluator.scoring.statistics import Interval
 from procgen_kit.reports.tables import games_table, text_table

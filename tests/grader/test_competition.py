@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import pytest
 
+from evaluator.grader.database import State, Submission
 from evaluator.grader.mirror import Mirrors
-from evaluator.grader.queue import State, Submission
 from evaluator.grader.turns import FairSemaphore, queued_in_turn
 from evaluator.limits import sandbox
 from tests.grader.conftest import Team

@@ -3,7 +3,7 @@
 import pytest
 
 from evaluator.grader import leaderboard
-from evaluator.grader.queue import State, Submission
+from evaluator.grader.database import State, Submission
 from evaluator.judging.results import JUDGE_VERSION
 from evaluator.rules.ranges import GAMES
 

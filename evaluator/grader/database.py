@@ -113,7 +113,7 @@ def failed_games(tracks: dict[str, Any]) -> set[str]:
     return {failure["game"] for track in tracks.values() for failure in track["failures"]}
 
 
-class Queue:
+class Database:
     """Queries and updates of the database, within one exclusive transaction."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
@@ -241,7 +241,7 @@ def create(path: Path) -> None:
 
 
 @contextmanager
-def transaction(path: Path) -> Iterator[Queue]:
+def transaction(path: Path) -> Iterator[Database]:
     """Open a transaction that commits when the block ends, or rolls back on an exception."""
     try:
         connection = sqlite3.connect(f"{path.as_uri()}?mode=rw", timeout=60, uri=True)
@@ -257,6 +257,6 @@ def transaction(path: Path) -> Iterator[Queue]:
                 raise InputError(f"{path}: is empty or damaged. Restore it from a backup.")
             if version < VERSION:
                 migrate(connection, version)
-            yield Queue(connection)
+            yield Database(connection)
     except sqlite3.Error as error:
         raise Failure(f"{path}: {error}. Check the file, its permissions and the disk.") from None
