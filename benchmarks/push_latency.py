@@ -40,9 +40,8 @@ def add_scored_submissions(records: Database, team: Team, work: Repository, coun
     for i in range(count):
         tag, tracks = commit_and_tag(work, f"old-{i}"), {track: random_result() for track in TRACKS}
         tag_sha, commit = work.run("rev-parse", tag, "HEAD").split()
-        submission = Submission(team.id, 1, tag, tag_sha, commit, time.time(), tracks=tracks)
-        submission.state = State.SCORED
-        records.save(submission)
+        pushed = team.id, 1, tag, tag_sha, commit, time.time()
+        records.save(Submission(*pushed, state=State.SCORED, tracks=tracks))
 
 
 def main() -> int:

@@ -4,7 +4,7 @@ import json
 import secrets
 import sqlite3
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -26,6 +26,20 @@ class State(StrEnum):
     FAULT = "grader's fault"
     DISQUALIFIED = "disqualified"
     CANCELLED = "cancelled"
+
+
+# The states that may follow each state. An organiser's retry leads back to QUEUED. The submission
+# keeps any score meanwhile, so it can be disqualified, and is SCORED again if the retry is stopped.
+_TRANSITIONS: dict[State, set[State]] = {
+    State.ARRIVING: {State.QUEUED},
+    State.QUEUED: {State.RUNNING, State.CANCELLED, State.SCORED, State.DISQUALIFIED},
+    State.RUNNING: set(State) - {State.ARRIVING, State.RUNNING},
+    State.SCORED: {State.QUEUED, State.DISQUALIFIED},
+    State.FAILED: {State.QUEUED},
+    State.FAULT: {State.QUEUED, State.CANCELLED},
+    State.DISQUALIFIED: {State.SCORED},
+    State.CANCELLED: set(),
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,7 @@ class Submission:
     """The PID and start time of the git process that is receiving the push."""
     debug: bool = False
     state: State = State.ARRIVING
+    """Only `Database.set_state` changes this."""
     charged: bool = True
     """Whether the submission counts against the quota."""
     faults: int = 0  # Attempts that ended in a grader error.
@@ -71,16 +86,8 @@ class Submission:
         """The score to rank by. It is rounded so that equal returns tie, in whatever order."""
         return round(self.tracks[track]["value"], 10)
 
-    def end_without_score(self, state: State, message: str, refund: bool) -> None:
-        """End the current attempt. If it was a retry, the score from before the retry stands."""
-        if self.tracks:
-            state, message = (
-                State.SCORED,
-                f"The retry did not finish, so the earlier score is kept. {message}",
-            )
-        elif refund and not self.final:
-            self.charged, message = False, f"{message} No quota was used."
-        self.state, self.message = state, message
+    def label(self, team: Team) -> str:
+        return f"{team.name}, {self.tag}{' (final)' if self.final else ''}"
 
 
 @dataclass
@@ -113,11 +120,16 @@ def failed_games(tracks: dict[str, Any]) -> set[str]:
     return {failure["game"] for track in tracks.values() for failure in track["failures"]}
 
 
+Publish = Callable[["Database", Team], object]
+"""Writes a team's status to the team's repository."""
+
+
 class Database:
     """Queries and updates of the database, within one exclusive transaction."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, publish: Publish | None) -> None:
         self._execute = connection.execute
+        self._publish = publish
 
     def teams(self) -> list[Team]:
         return [Team(**row) for row in self._execute("SELECT * FROM teams ORDER BY id")]
@@ -166,6 +178,28 @@ class Database:
         saved = self._execute(f"REPLACE INTO submissions ({columns}) VALUES ({values})", row)
         submission.id = saved.lastrowid
         self.mark_changed(submission.team, submission.id)
+
+    def set_state(self, submission: Submission, state: State, message: str = "") -> None:
+        """Check that `state` may come next, save the submission, and publish its team's status."""
+        if state not in _TRANSITIONS[submission.state]:
+            raise Failure(f"{submission.tag} cannot go from '{submission.state}' to '{state}'.")
+        submission.state = state
+        submission.message = message
+        self.save(submission)
+        if self._publish:
+            self._publish(self, self.team_of(submission))
+
+    def end_without_score(
+        self, submission: Submission, state: State, message: str, refund: bool
+    ) -> None:
+        """End the current attempt. If it was a retry, the score from before the retry stands."""
+        if submission.tracks:
+            state = State.SCORED
+            message = f"The retry did not finish, so the earlier score is kept. {message}"
+        elif refund and not submission.final:
+            submission.charged = False
+            message += " No quota was used."
+        self.set_state(submission, state, message)
 
     def delete(self, submission: Submission) -> None:
         self._execute("DELETE FROM submissions WHERE id = ?", (submission.id,))
@@ -241,8 +275,11 @@ def create(path: Path) -> None:
 
 
 @contextmanager
-def transaction(path: Path) -> Iterator[Database]:
-    """Open a transaction that commits when the block ends, or rolls back on an exception."""
+def transaction(path: Path, publish: Publish | None) -> Iterator[Database]:
+    """Open a transaction that commits when the block ends, or rolls back on an exception.
+
+    Each change of state calls `publish`. Without it, the caller must publish any such change.
+    """
     try:
         connection = sqlite3.connect(f"{path.as_uri()}?mode=rw", timeout=60, uri=True)
         with closing(connection), connection:
@@ -257,6 +294,6 @@ def transaction(path: Path) -> Iterator[Database]:
                 raise InputError(f"{path}: is empty or damaged. Restore it from a backup.")
             if version < VERSION:
                 migrate(connection, version)
-            yield Database(connection)
+            yield Database(connection, publish)
     except sqlite3.Error as error:
         raise Failure(f"{path}: {error}. Check the file, its permissions and the disk.") from None

@@ -15,7 +15,7 @@ from evaluator.documents.errors import InputError, suggestion
 from evaluator.documents.storage import atomic_file, claim_folder
 from evaluator.documents.text import fold_name, is_printable
 from evaluator.grader import database
-from evaluator.grader.database import Database, Final, State, Team
+from evaluator.grader.database import Database, Final, Publish, State, Team
 from evaluator.grader.repository import MAX_TOTAL_MB, Repository
 from evaluator.grader.settings import GraderSettings, read_settings
 
@@ -111,8 +111,8 @@ class GraderFolder:
     def settings(self) -> GraderSettings:
         return read_settings(self.rules_file)
 
-    def transaction(self) -> AbstractContextManager[Database]:
-        return database.transaction(self.database)
+    def transaction(self, publish: Publish | None = None) -> AbstractContextManager[Database]:
+        return database.transaction(self.database, publish)
 
     def protect(self) -> None:
         """Close all but the pages and hooks to other users. Access that a group was given stays."""

@@ -99,6 +99,7 @@ def _pre_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> Non
             f"this push has over {_MAX_TAGS_PER_PUSH} tags for the grader. Push fewer."
         )
     new = [_checked_submission(repository, tag, team, settings) for tag in tags]
+    # git lets no ref change during this hook, so the post-receive hook publishes the status.
     with folder.transaction() as records:
         with _as_internal_error():
             folder.save_round(records, settings)
@@ -204,20 +205,17 @@ def _admit(records: Database, new: Submission, settings: GraderSettings) -> None
     records.save(new)
 
 
-def resolve_arrivals(repository: Repository, records: Database, team: Team) -> bool:
-    """Queue submissions whose tag exists, and drop failed pushes. Return True if any was queued."""
-    queued = False
+def resolve_arrivals(repository: Repository, records: Database, team: Team) -> None:
+    """Queue submissions whose tag exists, and drop failed pushes."""
     for pending in records.submissions(team=team.id, state=State.ARRIVING):
         # Check the process before the tag: git could create the tag and exit between the checks.
         pusher = pending.pusher
         pushing = pusher and _process_identity(int(pusher.split()[0])) == pusher
         if repository.find(_TAGS + pending.tag) == pending.tag_sha:
-            pending.state, pending.pusher = State.QUEUED, ""
-            records.save(pending)
-            queued = True
+            pending.pusher = ""
+            records.set_state(pending, State.QUEUED)
         elif not pushing:
             records.delete(pending)
-    return queued
 
 
 def _process_identity(pid: int) -> str | None:

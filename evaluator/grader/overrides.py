@@ -1,8 +1,11 @@
 """An organiser's overrides: retry a submission at no cost in quota, cancel it, or disqualify it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from evaluator.documents.errors import InputError
 from evaluator.grader import status, team_requests
-from evaluator.grader.database import Database, State, Submission, failed_games
+from evaluator.grader.database import Database, State, Submission, Team, failed_games
 from evaluator.grader.folder import GraderFolder, team_named
 from evaluator.grader.site import write_changed_pages
 from evaluator.judging.folder import EvaluationFolder
@@ -14,7 +17,7 @@ def retry(folder: GraderFolder, team: str | None, tag: str | None, setups: bool)
     `setups` also requeues submissions whose `run.sh --setup` failed, as in a network outage.
     """
     lines = []
-    with folder.transaction() as records:
+    with _override(folder) as records:
         if team and tag:
             chosen = [_require_failure(_latest_record(records, team, tag))]
         else:
@@ -27,27 +30,24 @@ def retry(folder: GraderFolder, team: str | None, tag: str | None, setups: bool)
             deleted = not all(path.exists() for path in evaluations)
             _set_aside_failed_runs(folder, submission)
             submission.faults, submission.not_before = 0, 0.0
-            message = "Requeued by the organiser."
-            line = _set_state(folder, records, submission, State.QUEUED, message)
+            records.set_state(submission, State.QUEUED, "Requeued by the organiser.")
+            line = submission.label(records.team_of(submission))
             if deleted:
                 line += " (its evaluation folder was deleted, so every game is judged again)"
             lines.append(line)
-    write_changed_pages(folder, folder.settings())
     return lines
 
 
 def cancel(folder: GraderFolder, team: str, tag: str, reason: str, keep_charged: bool) -> str:
-    with folder.transaction() as records:
+    with _override(folder) as records:
         submission = _latest_record(records, team, tag)
         message = f"Cancelled by the organiser{f': {reason}' if reason else ''}".rstrip(". ") + "."
-        team_requests.cancel(submission, message, refund=not keep_charged)
-        name = _set_state(folder, records, submission, submission.state, submission.message)
-    write_changed_pages(folder, folder.settings())
-    return name
+        team_requests.cancel(records, submission, message, refund=not keep_charged)
+        return submission.label(records.team_of(submission))
 
 
 def disqualify(folder: GraderFolder, team: str, tag: str, reason: str, undo: bool) -> str:
-    with folder.transaction() as records:
+    with _override(folder) as records:
         submission = team_requests.find_submission(records, team_named(records, team), tag)
         required = State.DISQUALIFIED if undo else State.SCORED
         if submission.state is not required:
@@ -55,21 +55,22 @@ def disqualify(folder: GraderFolder, team: str, tag: str, reason: str, undo: boo
         state = State.SCORED if undo else State.DISQUALIFIED
         for entry in records.submissions(final=True, team=submission.team, tag=submission.tag):
             if entry.tracks:  # The worker disqualifies an entry that is still to be scored.
-                _set_state(folder, records, entry, state, reason)
-        name = _set_state(folder, records, submission, state, reason)
-    write_changed_pages(folder, folder.settings())
-    return name
+                records.set_state(entry, state, reason)
+        records.set_state(submission, state, reason)
+        return submission.label(records.team_of(submission))
 
 
-def _set_state(
-    folder: GraderFolder, records: Database, submission: Submission, state: State, message: str
-) -> str:
+@contextmanager
+def _override(folder: GraderFolder) -> Iterator[Database]:
+    """Open a transaction whose changes reach the teams' status and the pages."""
     settings = folder.settings()
-    team = records.team_of(submission)
-    submission.state, submission.message = state, message
-    records.save(submission)
-    status.publish(folder.repository(team), records, team, settings)
-    return f"{team.name}, {submission.tag}{' (final)' if submission.final else ''}"
+
+    def publish(records: Database, team: Team) -> None:
+        status.publish(folder.repository(team), records, team, settings)
+
+    with folder.transaction(publish) as records:
+        yield records
+    write_changed_pages(folder, settings)
 
 
 def _latest_record(records: Database, team: str, tag: str) -> Submission:

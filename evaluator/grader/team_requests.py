@@ -33,7 +33,7 @@ def find_submission(records: Database, team: Team, name: str) -> Submission:
     return by_tag[tag]
 
 
-def cancel(submission: Submission, message: str, refund: bool) -> None:
+def cancel(records: Database, submission: Submission, message: str, refund: bool) -> None:
     """Mark a submission as cancelled. If it is running, the worker notices and stops it.
 
     One that ended in a grader error can be cancelled too, since it holds up a final.
@@ -43,13 +43,12 @@ def cancel(submission: Submission, message: str, refund: bool) -> None:
             f"{submission.tag} is {submission.state}. Only a queued or running submission can be "
             "cancelled."
         )
-    submission.end_without_score(State.CANCELLED, message, refund)
+    records.end_without_score(submission, State.CANCELLED, message, refund)
 
 
 def _cancel_for_team(records: Database, submission: Submission) -> str:
     # Its page shows scores as they come, so a refund after the start would be a free submission.
-    cancel(submission, "Cancelled by the team.", refund=not submission.started)
-    records.save(submission)
+    cancel(records, submission, "Cancelled by the team.", refund=not submission.started)
     quota = " It had begun, so it still uses quota." if submission.charged else ""
     return f"{submission.tag}: {submission.message}{quota}"
 

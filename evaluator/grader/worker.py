@@ -99,8 +99,7 @@ class Worker:
             self._log(f"Submissions run without isolation, since {self._no_sandbox_reason}.")
         with self._folder.transaction() as records:
             for interrupted in records.submissions(state=State.RUNNING, final=None):
-                interrupted.state, interrupted.message = State.QUEUED, ""
-                records.save(interrupted)
+                records.set_state(interrupted, State.QUEUED)  # `_apply_settings` publishes it.
             for state in (State.QUEUED, State.CANCELLED):
                 begun = [s for s in records.submissions(state=state, final=None) if s.started]
                 self._may_have_scratch |= {each.id: each for each in begun}
@@ -131,7 +130,7 @@ class Worker:
         if not self._trust:
             capacity = min(capacity, runs_that_disk_fits(self._folder, self._settings.rules) or 1)
         self._machines.runs.capacity = capacity
-        with self._folder.transaction() as records:
+        with self._folder.transaction(self._publish) as records:
             self._resolve_arrivals(records)
             queued = queued_in_turn(records)
         for entry in queued:
@@ -203,19 +202,17 @@ class Worker:
         arriving = {pending.team for pending in records.submissions(state=State.ARRIVING)}
         for team in (team for team in records.teams() if team.id in arriving):
             with suppress(GitError):
-                if hooks.resolve_arrivals(self._folder.repository(team), records, team):
-                    self._publish(records, team)
+                hooks.resolve_arrivals(self._folder.repository(team), records, team)
 
     def _start_job(self, queued: Submission) -> None:
         self._folder.create_closed("evaluations", "cache")
-        with self._folder.transaction() as records:
+        with self._folder.transaction(self._publish) as records:
             if (submission := records.reread(queued)).state is not State.QUEUED:
                 return
             team = records.team_of(submission)
             contest, secret = records.contest_and_secret(submission)
-            submission.state = State.RUNNING  # This locks the round's rules.
             submission.started = time.time()
-            records.save(submission)
+            records.set_state(submission, State.RUNNING)  # This locks the round's rules.
             hidden = hidden_from_submissions(self._folder, contest, self._settings)
             job = Job(
                 self._folder,
@@ -243,30 +240,30 @@ class Worker:
                 submission.message = progress
                 records.save(submission)
                 self._publish(records, job.team)
-                self._log(f"{_label(job)}: {progress}")
+                self._log(f"{submission.label(job.team)}: {progress}")
 
     def _finish(self, job: Job, future: Future[Tracks]) -> None:
-        with self._folder.transaction() as records:
+        with self._folder.transaction(self._publish) as records:
             submission = records.reread(job.submission)
             if submission.state is State.RUNNING:
-                lines = self._set_outcome(submission, future)
+                lines = self._set_outcome(records, submission, future)
                 (in_round,) = records.submissions(team=submission.team, tag=submission.tag)
                 if in_round.state is State.DISQUALIFIED and submission.tracks:
-                    submission.state, submission.message = in_round.state, in_round.message
-                records.save(submission)
+                    records.set_state(submission, State.DISQUALIFIED, in_round.message)
             else:
                 lines = ["stopped, since it was cancelled"]
+                self._publish(records, job.team)  # The hook that took the request may have died.
         del self._jobs[job.team.id]
         for line in lines:
-            self._log(f"{_label(job)}: {line}")
-        with self._folder.transaction() as records:
-            self._publish(records, job.team)
+            self._log(f"{submission.label(job.team)}: {line}")
 
-    def _set_outcome(self, submission: Submission, future: Future[Tracks]) -> list[str]:
-        """Update `submission`, and return the lines for the organiser's log."""
+    def _set_outcome(
+        self, records: Database, submission: Submission, future: Future[Tracks]
+    ) -> list[str]:
+        """Record how the attempt ended, and return the lines for the organiser's log."""
         if not (error := future.exception()):
             submission.tracks = future.result()
-            submission.state, submission.message = State.SCORED, ""
+            records.set_state(submission, State.SCORED)
             scores = (f"{name} {track['value']:.3f}" for name, track in submission.tracks.items())
             failures = (run for track in submission.tracks.values() for run in track["failures"])
             failed = Counter(run["verdict"] for run in failures)
@@ -276,17 +273,16 @@ class Worker:
         worth_retrying = may_retry and isinstance(error, RepeatedSetUpFailed)
         if isinstance(error, SetUpFailed | CommitRefused) and not worth_retrying:
             refund = isinstance(error, CommitRefused)
-            submission.end_without_score(State.FAILED, str(error), refund)
+            records.end_without_score(submission, State.FAILED, str(error), refund)
             return [str(error)]
         # The team is not told the cause, since it may reveal a private game.
         submission.faults += 1
         if may_retry:
             submission.not_before = time.time() + self._settings.retry_delay
-            submission.state = State.QUEUED
-            submission.message = "The grader failed, and will retry."
+            records.set_state(submission, State.QUEUED, "The grader failed, and will retry.")
         else:
             message = "The grader failed on every attempt."
-            submission.end_without_score(State.FAULT, message, refund=True)
+            records.end_without_score(submission, State.FAULT, message, refund=True)
         return [_describe(error), submission.message]
 
     def _remove_scratch_of_ended(self) -> None:
@@ -308,7 +304,3 @@ def _describe(error: BaseException) -> str:
     """Return one line for an error that was foreseen, and otherwise its traceback."""
     cause = str(error) if isinstance(error, Failure) else describe_shortage(error)
     return cause or "".join(traceback.format_exception(error))
-
-
-def _label(job: Job) -> str:
-    return f"{job.team.name}, {job.submission.tag}{' (final)' if job.submission.final else ''}"
