@@ -82,6 +82,11 @@ class Repository:
         return self.run("cat-file", "--batch-check", stdin=stdin).split("\n")
 
 
+def submission_tag(name: str) -> str:
+    """Return the tag of the submission `name`, which may be given with or without the prefix."""
+    return TAG_PREFIX + name.removeprefix(TAG_PREFIX)
+
+
 def remote_reply(push_output: str) -> str:
     """Return what the remote's hooks printed, given the error output of `git push`."""
     return "\n".join(re.findall(r"^remote: (.*?) *$", push_output, re.MULTILINE))

@@ -2,7 +2,7 @@
 
 from evaluator.documents.errors import InputError, suggestion
 from evaluator.grader.database import Database, State, Submission, Team
-from evaluator.grader.repository import TAG_PREFIX
+from evaluator.grader.repository import TAG_PREFIX, submission_tag
 from evaluator.grader.settings import GraderSettings
 
 # With a slash, git would refuse these tags to a team that has an ordinary tag named "final".
@@ -26,7 +26,7 @@ def apply_request(
 
 
 def find_submission(records: Database, team: Team, name: str) -> Submission:
-    tag = TAG_PREFIX + name.removeprefix(TAG_PREFIX)
+    tag = submission_tag(name)
     by_tag = {entry.tag: entry for entry in records.submissions(team=team.id)}
     if tag not in by_tag:
         raise InputError(f"{team.name} has no accepted tag {tag!r}. {suggestion(tag, by_tag)}")

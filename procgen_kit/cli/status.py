@@ -10,7 +10,7 @@ import argparse
 import json
 
 from evaluator.documents.errors import InputError, suggestion
-from evaluator.grader.repository import TAG_PREFIX
+from evaluator.grader.repository import submission_tag
 from evaluator.grader.status import STATUS
 from procgen_kit.cli import arguments
 from procgen_kit.cli.display import print_report
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
             "fetches from there, your status is on your team's pages: ask the organiser for them."
         )
     tags = [submission["tag"] for submission in status["submissions"]]
-    tag = options.name and TAG_PREFIX + options.name.removeprefix(TAG_PREFIX)
+    tag = options.name and submission_tag(options.name)
     if tag and tag not in tags:
         raise InputError(f"{status['team']} has not submitted {tag!r}. {suggestion(tag, tags)}")
     if options.json:

@@ -16,7 +16,7 @@ from pathlib import Path
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.text import display_path
 from evaluator.games.settings import GameSettings
-from evaluator.grader.repository import TAG_PREFIX, Commit, GitError, Repository
+from evaluator.grader.repository import Commit, GitError, Repository, submission_tag
 from evaluator.rules.manifest import MANIFEST, Manifest, read_manifest
 from evaluator.rules.rules import Rules
 from procgen_kit.cli import arguments, evaluate
@@ -81,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _tag_name(repository: Repository, name: str) -> str:
-    tag = TAG_PREFIX + name.removeprefix(TAG_PREFIX)
+    tag = submission_tag(name)
     try:
         repository.run("check-ref-format", f"refs/tags/{tag}")
     except GitError:

@@ -10,7 +10,13 @@ from typing import Any
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.grader import status
 from evaluator.grader.hooks import REFUSED
-from evaluator.grader.repository import TAG_PREFIX, GitError, Repository, remote_reply
+from evaluator.grader.repository import (
+    TAG_PREFIX,
+    GitError,
+    Repository,
+    remote_reply,
+    submission_tag,
+)
 from evaluator.grader.status import Quota
 from evaluator.grader.team_requests import FINAL_PREFIX
 
@@ -89,7 +95,7 @@ class Remote:
             raise Failure(f"The push to {self.name} failed: see git's output. No tag was kept.")
 
     def submitted_tag(self, name: str) -> str:
-        tag, tags = TAG_PREFIX + name.removeprefix(TAG_PREFIX), self._submitted_tags()
+        tag, tags = submission_tag(name), self._submitted_tags()
         if tag not in tags:
             raise InputError(f"{self.name} has no tag {tag!r}. {suggestion(tag, tags)}")
         return tag
