@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from evaluator.documents.errors import Failure, InputError
 from evaluator.games import library
 from evaluator.games.interface import FRAME_SHAPE
-from evaluator.games.settings import MAX_LEVELS, GameSettings
+from evaluator.games.settings import GameSettings
 
 RENDERED_SIZE = 512
 END_EPISODE = -1
@@ -135,7 +135,7 @@ def _engine_options(settings: GameSettings) -> dict[str, Any]:
     if settings.distribution_mode == "exploration":  # Exploration mode has one fixed level.
         del options["num_levels"], options["start_level"]
     elif settings.start_level and not settings.num_levels:  # The engine would ignore the start.
-        options["num_levels"] = MAX_LEVELS - settings.start_level
+        options["num_levels"] = len(settings.level_range)
     return options
 
 

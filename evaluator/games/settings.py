@@ -69,7 +69,7 @@ class GameSettings(Settings):
 
     @model_validator(mode="after")
     def _check_level_range(self) -> Self:
-        if self.start_level + self.num_levels > MAX_LEVELS:
+        if self.level_range.stop > MAX_LEVELS:
             raise ValueError(
                 f"start_level + num_levels exceeds the number of levels, {MAX_LEVELS:,}."
             )
@@ -99,7 +99,7 @@ class GameSettings(Settings):
             return f"levels {self.start_level:,} and above" if self.start_level else "all levels"
         if self.num_levels == 1:
             return f"level {self.start_level}"
-        return f"levels {self.start_level:,} to {self.start_level + self.num_levels - 1:,}"
+        return f"levels {self.start_level:,} to {self.level_range[-1]:,}"
 
 
 class PrivateGame(GameSettings):

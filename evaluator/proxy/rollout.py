@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from evaluator.games.engine import SingleEpisode, check_actions
 from evaluator.games.interface import EARLY_RESET, EpisodeOutcome, RuleBroken
-from evaluator.games.settings import MAX_LEVELS, GameSettings
+from evaluator.games.settings import GameSettings
 from evaluator.proxy.protocol import SharedBuffer
 from evaluator.proxy.videos import RolloutVideos, Video
 
@@ -18,8 +18,8 @@ SPARE_EPISODE_STEPS = 1000
 
 def rollout_levels(secret: int, settings: GameSettings, episodes: int) -> list[int]:
     """Return the level of each episode. Nothing that the agent does can change the list."""
-    end = settings.start_level + settings.num_levels if settings.num_levels else MAX_LEVELS
-    return np.random.default_rng(secret).integers(settings.start_level, end, episodes).tolist()
+    levels = settings.level_range
+    return np.random.default_rng(secret).integers(levels.start, levels.stop, episodes).tolist()
 
 
 @dataclass

@@ -73,11 +73,10 @@ def play_episodes(
 
 def unseen_levels(config: EnvConfig) -> EnvConfig:
     """Return `config` set to the levels above or below the training range, whichever are more."""
-    first = config.start_level
-    end = first + config.num_levels if config.num_levels else MAX_LEVELS
-    start, count = (end, MAX_LEVELS - end) if MAX_LEVELS - end >= first else (0, first)
+    training = config.level_range
+    unseen = max(range(training.stop, MAX_LEVELS), range(training.start), key=len)
     # If training uses all levels, none is held out, so evaluate on all of them.
-    levels = {"start_level": start, "num_levels": count} if count else {}
+    levels = {"start_level": unseen.start, "num_levels": len(unseen)} if unseen else {}
     return config.model_copy(update=levels | {"use_sequential_levels": False})
 
 
