@@ -72,12 +72,12 @@ def round_dates(records: Database, settings: GraderSettings) -> dict[str, Any]:
 
 
 def why_closed(dates: Mapping[str, Any], now: float) -> str | None:
-    """Return why the round takes no submission now. An earlier release's status has no dates."""
-    if (opens := dates.get("opens")) is not None and now < opens:
+    """Return why the round takes no submission now, or None if it is open."""
+    if (opens := dates["opens"]) is not None and now < opens:
         return f"The round opens at {format_time(opens)}."
-    if (closes := dates.get("closes")) is not None and now >= closes:
+    if (closes := dates["closes"]) is not None and now >= closes:
         return f"The round closed at {format_time(closes)}."
-    return "The round is closed, since its final has begun." if dates.get("final_began") else None
+    return "The round is closed, since its final has begun." if dates["final_began"] else None
 
 
 def describe_round(records: Database, settings: GraderSettings) -> str:
@@ -92,7 +92,7 @@ def describe_quota(status: Mapping[str, Any], now: float) -> str:
     if closed := why_closed(status, now):
         return closed
     text = Quota(**status["quota"]).describe(now)
-    closes = status.get("closes")
+    closes = status["closes"]
     return f"{text} The round closes at {format_time(closes)}." if closes else text
 
 
@@ -160,4 +160,11 @@ def fetch(repository: Repository, remote: str) -> dict[str, Any] | None:
     except GitError as error:
         raise InputError(f"{error}\nThe remote {remote!r} cannot be reached.") from None
     text = repository.read("cat-file", "blob", "FETCH_HEAD")
-    return STATUS.unstamp(json.loads(text), Path(remote))
+    status = STATUS.unstamp(json.loads(text), Path(remote))
+    # Releases up to 0.2.0 publish fewer keys under the same version. This rule tells them apart.
+    if "max_disk_gb" not in status["rules"]:
+        raise InputError(
+            f"{remote}: the grader is too old for this release of procgen-kit. Ask the organiser "
+            "to upgrade it, and to start `grader run` again."
+        )
+    return status

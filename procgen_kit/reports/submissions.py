@@ -21,23 +21,23 @@ def status_report(status: dict[str, Any], tag: str | None) -> Iterator[Table | s
     submissions = status["submissions"]
     heading = f"{status['title']}, round {status['round']}"
     yield f"{status['team']}, in {heading}. Last changed {format_time(status['updated'])}."
-    if page := status.get("page"):  # An earlier release's grader publishes fewer keys.
+    if page := status["page"]:
         yield f"Your team's pages, with curves, videos and logs: {page}"
     yield describe_quota(status, time.time()) + "\n"
-    if status.get("fetch_error"):
+    if status["fetch_error"]:
         yield f"Your git URL: {status['fetch_error']}"
-    for refusal in status.get("refusals", [])[-_LOGS_SHOWN:]:
+    for refusal in status["refusals"][-_LOGS_SHOWN:]:
         yield f"Refused at {format_time(refusal['time'])}: {refusal['message']}"
     if not submissions:
         yield "Nothing has been submitted yet."
         return
     yield _overview(submissions, "round")
-    if final := status.get("final"):
+    if final := status["final"]:
         yield from ("\nIn the final:", _overview(final, "round"))
     latest = next((s for s in reversed(submissions) if s["state"] != "cancelled"), submissions[-1])
     shown = next((s for s in submissions if s["tag"] == tag), latest)
     yield from _details(shown, shown["tag"])
-    for entry in final or ():
+    for entry in final:
         if entry["tag"] == shown["tag"] and entry["tracks"]:
             yield from _details(entry, f"{entry['tag']} in the final")
 
@@ -66,7 +66,7 @@ def _overview(submissions: list[dict[str, Any]], *first_columns: str) -> Table:
     for entry in submissions:
         results = entry["tracks"]
         failures = f", {count} failed" if (count := len(failed_games(results))) else ""
-        marks = "".join(f", {key}" for key in ("debug", "chosen") if entry.get(key))
+        marks = "".join(f", {key}" for key in ("debug", "chosen") if entry[key])
         state = entry["state"] + failures + marks
         table.add_row(
             *(str(entry[key]) for key in first_columns),
@@ -77,9 +77,10 @@ def _overview(submissions: list[dict[str, Any]], *first_columns: str) -> Table:
 
 
 def _interval(result: dict[str, Any]) -> Interval:
-    """A result without `runs` is from a grader whose intervals were too narrow."""
-    known = "runs" in result and result["low"] != result["high"]
-    return Interval(result["value"], *((result["low"], result["high"]) if known else ()))
+    """A score that has no interval is stored with equal bounds."""
+    if result["low"] == result["high"]:
+        return Interval(result["value"])
+    return Interval(result["value"], result["low"], result["high"])
 
 
 def _details(submission: dict[str, Any], name: str) -> Iterator[Table | str]:

@@ -106,12 +106,10 @@ class Remote:
             return [t.removeprefix(FINAL_PREFIX) for t in self._submitted_tags(FINAL_PREFIX)]
         entries = self.status["submissions"]
         rounds = {s["round"] for s in entries if s["tag"] in beside} or {self.status["round"]}
-        return [s["tag"] for s in entries if s.get("chosen") and s["round"] in rounds]
+        return [s["tag"] for s in entries if s["chosen"] and s["round"] in rounds]
 
     def request(self, create: Sequence[str], delete: Sequence[str] = ()) -> None:
         """Create and delete the tags that cancel or choose submissions. The grader replies."""
-        if self.status and "final" not in self.status:
-            raise InputError(f"{self.name}: the grader is too old for this. Ask the organiser.")
         # Only a tag's name matters. A new, empty commit publishes no code, and is never up to date.
         tree = self.repository.run("hash-object", "-w", "-t", "tree", "--stdin")
         commit = self.repository.run("commit-tree", tree, "-m", f"A request at {time.time()}")

@@ -2,11 +2,15 @@
 
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
+import tarfile
+from contextlib import closing
 
 import pytest
 
+from evaluator.grader.folder import GraderFolder
 from evaluator.judging.set_up import environment_for
 
 slow = pytest.mark.slow
@@ -99,6 +103,28 @@ def test_submit_needs_a_reachable_remote_and_an_unused_name(team, tmp_path):
     assert "'gone' cannot be reached" in refused(team, "one", "--remote=gone")
     team.git("remote", "remove", "grader")
     assert "git remote add grader" in team.run("submit", "one")[1]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_old_grader_is_refused_until_it_is_upgraded_and_started(
+    team, root, cli, tmp_path, version
+):
+    with tarfile.open(root / f"tests/released/version-{version}.tar.xz") as archive:
+        archive.extractall(tmp_path / "old", filter="data")
+    old = GraderFolder.open(tmp_path / "old/grader")
+    team.git("remote", "set-url", "grader", str(old.path / "teams/ants.git"))
+    team.commit()
+    before = state_of(team)
+    for command in ("submit new", "status", "status --json", "cancel queued", "choose scored"):
+        code, printed = team.run(*command.split())
+        assert code == 2 and "Ask the organiser to upgrade it" in printed, printed
+        assert len(printed.splitlines()) == 1 and state_of(team) == before
+
+    with closing(sqlite3.connect(old.database)) as database, database:  # Leave nothing to judge.
+        database.execute("DELETE FROM submissions WHERE state != 'scored'")
+    assert cli("grader", "run", old.path, "--once", "--trust-submissions")[0] == 0
+    code, printed = team.run("status")
+    assert code == 0 and "submission-scored: scored" in printed, printed
 
 
 def test_a_plain_remote_also_accepts_each_commit_only_once(team, tmp_path):
