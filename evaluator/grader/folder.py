@@ -201,7 +201,9 @@ class GraderFolder:
 def _close_to_others(path: Path, keep: int = 0) -> None:
     """A group that can only read what everyone can read was not chosen, so it loses access too."""
     with suppress(FileNotFoundError):  # SQLite's journal comes and goes.
-        status = path.stat()
+        status = path.lstat()
+        if stat.S_ISLNK(status.st_mode):  # chmod would change its target, which may be anywhere.
+            return
         if status.st_uid == os.geteuid() and status.st_mode & stat.S_IRWXO & ~keep:
             closed = stat.S_IRWXO if status.st_mode & stat.S_IWGRP else stat.S_IRWXO | stat.S_IRWXG
             path.chmod(stat.S_IMODE(status.st_mode) & ~(closed & ~keep))
