@@ -170,40 +170,30 @@ def emulated_gpu(monkeypatch):
 
 
 @pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    """`nvidia_smi({...}, {...})` puts a mock on PATH, which lists one altered T4 for each dict."""
-    t4 = {"name": "Tesla T4", "memory.total": 15360, "memory.used": 0}
+def nvml(tmp_path, monkeypatch):
+    """`nvml({...}, {...})` mocks NVIDIA's driver, with one altered T4 for each dict.
+
+    Memory is in MiB. It returns the JSON file of the GPUs, which is read at every query.
+    """
+    from tests import mock_nvml
+
+    t4 = {"name": "Tesla T4", "memory.total": 15360, "memory.used": 0, "mig": []}
     t4 |= {"driver_version": "580.65.06", "compute_cap": 7.5}
     (folder := tmp_path / "nvidia").mkdir()
-    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+    shutil.copy(mock_nvml.__file__, folder / "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)  # For `multiprocessing`.
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
-    def install(*changes, status=0):
+    def install(*changes):
         cards = [
-            t4 | {"index": i, "uuid": f"GPU-{i}a5c-{os.getpid()}"} | each
+            t4 | {"uuid": f"GPU-{i}a5c-{os.getpid()}"} | each
             for i, each in enumerate(changes or [{}])
         ]
-        (folder / "nvidia-smi").write_text(NVIDIA_SMI.format(sys.executable, cards, status))
-        (folder / "nvidia-smi").chmod(0o755)
+        (folder / "gpus.json").write_text(json.dumps(cards))
+        mock_nvml.install(folder, monkeypatch.setattr)
+        return folder / "gpus.json"
 
     return install
-
-
-NVIDIA_SMI = """\
-#!{} -S
-import sys
-for card in {}:
-    if sys.argv[1] == "-L":
-        print("GPU %(index)s: %(name)s (UUID: %(uuid)s)" % card)
-        for i, profile in enumerate(card.get("mig", [])):
-            print("  MIG %s     Device  %d: (UUID: MIG-%d-%d)" % (profile, i, card["index"], i))
-        continue
-    values = [card[field] for field in sys.argv[1].partition("=")[2].split(",")]
-    if None in values:  # An old driver refuses the whole query.
-        sys.exit(2)
-    print(*values, sep=", ")
-sys.exit({})
-"""
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,16 @@
-"""Query the host's NVIDIA GPUs through `nvidia-smi`, and find their device files."""
+"""Query the host's NVIDIA GPUs through NVML, the driver's library, and find their device files."""
 
 import os
 import re
-import shutil
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_WSL_PROGRAM = "/usr/lib/wsl/lib/nvidia-smi"  # WSL 2 puts it on PATH only in its own shells.
+import pynvml
+
 _DEVICES = Path("/dev")
 _DRIVER = Path("/proc/driver/nvidia")
 
@@ -29,9 +29,7 @@ class GpuDevice(NamedTuple):
 
 def list_gpus() -> list[GpuDevice]:
     """Return the devices that `CUDA_VISIBLE_DEVICES` allows, in its order."""
-    whole = _whole_gpus()
-    listing = _nvidia_smi("-L") if whole else ""
-    found = [each for card in whole for each in [*_mig_devices(card, listing)] or [card]]
+    found = _all_devices()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return found
     allowed = []
@@ -59,52 +57,70 @@ def device_files(card: GpuDevice) -> list[Path]:
     return [file for file in files if file.name not in others]
 
 
-def driver_version(card: GpuDevice) -> float | None:
-    return _query_number(card, "driver_version")
+def driver_version() -> float | None:
+    """Return the driver's major and minor version: 580.65 for 580.65.06."""
+    with suppress(pynvml.NVMLError, ValueError), _nvml():
+        return float(".".join(pynvml.nvmlSystemGetDriverVersion().split(".")[:2]))
+    return None
 
 
 def compute_capability(card: GpuDevice) -> float | None:
-    """Return the card's compute capability. Drivers before 510 refuse a query that names it."""
-    return _query_number(card, "compute_cap")
+    with suppress(pynvml.NVMLError), _nvml():
+        handle = pynvml.nvmlDeviceGetHandleByIndex(int(card.number))
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        return float(f"{major}.{minor}")
+    return None
 
 
-def _whole_gpus() -> list[GpuDevice]:
-    return [
-        GpuDevice(index, uuid, name, _bytes(total), _bytes(used), uuid)
-        for index, uuid, name, total, used in _query("index,uuid,name,memory.total,memory.used")
-    ]
-
-
-def _mig_devices(card: GpuDevice, listing: str) -> Iterator[GpuDevice]:
-    """`listing` has an indented line for each MIG device, beneath its GPU's line."""
-    own_lines = listing.partition(card.uuid)[2].partition("\nGPU ")[0]
-    for profile, gigabytes, uuid in re.findall(r"MIG (\S*?(\d+)gb\S*) .*UUID: (\S+)\)", own_lines):
-        name = f"{card.name} MIG {profile}"
-        yield card._replace(uuid=uuid, name=name, total=int(gigabytes) * 10**9, used=None)
-
-
-def _query_number(card: GpuDevice, field: str) -> float | None:
-    found = re.match(r"\d+\.\d+", dict(_query(f"uuid,{field}")).get(card.physical_uuid, ""))
-    return float(found[0]) if found else None
-
-
-def _query(fields: str) -> list[list[str]]:
-    table = _nvidia_smi(f"--query-gpu={fields}", "--format=csv,noheader,nounits")
-    rows = (line.split(", ") for line in table.splitlines())
-    return [row for row in rows if len(row) == len(fields.split(","))]
-
-
-def _nvidia_smi(*arguments: str) -> str:
-    """The exit status is no guide: one faulty GPU makes it a failure, with the others listed."""
-    command = [shutil.which("nvidia-smi") or _WSL_PROGRAM, *arguments]
+@contextmanager
+def _nvml() -> Iterator[None]:
+    """Start NVML for one block, so that no fork inherits it. With no driver, raises `NVMLError`."""
+    pynvml.nvmlInit()
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
+        yield
+    finally:
+        pynvml.nvmlShutdown()
 
 
-def _bytes(mebibytes: str) -> int | None:
-    return int(mebibytes) * 2**20 if mebibytes.isdigit() else None  # It may be "[N/A]".
+def _all_devices() -> list[GpuDevice]:
+    found: list[GpuDevice] = []
+    with suppress(pynvml.NVMLError), _nvml():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # One faulty GPU must not hide the others.
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                uuid = pynvml.nvmlDeviceGetUUID(handle)
+                card = GpuDevice(str(index), uuid, _name(handle), *_memory(handle), uuid)
+                found += list(_mig_devices(card, handle)) or [card]
+    return found
+
+
+def _mig_devices(card: GpuDevice, handle: Any) -> Iterator[GpuDevice]:
+    slots = 0
+    with suppress(pynvml.NVMLError):  # A driver without MIG may refuse the question.
+        slots = pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)
+    for slot in range(slots):
+        with suppress(pynvml.NVMLError):  # The slot is empty.
+            device = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
+            uuid = pynvml.nvmlDeviceGetUUID(device)
+            total, _ = _memory(device)
+            yield card._replace(uuid=uuid, name=_name(device), total=total, used=None)
+
+
+def _name(handle: Any) -> str:
+    try:
+        return pynvml.nvmlDeviceGetName(handle)
+    except (pynvml.NVMLError, UnicodeDecodeError):  # Under WSL 2, driver 555 garbles the name.
+        return "GPU of unknown model"
+
+
+def _memory(handle: Any) -> tuple[int | None, int | None]:
+    """Return the total and the used memory, in bytes."""
+    # Only version 2 leaves the driver's reserve out of `used`, but some drivers refuse it.
+    for version in (pynvml.nvmlMemory_v2, None):
+        with suppress(pynvml.NVMLError):
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version)
+            return memory.total, memory.used
+    return None, None
 
 
 def _is_named(card: GpuDevice, entry: str) -> bool:
@@ -137,4 +153,4 @@ class GpuMemoryMonitor:
         self._next_sample_at = time.monotonic() + 2
 
     def _used(self) -> int | None:
-        return next((card.used for card in _whole_gpus() if card.uuid == self._card.uuid), None)
+        return next((card.used for card in _all_devices() if card.uuid == self._card.uuid), None)

@@ -46,8 +46,8 @@ def test_ubuntu_s_refusal_of_namespaces_comes_with_its_fix(empty_path, error):
     assert error in reason and "{ userns, }' | sudo tee /etc/apparmor.d/bwrap" in reason
 
 
-def test_doctor_runs_a_kernel_and_names_the_build_that_has_one(cli, nvidia_smi, emulated_gpu):
-    nvidia_smi({"name": "Tesla V100", "compute_cap": 7.0})
+def test_doctor_runs_a_kernel_and_names_the_build_that_has_one(cli, nvml, emulated_gpu):
+    nvml({"name": "Tesla V100", "compute_cap": 7.0})
     assert finding(cli("doctor")[1], "GPU") == ("ok", "torch ran a kernel on Tesla V100")
     assert emulated_gpu.launches["add"]
     emulated_gpu.has_kernels = False

@@ -39,7 +39,7 @@ def test_the_image_asks_nvidia_s_runtime_for_the_gpus(root):
     lines = re.findall(r"^ENV (.*)", (root / "deploy/Dockerfile").read_text(), re.MULTILINE)
     variables = dict(each.split("=", 1) for line in lines for each in line.split())
     assert variables["NVIDIA_VISIBLE_DEVICES"] == "all"
-    # `utility` provides nvidia-smi, and the library through which Ray counts GPUs.
+    # `utility` provides NVML, the library through which the judge and Ray find GPUs.
     assert set(variables["NVIDIA_DRIVER_CAPABILITIES"].split(",")) == {"compute", "utility"}
 
 

@@ -144,9 +144,9 @@ def test_nothing_starts_until_the_disk_has_all_that_the_rules_promise(grader, te
     ("jobs", "used", "state"), [(1, 7900, "scored"), (2, 0, "scored"), (2, 7900, "grader's fault")]
 )
 def test_a_cuda_error_returns_the_quota_only_on_a_shared_gpu_that_was_full(
-    grader, team, nvidia_smi, jobs, used, state
+    grader, team, nvml, jobs, used, state
 ):
-    nvidia_smi({"memory.total": 8000, "memory.used": used})
+    nvml({"memory.total": 8000, "memory.used": used})
     grader.configure(retries=0)
     team.submit("a", "def train(): time.sleep(0.5); sys.exit('CUDA out of memory.')")
     grader.run("run", "--once", f"--jobs={jobs}")

@@ -311,12 +311,11 @@ def test_on_a_ray_cluster_every_game_is_judged_once_even_if_a_node_is_killed(
 
 
 @slow
-def test_fit_measures_this_host_and_labels_its_projection(submission, nvidia_smi):
-    nvidia_smi()  # It lists a GPU that torch cannot use.
+def test_fit_measures_this_host_and_labels_its_projection(submission, nvml):
+    nvml()  # It lists a GPU that torch cannot use.
     status, printed = submission.run(
         *("fit", "experiments/impala-baseline.yaml", "--seconds=3", "--train-time=10m"),
         *("--set=config.rollout_fragment_length=4", "--set=config.minibatch_size=128"),
-        PATH=os.environ["PATH"],
     )
     assert status == 0, printed
     assert "cannot use the Tesla T4" in printed and "without its Tesla T4" in printed
@@ -330,13 +329,13 @@ def test_fit_measures_this_host_and_labels_its_projection(submission, nvidia_smi
 
 @slow
 @pytest.mark.usefixtures("this_environment")
-def test_the_kit_is_judged_on_the_cpu_if_torch_cannot_use_the_gpu(submission, nvidia_smi):
-    nvidia_smi()
+def test_the_kit_is_judged_on_the_cpu_if_torch_cannot_use_the_gpu(submission, nvml):
+    nvml()
     flags = ("--preset=smoke", "--games=starpilot", "--steps=128", "--out=out")
     flags += ("--no-isolation",)  # The sandbox would hide the mock, which is in /tmp.
     tiny = submission.path / "experiments/tiny.yaml"
     tiny.write_text(tiny.read_text().replace("num_gpus: 0", "num_gpus: auto"))
-    status, printed = submission.run("--evaluate", *flags, PATH=os.environ["PATH"])
+    status, printed = submission.run("--evaluate", *flags)
     assert status == 0 and "used none of the GPU's memory" in printed, printed
     log = (submission.path / "out/games/starpilot-0/train.log").read_text()
     assert "running on the CPU, because torch" in log and "Network: cpu" in log

@@ -1,6 +1,5 @@
 """Judge submissions that misbehave. The `agent` fixture checks that no process survives."""
 
-import os
 import socket
 
 import numpy as np
@@ -178,15 +177,13 @@ def test_files_in_dev_shm_count_as_memory(judge):
 
 @slow
 @pytest.mark.parametrize("isolate", [False])
-def test_the_gpu_memory_limit_is_enforced(judge, agent, monkeypatch):
-    smi, used = agent.top / "nvidia-smi", agent.top / "used"
-    smi.write_text(f"#!/bin/sh\necho \"0, GPU-a, H100, 81559, $(cat '{used}')\"")
-    smi.chmod(0o755), used.write_text("1000")
-    monkeypatch.setenv("PATH", f"{agent.top}:{os.environ['PATH']}")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    code = (
-        f"def train(): os.system('echo 18408 > {used}.new; mv {used}.new {used}'); time.sleep(600)"
-    )
+def test_the_gpu_memory_limit_is_enforced(judge, nvml):
+    gpus = nvml({"name": "H100", "memory.total": 81559, "memory.used": 1000})
+    code = f"""
+        def train():
+            subprocess.run(["sed", "-i", "s/: 1000,/: 18408,/", "{gpus}"])
+            time.sleep(600)
+        """
     result = judge(code, instance="g4dn.xlarge")
     assert result["detail"] == "training used 17.00 GiB on the GPU, over the limit of 15 GiB."
 

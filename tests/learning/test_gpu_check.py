@@ -16,13 +16,13 @@ from procgen_kit.learning.execution.gpu_check import check_gpus
         ("470.256.02", None, "13.0", "Update it to 525 or later"),
         ("535.1", 3.7, "13.0", "No build of this torch has kernels"),
         ("580.65.06", 7.5, "13.0", "no other program has filled the GPU"),
-        ("[N/A]", "[N/A]", "13.0", "See docs/gpu.md"),
+        (None, None, "13.0", "See docs/gpu.md"),
     ],
 )
 def test_the_advice_fits_the_driver_and_the_gpu(
-    nvidia_smi, emulated_gpu, monkeypatch, driver, capability, build, advice
+    nvml, emulated_gpu, monkeypatch, driver, capability, build, advice
 ):
-    nvidia_smi({"driver_version": driver, "compute_cap": capability})
+    nvml({"driver_version": driver, "compute_cap": capability})
     monkeypatch.setattr("torch.version.cuda", build)
     emulated_gpu.has_kernels = False
     usable, problem = check_gpus("torch")

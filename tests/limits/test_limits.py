@@ -11,6 +11,7 @@ from evaluator.limits.gpu import list_gpus
 from evaluator.limits.memory import MemoryMonitor
 from evaluator.limits.process import CappedLog
 from evaluator.rules.rules import Instance, load_rules
+from tests import mock_nvml
 
 
 @pytest.fixture(autouse=True)
@@ -64,8 +65,8 @@ def test_parallel_games_get_exclusive_cpus_while_any_are_free():
             assert not set(first.cpus) & set(second.cpus)
 
 
-def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(nvidia_smi):
-    nvidia_smi({"uuid": "GPU-a"}, {"uuid": "GPU-b", "name": "L4", "memory.total": 23034})
+def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(nvml):
+    nvml({"uuid": "GPU-a"}, {"uuid": "GPU-b", "name": "L4", "memory.total": 23034})
     g4dn = load_rules("full").instance
     with (
         allocate_resources(g4dn, 2) as a,
@@ -92,34 +93,60 @@ def test_each_game_sees_one_gpu_and_none_on_a_cpu_instance(nvidia_smi):
         ("", ""),
     ],
 )
-def test_cuda_visible_devices_is_read_as_cuda_reads_it(nvidia_smi, monkeypatch, visible, numbers):
-    nvidia_smi({}, {}, {})
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(nvml, monkeypatch, visible, numbers):
+    nvml({}, {}, {})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert "".join(card.number for card in list_gpus()) == numbers
 
 
-def test_a_gpu_that_reports_no_memory_is_used_and_hides_no_other(nvidia_smi):
-    nvidia_smi({"memory.total": "[N/A]", "memory.used": "[N/A]"}, {"memory.used": 3}, status=15)
+def test_a_gpu_that_reports_no_memory_is_used_and_hides_no_other(nvml):
+    nvml({"memory.total": None, "memory.used": None}, {"memory.used": 3})
     assert [card.used for card in list_gpus()] == [None, 3 * 2**20]
     with allocate_resources(load_rules("full").instance, 1) as allocation:
         assert allocation.card.number == "0" and allocation.monitor_gpu() is None
         assert "does not report its memory" in str(allocation.shortfalls)
 
 
-def test_a_mig_device_stands_for_its_gpu(nvidia_smi, monkeypatch):
-    nvidia_smi({"uuid": "GPU-a", "mig": ["1g.10gb", "3g.40gb"]}, {"uuid": "GPU-b"})
-    found = [(card.uuid, card.total) for card in list_gpus()]
-    assert found == [("MIG-0-0", 10e9), ("MIG-0-1", 40e9), ("GPU-b", 15 * 2**30)]
+def test_a_lost_gpu_is_left_out_and_the_others_keep_their_numbers(nvml):
+    nvml({"lost": True}, {})
+    assert [card.number for card in list_gpus()] == ["1"]
+
+
+def test_a_gpu_is_used_though_its_driver_garbles_its_name_and_refuses_newer_queries(nvml):
+    nvml({"name": "\xf8\x95", "no_memory_v2": True, "mig": None})
+    (card,) = list_gpus()
+    assert (card.name, card.total) == ("GPU of unknown model", 15 * 2**30)
+    assert card.used == mock_nvml.RESERVED_MIB * 2**20
+
+
+def test_a_host_without_the_driver_s_library_has_no_gpu(monkeypatch):
+    def load(name):
+        raise OSError(f"{name}: cannot open shared object file")
+
+    monkeypatch.setattr("pynvml.nvmlLib", None)
+    monkeypatch.setattr("pynvml.CDLL", load)
+    assert list_gpus() == [] and gpu.driver_version() is None
+
+
+def test_a_mig_device_stands_for_its_gpu(nvml, monkeypatch):
+    small = {"uuid": "MIG-0-0", "name": "A100 MIG 1g.10gb", "memory.total": 9728, "memory.used": 6}
+    large = small | {"uuid": "MIG-0-1", "name": "A100 MIG 3g.40gb", "memory.total": 40192}
+    nvml({"uuid": "GPU-a", "memory.used": None, "mig": [small, None, large]}, {"uuid": "GPU-b"})
+    assert [(card.name, card.total / 2**20, card.used) for card in list_gpus()] == [
+        ("A100 MIG 1g.10gb", 9728, None),
+        ("A100 MIG 3g.40gb", 40192, None),
+        ("Tesla T4", 15360, 0),
+    ]
     for visible, uuid in {"MIG-0-1": "MIG-0-1", "0": "MIG-0-0", "GPU-a": "MIG-0-0"}.items():
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         with allocate_resources(load_rules("full").instance, 1) as allocated:
             assert allocated.variables()["CUDA_VISIBLE_DEVICES"] == uuid
-            assert gpu.driver_version(allocated.card) == 580.65
+            assert (gpu.driver_version(), gpu.compute_capability(allocated.card)) == (580.65, 7.5)
 
 
 @pytest.mark.skipif(bool(sandbox.why_unavailable()), reason="no namespaces here")
-def test_the_sandbox_shows_only_the_run_s_gpu_even_after_a_boot(tmp_path, monkeypatch, nvidia_smi):
-    nvidia_smi({"uuid": "GPU-a"}, {"uuid": "GPU-b"})
+def test_the_sandbox_shows_only_the_run_s_gpu_even_after_a_boot(tmp_path, monkeypatch, nvml):
+    nvml({"uuid": "GPU-a"}, {"uuid": "GPU-b"})
     (devices := tmp_path / "dev").mkdir()
     for name in ("dxg", "nvidia0", "nvidia1", "nvidiactl", "sda"):
         (devices / name).touch()
@@ -129,6 +156,7 @@ def test_the_sandbox_shows_only_the_run_s_gpu_even_after_a_boot(tmp_path, monkey
         (folder / "information").write_text(text)
     (helper := tmp_path / "nvidia/nvidia-modprobe").write_text(f"#!/bin/sh\n>{devices}/nvidia-uvm")
     helper.chmod(0o755)
+    monkeypatch.setenv("PATH", str(helper.parent), prepend=os.pathsep)
     monkeypatch.setattr(gpu, "_DEVICES", devices)
     monkeypatch.setattr(gpu, "_DRIVER", tmp_path)
 

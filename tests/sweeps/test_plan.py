@@ -109,22 +109,22 @@ def test_runs_that_use_no_gpu_reserve_none(plan_from, experiment_from, registry)
 
 
 @pytest.mark.slow
-def test_a_sweep_runs_its_kernel_in_another_process(cli, tiny, nvidia_smi, emulated_gpu):
-    nvidia_smi()  # The other process has no emulated GPU, so it cannot use this one.
+def test_a_sweep_runs_its_kernel_in_another_process(cli, tiny, nvml, emulated_gpu):
+    nvml()  # The other process has no emulated GPU, so it cannot use this one.
     printed = cli("sweep", tiny, "--set=config.num_gpus=auto", "--dry-run", "--speed=1")[1]
     assert "cannot use the Tesla T4" in printed and not emulated_gpu.initialised
 
 
 @pytest.mark.slow
 def test_the_largest_trial_and_the_free_memory_decide_the_runs_on_a_gpu(
-    cli, tiny, nvidia_smi, emulated_gpu, monkeypatch
+    cli, tiny, nvml, emulated_gpu, monkeypatch
 ):
     def share(sizes):
         search = f"--set=config.model.custom_model_config.hidden_size={{grid_search: {sizes}}}"
         flags = ("--seeds=4", "--set=config.num_gpus=auto", "--dry-run", "--speed=1")
         return re.search(r"and (\S+) of a GPU", cli("sweep", tiny, search, *flags)[1])[1]
 
-    nvidia_smi({"memory.used": 15360 - 1300})
+    nvml({"memory.used": 15360 - 1300})
     monkeypatch.setattr(gpus, "supervise", lambda check, start_method: check())
     assert (share([16]), share([4096, 16])) == ("0.5", "1")
 

@@ -81,7 +81,7 @@ def _run_kernel() -> None:
 
 
 def _torch_fix(card: GpuDevice | None) -> str:
-    driver, capability = (driver_version(card), compute_capability(card)) if card else (None, None)
+    driver, capability = (driver_version(), compute_capability(card)) if card else (None, None)
     if driver and driver < _OLDEST_DRIVER:
         return f"NVIDIA's driver is version {int(driver)}. Update it to {_OLDEST_DRIVER} or later."
     if not (driver and capability):
