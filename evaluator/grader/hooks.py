@@ -19,8 +19,8 @@ import psutil
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.text import format_time, is_printable, printable
 from evaluator.grader import status
+from evaluator.grader.database import Database, State, Submission, Team
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import MAX_REPOSITORY_GB, TAG_PREFIX, Commit, Repository
 from evaluator.grader.settings import GraderSettings
 from evaluator.grader.status import quota_of, round_dates, why_closed
@@ -99,6 +99,7 @@ def _pre_receive(folder: GraderFolder, team: Team, updates: list[Update]) -> Non
             f"this push has over {_MAX_TAGS_PER_PUSH} tags for the grader. Push fewer."
         )
     new = [_checked_submission(repository, tag, team, settings) for tag in tags]
+    # git lets no ref change during this hook, so the post-receive hook publishes the status.
     with folder.transaction() as records:
         with _as_internal_error():
             folder.save_round(records, settings)
@@ -183,7 +184,7 @@ def _checked_submission(
     )
 
 
-def _admit(records: Queue, new: Submission, settings: GraderSettings) -> None:
+def _admit(records: Database, new: Submission, settings: GraderSettings) -> None:
     """Save `new`, unless it repeats a tag or a commit, is too early or late, or is over quota."""
     if closed := why_closed(round_dates(records, settings), new.pushed):
         raise InputError(f"{new.tag}: cannot be submitted now. {closed}")
@@ -204,20 +205,17 @@ def _admit(records: Queue, new: Submission, settings: GraderSettings) -> None:
     records.save(new)
 
 
-def resolve_arrivals(repository: Repository, records: Queue, team: Team) -> bool:
-    """Queue submissions whose tag exists, and drop failed pushes. Return True if any was queued."""
-    queued = False
+def resolve_arrivals(repository: Repository, records: Database, team: Team) -> None:
+    """Queue submissions whose tag exists, and drop failed pushes."""
     for pending in records.submissions(team=team.id, state=State.ARRIVING):
         # Check the process before the tag: git could create the tag and exit between the checks.
         pusher = pending.pusher
         pushing = pusher and _process_identity(int(pusher.split()[0])) == pusher
         if repository.find(_TAGS + pending.tag) == pending.tag_sha:
-            pending.state, pending.pusher = State.QUEUED, ""
-            records.save(pending)
-            queued = True
+            pending.pusher = ""
+            records.set_state(pending, State.QUEUED)
         elif not pushing:
             records.delete(pending)
-    return queued
 
 
 def _process_identity(pid: int) -> str | None:

@@ -10,8 +10,8 @@ from typing import Any
 from evaluator.documents.errors import InputError
 from evaluator.documents.storage import Format
 from evaluator.documents.text import format_time
+from evaluator.grader.database import Database, State, Submission, Team
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.queue import Queue, State, Submission, Team
 from evaluator.grader.repository import GitError, Repository
 from evaluator.grader.settings import GraderSettings
 
@@ -66,21 +66,21 @@ def quota_of(submissions: Iterable[Submission], settings: GraderSettings) -> Quo
     return Quota(settings.per_day, settings.per_round, charged)
 
 
-def round_dates(records: Queue, settings: GraderSettings) -> dict[str, Any]:
+def round_dates(records: Database, settings: GraderSettings) -> dict[str, Any]:
     began = settings.round in records.finals()
     return {"opens": settings.opens, "closes": settings.closes, "final_began": began}
 
 
 def why_closed(dates: Mapping[str, Any], now: float) -> str | None:
-    """Return why the round takes no submission now. An earlier release's status has no dates."""
-    if (opens := dates.get("opens")) is not None and now < opens:
+    """Return why the round takes no submission now, or None if it is open."""
+    if (opens := dates["opens"]) is not None and now < opens:
         return f"The round opens at {format_time(opens)}."
-    if (closes := dates.get("closes")) is not None and now >= closes:
+    if (closes := dates["closes"]) is not None and now >= closes:
         return f"The round closed at {format_time(closes)}."
-    return "The round is closed, since its final has begun." if dates.get("final_began") else None
+    return "The round is closed, since its final has begun." if dates["final_began"] else None
 
 
-def describe_round(records: Queue, settings: GraderSettings) -> str:
+def describe_round(records: Database, settings: GraderSettings) -> str:
     until = f" until {format_time(settings.closes)}" if settings.closes else ""
     closed = why_closed(round_dates(records, settings), time.time())
     if not (closed or settings.per_round):
@@ -92,11 +92,11 @@ def describe_quota(status: Mapping[str, Any], now: float) -> str:
     if closed := why_closed(status, now):
         return closed
     text = Quota(**status["quota"]).describe(now)
-    closes = status.get("closes")
+    closes = status["closes"]
     return f"{text} The round closes at {format_time(closes)}." if closes else text
 
 
-def team_status(records: Queue, team: Team, settings: GraderSettings) -> dict[str, Any]:
+def team_status(records: Database, team: Team, settings: GraderSettings) -> dict[str, Any]:
     """Return all that the team may know. Released clients refuse a new key within `quota`."""
     submissions = [s for s in records.submissions(team=team.id) if s.state is not State.ARRIVING]
     finals = records.finals()
@@ -124,7 +124,7 @@ def team_status(records: Queue, team: Team, settings: GraderSettings) -> dict[st
 
 
 def publish(
-    repository: Repository, records: Queue, team: Team, settings: GraderSettings
+    repository: Repository, records: Database, team: Team, settings: GraderSettings
 ) -> dict[str, Any]:
     status = team_status(records, team, settings)
     text = json.dumps(STATUS.stamp(status)).encode()
@@ -136,7 +136,7 @@ def publish(
 
 
 def publish_all(
-    folder: GraderFolder, records: Queue, settings: GraderSettings, teams: Iterable[Team] = ()
+    folder: GraderFolder, records: Database, settings: GraderSettings, teams: Iterable[Team] = ()
 ) -> None:
     """Publish the status of `teams`, or of every team, unless its repository has been removed."""
     for team in teams or records.teams():
@@ -160,4 +160,11 @@ def fetch(repository: Repository, remote: str) -> dict[str, Any] | None:
     except GitError as error:
         raise InputError(f"{error}\nThe remote {remote!r} cannot be reached.") from None
     text = repository.read("cat-file", "blob", "FETCH_HEAD")
-    return STATUS.unstamp(json.loads(text), Path(remote))
+    status = STATUS.unstamp(json.loads(text), Path(remote))
+    # Releases up to 0.2.0 publish fewer keys under the same version. This rule tells them apart.
+    if "max_disk_gb" not in status["rules"]:
+        raise InputError(
+            f"{remote}: the grader is too old for this release of procgen-kit. Ask the organiser "
+            "to upgrade it, and to start `grader run` again."
+        )
+    return status

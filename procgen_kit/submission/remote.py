@@ -10,7 +10,13 @@ from typing import Any
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.grader import status
 from evaluator.grader.hooks import REFUSED
-from evaluator.grader.repository import TAG_PREFIX, GitError, Repository, remote_reply
+from evaluator.grader.repository import (
+    TAG_PREFIX,
+    GitError,
+    Repository,
+    remote_reply,
+    submission_tag,
+)
 from evaluator.grader.status import Quota
 from evaluator.grader.team_requests import FINAL_PREFIX
 
@@ -89,7 +95,7 @@ class Remote:
             raise Failure(f"The push to {self.name} failed: see git's output. No tag was kept.")
 
     def submitted_tag(self, name: str) -> str:
-        tag, tags = TAG_PREFIX + name.removeprefix(TAG_PREFIX), self._submitted_tags()
+        tag, tags = submission_tag(name), self._submitted_tags()
         if tag not in tags:
             raise InputError(f"{self.name} has no tag {tag!r}. {suggestion(tag, tags)}")
         return tag
@@ -100,12 +106,10 @@ class Remote:
             return [t.removeprefix(FINAL_PREFIX) for t in self._submitted_tags(FINAL_PREFIX)]
         entries = self.status["submissions"]
         rounds = {s["round"] for s in entries if s["tag"] in beside} or {self.status["round"]}
-        return [s["tag"] for s in entries if s.get("chosen") and s["round"] in rounds]
+        return [s["tag"] for s in entries if s["chosen"] and s["round"] in rounds]
 
     def request(self, create: Sequence[str], delete: Sequence[str] = ()) -> None:
         """Create and delete the tags that cancel or choose submissions. The grader replies."""
-        if self.status and "final" not in self.status:
-            raise InputError(f"{self.name}: the grader is too old for this. Ask the organiser.")
         # Only a tag's name matters. A new, empty commit publishes no code, and is never up to date.
         tree = self.repository.run("hash-object", "-w", "-t", "tree", "--stdin")
         commit = self.repository.run("commit-tree", tree, "-m", f"A request at {time.time()}")
