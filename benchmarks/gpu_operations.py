@@ -1,7 +1,7 @@
 """Count, on the tests' emulated GPU, the operations that experiments launch. It needs no GPU.
 
 examples:
-  python benchmarks/gpu_operations.py experiments/quick.yaml experiments/cpu.yaml
+  python benchmarks/gpu_operations.py experiments/cpu.yaml experiments/strong.yaml
 """
 
 import argparse
@@ -9,8 +9,6 @@ import importlib
 import sys
 from pathlib import Path
 from typing import Any
-
-from procgen_kit.training.loop import train_batch
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
@@ -21,6 +19,7 @@ def count_operations(file: Path, gpu: Any) -> tuple[int, int]:
     from procgen_kit.experiment.experiment import check_experiment
     from procgen_kit.experiment.file import read_experiment
     from procgen_kit.plugins.catalogue import PluginRegistry
+    from procgen_kit.training.loop import train_batch
     from procgen_kit.training.profile import short_run
 
     registry = PluginRegistry(ROOT)
@@ -29,11 +28,11 @@ def count_operations(file: Path, gpu: Any) -> tuple[int, int]:
     with short_run(
         experiment, registry, num_envs_per_env_runner=2, rollout_fragment_length=2
     ) as run:
-        algorithm: Any = run
+        algorithm: Any = run.algorithm
         for _ in range(2):  # Get past the self-check, and SOAP's first new basis.
             train_batch(run)
         gpu.reset_counts()
-        policy, batch = run.policy, run.algorithm.sample()
+        policy, batch = run.policy, algorithm.sample()
         acting = gpu.launches.total() // gpu.launches["download"]
         totals = []
         for epochs in (1, 2):  # The batch is so small that an epoch is one minibatch.

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.plugins.libraries import before_importing_ray
-from procgen_kit.training.loop import train_batch
 
 ROOT = Path(__file__).resolve().parents[1]
 MAX_SHARE = 0.05
@@ -50,6 +49,8 @@ def build(overrides: list[str], outputs: Path, experiment: str = "impala-baselin
 
 
 def timed_batch(run: Any) -> float:
+    from procgen_kit.training.loop import train_batch
+
     began = time.perf_counter()
     train_batch(run)
     return time.perf_counter() - began
@@ -65,10 +66,10 @@ def main() -> int:
         shared = ["config.env_config.env_name=starpilot", *options.set]
         plain = build([*shared, "config.wrappers=[]"], Path(scratch))
         wrapped = build([WRAPPERS, *shared], Path(scratch))
-        engine = wrapped.env
+        engine = wrapped.envs.env
         while hasattr(engine, "env"):
             engine = engine.env
-        outer, inner = StepTimer(wrapped.env), StepTimer(engine)
+        outer, inner = StepTimer(wrapped.envs.env), StepTimer(engine)
         shares = []
         for batch in range(options.batches + 1):
             outer.seconds = inner.seconds = 0.0

@@ -50,10 +50,8 @@ class _VTrace(StockAlgorithm):
     def _training_step_old_api_stack(self) -> Any:
         batch, results = self.sample(), LearnerInfoBuilder()
         self._counters[NUM_ENV_STEPS_SAMPLED] += len(batch)
-        size = (
-            max(1, self.settings.minibatch_size // self.settings.rollout_fragment_length)
-            * self.settings.rollout_fragment_length
-        )
+        length = self.settings.rollout_fragment_length
+        size = max(1, self.settings.minibatch_size // length) * length
         for _ in range(self.settings.num_epochs):
             for start in range(0, len(batch), size):
                 minibatch = batch[start : start + size].as_multi_agent()
