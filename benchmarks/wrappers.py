@@ -74,7 +74,7 @@ def main() -> int:
         for batch in range(options.batches + 1):
             outer.seconds = inner.seconds = 0.0
             without, with_wrappers = timed_batch(plain), timed_batch(wrapped)
-            overhead, steps = outer.seconds - inner.seconds, plain.settings.batch_size
+            overhead, steps = outer.seconds - inner.seconds, plain.algorithm.settings.batch_size
             if batch:  # The first batch is a warm-up.
                 shares.append(overhead / without)
                 print(

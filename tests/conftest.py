@@ -47,7 +47,7 @@ tiny:
     env_config:
       env_name: starpilot
     model:
-      custom_model_config: {channels: [4, 4], hidden_size: 16}
+      custom_model_config: {channels: [4, 4], hidden_size: 16, zero_value_head: false}
     num_envs_per_env_runner: 4
     rollout_fragment_length: 16
     num_epochs: 2

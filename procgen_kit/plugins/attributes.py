@@ -21,6 +21,7 @@ import torch
 import tree
 
 from evaluator.documents.errors import Failure
+from evaluator.games.interface import Episode
 from procgen_kit.plugins.source import defines, is_from_library
 
 MAX_BYTES = 100 * 10**6
@@ -162,6 +163,8 @@ def transient_names(plugin: Any) -> set[str]:
 def _is_never_state(value: Any) -> bool:
     """Envs, spaces, generators, functions, and the kit's and Ray's own objects."""
     kind = type(value)
+    if kind is Episode:
+        return False
     is_code = isinstance(value, type | types.ModuleType | types.FunctionType | types.MethodType)
     if is_code or isinstance(value, _GENERATORS) or ".spaces." in kind.__module__:
         return True
@@ -173,7 +176,7 @@ def _is_never_state(value: Any) -> bool:
 
 def _is_plain_class(kind: type) -> bool:
     """Whether an instance is no more than its attributes, as one of a user's own class is."""
-    if kind is types.SimpleNamespace or kind.__name__ == "RunningMeanStd":
+    if kind in (types.SimpleNamespace, Episode) or kind.__name__ == "RunningMeanStd":
         return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     in_python = kind.__module__.partition(".")[0] in sys.stdlib_module_names

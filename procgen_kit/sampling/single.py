@@ -17,13 +17,15 @@ from evaluator.documents.errors import InputError
 from evaluator.games.interface import FRAME_SHAPE, NUM_ACTIONS, RuleBroken
 from evaluator.games.library import import_quietly
 from procgen_kit.experiment.listed import ENV_CONFIG_PARAMETER
-from procgen_kit.notes import note_once
 from procgen_kit.plugins.source import takes_any_keyword
 from procgen_kit.sampling.batched import Actions, BatchedEnv, Observations, Transition, layers_of
 from procgen_kit.sampling.env_seeds import next_seed, seed_generators
 from procgen_kit.sampling.games import in_env_creator, open_games, standalone_source
 
-_SEED_IGNORED = "in a run, config.seed chooses the levels. A wrapper's reset(seed=...) does not."
+_SEED_REFUSED = (
+    "a wrapper's reset(seed=...) cannot choose the levels of a run. Leave the seed out, and use "
+    "config.seed, env_config.num_levels or a level_sampler."
+)
 
 Frame = NDArray[np.uint8]
 Wrapper = partial[Any]
@@ -59,7 +61,7 @@ class ProcgenEnv(gymnasium.Env[Frame, int]):
             self._mid_episode = False
             self._games = standalone_source(seed).open(self._games.settings, 1)
         elif seed is not None and self._has_stepped:
-            note_once(_SEED_IGNORED)
+            raise InputError(_SEED_REFUSED)
         return self._games.reset()[0].copy(), {}
 
     def step(self, action: int) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
@@ -91,7 +93,7 @@ class OneEnv(gymnasium.Env[Any, int]):
                 "Remove that wrapper, which may be a time limit."
             )
         elif seed is not None and self._has_stepped:
-            note_once(_SEED_IGNORED)
+            raise InputError(_SEED_REFUSED)
         return self._observation(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -13,6 +13,7 @@ from evaluator.documents.errors import InputError
 from procgen_kit import Failure
 from procgen_kit.runs.checkpoints import Checkpoint
 from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.training.loop import train_batch
 
 LEAPER = "config.env_config.env_name=leaper"
 SHORT = "stop.timesteps_total=64"
@@ -20,7 +21,7 @@ SHORT = "stop.timesteps_total=64"
 
 def test_the_agent_computes_what_training_computed(build, root):
     wrappers = "config.wrappers=[reduce_actions, frame_difference]"
-    (algorithm := build(LEAPER, wrappers)).train()
+    train_batch(algorithm := build(LEAPER, wrappers))
     batch = algorithm.algorithm.sample()
     agent = procgen_kit.load(str(algorithm.spec.run.path), submission=root)
     observations = batch["obs"]
@@ -109,14 +110,14 @@ def test_fine_tuning_takes_the_weights_and_nothing_else(train, build, run):
     tuned = build(
         schedule, LEAPER, run, "config.normalize_rewards=true", fine_tune=source.spec.run.path
     )
-    before, after = source.state_dict(), tuned.state_dict()
+    before, after = source.state.state_dict(0), tuned.state.state_dict(0)
     torch.testing.assert_close(after["policy"]["model"], before["policy"]["model"])
     assert after["policy"]["optimizers"] == [{}] and after["tally"]["steps"] == 0
     assert after["wrappers"]["NormalizeRewards"][0]["count"] < 1
 
     restarted = build(resume=True)  # It has no checkpoint of its own yet.
-    torch.testing.assert_close(restarted.state_dict()["policy"]["model"], before["policy"]["model"])
-    row = restarted.train()
+    torch.testing.assert_close(restarted.policy.model.state_dict(), before["policy"]["model"])
+    row = train_batch(restarted)
     assert (row["timesteps_total"], row["learner"]["cur_lr"]) == (64, 1e-3)
 
 

@@ -1,16 +1,20 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete
 
 from algorithms.augmentations.colour_jitter import colour_jitter
 from algorithms.augmentations.cutout import cutout
+from algorithms.augmentations.mirror import mirror
 from algorithms.augmentations.random_convolution import random_convolution
 from algorithms.augmentations.scale import scale
 from algorithms.augmentations.shift import shift
-from procgen_kit.learning.augment import augment_observations
-from procgen_kit.plugins.catalogue import register_augmentation
+from evaluator.documents.errors import Failure
+from evaluator.games.library import load
+from procgen_kit.learning.augment import Augmenter
+from procgen_kit.plugins.catalogue import register_augmentation, register_wrapper
 from procgen_kit.runs.metrics import read_metrics
+from procgen_kit.sampling.batched import BatchedWrapper
 
 each_augmentation = pytest.mark.parametrize(
     "augment", [shift, scale, colour_jitter, cutout, random_convolution]
@@ -67,12 +71,10 @@ def test_zero_strength_leaves_images_unchanged():
 def test_observations_keep_their_type_range_and_layout(space):
     given = {"image": torch.from_numpy(np.stack([space.sample()] * 2)), "speed": torch.ones(2, 3)}
     spaces = Dict({"image": space, "speed": Box(0, 9, (3,))})
-    result = augment_observations(given, spaces, [lambda x: x.flip(-1)])
+    result = Augmenter([lambda x: x.flip(-1)], spaces, 15)(given)
     assert torch.equal(result["image"], given["image"].flip(-2))
     assert result["image"].dtype == given["image"].dtype and result["speed"] is given["speed"]
-    assert (
-        augment_observations(given, spaces, [lambda x: x + 2])["image"] == space.high.max()
-    ).all()
+    assert (Augmenter([lambda x: x + 2], spaces, 15)(given)["image"] == space.high.max()).all()
 
 
 def test_plain_augmentation_changes_ppo_inputs_and_drac_only_adds_a_loss(train):
@@ -101,3 +103,68 @@ def test_dropout_does_not_contribute_to_the_drac_loss(train):
 def test_the_grey_option_treats_three_channels_as_three_frames(augment):
     augmented = augment(torch.rand(4, 1, 8, 8).repeat(1, 3, 1, 1), grey=True)
     assert torch.allclose(augmented, augmented[:, :1], atol=1e-5)
+
+
+def test_the_mirror_swaps_the_actions_that_the_engine_mirrors():
+    buttons = load().ProcgenGym3Env(1, "maze").get_combos()
+    other_side = {"LEFT": "RIGHT", "RIGHT": "LEFT"}
+    _, (action_map,) = mirror(torch.zeros(1, 3, 2, 2), share=1)
+    for action, mirrored in enumerate(action_map):
+        assert buttons[mirrored] == tuple(other_side.get(each, each) for each in buttons[action])
+
+
+def test_mirrored_steps_keep_each_action_s_probability(build):
+    run = build("config.augmentations=[mirror]", "config.wrappers=[reduce_actions]")
+    steps = run.policy.network.load(run.algorithm.sample())
+    steps["action_dist_inputs"] = torch.randn(64, 13)
+    mirrored = run.policy.augment.steps(steps)
+    flipped = (mirrored["obs"] != steps["obs"]).flatten(1).any(1)
+    assert 16 < flipped.sum() < 48
+    assert torch.equal(mirrored["obs"][flipped], steps["obs"][flipped].flip(2))
+    swapped = torch.tensor([6, 7, 8, 3, 4, 5, 0, 1, 2, 9, 10, 11, 12])
+    assert torch.equal(
+        mirrored["actions"], swapped[steps["actions"]].where(flipped, steps["actions"])
+    )
+    previous = swapped[steps["prev_actions"]].where(flipped, steps["prev_actions"])
+    assert torch.equal(mirrored["prev_actions"], previous * ~steps["episode_starts"])
+    before, after = (
+        x["action_dist_inputs"].gather(1, x["actions"][:, None]) for x in (steps, mirrored)
+    )
+    assert torch.equal(before, after)
+    restored = Augmenter.in_original_order(mirrored["action_dist_inputs"], mirrored)
+    assert torch.equal(restored, steps["action_dist_inputs"])
+
+
+def test_in_value_mode_only_the_value_and_auxiliary_losses_see_the_augmentation(build):
+    def terms(*flags):
+        run = build("config.inverse_dynamics_coeff=1", *flags)
+        return run.policy.losses(run.policy.with_advantages(run.algorithm.sample()))
+
+    plain = terms()
+    augmented = terms("config.augmentations=[mirror, shift]", "config.augmentation_mode=value")
+    changed = {name for name in plain if not torch.equal(plain[name], augmented[name])}
+    assert changed == {"vf_loss", "inverse_dynamics_loss", "total_loss"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "problem"),
+    [
+        ("config.model.custom_model_config.lstm_size=4", "a recurrent model's state"),
+        ("config.wrappers=[fewer_actions]", "a wrapper has renumbered them"),
+    ],
+)
+def test_a_mirror_is_refused_where_it_would_teach_wrong_actions(train, flag, problem):
+    register_wrapper("fewer_actions", FewerActions)
+    with pytest.raises(Failure, match=f"mirror changes actions, but {problem}"):
+        train("config.augmentations=[mirror]", flag)
+
+
+class FewerActions(BatchedWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.action_space = Discrete(5)
+
+
+def test_augmenting_the_observations_alone_is_refused_if_actions_change():
+    with pytest.raises(Failure, match="changes the actions too"):
+        Augmenter([mirror], Box(0, 1, (2, 2, 3)), 15)(torch.zeros(4, 2, 2, 3))

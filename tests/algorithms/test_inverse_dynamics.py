@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from ray.rllib.models import ModelCatalog
 from torch import nn
 
-from algorithms.auxiliary.inverse_dynamics import InverseDynamics
+from algorithms.auxiliary import one_row_per_step
 from procgen_kit.plugins.catalogue import register_wrapper
 from procgen_kit.rllib.policy import ActorCritic
 from procgen_kit.runs.metrics import read_metrics
@@ -86,26 +86,20 @@ def test_each_ensemble_member_trains_a_prediction_head(train):
     assert [(h.in_features, bool(h.weight.grad.any())) for h in heads] == [(256, True), (8, True)]
 
 
-def test_a_policy_head_without_one_input_row_per_step_is_rejected():
-    head = nn.Linear(4, 3)
-    task = InverseDynamics(nn.Sequential(head), 3)
-    steps = {"prev_actions": torch.zeros(8), "episode_starts": torch.zeros(8, dtype=torch.bool)}
-    for shape in [(16, 4), (2, 4, 4), (3, 4)]:
-        with task.watching():
-            head(torch.zeros(shape))
-        with pytest.raises(ValueError, match="one input row per step"):
-            task.loss(steps)
+@pytest.mark.parametrize("shape", [(16, 4), (2, 4, 4), (3, 4)])
+def test_a_policy_head_without_one_input_row_per_step_has_no_features(shape):
+    assert one_row_per_step([torch.zeros(shape)], rows=8) is None
 
 
 def test_a_model_with_no_policy_head_is_rejected_with_a_fix(build):
     model = "config.model={custom_model: step_by_step, custom_model_config: {extra_outputs: 1}}"
-    with pytest.raises(ValueError, match="set inverse_dynamics_coeff: 0"):
+    with pytest.raises(ValueError, match="inverse_dynamics needs a policy head"):
         build(ENABLED, "config.wrappers=[echo: {truthful: true}]", model)
 
 
 @pytest.mark.parametrize("run", ["BatchedPPO", "BatchedPPG"])
 def test_combining_previous_action_with_the_loss_prints_a_warning(cli, root, run):
-    command = ["validate", root / "experiments/quick.yaml", f"--set=run={run}"]
+    command = ["validate", root / "experiments/strong.yaml", f"--set=run={run}"]
     given = "--set=config.model.custom_model_config.previous_action=true"
     off = "--set=config.inverse_dynamics_coeff=0"
     for flags, noted in [([given], True), ([], False), ([given, off], False)]:

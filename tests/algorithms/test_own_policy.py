@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from pydantic import Field
 from ray.rllib.models import ModelCatalog
 from ray.tune.registry import register_trainable
 
@@ -67,18 +68,14 @@ def test_config_holds_the_experiment_s_values_and_plain_statistics_are_logged(tr
     assert read_metrics(algorithm.spec.run.path)[-1]["learner"] == {"rows": 64}
 
 
-class Forgetful(Idle):
-    def optimizer(self):
-        self.epsilon, self.constant, self.target = 1.0, 3, torch.nn.Linear(1, 1)
-        return super().optimizer()
-
-    def learn_on_batch(self, samples):
-        self.epsilon /= 2
-        self.target.bias.data += 1
-        return super().learn_on_batch(samples)
-
+class Postprocesses(Idle):
     def postprocess_trajectory(self, batch, *others):
-        return batch
+        return super().postprocess_trajectory(batch)
+
+
+class CallsItsOwnHook(Postprocesses):
+    def learn_on_batch(self, samples):
+        return {"rows": len(self.postprocess_trajectory(samples)), "time": self.global_timestep}
 
 
 class OldCallbacks(Callbacks):
@@ -86,22 +83,46 @@ class OldCallbacks(Callbacks):
         pass
 
 
-def test_unsaved_state_uncalled_hooks_and_unchanged_weights_are_each_noted_once(train, capsys):
+def test_a_hook_that_nothing_calls_is_refused_before_training(build):
     register_callbacks("old_callbacks", OldCallbacks)
-    train(
-        algorithm_of(Forgetful),
-        "config.callbacks=old_callbacks",
-        "config.model.custom_model_config.channels=[16]",
-    )
-    notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Note:")]
-    expected = [
-        "never calls Forgetful.postprocess_trajectory",
-        "never calls OldCallbacks.on_train_result",
-        "Forgetful.epsilon changes in training, but is in no checkpoint",
-        "Forgetful.target changes in training",
-        "did not change the model's weights",
-    ]
-    assert all(text in note for text, note in zip(expected, notes, strict=True))
+    with pytest.raises(Failure, match=r"(?s)Postprocesses.postprocess_traj.*OldCallbacks.on_train"):
+        build(algorithm_of(Postprocesses), "config.callbacks=old_callbacks")
+
+
+def test_a_policy_may_call_such_a_hook_itself_and_read_rllib_s_step_count(train, capsys):
+    run = train(algorithm_of(CallsItsOwnHook)).spec.run
+    assert [row["learner"]["time"] for row in read_metrics(run.path)] == [0, 64, 128, 192]
+    assert capsys.readouterr().out.count("did not change the model's weights") == 1
+
+
+class Keeps(Idle):
+    TRANSIENT = "kept"
+
+    def setup(self):
+        self.kept = []
+
+    def learn_on_batch(self, samples):
+        self.kept.append((self.network.load(samples)["obs"], samples["obs"].copy()))
+
+
+def test_a_later_batch_leaves_the_tensors_that_a_policy_keeps_alone(train):
+    kept = train(algorithm_of(Keeps)).policy.kept
+    assert len(kept) == 4 and all((tensor.numpy() == then).all() for tensor, then in kept)
+
+
+@pytest.mark.parametrize("name", ["batch_size", "num_envs"])
+def test_a_settings_field_that_the_kit_computes_is_refused(name):
+    with pytest.raises(Failure, match=f"Own.{name} would be ignored"):
+        type("Own", (AlgorithmSettings,), {"__annotations__": {name: int}, name: 32})
+
+
+class AliasedKeys(Keys):
+    replayed_steps: int = Field(32, alias="batch_size")
+
+
+def test_a_key_named_batch_size_works_under_an_alias(train):
+    run = train(algorithm_of(Idle, settings=AliasedKeys), "config.batch_size=7")
+    assert (run.policy.settings.replayed_steps, run.counters.iteration) == (7, 4)
 
 
 class Counting(Idle):
@@ -123,62 +144,6 @@ class Counting(Idle):
     def load_state_dict(self, state):
         super().load_state_dict(state)
         self.batches = state["batches"]
-
-
-class SavesHalf(Counting):
-    temperature = 5.0
-
-    def learn_on_batch(self, samples):
-        self.temperature /= 2
-        return super().learn_on_batch(samples)
-
-
-class NeverLoads(Idle):
-    batches = 0
-
-    def learn_on_batch(self, samples):
-        self.batches += 1
-
-    def _own_state(self):
-        return {"batches": self.batches}
-
-    def state_dict(self):
-        return super().state_dict() | self._own_state()
-
-
-class NeedsNothingSaved(Forgetful):
-    def state_dict(self):
-        return super().state_dict()
-
-
-class ReadsTimestep(Idle):
-    def learn_on_batch(self, samples):
-        return {"epsilon": 1 - self.global_timestep / 1000}
-
-
-class CountingAlgorithm(BatchedAlgorithm):
-    phases = 0
-
-    def training_step(self):
-        self.phases += 1
-        return super().training_step()
-
-
-@pytest.mark.parametrize(
-    ("policy", "base", "note"),
-    [
-        (Counting, BatchedAlgorithm, None),
-        (SavesHalf, BatchedAlgorithm, "SavesHalf.temperature changes in training"),
-        (NeverLoads, BatchedAlgorithm, "a rollout or a resume does not restore batches"),
-        (NeedsNothingSaved, BatchedAlgorithm, "never calls Forgetful.postprocess_trajectory"),
-        (ReadsTimestep, BatchedAlgorithm, "never advances a policy's global_timestep"),
-        (Idle, CountingAlgorithm, "Own.phases changes in training"),
-    ],
-)
-def test_exactly_the_state_that_would_be_lost_is_noted(train, capsys, policy, base, note):
-    train(algorithm_of(policy, base), "config.lr=0")
-    notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Note:")]
-    assert [note in each for each in notes] == ([True] if note else [])
 
 
 class Decaying(torch.nn.Module):
@@ -223,25 +188,40 @@ class PortedWithBackward(Ported):
         self.network.backward(self.losses, batch)
 
 
-@pytest.mark.parametrize(("policy", "decayed"), [(Ported, 1), (PortedWithBackward, 0.8**4)])
-def test_a_ported_policy_trains_the_model_s_loss_or_is_told(train, capsys, policy, decayed):
+def test_a_ported_policy_trains_the_model_s_loss_or_is_refused(train):
     ModelCatalog.register_custom_model("decaying", DecayingModel)
-    algorithm = train(algorithm_of(policy), "config.model.custom_model=decaying", "config.lr=0.3")
-    assert algorithm.policy.model.network.decayed.item() == pytest.approx(decayed)
-    printed = capsys.readouterr().out
-    assert printed.count("the model's own losses are not trained") == (decayed == 1)
-    assert printed.count("lr has no effect, because the policy does not give it") == 1
+    model = "config.model.custom_model=decaying"
+    run = train(algorithm_of(PortedWithBackward), model)
+    assert run.policy.model.network.decayed.item() == pytest.approx(0.8**4)
+    with pytest.raises(Failure, match="the model's own losses are not trained"):
+        train(algorithm_of(Ported), model)
+
+
+def test_a_learning_rate_that_is_never_read_is_refused(train):
+    with pytest.raises(Failure, match=r"config\.lr would have no effect"):
+        train(algorithm_of(Ported), "config.lr=0.3")
+
+
+class OwnBackward(Idle):
+    def learn_on_batch(self, samples):
+        _, values = self.network(self.network.load(samples))
+        (1e-9 * values.mean()).backward()
+        return {"gradient": self.model.network.hidden.weight.grad.norm()}
+
+
+def test_a_policy_s_own_backward_does_not_underflow_in_fp16(train):
+    def gradient(precision):
+        flags = f"config.precision={precision}", "stop.timesteps_total=64"
+        return read_metrics(train(algorithm_of(OwnBackward), *flags).spec.run.path)[0]["learner"]
+
+    assert gradient("fp16")["gradient"] == pytest.approx(gradient("fp32")["gradient"], 0.05, abs=0)
+    assert gradient("fp32")["gradient"] > 0
 
 
 class Probabilities(Idle):
     def act(self, inputs):
         logits, values = super().act(inputs)
         return logits.softmax(1), values
-
-
-def test_probabilities_in_place_of_logits_are_noted(train, capsys):
-    train(algorithm_of(Probabilities))
-    assert capsys.readouterr().out.count("logits look like probabilities") == 1
 
 
 class CountingInAct(Counting):
@@ -279,6 +259,7 @@ class ArrayOfStatistics(Idle):
     ("policy", "message"),
     [
         (ColumnOfValues, r"values \[4, 1\] for 4 envs"),
+        (Probabilities, "logits are probabilities"),
         (LogOfLogits, "NaN or infinity in the policy's logits"),
         (ArrayOfStatistics, "one number for each name"),
     ],

@@ -1,38 +1,24 @@
-"""PPG and its replay buffer."""
+"""Phasic Policy Gradient."""
 
-import numpy as np
 import pytest
 import torch
-from algorithms.frame_store import FrameStore
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 
 from algorithms.optimizers.muon import orthogonalised
 from procgen_kit.runs.metrics import read_metrics
 
 PPG = ("run=BatchedPPG", "config.aux_interval=2", "config.aux_minibatch_size=32")
-shapes = st.sampled_from([(5,), (5, 3), (5, 2, 4, 6), (5, 2, 3, 4, 1)])
 
 
 def learner_stats(algorithm):
     return [row["learner"] for row in read_metrics(algorithm.spec.run.path)]
 
 
-@given(arrays(st.sampled_from([np.uint8, np.int16]), shapes))
-def test_the_frame_store_round_trips_observations(observations):
-    store = FrameStore()
-    indices = store.add(torch.from_numpy(observations))
-    assert np.array_equal(store.get(indices.flip(0), torch.device("cpu")), observations[::-1])
-
-
-@pytest.mark.parametrize(("wrappers", "colours"), [("", 3), ("grey_scale, ", 1)])
-def test_the_replay_keeps_each_stacked_frame_once_as_bytes(train, wrappers, colours):
-    stack = f"config.wrappers=[{wrappers}frame_stack: {{frames: 4, skip: 2}}]"
-    replay = train(*PPG, stack, "config.aux_interval=9").policy.replay
-    assert 0.5 < replay.nbytes / (256 * 64 * 64 * colours) < 1.06
-    steps = replay.with_observations(replay.table())
-    assert (steps["obs"].shape, steps["obs"].dtype) == ((256, 64, 64, 4 * colours), torch.uint8)
+def test_the_auxiliary_phase_comes_on_time_after_resumes(train):
+    flags = *PPG, "config.aux_interval=3"
+    for steps in (64, 128, 192, 256):
+        run = train(*flags, f"stop.timesteps_total={steps}", resume=steps > 64)
+        assert len(list(run.spec.run.replay_folder.iterdir())) == steps // 64 % 3
+    assert [row.get("aux_batches") for row in learner_stats(run)] == [None, None, 3, None]
 
 
 def test_a_full_replay_starts_the_auxiliary_phase_early(train):

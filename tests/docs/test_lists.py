@@ -80,7 +80,16 @@ def test_every_key_is_described(root, experiment_from):
         ImpalaOptions,
     )
     keys = {key for schema in schemas for key in schema.key_names()}
-    for name in ("quick", "impala-deep", "nature", "shaped", "augmented", "drac", "ppg"):
+    for name in (
+        "cpu",
+        "regularised",
+        "impala-deep",
+        "nature",
+        "shaped",
+        "augmented",
+        "drac",
+        "ppg",
+    ):
         config = experiment_from(path=root / f"experiments/{name}.yaml").config
         for entry in (
             *config.wrappers,

@@ -90,14 +90,14 @@ def test_train_batch_size_sets_the_fragment_length(experiment_from):
 
 
 def test_overriding_lr_drops_the_schedule_in_the_file(root, experiment_from):
-    quick = root / "experiments/quick.yaml"
-    assert experiment_from("config.gamma=0.9", path=quick).config.lr_schedule
-    constant = experiment_from("config.LR=1e-4", path=quick)
+    cpu = root / "experiments/cpu.yaml"
+    assert experiment_from("config.gamma=0.9", path=cpu).config.lr_schedule
+    constant = experiment_from("config.LR=1e-4", path=cpu)
     assert (constant.config.lr, constant.config.lr_schedule, constant.notes) == (1e-4, None, ())
 
     both = ["config.lr_schedule=[[0, 1]]", "config.lr=1e-4"]
     for flags in (both, both[::-1]):
-        experiment = experiment_from(*flags, path=quick)
+        experiment = experiment_from(*flags, path=cpu)
         (note,) = experiment.notes
         assert experiment.config.lr_schedule and "lr has no effect when lr_schedule is set" in note
 
@@ -105,7 +105,7 @@ def test_overriding_lr_drops_the_schedule_in_the_file(root, experiment_from):
 def test_resolved_experiment_round_trips_through_yaml(tmp_path, experiment_from):
     experiment = experiment_from("config.lr_schedule=[[0, 1e-3], [8e6, 0]]")
     (tmp_path / "again.yaml").write_text(yaml.safe_dump({"tiny": experiment.resolved()}))
-    assert experiment_from(path=tmp_path / "again.yaml") == experiment
+    assert experiment_from(path=tmp_path / "again.yaml").resolved() == experiment.resolved()
 
 
 class WideSettings(PPOSettings):
@@ -159,8 +159,9 @@ def test_detectable_typos_in_undeclared_options_are_reported(experiment_from):
     with pytest.raises(InputError, match=r"no option 'widht'\. Did you mean 'width'"):
         experiment_from("config.model={custom_model: named, custom_model_config: {widht: 3}}")
     own = ("env=own_env", "config.env_config.num_level=200", "config.env_config.num_frames=2")
-    (note,) = experiment_from(*own).notes
-    assert "'num_level' goes to your env, not the game. Did you mean 'num_levels'?" in note
+    with pytest.raises(InputError, match=r"no option 'num_level'\. Did you mean 'num_levels'"):
+        experiment_from(*own)
+    assert experiment_from(own[0], own[2]).notes == ()
 
 
 def test_an_env_that_declares_options_has_them_checked_and_filled_in(experiment_from):

@@ -177,7 +177,9 @@ def test_a_flag_that_is_gone_names_its_replacement(cli, arguments, advice):
 
 
 def test_clip_rewards_true_uses_the_sign_of_rewards(build):
-    rewards = build("config.clip_rewards=true", "config.wrappers=[time_bonus]").sample()["rewards"]
+    rewards = build("config.clip_rewards=true", "config.wrappers=[time_bonus]").algorithm.sample()[
+        "rewards"
+    ]
     assert set(rewards) <= {0, 1} and rewards.any()
 
 

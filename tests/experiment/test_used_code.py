@@ -158,6 +158,7 @@ def test_an_experiment_is_the_same_whether_it_is_written_out_or_extends_another(
 
 def test_the_default_recipe_uses_only_its_own_plugins(root):
     used = Candidate.read(root, load_rules("full"), None).file_digests
-    assert {"models/impala_cnn_torch.py", "algorithms/soap.py", "procgen_kit/streams.py"} <= {*used}
+    assert {"models/impala_cnn_torch.py", "procgen_kit/streams.py"} <= {*used}
+    assert {"algorithms/optimizers/soap.py", "algorithms/auxiliary/inverse_dynamics.py"} <= {*used}
     assert "models/nature_cnn.py" not in used
     assert not [name for name in used if name.startswith(("docs", "tests", "bench", "experiments"))]

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
-import yaml
 
 from models import inputs
 from models.image_network import ImageNetwork
+from procgen_kit.experiment.file import read_experiment
 from procgen_kit.training import gpu_costs
 from procgen_kit.training.loop import train_batch
 from procgen_kit.training.profile import StepCosts, count_costs, short_run
@@ -18,8 +18,8 @@ NO_ENV_TIME = StepCosts(0, 0, decisions=1, acting_seconds=0, env_seconds=0)
 
 def has_a_learning_loop_of_the_kit_s(path):
     """RLlib's own algorithms read their statistics after every minibatch."""
-    (experiment,) = yaml.safe_load(path.read_text()).values()
-    return experiment.get("run") not in ("PPO", "APPO", "IMPALA", "DQN", "APEX", "RandomPolicy")
+    run = read_experiment(path).document.section("run").data
+    return run not in ("PPO", "APPO", "IMPALA", "DQN", "APEX", "RandomPolicy")
 
 
 def update_counts(gpu, run, epochs):
@@ -33,11 +33,12 @@ def update_counts(gpu, run, epochs):
 
 
 @pytest.mark.parametrize("resumed", [False, True])
-def test_quick_launches_at_most_405_operations_a_minibatch(
+def test_a_small_network_with_muon_launches_at_most_405_operations_a_minibatch(
     emulated_gpu, experiment_from, registry, resumed
 ):
-    quick = experiment_from(*SMALL, path=EXPERIMENTS / "quick.yaml")
-    with short_run(quick, registry) as run:
+    three_stages = "config.model.custom_model_config.channels=[16, 32, 64]"
+    strong = experiment_from(*SMALL, three_stages, path=EXPERIMENTS / "strong.yaml")
+    with short_run(strong, registry) as run:
         train_batch(run)
         if resumed:  # A checkpoint stores every tensor in the contiguous layout.
             state = run.policy.state_dict()
@@ -77,7 +78,7 @@ def test_a_model_s_metrics_do_not_make_the_loop_wait(emulated_gpu, build, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["quick", "recurrent"])
+@pytest.mark.parametrize("name", ["strong", "recurrent"])
 def test_fit_s_count_on_a_cpu_is_close_to_a_full_batch_s_on_a_gpu(
     request, experiment_from, registry, name
 ):

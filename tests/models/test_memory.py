@@ -170,7 +170,7 @@ def test_minibatches_reproduce_the_logits_and_values_from_sampling(build, overri
 
 @pytest.mark.parametrize("model", [LSTM, "config.model={custom_model: stepwise}"])
 def test_state_does_not_carry_over_between_episodes(build, model):
-    batch = build("config.wrappers=[recall]", model).sample()
+    batch = build("config.wrappers=[recall]", model).algorithm.sample()
     starts = batch["episode_starts"]
     assert len(np.unique(batch["vf_preds"][starts].round(5))) == 2  # One value for each colour.
     assert batch["state"][starts].any()

@@ -13,7 +13,11 @@ OPTIONS = "config.model.custom_model_config"
 
 def impala(channels_in=3, **options):
     torch.manual_seed(0)
-    return Impala(Box(0, 255, (64, 64, channels_in), np.uint8), 15, ImpalaOptions(**options))
+    return Impala(
+        Box(0, 255, (64, 64, channels_in), np.uint8),
+        15,
+        ImpalaOptions(**{"zero_value_head": False} | options),
+    )
 
 
 @pytest.mark.parametrize("run", ["BatchedPPO", "PPO"])

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zipfile
 
 import pytest
@@ -158,14 +159,15 @@ def test_a_gate_with_one_output_is_in_the_trunk_if_the_heads_are_marked():
     assert found == ["trunk.weight", "gate.weight", "critic.0.weight"]
 
 
-@pytest.mark.parametrize(
-    ("run", "marked", "noted"),
-    [("BatchedPPG", False, True), ("BatchedPPG", True, False), ("BatchedPPO", False, False)],
-)
-def test_a_doubtful_guess_of_the_heads_is_noted_if_it_is_used(train, capsys, run, marked, noted):
-    train(*setting(run, marked=marked))
-    note = "may be wrong: policy [network.policy], value [network.gate, network.critic.2]"
-    assert capsys.readouterr().out.count(note) == noted
+def test_a_doubtful_guess_of_the_heads_is_refused_if_it_would_change_the_loss(train, capsys):
+    doubt = "may be wrong: policy [network.policy], value [network.gate, network.critic.2]"
+    with pytest.raises(Failure, match=re.escape(doubt)):
+        train(*setting("BatchedPPG", marked=False))
+    train(*setting("BatchedPPG", marked=True))
+    train(*setting("BatchedPPO", marked=False))
+    assert doubt not in capsys.readouterr().out
+    train(*setting("BatchedPPO", marked=False), "config.optimizer=muon")
+    assert capsys.readouterr().out.count(doubt) == 1
 
 
 def test_the_head_that_is_not_marked_is_guessed():
@@ -231,16 +233,16 @@ def test_a_micro_batch_size_that_cannot_be_obeyed_is_noted(build, capsys):
 
 @pytest.mark.parametrize("run", ["BatchedPPO", "PPO"])
 @pytest.mark.parametrize(
-    ("mistake", "note"),
+    ("mistake", "message"),
     [
-        ("misnamed", "'loss_decay' is not trained: its name does not end in _loss"),
+        ("misnamed", "'loss_decay' is not trained. End its name with _loss"),
         ("detached", "decay_loss trains nothing, because it has no gradient"),
         ("bare", "Net returns more than its logits, values and state"),
     ],
 )
-def test_an_auxiliary_loss_that_would_train_nothing_is_noted(train, capsys, run, mistake, note):
-    train(*setting(run, extras=mistake))
-    assert capsys.readouterr().out.count(note) == 1
+def test_an_auxiliary_loss_that_would_train_nothing_is_refused(train, run, mistake, message):
+    with pytest.raises((Failure, ValueError), match=message):  # RLlib changes an error's type.
+        train(*setting(run, extras=mistake))
 
 
 @pytest.mark.parametrize("run", ["BatchedPPO", "PPO"])
@@ -253,17 +255,11 @@ def test_custom_loss_is_refused_where_it_would_see_one_time_step(build):
         build(*setting("BatchedPPO", "WithCustomLoss", state_size=2))
 
 
-def test_a_stored_run_whose_custom_loss_cannot_be_called_plays_and_resumes(
-    train, cli, capfd, monkeypatch
-):
-    flags = setting("BatchedPPO", "WithCustomLoss", state_size=2)
+def test_a_stored_run_whose_custom_loss_was_never_called_plays(train, cli, monkeypatch):
     with monkeypatch.context() as as_in_the_first_release:
         as_in_the_first_release.delattr(WithCustomLoss, "custom_loss")
         as_in_the_first_release.delattr(WithCustomLoss, "metrics")
-        run = train(*flags).spec.run
-    resumed = train(*flags, "stop.timesteps_total=192", resume=True)
-    assert "custom_loss and metrics are not called" in capfd.readouterr().out
-    assert resumed.counters.steps == 192 and resumed.policy.model.network.decayed == 1
+        run = train(*setting("BatchedPPO", "WithCustomLoss", state_size=2)).spec.run
     assert cli("rollout", run.path, "--episodes=1", "--debug")[0] == 0
 
 
@@ -291,7 +287,7 @@ def test_an_old_checkpoint_s_dqn_model_still_gets_its_options(build, registry):
     assert old.model.width == algorithm.policy.model.width == 9
 
 
-def test_an_option_that_a_model_forwards_in_vain_is_named(submission):
+def test_an_option_that_a_model_forwards_in_vain_is_refused(submission):
     submission.write(
         "models/forwarding.py",
         "from ray.rllib.models import ModelCatalog\n"
@@ -304,11 +300,11 @@ def test_an_option_that_a_model_forwards_in_vain_is_named(submission):
         "ModelCatalog.register_custom_model('forwarding', Forwarding)\n",
     )
     status, printed = submission.run_warm("--train", "--set=config.model.custom_model=forwarding")
-    assert status == 0 and printed.count("has no effect") == 1, printed
-    assert "the option hidden_size has no effect, because Forwarding does not take it" in printed
+    assert status == 1 and "Forwarding does not take the option hidden_size" in printed, printed
+    assert "option channels" not in printed
 
 
-def test_an_option_that_a_model_cannot_see_is_named(submission):
+def test_an_option_that_a_model_cannot_see_is_refused(submission):
     submission.write(
         "models/plain.py",
         "from ray.rllib.models import ModelCatalog\n"
@@ -319,8 +315,8 @@ def test_an_option_that_a_model_cannot_see_is_named(submission):
         "ModelCatalog.register_custom_model('plain', Plain)\n",
     )
     status, printed = submission.run_warm("validate", "--set=config.model.custom_model=plain")
-    assert status == 0 and printed.count("has no effect") == 1
-    assert "tiny.yaml:10: hidden_size has no effect, because Plain does not take it" in printed
+    assert status == 2 and "tiny.yaml:10: Plain does not take the option hidden_size" in printed
+    assert "option channels" not in printed
 
 
 def test_a_run_whose_model_got_no_options_keeps_that_network(train, cli):

@@ -451,7 +451,7 @@ def test_the_registered_gymnasium_env_uses_the_server_and_hides_the_levels(serve
 
 def test_the_kit_s_batch_and_rollout_flags_have_no_levels_under_the_judge(serve, build, cli):
     serve(steps=256)
-    assert (build().sample()["level_seed"] == -1).all()
+    assert (build().algorithm.sample()["level_seed"] == -1).all()
     status, printed = cli("rollout", "--level=3")
     assert status == 2 and "the judge chooses the levels and hides them" in printed, printed
 

@@ -67,7 +67,7 @@ def test_update_matches_a_reference_implementation(build):
         *("config.num_epochs=4", "config.micro_batch_size=20", "config.lr=5e-3"),
         "config.adam_epsilon_style=torch",
     )
-    assert isinstance(algorithm, Algorithm) and isinstance(algorithm.policy, TorchPolicy)
+    assert isinstance(algorithm.algorithm, Algorithm) and isinstance(algorithm.policy, TorchPolicy)
     batch = {key: value.copy() for key, value in algorithm.algorithm.sample().items()}
     rng = np.random.default_rng(0)
     # Such a short batch has no episode ends, rewards or clipped ratios, so inject some.
@@ -168,10 +168,11 @@ def test_a_schedule_by_budget_needs_a_limit_and_fractions(experiment_from, mista
         experiment_from(*BY_BUDGET, mistake)
 
 
-@pytest.mark.parametrize(("end", "noted"), [(1, True), (100, False), (0, False)])
-def test_a_schedule_in_steps_that_looks_like_fractions_gets_a_note(experiment_from, end, noted):
-    notes = experiment_from(f"config.lr_schedule=[[{end}, 0]]").notes
-    assert any("set `schedule_by: budget`" in note for note in notes) == noted
+def test_a_schedule_in_steps_that_looks_like_fractions_is_refused(experiment_from):
+    with pytest.raises(InputError, match="set `schedule_by: budget`"):
+        experiment_from("config.lr_schedule=[[0, 1], [1, 0]]")
+    for end in (0, 100):
+        assert experiment_from(f"config.lr_schedule=[[{end}, 1]]").notes == ()
 
 
 @both_ppos

@@ -222,9 +222,9 @@ def test_a_resume_restores_all_state(train, build, run):
 
 def test_a_resume_plays_new_levels(build):
     first = build()
-    opening = first.env.reset()
+    opening = first.envs.env.reset()
     train_batch(first)
-    assert (build(resume=True).env.reset() != opening).any()
+    assert (build(resume=True).envs.env.reset() != opening).any()
 
 
 def test_a_resume_applies_changed_settings_and_keeps_earlier_overrides(train):

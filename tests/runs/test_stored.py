@@ -10,6 +10,7 @@ from evaluator.documents.errors import Failure, InputError
 from procgen_kit.runs.checkpoints import Checkpoint, write_checkpoint
 from procgen_kit.runs.folder import RunFolder, find_checkpoint
 from procgen_kit.runs.metrics import MetricsLog, read_metrics
+from procgen_kit.runs.monitor import Progress
 
 EXPERIMENT = {"config": {"framework": "torch", "metrics_num_episodes_for_smoothing": 100}}
 STATE = {"policy": {}, "wrappers": {}, "callbacks": {}, "tally": {"steps": 7, "seconds": 1}}
@@ -113,3 +114,12 @@ def test_one_seed_gives_each_game_its_own_initial_weights(build):
         max(model.parameters(), key=lambda each: each.numel()) for model in models
     )
     assert maze.equal(again) and not maze.equal(miner)
+
+
+@pytest.mark.parametrize(("reason", "diverged"), [("NaN or infinity in kl", True), ("bug", False)])
+def test_version_1_of_the_progress_says_by_its_reason_whether_it_diverged(
+    tmp_path, reason, diverged
+):
+    stored = {"format": "procgen-kit progress", "version": 1, "phase": "failed", "reason": reason}
+    (tmp_path / "progress.json").write_text(json.dumps(stored))
+    assert Progress.read(RunFolder(tmp_path)).diverged == diverged

@@ -34,9 +34,6 @@ class InTurn(LevelSampler):
     def on_trajectories(self, trajectories):
         self.played += [(t.slot, set(t["level_seed"]), t.cut_at_end) for t in trajectories]
 
-    def on_batch(self, batch):
-        """Not a hook of a level sampler."""
-
 
 register_level_sampler("in_turn", InTurn)
 
@@ -50,7 +47,7 @@ register_level_sampler("in_turn", InTurn)
         "run=PPO",
     ],
 )
-def test_a_sampler_chooses_every_episode_s_level_and_sees_what_was_played(train, path, capsys):
+def test_a_sampler_chooses_every_episode_s_level_and_sees_what_was_played(train, build, path):
     algorithm = train(*LEAPER, "config.level_sampler=in_turn", "stop.timesteps_total=512", path)
     sampler = algorithm.envs.level_samplers.by_game["leaper"]
     turn = iter([10, 11, 12, 13, 14, 15] * 100)
@@ -62,8 +59,8 @@ def test_a_sampler_chooses_every_episode_s_level_and_sees_what_was_played(train,
     for slot in range(4):
         in_batches = [levels for own, levels, cut in sampler.played if own == slot and not cut]
         assert in_batches == [{each.level_seed} for each in sampler.ended if each.slot == slot]
-    printed = capsys.readouterr().out
-    assert "InTurn.turn changes in training" in printed and "never calls InTurn.on_batch" in printed
+    resumed = build("stop.timesteps_total=1024", resume=True).envs.level_samplers.by_game["leaper"]
+    assert (resumed.turn, resumed.ended) == (sampler.turn + 4, sampler.ended)
 
 
 def test_a_level_outside_the_training_set_is_refused(build):
@@ -138,18 +135,20 @@ def test_plr_replays_as_often_as_it_has_seen_levels_and_prefers_the_highest_scor
 def test_plr_s_state_is_resumed_and_its_tests_cover_the_training_levels(train, build, capsys):
     tests = "config.evaluation_interval_steps=300", "config.evaluation_duration=1"
     first = train(*PLR, *tests, "stop.timesteps_total=512")
-    before = first.level_samplers.by_game["leaper"]
+    before = first.envs.level_samplers.by_game["leaper"]
     assert np.isfinite(before.scores).any() and "Note" not in capsys.readouterr().out
     rows = read_metrics(first.spec.run.path)
     assert [row["timesteps_total"] for row in rows if "evaluation" in row] == [320, 512]
     assert rows[-1]["evaluation"]["training_levels"]["episode_len_mean"] > 0
 
-    after = build("stop.timesteps_total=640", resume=True).level_samplers.by_game["leaper"]
+    after = build("stop.timesteps_total=640", resume=True).envs.level_samplers.by_game["leaper"]
     np.testing.assert_array_equal(after.scores, before.scores)
     assert after.episodes == before.episodes + 4  # It has chosen each env's first level.
 
     more_levels = "config.env_config.num_levels=7", "stop.timesteps_total=640"
-    other = build(*PLR, *more_levels, restore=first.spec.run.path).level_samplers.by_game["leaper"]
+    other = build(*PLR, *more_levels, restore=first.spec.run.path).envs.level_samplers.by_game[
+        "leaper"
+    ]
     assert np.isnan(other.scores).all() and "starts fresh" in capsys.readouterr().out
 
 

@@ -24,7 +24,7 @@ from procgen_kit.sampling.repeats import RepeatCounter
 from procgen_kit.sampling.rewards import ClipRewards, NormalizeRewards
 from procgen_kit.sampling.sampler import Sampler
 from procgen_kit.sampling.single import ProcgenEnv
-from procgen_kit.sampling.wrapper_state import load_wrapper_states, wrapper_states
+from procgen_kit.sampling.wrapper_state import WrapperSaver, load_wrapper_states
 
 SEED = 3
 
@@ -208,9 +208,9 @@ def test_wrappers_state_carries_over_to_any_number_of_envs(capsys):
     env, source = open_env(old_style, count=2)
     sampler_of(env, source).sample(5)
     more, _ = open_env(old_style, count=3)
-    load_wrapper_states(more, wrapper_states(env))
-    assert wrapper_states(more) == {"OldStyle": [{"count": 5}] * 3}
-    load_wrapper_states(more, {"ItsOldName": [{"count": 1}]})
+    load_wrapper_states(more, WrapperSaver(env, None).states(), training=True)
+    assert WrapperSaver(more, None).states()["OldStyle"] == [{"count": 5}] * 3
+    load_wrapper_states(more, {"ItsOldName": [{"count": 1}]}, training=True)
     assert "no state for the wrapper OldStyle" in capsys.readouterr().out
 
 

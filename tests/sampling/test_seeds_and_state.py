@@ -1,4 +1,4 @@
-"""The seed reaches every generator, checkpoints hold what wrappers learn, and each step counts."""
+"""The seed reaches every generator, checkpoints hold normalisers, and each step counts."""
 
 import gym
 import gymnasium
@@ -23,8 +23,10 @@ def test_outside_a_run_the_reset_seed_chooses_the_levels():
 
 
 def test_an_unknown_option_of_the_game_is_reported(build, capsys):
-    with pytest.warns(UserWarning, match="no option 'num_level'.*Did you mean 'num_levels'"):
-        env = ProcgenEnv({"env_name": "maze", "num_level": 3})
+    with pytest.raises(InputError, match=r"no option 'num_level'.*Did you mean 'num_levels'"):
+        ProcgenEnv({"env_name": "maze", "num_level": 3})
+    with pytest.warns(UserWarning, match="no option 'colour'"):
+        env = ProcgenEnv({"env_name": "maze", "colour": 3})
     with pytest.warns(UserWarning, match="ignores .'level'"):
         env.reset(options={"level": 3})
     register_env("adds_a_key", lambda config: ProcgenEnv(config | {"rand_seed": 1}))
@@ -77,7 +79,7 @@ def test_the_run_s_seed_decides_every_draw_of_every_wrapper(build, flag, count):
     register_env("old_draws", lambda config: OldDraws(ProcgenEnvWrapper(config)))
 
     def draws(seed):
-        (env := build(flag, f"config.seed={seed}").env).reset()
+        (env := build(flag, f"config.seed={seed}").envs.env).reset()
         return [draw for layer in layers_of(env) for draw in vars(layer).get("draws", ())]
 
     first = draws(1)
@@ -102,29 +104,24 @@ def test_a_library_s_normaliser_is_restored(train, build, wrapper, attribute):
     np.testing.assert_equal(statistics(build("stop.timesteps_total=128", resume=True)), trained)
 
 
-class Peak(BatchedWrapper):
-    def __init__(self, env):
-        super().__init__(env)
-        self.brightest, self.episode_steps = 0.0, np.zeros(env.num_envs)
-
-    def step(self, actions):
-        frames, rewards, ends = self.env.step(actions)
-        self.brightest = max(self.brightest, frames.mean())
-        self.episode_steps = (self.episode_steps + 1) * ~ends
-        return frames, rewards, ends
-
-
-class SavesOnly(Peak):
+class SavesOnly(BatchedWrapper):
     def state_dict(self):
         return {}
 
 
-@pytest.mark.parametrize("runners", [0, 2])
-def test_what_a_wrapper_learns_and_does_not_save_is_named(train, capsys, runners):
-    register_wrapper("peak", Peak)
-    train("config.wrappers=[frame_stack, peak, curiosity]", f"config.num_env_runners={runners}")
-    printed = capsys.readouterr().out
-    assert printed.count("Note:") == printed.count("Peak.brightest changes in training") == 1
+class Reseeds(gymnasium.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=7)
+
+
+def test_a_wrapper_that_tries_to_choose_the_levels_by_seed_is_refused(train):
+    register_wrapper("reseeds", Reseeds)
+    with pytest.raises(Failure, match="cannot choose the levels"):
+        train(
+            "config.wrappers=[reseeds]",
+            "config.env_config.env_name=bossfight",
+            "stop.timesteps_total=2048",
+        )
 
 
 def test_a_wrapper_that_saves_but_cannot_load_is_refused_before_training(build):

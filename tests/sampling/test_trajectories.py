@@ -58,5 +58,5 @@ def test_rewards_of_the_wrong_length_are_refused(wrong):
 
 def test_the_policy_learns_from_the_transformed_rewards(build):
     register_reward_transform("count", lambda found, by=1: [by * np.arange(len(t)) for t in found])
-    batch = build("config.reward_transforms=[count: {by: 2}]").sample()
+    batch = build("config.reward_transforms=[count: {by: 2}]").algorithm.sample()
     assert batch["rewards"].reshape(16, 4).T.tolist() == [list(range(0, 32, 2))] * 4
