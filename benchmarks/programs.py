@@ -220,9 +220,10 @@ class Launcher(ExitStack):
         command += [f"--set={override}" for override in overrides]
         return self._start(KitProgram, name, command)
 
-    def start_recipe(self, name: str, checkout: Path, recipe: str) -> KitProgram:
-        """Train one of a checkout's experiments, unchanged, with that checkout's code."""
-        command = [sys.executable, checkout / "train.py", f"-f{checkout}/experiments/{recipe}.yaml"]
+    def start_recipe(self, name: str, checkout: Path, threads: int) -> KitProgram:
+        """Train a checkout's `cpu.yaml`, with that checkout's code."""
+        command = [sys.executable, checkout / "train.py", f"-f{checkout}/experiments/cpu.yaml"]
+        command += ["--seed=1", f"--set=config.num_cpus_for_main_process={threads}"]
         command += [f"--local-dir={self._folder / name}/out/games/own/outputs"]
         variables = {"PYTHONPATH": _python_path(checkout), "PROCGEN_KIT_SUBMISSION": str(checkout)}
         return self._start(KitProgram, name, command, **variables)

@@ -1,57 +1,89 @@
-"""Compare the training speed of the recipes with that of an earlier commit's quick.yaml.
+"""Time the default recipe on one thread and on two, and its rollout, against an earlier commit.
 
-    .venv/bin/python benchmarks/recipes.py [--commit 7b1315b] [--batches 24]
+    .venv/bin/python benchmarks/recipes.py [--commit d8b04a9] [--batches 100] [--rollouts 3]
 
-Each runs its own commit's `train` command on starpilot, interleaved as programs.py describes.
-Exits with 1 if a target is missed.
+Each side runs its own commit's commands. Training is interleaved as programs.py describes, and
+the rollouts take turns. Exits with 1 if a target is missed.
 """
 
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from argparse import ArgumentParser, RawTextHelpFormatter
 from pathlib import Path
 
 from programs import ROOT, Launcher, interleave
 from training import speeds
 
-FIRST_RELEASE = "7b1315b"
-MIN_RATIOS = {"quick": 1.25, "cpu": 2.5}
-MAX_MEMORY_GB = 2.0
+RELEASE = "d8b04a9"
+MIN_THREAD_RATIO, MIN_SPEED_RATIO, MAX_ROLLOUT_RATIO = 1.7, 1.0, 0.75
 _PARTS = 4  # The number of intervals over which the spread of a ratio is measured.
+
+
+def training_ratios(earlier: Path, batches: int) -> tuple[list[float], list[float]]:
+    """Return the speed of two threads over one, and of one thread over the earlier commit's one."""
+    with Launcher([]) as launcher:
+        print(launcher.setup["machine"]["cpu"])
+        sides = ("earlier-1", earlier, 1), ("earlier-2", earlier, 2), ("1", ROOT, 1), ("2", ROOT, 2)
+        programs = [launcher.start_recipe(*side) for side in sides]
+        turns = {program: 3.0 / side[2] for program, side in zip(programs, sides, strict=True)}
+        points = interleave(turns, batches)
+    parts = {}
+    for program in programs:
+        speed, parts[program.name] = speeds(program, points[program], _PARTS)
+        memory = max(each.total for each in program.memory)
+        print(f"Threads {program.name}: {speed:,.0f} steps/s, {memory:.2f} GB")
+
+    def over(first: str, second: str) -> list[float]:
+        return [a / b for a, b in zip(parts[first], parts[second], strict=True)]
+
+    return over("2", "1"), over("1", "earlier-1")
+
+
+def rollout_seconds(checkout: Path, seed: int) -> float:
+    """Time the whole command, start-up included."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "procgen_kit", "rollout", "pretrained/bigfish.npz"]
+        command += ["--episodes=1000", f"--seed={seed}", f"--out={scratch}/rollout.json"]
+        variables = os.environ | {"PROCGEN_KIT_SUBMISSION": str(checkout)}
+        began = time.perf_counter()
+        subprocess.run(command, cwd=checkout, env=variables, check=True, capture_output=True)
+        return time.perf_counter() - began
+
+
+def report(name: str, ratios: list[float]) -> float:
+    mean = statistics.geometric_mean(ratios)
+    print(f"{name}: {mean:.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    return mean
 
 
 def main() -> int:
     parser = ArgumentParser(description=__doc__, formatter_class=RawTextHelpFormatter)
-    parser.add_argument("--commit", default=FIRST_RELEASE, help="default: the first release")
-    parser.add_argument("--batches", type=int, choices=range(_PARTS, 999), default=24, metavar="N")
+    parser.add_argument("--commit", default=RELEASE, help="default: the latest release")
+    parser.add_argument("--batches", type=int, choices=range(_PARTS, 999), default=100, metavar="N")
+    parser.add_argument("--rollouts", type=int, choices=range(1, 99), default=3, metavar="N")
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory(prefix="bench-") as folder, Launcher([]) as launcher:
+    with tempfile.TemporaryDirectory(prefix="bench-") as folder:
         archive = ["git", "archive", f"--output={folder}/commit.tar", options.commit]
         if subprocess.run(archive, cwd=ROOT).returncode:
             return 2
         subprocess.run(["tar", "xf", "commit.tar"], cwd=folder, check=True)
-        earlier = launcher.start_recipe("earlier", Path(folder), "quick")
-        programs = [earlier, *(launcher.start_recipe(name, ROOT, name) for name in MIN_RATIOS)]
-        points = interleave(dict.fromkeys(programs, 3.0), options.batches)
-
-    print(launcher.setup["machine"]["cpu"])
-    print(f"| recipe | steps/s | ratio to {options.commit}'s quick | spread | peak GB |")
-    print("|---" * 5 + "|")
-    earlier_speed, earlier_parts = speeds(earlier, points[earlier], _PARTS)
-    missed = []
-    for program in programs:
-        speed, parts = speeds(program, points[program], _PARTS)
-        ratios = [mine / theirs for mine, theirs in zip(parts, earlier_parts, strict=True)]
-        ratio, memory = speed / earlier_speed, max(each.total for each in program.memory)
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"| {program.name} | {speed:,.0f} | {ratio:.2f} | {spread} | {memory:.2f} |")
-        if program is not earlier and (ratio < MIN_RATIOS[program.name] or memory >= MAX_MEMORY_GB):
-            missed.append(program.name)
-    for name in missed:
-        print(f"MISSED: {name} at {MIN_RATIOS[name]} times the speed, in under {MAX_MEMORY_GB} GB")
-    return int(bool(missed))
+        threads, one_thread = training_ratios(Path(folder), options.batches)
+        met = [
+            report("Two threads' speed over one's", threads) >= MIN_THREAD_RATIO,
+            report(f"One thread's speed over {options.commit}'s", one_thread) >= MIN_SPEED_RATIO,
+        ]
+        rollouts = []
+        for seed in range(options.rollouts):
+            now, earlier = (rollout_seconds(each, seed) for each in (ROOT, Path(folder)))
+            print(f"1,000 episodes of bigfish: {now:.1f} s, and {earlier:.1f} s before")
+            rollouts.append(now / earlier)
+    met.append(report(f"A rollout's time over {options.commit}'s", rollouts) <= MAX_ROLLOUT_RATIO)
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import numpy as np
 from gymnasium.spaces import Box
 
+from procgen_kit.learning.threads import by_rows_in_parallel
 from procgen_kit.plugins.catalogue import register_wrapper
 from procgen_kit.sampling.batched import (
     Actions,
@@ -23,8 +24,8 @@ class FrameDifference(BatchedWrapper):
     def __init__(self, env: BatchedEnv, keep_frame: bool = True) -> None:
         super().__init__(env)
         height, width, channels = image_space(env, np.uint8).shape
-        shape = (height, width, 2 * channels if keep_frame else channels)
-        self.observation_space = Box(0, 255, shape, np.uint8)
+        self.shape = (height, width, 2 * channels if keep_frame else channels)
+        self.observation_space = Box(0, 255, self.shape, np.uint8)
         self.keep_frame = keep_frame
 
     def reset(self) -> Observations:
@@ -38,12 +39,20 @@ class FrameDifference(BatchedWrapper):
         return self.compared(frames), rewards, ends
 
     def compared(self, frames: Observations) -> Observations:
-        # The mean of the frame and 255 - previous, rounded up, without leaving uint8.
-        inverted = ~self.previous
-        change = (frames | inverted) - (frames ^ inverted) // 2
-        self.previous[:] = frames
-        parts = [frames, change] if self.keep_frame else [change]
-        return np.stack([each[..., c] for each in parts for c in range(each.shape[-1])], axis=-1)
+        result = np.empty((self.num_envs, *self.shape), np.uint8)
+
+        def compare(rows: slice) -> None:
+            now = frames[rows]
+            # The mean of the frame and 255 - previous, rounded up, without leaving uint8.
+            inverted = ~self.previous[rows]
+            change = (now | inverted) - (now ^ inverted) // 2
+            self.previous[rows] = now
+            parts = [now, change] if self.keep_frame else [change]
+            channels = [each[..., c] for each in parts for c in range(each.shape[-1])]
+            np.stack(channels, axis=-1, out=result[rows])
+
+        by_rows_in_parallel(compare, self.num_envs)
+        return result
 
 
 register_wrapper("frame_difference", FrameDifference)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from procgen_kit.learning.threads import in_parallel
+
 _VARIANCE_DECAY = 0.99
 _WARM_UP_STEPS = 32
 _BASIS_INTERVAL = 32  # Steps between eigendecompositions.
@@ -28,14 +30,23 @@ class Soap(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
-        for weight in (each for each in group["params"] if each.grad is not None):
-            gradient = weight.grad.flatten(1)
-            state = self.state[weight] = self.state[weight] or initial_state(gradient)
-            state["step"] += 1
-            rate = group["lr"] * self.lr_scale * min(1, state["step"] / _WARM_UP_STEPS)
-            update = self.direction(gradient, state).reshape(weight.shape)
-            weight.mul_(1 - rate * self.weight_decay).sub_(update, alpha=rate)
-            update_bases(gradient, state)
+        weights = [each for each in group["params"] if each.grad is not None]
+        for weight in weights:
+            self.state[weight] = self.state[weight] or initial_state(weight.grad.flatten(1))
+        if weights and weights[0].is_cpu:  # These matrices are too small to split between threads.
+            largest_first = sorted(weights, key=lambda each: -each[0].numel())
+            in_parallel(lambda weight: self.update(weight, group["lr"]), largest_first)
+        else:
+            for weight in weights:
+                self.update(weight, group["lr"])
+
+    def update(self, weight: Any, lr: float) -> None:
+        gradient, state = weight.grad.flatten(1), self.state[weight]
+        state["step"] += 1
+        rate = lr * self.lr_scale * min(1, state["step"] / _WARM_UP_STEPS)
+        direction = self.direction(gradient, state).reshape(weight.shape)
+        weight.mul_(1 - rate * self.weight_decay).sub_(direction, alpha=rate)
+        update_bases(gradient, state)
 
     def direction(self, gradient: Tensor, state: dict[str, Any]) -> Tensor:
         """Update the moments, and return Adam's update, computed in the rotated space."""

@@ -1,7 +1,9 @@
 """Run Procgen games in this process, on OpenAI's C++ engine."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +22,8 @@ from evaluator.games.settings import GameSettings
 
 LevelChooser = Callable[[int, Episode | None], int]
 """Maps an env's slot, and any episode that it has just ended, to its next level."""
+InParallel = Callable[[Callable[[Any], object], Sequence[Any]], None]
+"""Calls a function on each item, on several threads, and waits for them."""
 
 _MIN_ENVS_PER_THREAD = 8  # With fewer envs, waking a thread costs more than the thread saves.
 
@@ -28,7 +32,7 @@ class LocalSource(GameSource):
     """Opens local engines, each with an independent level sequence derived from `seed`.
 
     With several `threads`, an engine of 16 or more envs steps in the background between `send` and
-    `receive`. Otherwise the envs step inside `send`.
+    `receive`. Otherwise the envs step inside `send`, as they do on the threads of `in_parallel`.
     """
 
     def __init__(
@@ -38,8 +42,10 @@ class LocalSource(GameSource):
         threads: int = 1,
         choose_level: LevelChooser | None = None,
         can_render: bool = False,
+        in_parallel: InParallel | None = None,
     ) -> None:
         super().__init__(step_limit)
+        self.in_parallel = in_parallel
         self.choose_level, self.can_render = choose_level, can_render
         self._seeds = np.random.default_rng(seed)
         self._threads = threads
@@ -50,8 +56,8 @@ class LocalSource(GameSource):
 
     def render(self) -> list[NDArray[np.uint8]]:
         """Draw every env at 512 × 512, in the order of their slots. This needs `can_render`."""
-        engines = (each for each in self._opened if isinstance(each, Engine))
-        return [image for engine in engines for image in engine.native.render()]
+        engines = (each.native for each in self._opened if isinstance(each, Engine))
+        return [image for x in engines if isinstance(x, NativeEngine) for image in x.render()]
 
     def _open(self, settings: GameSettings, count: int) -> Games:
         return self._make_engine(settings, blank_frames(count))
@@ -105,6 +111,48 @@ class SingleEpisode:
         self._native.close()
 
 
+class SplitEngine:
+    """Plays exactly what one `NativeEngine` would, as several that the caller's threads step."""
+
+    def __init__(
+        self,
+        settings: GameSettings,
+        frames: NDArray[np.uint8],
+        seed: int,
+        parts: int,
+        in_parallel: InParallel,
+    ) -> None:
+        self._in_parallel = in_parallel
+        self._parts: list[tuple[slice, NativeEngine]] = []
+        self._envs: list[tuple[NativeEngine, int]] = []
+        for rows in np.array_split(np.arange(len(frames)), parts):
+            part = slice(rows[0], rows[-1] + 1)
+            self._parts.append((part, engine := NativeEngine(settings, frames[part])))
+            self._envs += [(engine, index) for index in range(len(rows))]
+        with closing(NativeEngine(settings, blank_frames(len(frames)), seed)) as whole:
+            for row, (engine, index) in enumerate(self._envs):
+                engine.set_state(index, whole.get_state(row))
+            self.rewards, self.ends = whole.rewards.copy(), whole.ends.copy()
+            self.level_seeds = whole.level_seeds.copy()
+
+    def act(self, actions: NDArray[np.integer]) -> None:
+        self._in_parallel(lambda part: part[1].act(actions[part[0]]), self._parts)
+
+    def wait(self) -> None:
+        for rows, engine in self._parts:
+            self.rewards[rows], self.ends[rows] = engine.rewards, engine.ends
+            self.level_seeds[rows] = engine.level_seeds
+
+    def set_level(self, row: int, level: int) -> None:
+        engine, index = self._envs[row]
+        engine.set_level(index, level)
+        self.level_seeds[row] = level
+
+    def close(self) -> None:
+        for _, engine in self._parts:
+            engine.close()
+
+
 class Engine(Games):
     def __init__(
         self,
@@ -115,7 +163,11 @@ class Engine(Games):
         threads: int,
     ) -> None:
         super().__init__(source, settings, len(frames))
-        self.native = NativeEngine(settings, frames, seed, threads, source.can_render)
+        self.native: NativeEngine | SplitEngine
+        if threads and source.in_parallel and not settings.use_generated_assets:
+            self.native = SplitEngine(settings, frames, seed, threads, source.in_parallel)
+        else:
+            self.native = NativeEngine(settings, frames, seed, threads, source.can_render)
         self.frames, self.level_seeds = frames, self.native.level_seeds
         self._choose_level = source.choose_level
         self._episode_levels = [self._begin_episode(i, None) for i in range(self.count)]

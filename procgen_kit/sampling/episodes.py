@@ -12,13 +12,13 @@ from evaluator.games.interface import (
     BudgetSpent,
     Episode,
     GameSource,
-    episodes_per_slot,
 )
 from evaluator.games.settings import MAX_LEVELS
 from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.learning.columns import Columns, select_rows
 from procgen_kit.learning.seeds import wrapper_seeds
 from procgen_kit.sampling.batched import BatchedEnv
+from procgen_kit.sampling.episode_quota import EpisodeQuota
 from procgen_kit.sampling.make_env import EnvFactory, make_env
 from procgen_kit.sampling.repeats import RepeatCounter
 from procgen_kit.sampling.sampler import Act, EnvState, checked_act, sample_actions
@@ -39,15 +39,15 @@ def play_episodes(
     on_progress: Callable[[int], None] = lambda episodes_done: None,
     before_step: Callable[[Columns], None] = lambda inputs: None,
 ) -> list[Episode]:
-    """Play `count` episodes, a fixed number per env. Return fewer if the budget runs out."""
-    remaining = episodes_per_slot(count, env.num_envs)
+    """Play `count` episodes, chosen as `EpisodeQuota` says. Return fewer if the budget runs out."""
+    quota = EpisodeQuota(count, env.num_envs)
     generator = torch.Generator().manual_seed(seed.spawn(1)[0].generate_state(1).item())
     env_state = EnvState(env)
     repeats = RepeatCounter(env.num_envs, int(env.action_space.n)) if repeat_penalty else None
     played: list[Episode] = []
-    while remaining.any():
+    while quota.playing.any():
         before_step(env_state.inputs)
-        active = remaining > 0
+        active = quota.playing.copy()
         inputs = env_state.inputs if active.all() else select_rows(env_state.inputs, active)
         logits, _, *state = checked_act(act, inputs)
         if state:
@@ -64,8 +64,8 @@ def play_episodes(
         except BudgetSpent:
             break
         for episode in source.take_episodes():
-            if remaining[episode.slot]:
-                remaining[episode.slot] -= 1
+            if quota.playing[episode.slot]:
+                quota.end_episode(episode.slot)
                 played.append(episode)
         on_progress(len(played))
     return played

@@ -49,7 +49,13 @@ def game_source(
     """Return a local or remote source, from which the caller will open `envs` envs in total."""
     if library.under_judge():
         return RemoteSource(step_limit, slots=envs)
-    return LocalSource(seed, step_limit, threads, choose_level)
+    import torch
+
+    from procgen_kit.learning.threads import in_parallel
+
+    # The engine's own threads can also use the vCPUs that torch leaves idle, as on a GPU machine.
+    shared = in_parallel if torch.get_num_threads() >= threads else None
+    return LocalSource(seed, step_limit, threads, choose_level, in_parallel=shared)
 
 
 def engine_sha256() -> str:

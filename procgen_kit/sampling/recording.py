@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from evaluator.documents.storage import Format, atomic_file
 from evaluator.games.engine import SingleEpisode
-from evaluator.games.interface import FRAME_SHAPE, Episode, Games, PlayedStep, episodes_per_slot
+from evaluator.games.interface import FRAME_SHAPE, Episode, Games, PlayedStep
 from evaluator.games.native import RENDERED_SIZE
 from evaluator.games.settings import GameSettings
 from evaluator.proxy.videos import write_video
 from procgen_kit.learning.saliency import with_saliency_beside
+from procgen_kit.sampling.episode_quota import EpisodeQuota
 
 DATASET = Format("procgen-kit dataset", 1)
 MAX_VIDEOS = 8
@@ -99,13 +100,13 @@ class DatasetRecorder:
         folder.mkdir(exist_ok=True)
         (folder / ".dataset").touch()  # This marker keeps the folder out of submission snapshots.
         self._folder = folder
-        self._remaining = episodes_per_slot(episodes, envs)
+        self._quota = EpisodeQuota(episodes, envs)
         self._unfinished: dict[int, _UnfinishedEpisode] = {}
         self._finished: dict[str, Episode] = {}
 
     def __call__(self, games: Games, step: PlayedStep) -> None:
         for i, slot in enumerate(range(games.first_slot, games.first_slot + games.count)):
-            if not self._remaining[slot]:
+            if not self._quota.playing[slot]:
                 continue
             if slot not in self._unfinished:
                 self._unfinished[slot] = _UnfinishedEpisode(self._folder)
@@ -118,7 +119,7 @@ class DatasetRecorder:
                 episode.write(self._folder / name)
                 self._unfinished.pop(slot).frames.close()
                 self._finished[name] = step.ended[i]
-                self._remaining[slot] -= 1
+                self._quota.end_episode(slot)
 
     def write_index(self, description: dict[str, object]) -> None:
         episodes = [
