@@ -2,20 +2,23 @@
 
     .venv/bin/python benchmarks/recipes.py [--commit d8b04a9] [--batches 100] [--rollouts 3]
 
-Each side runs its own commit's commands. Training is interleaved as programs.py describes, and
-the rollouts take turns. Exits with 1 if a target is missed.
+Each side runs its own commit's commands. They are interleaved as programs.py describes.
+Exits with 1 if a target is missed.
 """
 
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from argparse import ArgumentParser, RawTextHelpFormatter
+from contextlib import suppress
 from pathlib import Path
 
-from programs import ROOT, Launcher, interleave
+import psutil
+from programs import ROOT, Launcher, Program, interleave
 from training import speeds
 
 RELEASE = "d8b04a9"
@@ -28,7 +31,7 @@ def training_ratios(earlier: Path, batches: int) -> tuple[list[float], list[floa
     with Launcher([]) as launcher:
         print(launcher.setup["machine"]["cpu"])
         sides = ("earlier-1", earlier, 1), ("earlier-2", earlier, 2), ("1", ROOT, 1), ("2", ROOT, 2)
-        programs = [launcher.start_recipe(*side) for side in sides]
+        programs: list[Program] = [launcher.start_recipe(*side) for side in sides]
         turns = {program: 3.0 / side[2] for program, side in zip(programs, sides, strict=True)}
         points = interleave(turns, batches)
     parts = {}
@@ -43,15 +46,42 @@ def training_ratios(earlier: Path, batches: int) -> tuple[list[float], list[floa
     return over("2", "1"), over("1", "earlier-1")
 
 
-def rollout_seconds(checkout: Path, seed: int) -> float:
-    """Time the whole command, start-up included."""
+def rollout_seconds(checkouts: list[Path], seed: int) -> list[float]:
+    """Time each checkout's whole command, start-up included, in turns of a second."""
+    seconds = dict.fromkeys(checkouts, 0.0)
+    running: dict[Path, psutil.Popen] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "procgen_kit", "rollout", "pretrained/bigfish.npz"]
-        command += ["--episodes=1000", f"--seed={seed}", f"--out={scratch}/rollout.json"]
-        variables = os.environ | {"PROCGEN_KIT_SUBMISSION": str(checkout)}
-        began = time.perf_counter()
-        subprocess.run(command, cwd=checkout, env=variables, check=True, capture_output=True)
-        return time.perf_counter() - began
+        waiting = list(checkouts)
+        while waiting:
+            checkout = waiting.pop(0)
+            began = time.perf_counter()
+            if checkout not in running:
+                command = [sys.executable, "-m", "procgen_kit", "rollout", "pretrained/bigfish.npz"]
+                command += ["--episodes=1000", f"--seed={seed}"]
+                command += [f"--out={scratch}/{len(running)}.json"]
+                running[checkout] = psutil.Popen(
+                    command,
+                    cwd=checkout,
+                    env=os.environ | {"PROCGEN_KIT_SUBMISSION": str(checkout)},
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+            process = running[checkout]
+            signal_tree(process, signal.SIGCONT)
+            try:
+                if process.wait(timeout=1):
+                    sys.exit(f"The rollout of {checkout} failed.")
+            except psutil.TimeoutExpired:
+                signal_tree(process, signal.SIGSTOP)
+                waiting.append(checkout)
+            seconds[checkout] += time.perf_counter() - began
+    return list(seconds.values())
+
+
+def signal_tree(process: psutil.Process, number: int) -> None:
+    for each in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
 
 
 def report(name: str, ratios: list[float]) -> float:
@@ -79,7 +109,7 @@ def main() -> int:
         ]
         rollouts = []
         for seed in range(options.rollouts):
-            now, earlier = (rollout_seconds(each, seed) for each in (ROOT, Path(folder)))
+            now, earlier = rollout_seconds([ROOT, Path(folder)], seed)
             print(f"1,000 episodes of bigfish: {now:.1f} s, and {earlier:.1f} s before")
             rollouts.append(now / earlier)
     met.append(report(f"A rollout's time over {options.commit}'s", rollouts) <= MAX_ROLLOUT_RATIO)

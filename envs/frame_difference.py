@@ -44,8 +44,10 @@ class FrameDifference(BatchedWrapper):
         def compare(rows: slice) -> None:
             now = frames[rows]
             # The mean of the frame and 255 - previous, rounded up, without leaving uint8.
-            inverted = ~self.previous[rows]
-            change = (now | inverted) - (now ^ inverted) // 2
+            inverted = np.invert(self.previous[rows], out=self.previous[rows])
+            change = now | inverted
+            inverted ^= now
+            change -= np.floor_divide(inverted, 2, out=inverted)
             self.previous[rows] = now
             parts = [now, change] if self.keep_frame else [change]
             channels = [each[..., c] for each in parts for c in range(each.shape[-1])]

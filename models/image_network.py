@@ -53,8 +53,9 @@ class ImageNetwork(nn.Module):
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
 
-    def flattened(self, feature_map: Tensor) -> Tensor:
-        x = feature_map.relu()
+    def flattened(self, x: Tensor) -> Tensor:
+        if self.options.average_pool == 1:  # Unlike the pool's, this gradient stays channels-last.
+            return x.permute(0, 2, 3, 1).mean((1, 2))
         if self.options.average_pool:
             x = functional.adaptive_avg_pool2d(x, self.options.average_pool)
         return (x.permute(0, 2, 3, 1) if self.options.flatten == "channels_last" else x).flatten(1)
@@ -68,7 +69,8 @@ class ImageNetwork(nn.Module):
     ) -> tuple[Tensor, ...]:
         """Return logits [B, A], values [B] and, if there is an LSTM, its next state."""
         x, vectors = self.inputs(observations, self.options.centre_gain)
-        x = self.stages(x)  # With no name left for the image, the CPU kernels need not store it.
+        # The CPU kernels need not store a tensor that no variable holds, so `x` is reused.
+        x = self.stages(x).relu()
         features = self.feature_norm(self.flattened(x))
         if self.options.previous_action:
             vectors.append(functional.one_hot(prev_actions.long(), self.policy_head.out_features))

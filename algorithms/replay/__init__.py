@@ -31,10 +31,10 @@ class ReplayBuffer:
     """
 
     def __init__(
-        self, policy: BatchedPolicy, capacity: float = math.inf, max_gib: float = 8.0
+        self, policy: BatchedPolicy, capacity: int | None = None, max_gib: float = 8.0
     ) -> None:
         self.policy = policy
-        self.capacity = capacity
+        self.capacity = capacity or math.inf
         self.max_gib = max_gib
         self.num_envs = policy.settings.num_envs
         self.batches: list[StoredBatch] = []

@@ -33,7 +33,8 @@ _PUSHABLE_REFS = ("refs/heads/", _TAGS, "refs/notes/")
 _SMALL_PUSH_BYTES = 100_000
 _MAX_TAGS_PER_PUSH = 50
 _NOTHING_PUSHED = "Nothing was pushed, and no quota was spent."
-REFUSED = f"Refused. {_NOTHING_PUSHED}"
+REFUSAL_FILE_VARIABLE = "PROCGEN_KIT_REFUSAL_FILE"
+"""For the grader's own pushes: the file in which a refusal, unlike an error, is recorded."""
 
 
 class Update(NamedTuple):
@@ -70,7 +71,10 @@ def main(hook: str) -> int:
             (team,) = [team for team in records.teams() if team.folder == repository.stem]
         (_pre_receive if is_pre_receive else _post_receive)(folder, team, updates)
     except InputError as refusal:
-        _tell_team(f"{refusal}\n{REFUSED}")
+        _tell_team(f"{refusal}\nRefused. {_NOTHING_PUSHED}")
+        if file := os.environ.get(REFUSAL_FILE_VARIABLE):
+            with Path(file).open("x", errors="backslashreplace") as record:
+                record.write(str(refusal))
         return 1
     except Exception as error:
         cause = str(error) if type(error) is Failure else traceback.format_exc()

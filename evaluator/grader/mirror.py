@@ -19,7 +19,7 @@ from evaluator.documents.text import printable, without_passwords
 from evaluator.grader import status
 from evaluator.grader.database import Refusal, Team
 from evaluator.grader.folder import GraderFolder
-from evaluator.grader.hooks import REFUSED
+from evaluator.grader.hooks import REFUSAL_FILE_VARIABLE
 from evaluator.grader.repository import (
     MAX_REPOSITORY_GB,
     MAX_TOTAL_MB,
@@ -147,13 +147,19 @@ class Mirrors:
         """Push one tag. If it failed without being refused by the hooks, return why."""
         destination = str(self._folder.repository(team).path)
         options = "--quiet", "--force", "--no-follow-tags"
-        try:
-            mirror.run("push", *options, "--", destination, f"{sha}:refs/tags/{tag}")
-        except GitError as error:
-            reply = remote_reply(str(error).removeprefix("git push: "))
-            if REFUSED not in reply:
-                return f"{tag} could not be submitted, and will be fetched again. {reply}".strip()
-            message = printable(reply.partition(REFUSED)[0].strip())
+        with tempfile.TemporaryDirectory() as scratch:
+            record = Path(scratch, "refusal")
+            push = "push", *options, "--", destination, f"{sha}:refs/tags/{tag}"
+            try:
+                mirror.read(*push, stdin=b"", **{REFUSAL_FILE_VARIABLE: str(record)})
+            except GitError as error:
+                if not record.exists():
+                    reply = remote_reply(str(error).removeprefix("git push: "))
+                    return (
+                        f"{tag} could not be submitted, and will be fetched again. {reply}".strip()
+                    )
+            message = printable(record.read_text().strip()) if record.exists() else None
+        if message is not None:
             self._log(f"{team.name}: refused {printable(tag)}: {message.removeprefix(f'{tag}: ')}")
             with self._folder.transaction() as records:
                 records.add_refusal(Refusal(team.id, printable(tag), sha, time.time(), message))

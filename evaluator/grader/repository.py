@@ -42,9 +42,11 @@ class Repository:
         path_flag = "--git-dir" if self.bare else "-C"
         return ["git", "--no-replace-objects", path_flag, str(self.path), *arguments]
 
-    def read(self, *arguments: str, stdin: bytes = b"") -> bytes:
+    def read(self, *arguments: str, stdin: bytes = b"", **variables: str) -> bytes:
         # The account's own preferences, such as push.followTags, must not reach a grader's work.
-        variables = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull} if self.bare else None
+        variables = (
+            os.environ | variables | ({"GIT_CONFIG_GLOBAL": os.devnull} if self.bare else {})
+        )
         try:
             command = self.command(*arguments)
             process = subprocess.run(command, input=stdin, capture_output=True, env=variables)
@@ -92,7 +94,7 @@ def remote_reply(push_output: str) -> str:
     return "\n".join(re.findall(r"^remote: (.*?) *$", push_output, re.MULTILINE))
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     mode: str
     blob: str
     size: int
@@ -104,7 +106,7 @@ class Commit:
     def __init__(self, repository: Repository, sha: str) -> None:
         self.repository, self.sha = repository, sha
         self.entries = dict(self._list_entries())
-        self._link_targets: dict[Entry, str] = {}
+        self._link_targets: dict[TreeEntry, str] = {}
         self._folders = {""} | {str(p) for name in self.entries for p in Path(name).parents[:-1]}
         markers = (Path(name) for name in self.entries if name.endswith(OUTSIDE_DATA_MARKERS))
         marked = (path for path in markers if path.name in OUTSIDE_DATA_MARKERS)
@@ -181,7 +183,7 @@ class Commit:
                     path.chmod(0o755 if entry.mode == _EXECUTABLE else 0o644)
         return sorted(map(Path, judged))
 
-    def _list_entries(self) -> Iterator[tuple[str, Entry]]:
+    def _list_entries(self) -> Iterator[tuple[str, TreeEntry]]:
         command = self.repository.command("ls-tree", "-rtlz", "--full-tree", self.sha)
         with subprocess.Popen(command, stdout=subprocess.PIPE) as git:
             assert git.stdout
@@ -199,7 +201,7 @@ class Commit:
                     f"{name[:100]!r}...: is over {MAX_SOURCE_DEPTH} folders deep. Move it up."
                 )
             if kind != "tree":
-                yield name, Entry(mode, blob, int(size) if kind == "blob" else 0)
+                yield name, TreeEntry(mode, blob, int(size) if kind == "blob" else 0)
 
     def _file_problems(self, max_file_mb: float) -> Iterator[str]:
         links = []
@@ -262,7 +264,7 @@ class Commit:
         path = "/".join(resolved)
         return path if not pending and (path in self.entries or path in self._folders) else None
 
-    def _link_target(self, link: Entry) -> str:
+    def _link_target(self, link: TreeEntry) -> str:
         if not 0 < link.size < _MAX_LINK_BYTES:
             return "/"  # No such link can be created, so treat it as leading outside.
         if link not in self._link_targets:

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     file = arguments.experiment_file(options)
-    if file.name in ("cpu.yaml", "quick.yaml") and not options.file:
+    if file.name == "cpu.yaml" and not options.file:
         recipe, file = file.name, file.with_name("impala-baseline.yaml")
         note(f"{recipe}'s model has no TensorFlow version, so checking {file} instead.")
     _, name, document = read_experiment(file, options.experiment_name)

@@ -1,9 +1,9 @@
 """Make figures, tables and an HTML page from runs, sweeps and evaluations, finished or not.
 
 examples:
-  procgen-kit report outputs/quick outputs/ppg
+  procgen-kit report outputs/cpu outputs/ppg
   procgen-kit report evaluations/1a2b3c4d --videos --out figures --title "My agent"
-  procgen-kit report outputs/quick outputs/ppg --name quick=PPO --name ppg=PPG --order PPO PPG
+  procgen-kit report outputs/cpu outputs/ppg --name cpu=PPO --name ppg=PPG --order PPO PPG
 """
 
 import argparse

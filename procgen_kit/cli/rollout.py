@@ -15,6 +15,7 @@ import argparse
 import os
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, repeat
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from evaluator.documents.document import Document
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.storage import claim_folder
 from evaluator.documents.text import display_path, pluralise
+from evaluator.games import library
 from evaluator.games.library import under_judge
 from evaluator.games.settings import MAX_LEVELS
 from evaluator.rules.rules import MAX_EPISODES
@@ -243,7 +245,11 @@ def _roll_out(
 ) -> Iterator[Rollout]:
     if any(each.experiment["config"]["framework"] == "tf2" for each in checkpoints):
         use_tensorflow(registry.submission)  # Before RLlib is imported.
-    from procgen_kit.training.rollout import RolloutOptions, run_rollouts
+    with ThreadPoolExecutor(1) as background:
+        if not under_judge():  # The engine decodes its images while torch is imported.
+            library.load()
+            background.submit(library.initialise_engine)
+        from procgen_kit.training.rollout import RolloutOptions, run_rollouts
 
     wanted = options.episodes
     rollout_options = RolloutOptions(

@@ -143,6 +143,8 @@ def run_plan(
             note(text)
         if not sweep.is_finished:
             _run_with_tune(sweep, trials, registry, options.ray_address)
+            if sweep.is_finished:
+                sweep.delete_replay_data()
         if sweep.storage:
             sweep.download_runs(checkpoints=False)
             print(f"The checkpoints are in {sweep.storage}/runs")

@@ -68,6 +68,7 @@ _TORCH_IN_2020 = {
     "bias": "random",
     "padding": "symmetric",
     "flatten": "channels_first",
+    "zero_value_head": False,
 }
 
 

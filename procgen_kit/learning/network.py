@@ -304,7 +304,9 @@ class Network:
         count = count_rows(columns)
         size = round_to_sequences(self.execution.micro_batch_size or count, columns)
         for start in range(0, count, size):
-            yield select_rows(columns, slice(start, start + size))
+            yield (
+                select_rows(columns, slice(start, start + size)) if size < count else dict(columns)
+            )
 
 
 def clip_gradients(model: nn.Module, most: float | None) -> Tensor:

@@ -13,6 +13,7 @@ from evaluator.games.interface import (
     Episode,
     GameSource,
 )
+from evaluator.games.library import under_judge
 from evaluator.games.settings import MAX_LEVELS
 from procgen_kit.experiment.settings import EnvConfig
 from procgen_kit.learning.columns import Columns, select_rows
@@ -25,6 +26,14 @@ from procgen_kit.sampling.sampler import Act, EnvState, checked_act, sample_acti
 from procgen_kit.sampling.wrapper_state import WrapperStates, load_wrapper_states, states_for_games
 
 MAX_ROLLOUT_ENVS = 64
+_MIN_EPISODES_FOR_MORE_ENVS = 512
+
+
+def count_rollout_envs(episodes: int) -> int:
+    """A long local rollout has twice the envs, which share the fixed cost of an acting pass."""
+    if episodes >= _MIN_EPISODES_FOR_MORE_ENVS and not under_judge():
+        return 2 * MAX_ROLLOUT_ENVS
+    return min(episodes, MAX_ROLLOUT_ENVS)
 
 
 def play_episodes(

@@ -7,6 +7,7 @@ walk into the same wall or round the same loop until the episode times out.
 import numpy as np
 import tree
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from procgen_kit.sampling.batched import Actions, Observations
 
@@ -25,12 +26,12 @@ class RepeatCounter:
         self, slots: NDArray[np.intp], observations: Observations, episode_starts: NDArray[np.bool_]
     ) -> NDArray[np.float32]:
         """Return the counts [len(slots), A]. The other arguments have one row for each slot."""
-        parts = tree.flatten(observations)
+        parts = [np.ascontiguousarray(x).reshape(len(x), -1) for x in tree.flatten(observations)]
         self._current = []
         for row, slot in enumerate(slots):
             if episode_starts[row]:
                 self._episodes[slot].clear()
-            key = hash(tuple(part[row].tobytes() for part in parts))
+            key = hash(tuple(xxh3_64_intdigest(part[row].data) for part in parts))
             self._current.append(self._episodes[slot].setdefault(key, [0] * self._num_actions))
         return np.array(self._current, np.float32)
 

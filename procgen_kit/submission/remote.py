@@ -9,7 +9,6 @@ from typing import Any
 
 from evaluator.documents.errors import Failure, InputError, suggestion
 from evaluator.grader import status
-from evaluator.grader.hooks import REFUSED
 from evaluator.grader.repository import (
     TAG_PREFIX,
     GitError,
@@ -115,12 +114,14 @@ class Remote:
         commit = self.repository.run("commit-tree", tree, "-m", f"A request at {time.time()}")
         refspecs = [f"+{commit}:refs/tags/{tag}" for tag in create]
         refspecs += [f":refs/tags/{tag}" for tag in delete]
-        push = ("push", "--quiet", "--no-follow-tags", "--", self.name, *refspecs)
-        pushing = subprocess.run(self.repository.command(*push), stderr=subprocess.PIPE)
+        push = ("push", "--quiet", "--porcelain", "--no-follow-tags", "--", self.name, *refspecs)
+        pushing = subprocess.run(self.repository.command(*push), capture_output=True)
         output = pushing.stderr.decode(errors="replace").strip()
         reply = remote_reply(output)
         if pushing.returncode:
-            raise Failure(reply if REFUSED in reply else f"The push failed.\n{output}")
+            # `--porcelain` begins the line of each ref that the remote rejected with this flag.
+            rejected = any(line.startswith(b"!\t") for line in pushing.stdout.splitlines())
+            raise Failure(reply if rejected and reply else f"The push failed.\n{output}")
         if reply:
             print(reply)
         if not self.status:

@@ -3,6 +3,7 @@
 Tune does not save scheduler state, so a sweep resumes from the record alone. See docs/formats.md.
 """
 
+import itertools
 import json
 import secrets
 import statistics
@@ -22,9 +23,10 @@ from evaluator.limits.files import remove_folder
 from procgen_kit.experiment.experiment import check_experiment
 from procgen_kit.experiment.used_code import is_own_code, used_file_digests
 from procgen_kit.plugins.catalogue import PluginRegistry
+from procgen_kit.runs.folder import REPLAY_FOLDER
 from procgen_kit.sweeps.compared import METHOD
 from procgen_kit.sweeps.plan import SearchSample, SweepPlan
-from procgen_kit.sweeps.storage import S3
+from procgen_kit.sweeps.storage import S3, storage_at
 
 SWEEP = Format("procgen-kit sweep", 2)
 
@@ -156,7 +158,21 @@ class Sweep:
     def download_runs(self, checkpoints: bool) -> None:
         """Copy the runs from S3 to the sweep's folder, with or without their checkpoints."""
         storage = S3(str(self.storage))
-        storage.fetch("runs", self.path / "runs", lambda n: checkpoints or "/checkpoints/" not in n)
+        left_out = (
+            [f"/{REPLAY_FOLDER}/"] if checkpoints else [f"/{REPLAY_FOLDER}/", "/checkpoints/"]
+        )
+        storage.fetch("runs", self.path / "runs", lambda name: not any(x in name for x in left_out))
+
+    def delete_replay_data(self) -> None:
+        """Call this once the sweep has finished. No run is resumed then, and the data is large."""
+        storage = storage_at(self.storage or str(self.path))
+        runs = [f"{game}-{seed}" for game, seed in self.plan.pairs]
+        for name, trial in self.trials.items():
+            folders = [f"runs/{name}"]
+            if self.plan.sweep.method == "pbt":  # It keeps copies of the latest two stages.
+                folders += [f"stages/{name}/{len(trial.results) - back}" for back in (0, 1)]
+            for folder, run in itertools.product(folders, runs):
+                storage.remove(f"{folder}/{run}/{REPLAY_FOLDER}")
 
     def add_result(self, name: str, stage: int, result: StageResult) -> bool:
         """Record a stage's result. Return False for an old result replayed to the scheduler."""

@@ -1,5 +1,6 @@
 """Storage for a sweep's runs: a folder that all nodes share, or a prefix in S3."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 
 from evaluator.documents.errors import Failure, InputError
 from evaluator.documents.storage import atomic_file
+from procgen_kit.runs.folder import REPLAY_FOLDER
 
 S3_URL = re.compile(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*))?")
 
@@ -42,14 +44,23 @@ class SharedFolder:
         return nullcontext(self._root / key)
 
     def fetch(self, key: str, folder: Path) -> None:
-        shutil.copytree(self._root / key, folder, dirs_exist_ok=True)
+        shutil.copytree(self._root / key, folder, copy_function=_copy, dirs_exist_ok=True)
 
     def store(self, folder: Path, key: str) -> None:
         self.remove(key)
-        shutil.copytree(folder, self._root / key)
+        shutil.copytree(folder, self._root / key, copy_function=_copy)
 
     def remove(self, key: str) -> None:
         shutil.rmtree(self._root / key, ignore_errors=True)
+
+
+def _copy(source: str, target: str) -> None:
+    """Replay data is large and never changes, so link it where the file system can."""
+    if Path(source).parent.name == REPLAY_FOLDER:
+        with suppress(OSError):
+            return os.link(source, target)
+    shutil.copy2(source, target)
+    return None
 
 
 @contextmanager

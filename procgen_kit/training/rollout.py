@@ -28,7 +28,7 @@ from procgen_kit.rllib.policy_attributes import restore_policy_attributes
 from procgen_kit.runs.checkpoints import Checkpoint, passes_each_model_option, schedule_time
 from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sampling.batched import BatchedEnv
-from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS, Ensemble, play_episodes
+from procgen_kit.sampling.episodes import Ensemble, count_rollout_envs, play_episodes
 from procgen_kit.sampling.games import engine_sha256, game_source
 from procgen_kit.sampling.make_env import EnvFactory, make_env
 from procgen_kit.sampling.recording import MAX_VIDEOS, DatasetRecorder, VideoRecorder
@@ -114,7 +114,7 @@ def _roll_out_game(
     with ExitStack() as stack:
         dataset = None
         if options.dataset_folder:
-            envs = min(options.episodes, MAX_ROLLOUT_ENVS)
+            envs = count_rollout_envs(options.episodes)
             dataset = DatasetRecorder(options.dataset_folder / game, options.episodes, envs)
             stack.callback(dataset.close)
         episodes = _play(members, config, registry, options, dataset)
@@ -158,7 +158,7 @@ def _play(
     prepare_process(threads.network, steady_shapes=False)
     seed_all(seed_sequence(options.seed, Stream.LEARNING))
     seed = seed_sequence(options.seed, Stream.ROLLOUT)
-    envs = min(options.episodes, MAX_ROLLOUT_ENVS)
+    envs = count_rollout_envs(options.episodes)
     step_limit = options.step_limit or math.inf
     videos = None
     if options.video_folder:

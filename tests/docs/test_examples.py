@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from procgen_kit.cli.main import COMMANDS, command_line
+from procgen_kit.runs.metrics import read_metrics
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -73,6 +74,22 @@ def test_a_page_of_plugins_trains_and_rolls_out(submission, page, flags, expecte
     (metrics,) = submission.path.glob("outputs/*/*/metrics.jsonl")
     rows = [json.loads(line) for line in metrics.read_text().splitlines()]
     assert [("mean_value" in row["custom_metrics"]) for row in rows] == [page == "policies"] * 4
+
+
+@pytest.mark.slow
+def test_the_parts_page_s_examples_train_resume_and_roll_out(submission):
+    save_files("docs/parts.md", submission)
+    printed = ""
+    for _, *words in commands("docs/parts.md"):
+        status, output = submission.run_warm(*words)
+        assert status == 0 and "Note" not in output, output
+        printed += output
+    assert printed.count("5 episodes: return") == 3 and "Continuing from step 1,024" in printed
+    loss, dqn = (
+        read_metrics(*submission.path.glob(f"outputs/{name}/*"))[-1]["learner"]
+        for name in ("my-loss", "my-dqn")
+    )
+    assert loss["next_value_loss"] > 0 and dqn["replay_steps"] == 2048
 
 
 @pytest.mark.parametrize("page", ["experiments", "sweeps", "studies", "rollout", "toolbox"])

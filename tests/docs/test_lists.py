@@ -142,7 +142,9 @@ def test_shipped_plugins_import_only_public_names(root):
         for path in root.glob(f"{folder}/**/*.py")
     ]
     sources = [path for path in sources if not path.name.startswith("rllib_")]
-    pages = [root / f"docs/{name}.md" for name in ("models", "wrappers", "policies", "levels")]
+    pages = [
+        root / f"docs/{name}.md" for name in ("models", "wrappers", "policies", "parts", "levels")
+    ]
     text = "\n".join(path.read_text() for path in [*sources, *pages])
     lines = re.findall(r"^from (procgen_kit\.\w+\.\w+) import (\([^)]+|.+)", text, re.M)
     names = [(module, names.partition("#")[0]) for module, names in lines]

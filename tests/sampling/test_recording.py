@@ -14,7 +14,6 @@ from evaluator.judging.snapshot import select_files
 from procgen_kit.runs.rollouts import Rollout
 from procgen_kit.sampling import episodes
 from procgen_kit.sampling.recording import VideoRecorder
-from procgen_kit.training import rollout
 
 LEAPER = GameSettings(env_name="leaper")
 
@@ -36,8 +35,7 @@ def test_a_one_step_episode_is_recorded_as_a_video(tmp_path, first_episodes):
 
 
 def test_a_dataset_holds_the_counted_episodes_and_they_replay(train, cli, tmp_path, monkeypatch):
-    for module in (episodes, rollout):  # So that an env plays several episodes.
-        monkeypatch.setattr(module, "MAX_ROLLOUT_ENVS", 2)
+    monkeypatch.setattr(episodes, "MAX_ROLLOUT_ENVS", 2)  # So that an env plays several episodes.
     run = train("config.env_config.env_name=leaper", "config.wrappers=[action_repeat]").spec.run
     flags = "--episodes=5", "--seed=0", f"--dataset={tmp_path / 'data'}"
     status, printed = cli("rollout", run.path, *flags, "--by-level", f"--out={tmp_path / 'r.json'}")

@@ -68,6 +68,25 @@ def test_a_schedule_by_budget_spans_all_of_a_runs_stages(submission):
     assert rates == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
 
 
+@pytest.mark.parametrize("method", ["asha", "pbt"])
+def test_ppg_s_replay_spans_the_stages_and_is_deleted_at_the_end(submission, method):
+    status, printed = submission.run_warm(
+        "--train",
+        f"--set=sweep={{method: {method}, stages: 4, samples: 2}}",
+        "--set=config.gamma={uniform: [0.9, 1]}",
+        *("--set=run=BatchedPPG", "--set=config.aux_interval=3", "--set=config.aux_epochs=1"),
+    )
+    assert status == 0, printed
+    runs = map(read_metrics, submission.path.glob("outputs/tiny/sweep-*/runs/*/*"))
+    assert [row["learner"].get("aux_batches") for row in max(runs, key=len)] == [
+        None,
+        None,
+        3,
+        None,
+    ]
+    assert list(submission.path.glob("outputs/**/replay/*")) == []
+
+
 FUSSY = """\
 import os
 

@@ -69,7 +69,7 @@ class OperationRecorder(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in _METADATA_QUERIES:
             handler = _HANDLERS.get(func)
-            if handler and (result := handler(self, *args, **kwargs)) is not None:
+            if handler and _is_eager() and (result := handler(self, *args, **kwargs)) is not None:
                 return result
             self._flush()
         return func(*args, **kwargs)
@@ -104,7 +104,7 @@ class OperationRecorder(TorchFunctionMode):
             return None
         if not (_is_plain(input) and _is_plain(weight) and supports_weight(weight)):
             return None
-        (_, inputs, height, width), outputs = input.shape, len(weight)
+        (_, inputs, height, width), outputs = input.shape, weight.shape[0]
         if weight.shape[1] != inputs or width * max(inputs, outputs) > operations.MAX_ROW_FLOATS:
             return None
         bias_ok = bias is None or (_is_plain(bias, 1) and bias.shape == (outputs,))
@@ -175,7 +175,7 @@ class OperationRecorder(TorchFunctionMode):
         return bool(self._placeholder_id(tensor)) and self._grad_enabled == torch.is_grad_enabled()
 
     def _feature_map_id(self, tensor: Tensor) -> int:
-        conditions = len(tensor), torch.is_grad_enabled()  # These are fixed within a subgraph.
+        conditions = tensor.shape[0], torch.is_grad_enabled()  # These are fixed within a subgraph.
         if conditions != (self._frames, self._grad_enabled):
             self._flush()
             self._frames, self._grad_enabled = conditions
@@ -197,10 +197,10 @@ class OperationRecorder(TorchFunctionMode):
         if self._poison:
             result.data.fill_(torch.nan)
         ctypes.c_float.from_address(result.data_ptr()).value = torch.nan
-        trainable = next((each for each in self._inputs.values() if each.requires_grad), None)
-        differentiable = self._grad_enabled and op is not OpType.NORMALISE
-        if differentiable and trainable is not None and not result.requires_grad:
-            Placeholder.apply(result, trainable)
+        if self._grad_enabled and op is not OpType.NORMALISE and not result.requires_grad:
+            trainable = next((each for each in self._inputs.values() if each.requires_grad), None)
+            if trainable is not None:
+                Placeholder.apply(result, trainable)
         self._placeholders[id(result)] = weakref.ref(result), tensor_id
         return result
 
@@ -239,16 +239,18 @@ def _pooled_size(side: int, padding: int, ceil: bool) -> int:
     return count - (2 * (count - 1) >= side + padding)
 
 
+def _is_eager() -> bool:
+    return not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
+
+
 def _is_plain(tensor: Any, dimensions: int = 4, dtype: torch.dtype = torch.float32) -> bool:
-    """Whether this is an ordinary CPU tensor: no subclass, autocast or functorch wrapper."""
+    """Whether this is an ordinary CPU tensor: no subclass, and not an empty one."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and (tensor.dtype, tensor.layout) == (dtype, torch.strided)
         and tensor.dim() == dimensions
         and tensor.is_cpu
         and tensor.numel() > 0
-        and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
     )
 
 
