@@ -55,7 +55,7 @@ def needs_signature(value):
     """Exceptions are only caught, and the keys of a settings class are checked separately."""
     if inspect.isclass(value) and value is not Any:
         return not issubclass(value, Exception | Settings)
-    return inspect.isroutine(value)
+    return inspect.isroutine(value) and callable(value)
 
 
 def test_every_key_is_described(root, experiment_from):
