@@ -16,6 +16,7 @@ from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
 from algorithms.running_std import RunningStd
 from procgen_kit.experiment.settings import Fraction
 from procgen_kit.learning.network import Columns
+from procgen_kit.learning.objective import systematic_draw
 
 
 class PrioritizedSettings(PPOSettings):
@@ -85,9 +86,7 @@ def inclusion_probabilities(priorities: Tensor, count: int) -> Tensor:
 def systematic_sample(chances: Tensor, count: int) -> Tensor:
     """Return `count` distinct rows, each drawn with its probability. `chances` sums to `count`."""
     order = torch.randperm(len(chances), device=chances.device)
-    edges = chances[order].double().cumsum(0)
-    points = torch.arange(count, device=edges.device) + torch.rand_like(edges[0])
-    return order[torch.searchsorted(edges, points).clamp(max=len(order) - 1)]
+    return order[systematic_draw(chances[order], count)]
 
 
 class PrioritizedPPO(BatchedPPO):

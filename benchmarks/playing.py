@@ -31,7 +31,7 @@ from procgen_kit.learning.execution.hardware import prepare_process
 from procgen_kit.learning.network import Columns, Network
 from procgen_kit.plugins.libraries import before_importing_ray
 from procgen_kit.sampling.batched import BatchedProcgen
-from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS, play_episodes
+from procgen_kit.sampling.episodes import ROLLOUT_ENVS, play_episodes
 from procgen_kit.sampling.make_env import EnvFactory, make_env
 
 MIN_RATIO = 0.85
@@ -59,7 +59,7 @@ class Stopwatch:
 
     def act(self, inputs: Columns) -> tuple[Tensor, ...]:
         count = count_rows(inputs)
-        self._phase = self.all_live if count == MAX_ROLLOUT_ENVS else self.tail
+        self._phase = self.all_live if count == ROLLOUT_ENVS else self.tail
         if self._phase is self.all_live and self._phase.calls % STEPS_PER_TURN == 0:
             self._network.act(inputs)
             began = time.perf_counter()
@@ -78,17 +78,17 @@ class Stopwatch:
 
 
 def measure(network: Network, game: str, episodes: int) -> Stopwatch:
-    limits = {"steps": None, "seconds": 3600, "grace_seconds": 1, "max_envs": MAX_ROLLOUT_ENVS}
+    limits = {"steps": None, "seconds": 3600, "grace_seconds": 1, "max_envs": ROLLOUT_ENVS}
     given = {"phase": "rollout", "game": GameSettings(env_name=game), "episodes": episodes}
     terms = Terms.model_validate({"seed": 0, **given, **limits})
     timer = Stopwatch(network)
     with (
         tempfile.TemporaryDirectory() as folder,
         ServerProcess(Path(folder, "socket"), terms, secret=0) as server,
-        closing(RemoteSource(slots=MAX_ROLLOUT_ENVS, address=server.address)) as source,
+        closing(RemoteSource(slots=ROLLOUT_ENVS, address=server.address)) as source,
     ):
         config = EnvConfig(env_name=game)
-        env = make_env(EnvFactory(BatchedProcgen), config, source, MAX_ROLLOUT_ENVS, rollout=True)
+        env = make_env(EnvFactory(BatchedProcgen), config, source, ROLLOUT_ENVS, rollout=True)
         seed = np.random.SeedSequence(0)
         play_episodes(env, source, timer.act, episodes, seed=seed, on_progress=timer.on_step)
     return timer

@@ -21,6 +21,8 @@ class FrameDifference(BatchedWrapper):
     The difference fits in `uint8`. It is 128 for no change, and at the start of an episode.
     """
 
+    TRANSIENT = ("previous",)  # It belongs to the current episodes, so checkpoints leave it out.
+
     def __init__(self, env: BatchedEnv, keep_frame: bool = True) -> None:
         super().__init__(env)
         height, width, channels = image_space(env, np.uint8).shape

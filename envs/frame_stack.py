@@ -23,6 +23,8 @@ class FrameStack(BatchedWrapper):
     At the start of an episode, the stack is filled with copies of the first frame.
     """
 
+    TRANSIENT = ("history",)  # It belongs to the current episodes, so checkpoints leave it out.
+
     def __init__(self, env: BatchedEnv, frames: PositiveInt = 2, skip: PositiveInt = 1) -> None:
         super().__init__(env)
         space = image_space(env)

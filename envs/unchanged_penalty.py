@@ -19,6 +19,8 @@ from procgen_kit.sampling.batched import (
 class UnchangedPenalty(RewardShaping):
     """Penalises a non-final step that leaves the frame unchanged. List it before `frame_stack`."""
 
+    TRANSIENT = ("previous",)  # It belongs to the current episodes, so checkpoints leave it out.
+
     def __init__(self, env: BatchedEnv, penalty: NonNegativeFloat = 0.01) -> None:
         super().__init__(env)
         image_space(env)  # Raises an error unless the observation is a single image.

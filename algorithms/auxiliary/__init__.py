@@ -6,6 +6,7 @@ To add one, subclass `AuxiliaryLoss` in a new file, and register it, as `inverse
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 import tree
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from procgen_kit.experiment.listed import AuxiliaryLossList
 from procgen_kit.learning.heads import auxiliary_head, find_heads, linear_layers
 from procgen_kit.learning.network import Columns
+from procgen_kit.plugins.scan import BadReturnValue
 from procgen_kit.rllib.policy import BatchedPolicy
 
 _UNSUITABLE_MODEL = (
@@ -75,19 +77,29 @@ class AuxiliaryLosses:
         shown = {name: column for name, column in batch.items() if name not in hidden}
         by_time = tree.map_structure(self.policy.by_time, shown)
         columns: Columns = {}
+        edits = _count_edits(by_time)
         for name, loss in self.losses.items():
             try:
                 targets = loss.targets(by_time)
             except KeyError as error:
                 if error.args[0] not in hidden:
                     raise
-                raise ValueError(
+                raise BadReturnValue(
                     f"{name}'s targets read {error}, which an augmentation changes later. Read "
-                    "that column from `steps`, in loss()."
+                    "that column from `steps`, in loss().",
+                    loss.targets,
                 ) from None
+            _refuse_edits(by_time, edits, loss.targets)
             for key, column in targets.items():
-                if key in batch | columns or column.shape[:2] != by_time["rewards"].shape:
-                    raise ValueError(f"{name}'s target {key!r} needs a new name, and shape [T, N].")
+                if key in batch | columns:
+                    message = f"{name}'s target {key!r} has a column's name. Give it a new one."
+                    raise BadReturnValue(message, loss.targets)
+                if column.shape[:2] != (wanted := by_time["rewards"].shape):
+                    raise BadReturnValue(
+                        f"{name}'s target {key!r} has the shape {list(column.shape)}. It should "
+                        f"begin with [T, N], which is {list(wanted)}.",
+                        loss.targets,
+                    )
                 columns[key] = column.flatten(0, 1)
         return columns
 
@@ -100,16 +112,24 @@ class AuxiliaryLosses:
                 stack.enter_context(hook)
             logits, values = self.policy.network(steps)
         features = [one_row_per_step(inputs[layer], len(logits)) for layer in self.layers]
-        terms = {}
+        terms, edits = {}, _count_edits(steps)
         for name, loss in self.losses.items():
             pairs = zip(self.heads[name], features, strict=True)
             errors = [loss.loss(head(x), steps) for head, x in pairs if x is not None]
             if not errors:
                 raise ValueError(_UNSUITABLE_MODEL.format(name))
+            _refuse_edits(steps, edits, loss.loss)
             if errors[0].shape != values.shape:
-                raise ValueError(
+                raise BadReturnValue(
                     f"the auxiliary loss {name} returned the shape {list(errors[0].shape)} for "
-                    f"{len(values)} steps. Return one number for each step."
+                    f"{len(values)} steps. Return one number for each step.",
+                    loss.loss,
+                )
+            if torch.is_grad_enabled() and not errors[0].requires_grad:
+                raise BadReturnValue(
+                    f"the auxiliary loss {name} has no gradient. Compute it from `predictions`, "
+                    "with no argmax, detach or NumPy on the way.",
+                    loss.loss,
                 )
             terms[f"{name}_loss"] = torch.stack(errors).mean(0)
         return logits, values, terms
@@ -119,6 +139,21 @@ class AuxiliaryLosses:
         for name, loss in self.losses.items():
             total = total + loss.coeff * terms[f"{name}_loss"]
         return total
+
+
+def _count_edits(columns: Columns) -> dict[str, int]:
+    tensors = {name: x for name, x in columns.items() if isinstance(x, Tensor)}
+    return {name: x._version for name, x in tensors.items() if not x.is_inference()}
+
+
+def _refuse_edits(columns: Columns, before: dict[str, int], hook: Any) -> None:
+    now = _count_edits(columns)
+    if edited := [name for name in before if now.get(name) != before[name]]:
+        raise BadReturnValue(
+            f"{hook.__qualname__} changes the column {edited[0]!r} in place, which the policy "
+            "learns from too. Work on a .clone() of it.",
+            hook,
+        )
 
 
 def one_row_per_step(calls: list[Tensor], rows: int) -> Tensor | None:

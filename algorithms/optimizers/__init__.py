@@ -1,5 +1,6 @@
 """A policy's optimiser: Adam for everything, or Muon or SOAP for the trunk's matrices."""
 
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -35,20 +36,24 @@ class OptimizerSettings(AlgorithmSettings):
 
 
 class ModelOptimizer:
-    """Updates all of a model's weights. Create it after adding any layers to the model."""
+    """Updates all of a model's weights, as they are when `parts` is first read."""
 
     def __init__(self, model: nn.Module, num_actions: int, settings: OptimizerSettings) -> None:
-        s = settings
-        self.model = model
-        self.max_norm = s.grad_clip
-        matrices = [] if s.optimizer == "adam" else trunk_matrices(model, num_actions)
-        rest = [w for w in model.parameters() if not any(w is each for each in matrices)]
-        self.parts: list[torch.optim.Optimizer] = [Adam(rest, s.adam_epsilon, s.adam_epsilon_style)]
+        self.model, self.num_actions, self.settings = model, num_actions, settings
+        self.max_norm = settings.grad_clip
+
+    @cached_property
+    def parts(self) -> list[torch.optim.Optimizer]:
         """The torch optimisers. Return them from the policy's `optimizer()`."""
+        s = self.settings
+        matrices = [] if s.optimizer == "adam" else trunk_matrices(self.model, self.num_actions)
+        rest = [w for w in self.model.parameters() if not any(w is each for each in matrices)]
+        parts: list[torch.optim.Optimizer] = [Adam(rest, s.adam_epsilon, s.adam_epsilon_style)]
         if s.optimizer == "soap":
-            self.parts.append(Soap(matrices, s.soap_lr_scale, s.soap_momentum, s.soap_weight_decay))
+            parts.append(Soap(matrices, s.soap_lr_scale, s.soap_momentum, s.soap_weight_decay))
         elif s.optimizer == "muon":
-            self.parts.append(Muon(matrices, s.muon_lr_scale, s.muon_momentum))
+            parts.append(Muon(matrices, s.muon_lr_scale, s.muon_momentum))
+        return parts
 
     def step(self, lr: float) -> Tensor:
         """Clip the gradients and apply them. Return their norm before clipping."""

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium
 import numpy as np
@@ -12,7 +12,7 @@ import tree
 from numpy.typing import ArrayLike, NDArray
 
 from evaluator.documents.document import Document
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import Failure, InputError
 from evaluator.games.interface import GameSource
 from procgen_kit.agents.vector_env import AgentVectorEnv
 from procgen_kit.experiment.experiment import check_experiment
@@ -64,6 +64,12 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<Agent of {self._experiment.name}: {', '.join(self.games)}, {self.steps:,} steps>"
+
+    def __reduce__(self) -> NoReturn:
+        raise Failure(
+            "an Agent cannot be copied or pickled. Call procgen_kit.load(agent.checkpoint) for "
+            "another, in any process, or copy agent.module."
+        )
 
     def act(
         self,

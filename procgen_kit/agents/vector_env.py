@@ -1,14 +1,14 @@
 """An agent's envs, with its wrappers, as a Gymnasium vector env."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium
 import numpy as np
 import tree
 from gymnasium.vector import AutoresetMode
 
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import Failure, InputError
 from evaluator.games.engine import LocalSource
 from evaluator.games.interface import GameSource
 from evaluator.proxy.client import set_spaces, vector_info
@@ -49,6 +49,9 @@ class AgentVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._env = self._open(np.random.default_rng(0), None)  # For its spaces.
         self.close_extras()
         set_spaces(self, self._env.observation_space, self._env.action_space)
+
+    def __reduce__(self) -> NoReturn:
+        raise Failure("an agent's env cannot be copied or pickled. Call agent.make_env() again.")
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """Begin again with new envs, since a batched wrapper can be reset only once."""

@@ -316,6 +316,5 @@ def clip_gradients(model: nn.Module, most: float | None) -> Tensor:
 
 def averaged(statistics: list[dict[str, Tensor]]) -> dict[str, float]:
     """Return each statistic's mean. This synchronises with the GPU, so call it once per update."""
-    return {
-        name: torch.stack([s[name] for s in statistics]).mean().item() for name in statistics[0]
-    }
+    names = statistics[0] if statistics else ()
+    return {name: torch.stack([s[name] for s in statistics]).mean().item() for name in names}

@@ -1,5 +1,6 @@
 """A second network that follows a policy's own: a target network, or an average of its weights."""
 
+import copy
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from procgen_kit.learning.columns import Columns
 from procgen_kit.learning.network import Network
+from procgen_kit.plugins.attributes import module_attributes
 
 
 class NetworkCopy:
@@ -16,6 +18,7 @@ class NetworkCopy:
         self.network = network
         self._original = original
         self._averaged = 0
+        self._attributes = module_attributes(network.model)
 
     def __call__(self, columns: Columns) -> tuple[Tensor, Tensor]:
         """Return logits [B, A] and values [B]."""
@@ -30,6 +33,13 @@ class NetworkCopy:
                 weight.lerp_(originals[name], rate)
             else:
                 weight.copy_(originals[name])
+        for name, keys in self._attributes.items():  # Such as a running mean that is no buffer.
+            own, original = (
+                each.get_submodule(name) for each in (self.network.model, self._original)
+            )
+            for key in keys:
+                value = vars(original)[key]
+                vars(own)[key] = copy.deepcopy(value.detach() if torch.is_tensor(value) else value)
 
     def average(self, decay: float) -> None:
         """Update a moving average, whose first terms count evenly. Initial weights do not count."""

@@ -80,6 +80,13 @@ def with_auxiliary_losses(means: Scalars, auxiliary: Scalars) -> Scalars:
     return means | auxiliary | {"total_loss": sum(auxiliary.values(), means["total_loss"])}
 
 
+def systematic_draw(expected: Tensor, count: int) -> Tensor:
+    """Return `count` rows, each as often as `expected` says on average. That sums to `count`."""
+    edges = expected.double().cumsum(0)
+    points = torch.arange(count, device=edges.device) + torch.rand_like(edges[0])
+    return torch.searchsorted(edges, points).clamp(max=len(edges) - 1)
+
+
 def resampled_by_weight(steps: Columns) -> Columns:
     """Draw as many rows again, in proportion to `loss_weights`, which are then all 1.
 
@@ -89,9 +96,8 @@ def resampled_by_weight(steps: Columns) -> Columns:
     weights = steps["loss_weights"]
     sequences = torch.arange(len(weights), device=weights.device)
     sequences = sequences.reshape(-1, steps.get("sequence_length", 1))
-    edges = weights[sequences[:, 0]].double().cumsum(0)
-    points = torch.arange(len(edges), device=edges.device) + torch.rand_like(edges[0])
-    drawn = torch.searchsorted(edges, points * edges[-1] / len(edges)).clamp(max=len(edges) - 1)
+    chances = weights[sequences[:, 0]]
+    drawn = systematic_draw(chances / chances.mean(), len(chances))
     ones = torch.ones_like(weights)
     return gather_rows(steps | {"loss_weights": ones}, sequences[drawn].flatten())
 

@@ -50,6 +50,7 @@ class KitAlgorithm(Algorithm):
     """The keys that the experiment's `config` may have."""
 
     def __init__(self, spec: AlgorithmSpec) -> None:
+        self._subclass_attributes = set(vars(self))
         self.spec = spec
         self.settings: Any = spec.experiment.config
         self.env = spec.env
@@ -73,7 +74,9 @@ class KitAlgorithm(Algorithm):
 
     def setup(self, config: Any) -> None:
         super().setup(config)
-        self.rllib_attributes = [name for name in vars(self) if name.startswith("_")]
+        self.rllib_attributes = [
+            name for name in vars(self).keys() - self._subclass_attributes if name.startswith("_")
+        ]
 
     def learn(self) -> dict[str, float]:
         """Sample a batch and learn from it. Return the statistics to log."""

@@ -114,6 +114,7 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
         action_space: gymnasium.Space[Any],
         config: dict[str, Any],
     ) -> None:
+        subclass_attributes = set(vars(self))
         self.settings: Any = config["settings"]
         self.now = 0.0
         """The current position in the schedules, in the unit that `schedule_by` names."""
@@ -130,10 +131,13 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
         self.__dict__["optimizer"] = list
         super().__init__(observation_space, action_space, config)
         del self.__dict__["optimizer"]
-        self.rllib_attributes = [name for name in vars(self) if name.startswith("_")]
+        self.rllib_attributes = [
+            name for name in vars(self).keys() - subclass_attributes if name.startswith("_")
+        ]
 
         self.setup()
         self._optimizers = force_list(self.optimizer())
+        self._initial_rates = self._group_rates()
         indices = {weight: i for i, weight in enumerate(self.model.parameters())}
         self.multi_gpu_param_groups = [  # RLlib's own `learn_on_batch` reads this.
             {indices[w] for group in each.param_groups for w in group["params"] if w in indices}
@@ -178,10 +182,19 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
         return {name: make(self) for name, make in zip(names, classes, strict=True)}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"copies": [each.state_dict() for each in self._copies]}
+        return super().state_dict() | {
+            "learning_rates": list(zip(self._initial_rates, self._group_rates(), strict=False)),
+            "copies": [each.state_dict() for each in self._copies],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        # A torch scheduler goes on from its optimiser's rate, unless the experiment sets a new one.
+        saved_rates = state.get("learning_rates", ())
+        groups = zip(self._parameter_groups(), self._initial_rates, saved_rates, strict=False)
+        for group, initial, (saved_initial, rate) in groups:
+            if initial == saved_initial:
+                group["lr"] = rate
         for network_copy in self._copies:
             network_copy.update()  # For a copy that the checkpoint's run did not have.
         for network_copy, saved in zip(self._copies, state.get("copies", ()), strict=False):
@@ -195,6 +208,12 @@ class BatchedPolicy(TorchPolicyMixin, TorchPolicy):
     def by_time(self, column: Tensor) -> Tensor:
         """View a batch column of T × N rows as [T, N, ...], without copying it."""
         return column.unflatten(0, (-1, self.settings.num_envs))
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _group_rates(self) -> list[float]:
+        return [float(group.get("lr", 0)) for group in self._parameter_groups()]
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:

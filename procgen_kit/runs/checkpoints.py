@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,7 @@ from procgen_kit.runs.metrics import read_metrics
 
 CHECKPOINT = Format("procgen-kit checkpoint", 1)
 REPLAY_DATA = Format("procgen-kit replay data", 1)
+T = TypeVar("T")
 _INDEX = "index.json"
 _CHECKPOINT_FIX = "Name a run's `step-*.npz` file. To use the previous one, move this file away."
 _MAX_INFLATION, _ALWAYS_ALLOWED = 10, 2 * 10**6
@@ -195,12 +196,12 @@ def write_checkpoint(
     )
 
 
-def stored_once_in(state: Any) -> Iterator[StoredOnce]:
-    if isinstance(state, StoredOnce):
+def instances_in(state: Any, kind: type[T]) -> Iterator[T]:
+    if isinstance(state, kind):
         yield state
     elif isinstance(state, Mapping | list | tuple):
         for item in state.values() if isinstance(state, Mapping) else state:
-            yield from stored_once_in(item)
+            yield from instances_in(item, kind)
 
 
 def write_stored_once(folder: Path, data: StoredOnce) -> Path:

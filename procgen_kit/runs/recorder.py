@@ -9,7 +9,8 @@ from procgen_kit.experiment.experiment import Experiment, WandbSettings
 from procgen_kit.runs.callbacks import Callbacks, CustomMetrics
 from procgen_kit.runs.checkpoints import (
     CheckpointRanking,
-    stored_once_in,
+    StoredOnce,
+    instances_in,
     write_checkpoint,
     write_stored_once,
 )
@@ -25,10 +26,15 @@ class Recorder:
         run: RunFolder,
         experiment: Experiment,
         counters: Counters,
-        hooks: Callbacks,
+        callbacks: Callbacks,
         source: GameSource,
     ) -> None:
-        self._run, self._experiment, self._counters, self._hooks = run, experiment, counters, hooks
+        self._run, self._experiment, self._counters, self._callbacks = (
+            run,
+            experiment,
+            counters,
+            callbacks,
+        )
         self._log = MetricsLog(run.path, counters.steps)
         self._custom = CustomMetrics()
         window = experiment.config.metrics_num_episodes_for_smoothing
@@ -38,10 +44,10 @@ class Recorder:
     def add_episodes(self, episodes: list[Episode]) -> None:
         self._counters.add(episodes)
         for episode in episodes:
-            self._custom.add(self._hooks.on_episode_end(episode))
+            self._custom.add(self._callbacks.on_episode_end(episode))
 
     def add_batch(self, batch: Mapping[str, Any]) -> None:
-        self._custom.add(self._hooks.on_batch(batch))
+        self._custom.add(self._callbacks.on_batch(batch))
 
     def write_row(self, steps: int, seconds: float, sections: dict[str, Any]) -> dict[str, Any]:
         """Log and return the metrics of a batch that took `steps` and `seconds`."""
@@ -57,7 +63,7 @@ class Recorder:
             **counters.recent.summary(),
             **sections,
         }
-        self._custom.add(self._hooks.on_result(row | {"custom_metrics": self._custom.means()}))
+        self._custom.add(self._callbacks.on_result(row | {"custom_metrics": self._custom.means()}))
         row["custom_metrics"], self._custom = self._custom.means(), CustomMetrics()
         self._log.append(row)
         self._ranking.add(row)
@@ -74,7 +80,7 @@ class Recorder:
         """Save `state`, and only then delete the older checkpoints and their replay data."""
         experiment, steps, folder = self._experiment, self._counters.steps, self._run.replay_folder
         if not (path := self._run.checkpoint_path(steps)).exists():
-            replay = stored_once_in(state) if with_replay else ()
+            replay = instances_in(state, StoredOnce) if with_replay else ()
             kept = {write_stored_once(folder, data) for data in replay}
             write_checkpoint(path, experiment.name, experiment.resolved(), steps, state)
             for old in set(folder.glob("*.npz")) - kept:

@@ -195,10 +195,10 @@ def _check(
 
 
 def _keeping_game(checkpoint: Checkpoint, overrides: list[str]) -> list[str]:
-    """Put first the `--set` flags that chose the game and levels of the checkpoint's run."""
+    """Put first the `--set` flags that chose the game of the checkpoint's run."""
     run = RunFolder(checkpoint.path.parents[1])
     earlier = run.record()["overrides"] if (run.path / "run.json").exists() else []
-    kept = [each for each in earlier if each.lower().startswith("config.env_config")]
+    kept = [each for each in earlier if each.lower().startswith("config.env_config.env_name=")]
     return [*(each for each in kept if each not in overrides), *overrides]
 
 

@@ -25,15 +25,15 @@ from procgen_kit.sampling.repeats import RepeatCounter
 from procgen_kit.sampling.sampler import Act, EnvState, checked_act, sample_actions
 from procgen_kit.sampling.wrapper_state import WrapperStates, load_wrapper_states, states_for_games
 
-MAX_ROLLOUT_ENVS = 64
+ROLLOUT_ENVS = 64
 _MIN_EPISODES_FOR_MORE_ENVS = 512
 
 
 def count_rollout_envs(episodes: int) -> int:
     """A long local rollout has twice the envs, which share the fixed cost of an acting pass."""
     if episodes >= _MIN_EPISODES_FOR_MORE_ENVS and not under_judge():
-        return 2 * MAX_ROLLOUT_ENVS
-    return min(episodes, MAX_ROLLOUT_ENVS)
+        return 2 * ROLLOUT_ENVS
+    return min(episodes, ROLLOUT_ENVS)
 
 
 def play_episodes(
@@ -100,7 +100,7 @@ def play_test_episodes(
 ) -> list[Episode]:
     """Test on one game. These steps are not trained on or counted against the budget."""
     with closing(LocalSource(seed)) as source:
-        envs = min(count, MAX_ROLLOUT_ENVS)
+        envs = min(count, ROLLOUT_ENVS)
         env = make_env(factory, config, source, envs, rollout=True, seeds=wrapper_seeds(seed))
         load_wrapper_states(env, states_for_games(wrapper_states, config.games), training=False)
         return play_episodes(

@@ -45,8 +45,12 @@ def game_source(
     envs: int,
     threads: int,
     choose_level: LevelChooser | None = None,
+    overlaps: bool = False,
 ) -> GameSource:
-    """Return a local or remote source, from which the caller will open `envs` envs in total."""
+    """Return a local or remote source, from which the caller will open `envs` envs in total.
+
+    If it `overlaps` them with acting, envs must step in the background, on the engine's threads.
+    """
     if library.under_judge():
         return RemoteSource(step_limit, slots=envs)
     import torch
@@ -54,7 +58,7 @@ def game_source(
     from procgen_kit.learning.threads import in_parallel
 
     # The engine's own threads can also use the vCPUs that torch leaves idle, as on a GPU machine.
-    shared = in_parallel if torch.get_num_threads() >= threads else None
+    shared = in_parallel if torch.get_num_threads() >= threads and not overlaps else None
     return LocalSource(seed, step_limit, threads, choose_level, in_parallel=shared)
 
 

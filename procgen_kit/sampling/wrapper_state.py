@@ -2,16 +2,22 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import Failure, InputError
 from procgen_kit.notes import note
-from procgen_kit.plugins.attributes import AttributeSaver, restore_attributes
+from procgen_kit.plugins.attributes import AttributeSaver, not_saved, restore_attributes
+from procgen_kit.plugins.side_effects import without_side_effects
 from procgen_kit.plugins.source import is_from_library
 from procgen_kit.sampling.batched import BatchedEnv, layers_of
-from procgen_kit.sampling.episode_state import MakeEnv, episode_attributes
+from procgen_kit.sampling.episode_state import (
+    AttributeRoles,
+    MakeEnv,
+    attribute_roles,
+    count_entries,
+)
 from procgen_kit.sampling.several_games import SeveralGames
 
 WrapperStates = dict[str, list[Any]]
@@ -49,7 +55,8 @@ class WrapperSaver:
     def __init__(self, env: BatchedEnv, make_env: MakeEnv) -> None:
         """Call this before `env` is reset or loaded. `make_env` makes others with its wrappers."""
         self._env = env
-        self._make_env: MakeEnv | None = make_env
+        self._make_env = make_env
+        self._roles: dict[str, AttributeRoles] | None = None
         self._savers = {
             name: [AttributeSaver(layer) for layer in layers]
             for name, layers in _layers_by_name(env).items()
@@ -58,23 +65,33 @@ class WrapperSaver:
 
     def states(self) -> WrapperStates:
         """Return all that the wrappers carry from one episode to the next."""
-        if self._make_env and any(saver.changed() for saver in self._all_savers()):
-            by_class = episode_attributes(self._make_env)
-            self._make_env = None
-            for saver in self._all_savers():
-                saver.ignored |= by_class.get(type(saver.plugin), set())
         states = {}
         for name, layers in _layers_by_name(self._env).items():
             if _state_holder(layers[0]) is not None:
                 states[name] = [_state_holder(layer).state_dict() for layer in layers]
         for name, savers in self._savers.items():
-            states[name + _ATTRIBUTES] = [
-                {"envs": _count_envs(saver.plugin), "values": saver.unsaved()} for saver in savers
-            ]
+            states[name + _ATTRIBUTES] = [self._attributes(saver) for saver in savers]
         return states
 
-    def _all_savers(self) -> Iterator[AttributeSaver]:
-        return (saver for savers in self._savers.values() for saver in savers)
+    def _attributes(self, saver: AttributeSaver) -> dict[str, Any]:
+        wrapper = saver.plugin
+        saved: dict[str, Any] = {"envs": _count_envs(wrapper), "values": {}, "per_env": []}
+        if self._roles is None:
+            if not (names := saver.left_out()):
+                return saved
+            try:
+                self._roles = without_side_effects(partial(attribute_roles, self._make_env))
+            except Failure as error:
+                problem = (
+                    f"changes, but the kit could not try the wrappers on scripted envs ({error})."
+                )
+                return saved | {
+                    "values": {name: not_saved(wrapper, name, problem) for name in names}
+                }
+        roles = self._roles.get(type(wrapper).__name__, AttributeRoles(set(), set()))
+        saver.ignored |= roles.per_episode
+        values = saver.unsaved()
+        return saved | {"values": values, "per_env": sorted(roles.per_env & values.keys())}
 
 
 def without_empty_attributes(states: WrapperStates) -> WrapperStates:
@@ -112,7 +129,16 @@ def _load(layer: Any, own: list[Any], attributes: list[Any], index: int) -> None
         _state_holder(layer).load_state_dict(copy.deepcopy(own[index % len(own)]))
     if attributes:
         saved = attributes[index % len(attributes)]
-        restore_attributes(layer, saved["values"], (saved["envs"], _count_envs(layer)))
+        before, now = saved["envs"], _count_envs(layer)
+        restore_attributes(layer, saved["values"], (before, now))
+        for name in saved["per_env"]:  # One that `step` creates had no shape to be fitted to.
+            value: Any = vars(layer).get(name)
+            if count_entries(value) == before != now:
+                rows = [i % before for i in range(now)]
+                is_list = isinstance(value, list)
+                vars(layer)[name] = (
+                    [copy.deepcopy(value[i]) for i in rows] if is_list else value[rows]
+                )
 
 
 def _call_after_reset(layer: BatchedEnv, load: Callable[[], None]) -> None:
@@ -131,7 +157,7 @@ def _freeze_statistics(layer: Any) -> None:
     if hasattr(type(layer), "update_running_mean") or "update_running_mean" in vars(layer):
         layer.update_running_mean = False
     for statistics in _RunningStatistics(layer).statistics.values():  # `gym` has no such switch.
-        statistics.update = lambda samples: None
+        statistics.update = lambda *arguments, **options: None
 
 
 def _count_envs(layer: Any) -> int:

@@ -19,12 +19,13 @@ from procgen_kit.learning.columns import Columns, count_rows, select_rows
 from procgen_kit.learning.execution.hardware import prepare_process
 from procgen_kit.learning.seeds import Stream, seed_all, seed_sequence, wrapper_seeds
 from procgen_kit.notes import record_notes_in
-from procgen_kit.plugins.attributes import is_same
+from procgen_kit.plugins.descriptions import is_same, transient_names
 from procgen_kit.plugins.scan import located_failure
 from procgen_kit.plugins.source import defines
 from procgen_kit.rllib.config import build_policy
 from procgen_kit.rllib.policy import BatchedPolicy
 from procgen_kit.rllib.policy_attributes import (
+    SET_BY_KIT,
     PolicyAttributes,
     PolicySaver,
     restore_policy_attributes,
@@ -111,7 +112,7 @@ class EnvRunner:
         restore_policy_attributes(self._policy, attributes)
         self._policy.now = now
         self._policy.on_global_var_update({"timestep": steps})
-        self._own_state = copy.deepcopy(_own_state(self._policy))
+        self._loaded = copy.deepcopy(_own_state(self._policy)), _numbers(self._policy)
 
     def play(self, length: int) -> SampledChunk:
         before = self._source.steps
@@ -128,7 +129,7 @@ class EnvRunner:
 
     def finish(self) -> tuple[NDArray[np.float32], WrapperStates]:
         """The batch's bootstrap values, and the wrapper states for a checkpoint."""
-        if not is_same(_own_state(self._policy), self._own_state):
+        if not is_same((_own_state(self._policy), _numbers(self._policy)), self._loaded):
             raise Failure(
                 "the policy's act() changes its saved state, which an env runner cannot return to "
                 "the learner. Change it in learn_on_batch, or set num_env_runners: 0."
@@ -143,8 +144,22 @@ def _own_state(policy: Any) -> dict[str, Any]:
     """Return, on the CPU, what a user's policy adds to a checkpoint, if its `act` may read that."""
     if not (isinstance(policy, BatchedPolicy) and defines(policy, "act")):
         return {}
-    own = {k: v for k, v in policy.state_dict().items() if k not in ("model", "optimizers")}
+    own = {
+        k: v
+        for k, v in policy.state_dict().items()
+        if k not in ("model", "optimizers", "learning_rates")
+    }
     return tree.map_structure(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, own)
+
+
+def _numbers(policy: Any) -> dict[str, float]:
+    """Return a user's policy's counters and the like, which `act` might change."""
+    names = (
+        vars(policy).keys() - {*SET_BY_KIT, *transient_names(policy)}
+        if defines(policy, "act")
+        else ()
+    )
+    return {name: vars(policy)[name] for name in names if type(vars(policy)[name]) in (int, float)}
 
 
 class EnvRunnerGroup:

@@ -45,7 +45,14 @@ class TrainingEnvs:
         levels = seed_sequence(spec.seed, Stream.LEVELS, steps)
         self.level_samplers = self._make_level_samplers(saved, steps)
         choose = self.level_samplers.choose_level if self.level_samplers else None
-        self.source = game_source(levels, steps_left, settings.num_envs, threads.engine, choose)
+        self.source = game_source(
+            levels,
+            steps_left,
+            settings.num_envs,
+            threads.engine,
+            choose,
+            settings.overlap_sampling,
+        )
         self.counters = Counters(self.source, spec.started, settings, saved_counters)
         # The watchdog needs the elapsed time even if a wrapper hangs before the first step.
         Progress(steps=steps, seconds=self.counters.seconds).write(spec.run)

@@ -20,7 +20,7 @@ from procgen_kit.experiment.experiment import Experiment
 from procgen_kit.learning.execution import config as execution
 from procgen_kit.learning.execution.operation_count import OperationCounter
 from procgen_kit.plugins.catalogue import PluginRegistry
-from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS
+from procgen_kit.sampling.episodes import ROLLOUT_ENVS
 from procgen_kit.sampling.sampler import EnvState
 from procgen_kit.training.loop import train_batch
 from procgen_kit.training.profile import StepCosts, short_run
@@ -81,7 +81,7 @@ def _count_costs(experiment: Experiment, registry: PluginRegistry, costs: StepCo
     batch = batch._replace(seconds=max(0, batch.seconds - costs.env_seconds * steps))
     return GpuCosts(
         training=batch.per(steps * experiment.config.num_envs / envs),
-        rollout=passes.per(_ACTING_PASSES * MAX_ROLLOUT_ENVS / costs.decisions),
+        rollout=passes.per(_ACTING_PASSES * ROLLOUT_ENVS / costs.decisions),
         memory_gib=_estimate_gib(experiment, registry),
     )
 

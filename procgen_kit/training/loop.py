@@ -6,6 +6,8 @@ from typing import Any
 from evaluator.documents.errors import Failure
 from evaluator.games.interface import BudgetSpent
 from evaluator.games.library import under_judge
+from procgen_kit.plugins.attributes import NotSaved
+from procgen_kit.runs.checkpoints import instances_in
 from procgen_kit.runs.monitor import INTERRUPTED, Stopped
 from procgen_kit.training.level_tests import is_test_due, run_tests
 from procgen_kit.training.run import TrainingRun
@@ -48,10 +50,8 @@ def train_batch(run: TrainingRun) -> dict[str, Any]:
         )
 
     reason = reason or run.monitor.reason_to_stop(run.batch_steps)
-    if reason or run.recorder.checkpoint_due:
-        _save(run, is_finished=reason not in (None, INTERRUPTED))
-    elif run.counters.iteration.bit_count() == 1:  # Find state that cannot be saved, and early.
-        run.state.state_dict(budget_used=0)
+    if reason or run.recorder.checkpoint_due or _finds_unsaved_state(run):
+        save_checkpoint(run, is_finished=reason not in (None, INTERRUPTED))
     if reason:
         if reason != INTERRUPTED:
             run.checks.after_training()
@@ -67,9 +67,17 @@ def _schedule_time(run: TrainingRun) -> float:
     return run.counters.steps if unit == "steps" else run.counters.seconds
 
 
-def _save(run: TrainingRun, is_finished: bool) -> None:
+def _finds_unsaved_state(run: TrainingRun) -> bool:
+    """Look after batches 1, 2, 4 and so on, so that such a run stops early."""
+    is_due = run.counters.iteration.bit_count() == 1
+    return is_due and any(instances_in(run.state.state_dict(budget_used=0), NotSaved))
+
+
+def save_checkpoint(run: TrainingRun, is_finished: bool) -> None:
     began = time.monotonic()
     state = run.state.state_dict(run.monitor.budget_used(run.spec.budget_share))
     # A finished training under the judge is never resumed, so its replay data would be waste.
     run.recorder.write_checkpoint(state, with_replay=not (is_finished and under_judge()))
     run.monitor.add_save_time(time.monotonic() - began)
+    if problem := next(instances_in(state, NotSaved), None):
+        raise Failure(problem)

@@ -42,7 +42,7 @@ class PluginChecks:
         """Unless the run `is_new`, its model's options can no longer be changed."""
         self._policy = policy = algorithm.get_policy()
         self._first_weights = _checksum(policy)
-        self._should_learn = self._has_learnt = False
+        self._should_learn = self.has_learnt = False
         samplers = list(envs.level_samplers.by_game.values())[:1] if envs.level_samplers else []
         problems = [
             *_uncalled_methods(policy, _POLICY_HOOKS),
@@ -61,13 +61,13 @@ class PluginChecks:
         policy = self._policy
         # A policy that reports no statistics, or has a learning rate of 0, is not meant to learn.
         self._should_learn = bool(stats) and policy.settings.lr != 0
-        self._has_learnt = self._has_learnt or _checksum(policy) != self._first_weights
-        if self._has_learnt and isinstance(policy, BatchedPolicy):
+        self.has_learnt = self.has_learnt or _checksum(policy) != self._first_weights
+        if self.has_learnt and isinstance(policy, BatchedPolicy):
             _check_model_losses_are_trained(policy)
             _check_rate_is_read(policy)
 
     def after_training(self) -> None:
-        if self._should_learn and not self._has_learnt:
+        if self._should_learn and not self.has_learnt:
             note("this training did not change the model's weights.")
 
 

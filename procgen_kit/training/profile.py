@@ -25,7 +25,7 @@ from procgen_kit.plugins.catalogue import PluginRegistry
 from procgen_kit.runs.folder import RunFolder
 from procgen_kit.runs.monitor import Progress
 from procgen_kit.runs.spec import RunSpec
-from procgen_kit.sampling.episodes import MAX_ROLLOUT_ENVS
+from procgen_kit.sampling.episodes import ROLLOUT_ENVS
 from procgen_kit.sampling.sampler import EnvState
 from procgen_kit.training.loop import train_batch
 from procgen_kit.training.run import TrainingRun
@@ -101,7 +101,7 @@ def measure_training(
 
 def estimate_speed(experiment: Experiment, registry: PluginRegistry, cpus: int) -> float:
     """Steps per second in the second of two very short batches."""
-    envs = min(MAX_ROLLOUT_ENVS, experiment.config.num_envs)
+    envs = min(ROLLOUT_ENVS, experiment.config.num_envs)
     with short_run(experiment, registry, cpus, **_two_steps(envs)) as run:
         train_batch(run)
         return float(train_batch(run)["steps_per_second"])
@@ -109,7 +109,7 @@ def estimate_speed(experiment: Experiment, registry: PluginRegistry, cpus: int) 
 
 def count_costs(experiment: Experiment, registry: PluginRegistry, seconds: float) -> StepCosts:
     """Count the FLOPs of one very short batch, then time acting and stepping for `seconds`."""
-    with short_run(experiment, registry, **_two_steps(MAX_ROLLOUT_ENVS)) as run:
+    with short_run(experiment, registry, **_two_steps(ROLLOUT_ENVS)) as run:
         policy = run.policy
         env = run.envs.env
         env_state = EnvState(env)

@@ -10,7 +10,7 @@ from procgen_kit.rllib.algorithm import KitAlgorithm
 from procgen_kit.rllib.batched import BatchedAlgorithm
 from procgen_kit.rllib.policy_attributes import PolicySaver, restore_policy_attributes
 from procgen_kit.runs.callbacks import Callbacks
-from procgen_kit.runs.checkpoints import schedule_time, stored_once_in
+from procgen_kit.runs.checkpoints import StoredOnce, instances_in, schedule_time
 from procgen_kit.training.envs import TrainingEnvs
 
 
@@ -32,7 +32,7 @@ class RunState:
             )
 
     def state_dict(self, budget_used: float) -> dict[str, Any]:
-        """Raises `Failure` if a plugin has changed something that cannot be saved."""
+        """An attribute of a plugin that cannot be saved is replaced by a `NotSaved`."""
         envs, name = self._envs, self._callbacks_name
         generators = generator_states()
         state = self._algorithm.state_dict() | {
@@ -69,6 +69,6 @@ class RunState:
             load_generator_states(state["generators"])
         elif state["policy"].get("optimizers") == []:
             note("the checkpoint has no optimiser state, so any optimiser starts fresh.")
-        if missing := sum(not data.exists for data in stored_once_in(state)):
+        if missing := sum(not data.exists for data in instances_in(state, StoredOnce)):
             why = "they are no longer in the run's replay/" if same_run else "this is a new run"
             note(f"the replay buffer starts without {missing:,} of its batches, because {why}.")

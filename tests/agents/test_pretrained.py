@@ -95,7 +95,7 @@ def test_an_agent_is_not_a_run_to_resume(cli):
 def test_training_can_start_from_an_agent(cli, flag, is_noted):
     start = Checkpoint.open(FOLDER / "maze.npz").steps if flag == "--restore" else 0
     settings = [f"stop.timesteps_total={start + 128}", "config.num_envs_per_env_runner=4"]
-    flags = [f"--set={each}" for each in settings]
+    flags = [f"--set={each}" for each in (*settings, "config.env_config.env_name=maze")]
     status, printed = cli(
         "train", "--debug", "-f", ROOT / "experiments/cpu.yaml", flag, FOLDER / "maze.npz", *flags
     )

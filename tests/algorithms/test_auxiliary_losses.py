@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from algorithms.auxiliary import AuxiliaryLoss
-from evaluator.documents.errors import InputError
+from evaluator.documents.errors import Failure, InputError
 from procgen_kit.plugins.catalogue import register_auxiliary_loss
 from procgen_kit.runs.metrics import read_metrics
 
@@ -51,8 +51,24 @@ def test_the_coefficient_key_is_the_same_as_the_list(train):
 
 
 def test_a_loss_that_would_teach_something_else_is_refused(train):
-    with pytest.raises(ValueError, match=r"returned the shape \[32, 32\]"):
+    with pytest.raises(Failure, match=r"returned the shape \[32, 32\]"):
         train(listing("squeeze: false"))
-    with pytest.raises(ValueError, match="targets read 'actions', which an augmentation changes"):
+    with pytest.raises(Failure, match="targets read 'actions', which an augmentation changes"):
         train(listing("column: actions"), "config.augmentations=[mirror]")
     assert train(listing("column: actions"), "config.augmentations=[shift]").counters.steps == 256
+
+
+@pytest.mark.parametrize(
+    ("hook", "mistake", "problem"),
+    [
+        ("targets", lambda _, batch: {"threes": batch["value_targets"].clamp_(0, 1)}, "in place"),
+        ("targets", lambda _, batch: {"rewards": batch["rewards"]}, "has a column's name"),
+        ("targets", lambda _, batch: {"threes": batch["rewards"][1:]}, r"shape \[15, 4\]"),
+        ("loss", lambda _, x, steps: x[:, 0] - steps["advantages"].abs_(), "'advantages' in place"),
+        ("loss", lambda _, x, steps: x.argmax(1) - steps["threes"], "has no gradient"),
+    ],
+)
+def test_a_mistake_in_a_hook_is_refused(train, monkeypatch, hook, mistake, problem):
+    monkeypatch.setattr(PredictsConstant, hook, mistake)
+    with pytest.raises(Failure, match=problem):
+        train(listing())

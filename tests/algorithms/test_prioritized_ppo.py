@@ -113,7 +113,7 @@ def test_before_any_reward_in_bossfight_dying_has_no_advantage(build, tiny, root
     """A random value head starts below 0 with this seed, and an episode's end is valued at 0."""
     tiny.write_text((root / "experiments/cpu.yaml").read_text())
     head = ["config.model.custom_model_config.zero_value_head=false"] if rewards_dying else []
-    game = "config.env_config.env_name=bossfight", "config.seed=2"
+    game = "config.env_config.env_name=bossfight", "config.seed=8"
     size = "config.num_envs_per_env_runner=8", "config.rollout_fragment_length=128"
     batch = first_batch(build(*game, *size, *head))
     deaths, advantages = batch["terminateds"], batch["advantages"]

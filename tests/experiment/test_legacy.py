@@ -141,7 +141,8 @@ def test_use_lstm_is_translated_and_unsupported_model_options_are_listed(build):
 def test_a_network_that_differs_from_2020_s_gets_a_note_with_the_edit(experiment_from):
     (notice,) = experiment_from().notes
     edit = re.search(r"add (\{.*\}) to custom_model_config", notice)[1]
-    assert edit == "{initializer: torch, bias: random, padding: symmetric, flatten: channels_first}"
+    layers = "initializer: torch, bias: random, padding: symmetric, flatten: channels_first"
+    assert edit == f"{{{layers}, zero_value_head: False}}"
     edited = experiment_from(f"config.model.custom_model_config={edit}")
     assert "2020's layers" not in edited.notes[0]
     for model in ("{custom_model: null}", "{conv_filters: [[8, [8, 8], 4]]}"):

@@ -227,7 +227,7 @@ def test_the_rules_override_the_experiments_game_and_levels(submission):
     assert status == 0, printed
     assert "tiny.yaml:8: under the judge, num_levels is 0, not 7" in printed
     assert "no test on unseen levels" in printed
-    assert "Note from training: the model's metric 'name' is not logged" in printed
+    assert "Note: in training, the model's metric 'name' is not logged" in printed
     assert printed.count("num_levels is 0, not 7") == 1
     (game,) = submission.path.glob("evaluations/*/games/starpilot-0")
     assert "continue from an untrained model" in (game / "train.log").read_text()

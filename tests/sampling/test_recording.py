@@ -35,7 +35,7 @@ def test_a_one_step_episode_is_recorded_as_a_video(tmp_path, first_episodes):
 
 
 def test_a_dataset_holds_the_counted_episodes_and_they_replay(train, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(episodes, "MAX_ROLLOUT_ENVS", 2)  # So that an env plays several episodes.
+    monkeypatch.setattr(episodes, "ROLLOUT_ENVS", 2)  # So that an env plays several episodes.
     run = train("config.env_config.env_name=leaper", "config.wrappers=[action_repeat]").spec.run
     flags = "--episodes=5", "--seed=0", f"--dataset={tmp_path / 'data'}"
     status, printed = cli("rollout", run.path, *flags, "--by-level", f"--out={tmp_path / 'r.json'}")

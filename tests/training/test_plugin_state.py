@@ -1,8 +1,10 @@
 """What a plugin learns reaches a resume and a rollout, or else training stops with an error."""
 
 import copy
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict, deque, namedtuple
+from enum import Enum
 from fractions import Fraction
+from pathlib import Path
 
 import gym
 import gymnasium
@@ -10,10 +12,11 @@ import numpy as np
 import pytest
 import torch
 from ray.rllib.models import ModelCatalog
+from ray.rllib.utils.filter import RunningStat
 from ray.tune.registry import register_trainable
 
 import procgen_kit
-from algorithms.batched_ppo import PPOSettings
+from algorithms.batched_ppo import BatchedPPO, PPOPolicy, PPOSettings
 from evaluator.documents.errors import Failure
 from procgen_kit.plugins import attributes
 from procgen_kit.plugins.attributes import AttributeSaver, restore_attributes
@@ -24,7 +27,7 @@ from procgen_kit.runs.callbacks import Callbacks
 from procgen_kit.runs.checkpoints import Checkpoint, write_checkpoint
 from procgen_kit.runs.metrics import read_metrics
 from procgen_kit.sampling.batched import BatchedWrapper, layers_of
-from procgen_kit.training.loop import train_batch
+from procgen_kit.training.loop import train_batch, train_to_limit
 
 MORE = "stop.timesteps_total=4096"
 
@@ -89,6 +92,88 @@ def test_env_runners_wrappers_go_on_after_a_resume(train):
     run = train("stop.timesteps_total=384", resume=True)
     saved = run.envs.wrapper_states()["Background.attributes"]
     assert [each["values"]["total_steps"] for each in saved] == [48, 48]
+
+
+class Mixed(BatchedWrapper):
+    """Has state of the current episode, and state that it learns, in unusual forms."""
+
+    mean_reward = None
+
+    def reset(self):
+        self.first = self.trail = self.env.reset().astype(float)
+        self.clock, self.starts = np.zeros(self.num_envs), np.ones(self.num_envs, bool)
+        self.longest, self.statistics = 0.0, RunningStat((3,))
+        return self.first.astype(np.uint8)
+
+    def step(self, actions):
+        frames, rewards, ends = self.env.step(actions)
+        self.first = np.where(ends[:, None, None, None], frames, self.first)
+        self.trail = np.where(ends[:, None, None, None], frames, (self.trail + frames) / 2)
+        self.clock, self.starts = self.clock * ~self.starts + 1, ends.copy()
+        self.longest = max(self.longest, self.clock.max())
+        self.statistics.push(frames.mean((0, 1, 2)))
+        if self.mean_reward is None:
+            self.mean_reward = np.ones(len(rewards))
+        self.mean_reward = 0.99 * self.mean_reward + 0.01 * rewards
+        return frames, rewards, ends
+
+
+class Centres(Background):
+    def step(self, actions):
+        frames, rewards, ends = super().step(actions)
+        return frames - self.mean.astype(np.uint8), rewards, ends
+
+
+def test_episode_state_is_told_from_learnt_state_above_a_wrapper_that_learns(train, root):
+    register_wrapper("centres", Centres)
+    register_wrapper("mixed", Mixed)
+    run = train("config.wrappers=[centres, mixed]")
+    (saved,) = run.envs.wrapper_states()["Mixed.attributes"]
+    assert set(saved["values"]) == {"longest", "statistics", "mean_reward"}
+    loaded = played(run, root, Mixed)
+    assert loaded.statistics.n == 64
+    assert np.array_equal(loaded.mean_reward, layer(run.envs.env, Mixed).mean_reward[:3])
+
+
+TABLE = Counter()
+
+
+class Logs(gym.Wrapper):
+    def __init__(self, env, path: str):
+        super().__init__(env)
+        self.counts, self.path = TABLE, Path(path)
+        self.path.write_text("")
+
+    def step(self, action):
+        self.counts[int(action)] += 1
+        with self.path.open("a") as log:
+            log.write("x")
+        return self.env.step(action)
+
+
+def test_saving_leaves_globals_and_files_alone_and_a_shared_table_stays_shared(
+    train, build, tmp_path
+):
+    register_wrapper("logs", Logs)
+    run = build(f"config.wrappers=[logs: {{path: {tmp_path}/log}}]")
+    TABLE.clear()
+    train_to_limit(run)
+    assert TABLE.total() == len((tmp_path / "log").read_text()) == 256
+    TABLE.clear()
+    run = build(MORE, resume=True)
+    assert layer(run.envs.env, Logs).counts is TABLE and TABLE.total() == 256
+
+
+class NeedsRealGames(Background):
+    def reset(self):
+        assert self.env.reset().any(), "black frames"
+        return super().reset()
+
+
+def test_a_wrapper_that_cannot_be_tried_is_refused_with_the_remedy(train):
+    register_wrapper("real", NeedsRealGames)
+    with pytest.raises(Failure, match=r"scripted envs \(AssertionError: black frames.*"):
+        train("config.wrappers=[real]")
 
 
 class Visits(gym.Wrapper):
@@ -206,8 +291,10 @@ class Centring(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.mean, self.features = torch.nn.Linear(3, 16), torch.zeros(3), None
+        self.passes = np.zeros(1)
 
     def forward(self, frames):
+        self.passes = self.passes + self.training
         self.features = frames.float().mean((1, 2)) / 255
         if self.training:
             self.mean = self.mean.lerp(self.features.mean(0), 0.1)
@@ -222,16 +309,94 @@ class CentringModel(ActorCritic):
 
 def test_a_model_keeps_a_tensor_that_is_not_a_buffer(train, root):
     ModelCatalog.register_custom_model("centring", CentringModel)
-    run = train("config.model.custom_model=centring")
-    mean = run.policy.model.network.mean
-    assert mean.all() and procgen_kit.load(run.spec.run.path, submission=root).module.mean.equal(
-        mean
-    )
+    run = train("config.model.custom_model=centring", "config.weight_average_decay=0.5")
+    trained = run.policy.model.network
+    assert trained.mean.all() and trained.passes > 0
+    loaded = procgen_kit.load(run.spec.run.path, submission=root).module
+    for other in (loaded, run.policy.rollout_copy.network.model.network):
+        assert other.mean.equal(trained.mean) and other.passes == trained.passes
+
+
+def algorithm_of(policy):
+    register_trainable(policy.__name__, type("Mine", (BatchedPPO,), {"Policy": policy}))
+    return f"run={policy.__name__}"
+
+
+class Decays(BatchedPolicy):
+    def __init__(self, *arguments):
+        self._beta = 1.0
+        super().__init__(*arguments)
+
+    def optimizer(self):
+        self.adam = torch.optim.Adam(self.model.parameters(), lr=self.settings.lr)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.adam, 0.5)
+        return self.adam
+
+    def learn_on_batch(self, samples):
+        self._beta /= 2
+        self.adam.step()
+        self.scheduler.step()
+        return {}
+
+
+def test_a_torch_scheduler_goes_on_unless_the_experiment_has_a_new_rate(train, build):
+    run = train(algorithm_of(Decays), "config.lr=0.5").spec.run
+    policy = build(MORE, resume=True).policy
+    assert (policy.adam.param_groups[0]["lr"], policy._beta) == (0.5 / 16, 1 / 16)
+    policy = build(MORE, "run=Decays", "config.lr=0.25", restore=run.path).policy
+    assert policy.adam.param_groups[0]["lr"] == 0.25
+
+
+class AddsParts(PPOPolicy):
+    updates = 0
+
+    def setup(self):
+        super().setup()
+        self.model.extra = torch.nn.Linear(15, 1)
+        self.target = self.copy_network()
+
+    def update(self, batch):
+        self.updates += 1
+        return super().update(batch)
+
+    def state_dict(self):
+        return super().state_dict() | {"updates": self.updates}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.updates = state["updates"]
+        self.target.update()
+
+
+def test_a_late_layer_is_optimised_and_saving_leaves_a_target_network_alone(build):
+    run = build(algorithm_of(AddsParts))
+    first = copy.deepcopy(run.policy.target.state_dict())
+    train_to_limit(run)
+    torch.testing.assert_close(run.policy.target.state_dict(), first, rtol=0, atol=0)
+    weights = run.policy.model_optimizer.parts[0].param_groups[0]["params"]
+    assert any(weight is run.policy.model.extra.weight for weight in weights)
+
+
+class CountsActs(PPOPolicy):
+    acts = 0
+
+    def act(self, inputs):
+        self.acts += 1
+        return super().act(inputs)
+
+
+def test_a_counter_that_an_env_runner_would_lose_is_refused(train):
+    with pytest.raises(Failure, match=r"act\(\) changes its saved state"):
+        train(algorithm_of(CountsActs), "config.num_env_runners=1")
 
 
 class Helper:
     def __init__(self, number=0):
         self.number = number
+
+
+Phase = Enum("Phase", "WARM_UP MAIN")
+Record = namedtuple("Record", "level frame")
 
 
 class Plugin:
@@ -249,6 +414,8 @@ def test_every_kind_of_value_passes_through_a_checkpoint(tmp_path, train):
         "queue": deque([(1.5, None)], 4),
         "counts": Counter("aab"),
         "inf": np.inf,
+        "phase": Phase.MAIN,
+        "best": Record(3, b"x" * 5000),
     }
     vars(plugin).update(new, helpers=[Helper(2)])
     checkpoint = Checkpoint.open(train("stop.timesteps_total=64").spec.run.checkpoints()[-1])
@@ -278,10 +445,13 @@ class HoldsFrames(Callbacks):
     ("callbacks", "problem"),
     [(HoldsFraction, "share changes in training, but"), (HoldsFrames, "frames holds 1 MB")],
 )
-def test_state_that_cannot_be_saved_stops_the_first_batch(build, monkeypatch, callbacks, problem):
+def test_state_that_cannot_be_saved_stops_the_first_batch_after_a_checkpoint(
+    build, monkeypatch, callbacks, problem
+):
     monkeypatch.setattr(attributes, "MAX_BYTES", 10**5)
     register_callbacks("holds", callbacks)
+    run = build("config.callbacks=holds", "checkpoint_freq=0")
     with pytest.raises(Failure, match=f"{problem}.*TRANSIENT"):
-        train_batch(build("config.callbacks=holds", "checkpoint_freq=0"))
+        train_batch(run)
     monkeypatch.setattr(callbacks, "TRANSIENT", ("share", "frames"), raising=False)
-    assert train_batch(build("config.callbacks=holds"))["timesteps_total"] == 64
+    assert train_batch(build(resume=True))["timesteps_total"] == 128
