@@ -1,5 +1,6 @@
 """Plugins that use 2020's names run unedited. Each test has its own process, as aliases last."""
 
+import re
 import subprocess
 import sys
 
@@ -85,11 +86,7 @@ def old_torch(submission):
     submission.write("models/old.py", OLD_TORCH)
     file = submission.path / "experiments/tiny.yaml"
     text = file.read_text().replace("  run:", "  env: old\n  run:")
-    file.write_text(
-        text.replace(
-            "custom_model_config: {channels: [4, 4], hidden_size: 16}", "custom_model: old"
-        )
-    )
+    file.write_text(re.sub("custom_model_config: .*", "custom_model: old", text))
     return submission
 
 

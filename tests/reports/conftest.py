@@ -69,7 +69,7 @@ class Results:
                 print(json.dumps(row | (rows[i] if rows else {})), file=file)
             file.write('{"version": 1, "timesteps_to')
         if ending:
-            Progress(ending[0], reason=ending[1], diverged="NaN" in ending[1]).write(folder)
+            Progress(ending[0], reason=ending[1], diverged="NaN" in str(ending[1])).write(folder)
         return folder
 
     def rollout(self, run, returns, game=(), **changes):

@@ -108,7 +108,7 @@ def test_a_batch_is_cut_short_when_the_steps_run_out():
         sampler.sample(16)
 
 
-def test_each_env_plays_a_fixed_number_of_episodes_whatever_their_length():
+def test_the_first_episodes_to_begin_count_whatever_their_length():
     env, source = open_env()
     ended, batch_sizes = [], []
     source.on_step = lambda games, step: ended.extend(step.ended)
@@ -118,7 +118,7 @@ def test_each_env_plays_a_fixed_number_of_episodes_whatever_their_length():
         return random_policy(inputs)
 
     episodes = play_episodes(env, source, act, 30, seed=np.random.SeedSequence(0))
-    assert Counter(episode.slot for episode in episodes) == {0: 8, 1: 8, 2: 7, 3: 7}
+    assert Counter(episode.slot for episode in episodes) == Counter([0, 1, 2, 3, *ended[:26]])
     assert Counter(ended[:30]) != Counter(episode.slot for episode in episodes)
     assert (batch_sizes[0], batch_sizes[-1]) == (4, 1)  # The network is not run on finished envs.
 
