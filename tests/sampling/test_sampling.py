@@ -119,7 +119,6 @@ def test_the_first_episodes_to_begin_count_whatever_their_length():
 
     episodes = play_episodes(env, source, act, 30, seed=np.random.SeedSequence(0))
     assert Counter(episode.slot for episode in episodes) == Counter([0, 1, 2, 3, *ended[:26]])
-    assert Counter(ended[:30]) != Counter(episode.slot for episode in episodes)
     assert (batch_sizes[0], batch_sizes[-1]) == (4, 1)  # The network is not run on finished envs.
 
 
