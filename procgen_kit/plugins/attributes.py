@@ -30,6 +30,7 @@ MAX_BYTES = 100 * 10**6
 
 Attributes = dict[str, Any]
 """Descriptions of attributes, by name."""
+_Mutable = dict | list | set | deque | np.ndarray
 
 
 class NotSaved(str):
@@ -85,6 +86,7 @@ class AttributeSaver:
 
     def describe(self, plugin: Any) -> Attributes:
         names = [name for name in vars(plugin) if name not in self.ignored]
+        names = [name for name in names if not _is_class_container(plugin, name)]
         if self._only is not None:
             names = [name for name in names if name in self._only]
         described = {name: describe(vars(plugin)[name], self._shared) for name in names}
@@ -107,7 +109,7 @@ class AttributeSaver:
             )
             return not_saved(self.plugin, name, problem)
         value = vars(self.plugin)[name]
-        is_mutable = isinstance(value, dict | list | set | deque | np.ndarray)
+        is_mutable = isinstance(value, _Mutable)
         # Another object may hold the same container, as several envs' wrappers may share a table.
         in_place = is_mutable and value is self._initial_objects.get(name)
         with suppress(AttributeError, TypeError, KeyError, ValueError, RuntimeError):
@@ -125,6 +127,12 @@ def not_saved(plugin: Any, name: str, problem: str) -> tuple[str, NotSaved]:
         f'load_state_dict(state) or, if it may start again, set TRANSIENT = ("{name}",) in the '
         "class (docs/plugins.md)."
     )
+
+
+def _is_class_container(plugin: Any, name: str) -> bool:
+    """`self.log += [...]` gives a class's list a second name. It still belongs to the class."""
+    value = vars(plugin)[name]
+    return isinstance(value, _Mutable) and value is getattr(type(plugin), name, None)
 
 
 def _differences(now: Attributes, before: Attributes) -> Attributes:

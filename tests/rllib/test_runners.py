@@ -48,13 +48,13 @@ def test_the_limit_holds_and_each_parts_normaliser_is_resumed(train, build, how)
     rows = read_metrics(first.spec.run.path)
     assert [row["timesteps_total"] for row in rows] == [512, 1024]
     assert {episode.slot // 4 for episode in first.counters.recent} == {0, 1}
-    saved = first.state_dict()["wrappers"]["NormalizeRewards"]
+    saved = first.envs.wrapper_states()["NormalizeRewards"]
     assert len(saved) == 2 and saved[0] != saved[1]
 
     resumed = build("stop.timesteps_total=1536", resume=True)
-    assert resumed.state_dict()["wrappers"]["NormalizeRewards"] == saved
+    assert resumed.envs.wrapper_states()["NormalizeRewards"] == saved
     assert train_batch(resumed)["done"]
-    counts = [each["count"] for each in resumed.state_dict()["wrappers"]["NormalizeRewards"]]
+    counts = [each["count"] for each in resumed.envs.wrapper_states()["NormalizeRewards"]]
     assert counts == pytest.approx([768, 768])
 
 

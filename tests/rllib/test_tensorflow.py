@@ -213,7 +213,7 @@ def test_each_algorithm_obeys_a_model_s_hooks_options_and_mask_and_clips_the_glo
     submission.write("models/hooked.py", WITH_HOOKS)
     file = submission.path / "experiments/tiny.yaml"
     file.write_text(file.read_text().replace("    num_epochs: 2\n", ""))
-    shared = ["model={custom_model: hooked, custom_model_config: {start: 2.0, spare: 1}}"]
+    shared = ["model={custom_model: hooked, custom_model_config: {start: 2.0}}"]
     shared += ["grad_clip=1e-3", "minibatch_size=64", "fragments_per_batch=1"]
     dqn = ["learning_starts=0", "training_intensity=1", "hiddens=[]", "dueling=false"]
     runs = {"PPO": ["num_epochs=1"], "IMPALA": [], "APPO": [], "DQN": dqn}

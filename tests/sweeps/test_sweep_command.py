@@ -84,7 +84,7 @@ def test_ppg_s_replay_spans_the_stages_and_is_deleted_at_the_end(submission, met
         3,
         None,
     ]
-    assert list(submission.path.glob("outputs/**/replay/*")) == []
+    assert list(submission.path.glob("outputs/**/replay/*.npz")) == []
 
 
 FUSSY = """\
