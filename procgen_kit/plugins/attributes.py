@@ -30,7 +30,7 @@ MAX_BYTES = 100 * 10**6
 
 Attributes = dict[str, Any]
 """Descriptions of attributes, by name."""
-_Mutable = dict | list | set | deque | np.ndarray
+_MUTABLE = (dict, list, set, deque, np.ndarray)
 
 
 class NotSaved(str):
@@ -109,7 +109,7 @@ class AttributeSaver:
             )
             return not_saved(self.plugin, name, problem)
         value = vars(self.plugin)[name]
-        is_mutable = isinstance(value, _Mutable)
+        is_mutable = isinstance(value, _MUTABLE)
         # Another object may hold the same container, as several envs' wrappers may share a table.
         in_place = is_mutable and value is self._initial_objects.get(name)
         with suppress(AttributeError, TypeError, KeyError, ValueError, RuntimeError):
@@ -132,7 +132,7 @@ def not_saved(plugin: Any, name: str, problem: str) -> tuple[str, NotSaved]:
 def _is_class_container(plugin: Any, name: str) -> bool:
     """`self.log += [...]` gives a class's list a second name. It still belongs to the class."""
     value = vars(plugin)[name]
-    return isinstance(value, _Mutable) and value is getattr(type(plugin), name, None)
+    return isinstance(value, _MUTABLE) and value is getattr(type(plugin), name, None)
 
 
 def _differences(now: Attributes, before: Attributes) -> Attributes:
