@@ -19,6 +19,9 @@ class NetworkCopy:
         self._original = original
         self._averaged = 0
         self._attributes = module_attributes(network.model)
+        # A copied attribute that refers to a layer or a weight must refer to this network's.
+        pairs = zip(_layers_and_weights(original), _layers_and_weights(network.model), strict=True)
+        self._counterparts = {id(part): counterpart for part, counterpart in pairs}
 
     def __call__(self, columns: Columns) -> tuple[Tensor, Tensor]:
         """Return logits [B, A] and values [B]."""
@@ -39,7 +42,8 @@ class NetworkCopy:
             )
             for key in keys:
                 value = vars(original)[key]
-                vars(own)[key] = copy.deepcopy(value.detach() if torch.is_tensor(value) else value)
+                value = value.detach() if torch.is_tensor(value) else value
+                vars(own)[key] = copy.deepcopy(value, dict(self._counterparts))
 
     def average(self, decay: float) -> None:
         """Update a moving average, whose first terms count evenly. Initial weights do not count."""
@@ -52,3 +56,7 @@ class NetworkCopy:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.model.load_state_dict(state["model"])
         self._averaged = state["averaged"]
+
+
+def _layers_and_weights(model: nn.Module) -> list[Any]:
+    return [*model.modules(), *model.parameters()]

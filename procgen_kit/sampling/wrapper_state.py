@@ -56,7 +56,7 @@ class WrapperSaver:
         """Call this before `env` is reset or loaded. `make_env` makes others with its wrappers."""
         self._env = env
         self._make_env = make_env
-        self._roles: dict[str, AttributeRoles] | None = None
+        self._roles: dict[str, AttributeRoles] | Failure | None = None
         self._savers = {
             name: [AttributeSaver(layer) for layer in layers]
             for name, layers in _layers_by_name(env).items()
@@ -77,21 +77,22 @@ class WrapperSaver:
         wrapper = saver.plugin
         saved: dict[str, Any] = {"envs": _count_envs(wrapper), "values": {}, "per_env": []}
         if self._roles is None:
-            if not (names := saver.left_out()):
+            if not saver.left_out():
                 return saved
             try:
                 self._roles = without_side_effects(partial(attribute_roles, self._make_env))
             except Failure as error:
-                problem = (
-                    f"changes, but the kit could not try the wrappers on scripted envs ({error})."
-                )
-                return saved | {
-                    "values": {name: not_saved(wrapper, name, problem) for name in names}
-                }
+                self._roles = error
+        if isinstance(self._roles, Failure):
+            problem = (
+                f"changes, but the kit could not try the wrappers on scripted envs ({self._roles})."
+            )
+            values = {name: not_saved(wrapper, name, problem) for name in saver.left_out()}
+            return saved | {"values": values}
         roles = self._roles.get(type(wrapper).__name__, AttributeRoles(set(), set()))
         saver.ignored |= roles.per_episode
-        values = saver.unsaved()
-        return saved | {"values": values, "per_env": sorted(roles.per_env & values.keys())}
+        unsaved = saver.unsaved()
+        return saved | {"values": unsaved, "per_env": sorted(roles.per_env & unsaved.keys())}
 
 
 def without_empty_attributes(states: WrapperStates) -> WrapperStates:

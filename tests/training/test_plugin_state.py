@@ -292,6 +292,7 @@ class Centring(torch.nn.Module):
         super().__init__()
         self.layer, self.mean, self.features = torch.nn.Linear(3, 16), torch.zeros(3), None
         self.passes = np.zeros(1)
+        self.helper = Helper(self.layer)
 
     def forward(self, frames):
         self.passes = self.passes + self.training
@@ -315,6 +316,7 @@ def test_a_model_keeps_a_tensor_that_is_not_a_buffer(train, root):
     loaded = procgen_kit.load(run.spec.run.path, submission=root).module
     for other in (loaded, run.policy.rollout_copy.network.model.network):
         assert other.mean.equal(trained.mean) and other.passes == trained.passes
+        assert other.helper.number is other.layer
 
 
 def algorithm_of(policy):
