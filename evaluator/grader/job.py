@@ -114,7 +114,8 @@ class Job:
         with tempfile.TemporaryDirectory(dir=folder.path) as scratch:
             export = Path(scratch, self.team.folder)
             files = SubmissionFiles(export, commit.export(export), left_out=[])
-            plan = EvaluationPlan.of(files, rules, os.path.normpath(manifest.experiment), private)
+            experiment = os.path.normpath(manifest.experiments[track])
+            plan = EvaluationPlan.of(files, rules, experiment, private)
             folder.begin(plan, files, commit.sha, self.secret)
         return folder
 

@@ -124,12 +124,13 @@ class Commit:
             raise InputError("run.sh: has Windows line endings. Commit it with LF.")
         manifest = self.manifest()
         if "procgen_kit/__init__.py" in self.entries:  # Only the kit's agents have an experiment.
-            if (experiment := self.read(manifest.experiment)) is None:
-                raise InputError(
-                    f"{MANIFEST}: experiment is {manifest.experiment!r}, which is not in the "
-                    "commit. Commit it, or name another file."
-                )
-            parse_yaml(experiment, manifest.experiment)
+            for path in manifest.tracks_by_experiment():
+                if (experiment := self.read(path)) is None:
+                    raise InputError(
+                        f"{MANIFEST}: experiment is {path!r}, which is not in the commit. "
+                        "Commit it, or name another file."
+                    )
+                parse_yaml(experiment, path)
         return manifest
 
     def check_ported(self) -> None:

@@ -2,13 +2,15 @@
 
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
-from pydantic import ConfigDict, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
 from evaluator.documents.errors import InputError
 from evaluator.documents.parser import read_json
-from evaluator.documents.settings import Settings
+from evaluator.documents.settings import Settings, one_of
 from evaluator.documents.text import is_printable
+from evaluator.rules.rules import TRACKS
 
 MANIFEST = "aicrowd.json"
 
@@ -17,7 +19,10 @@ class Manifest(Settings):
     # Keys that only AIcrowd uses (`challenge_id`, `authors` and so on) are ignored.
     model_config = ConfigDict(extra="ignore")
 
-    experiment: str = "experiments/impala-baseline.yaml"
+    experiments: dict[str, str] = Field(
+        default=dict.fromkeys(TRACKS, "experiments/impala-baseline.yaml"), alias="experiment"
+    )
+    """Each track's experiment. The file gives either one path for all tracks, or one for each."""
     debug: bool = False
     """If true, the default preset is `smoke` instead of `full`."""
     gpu: bool = True
@@ -25,12 +30,29 @@ class Manifest(Settings):
     resumable: bool = False
     """If true, an interrupted training is run again with its files and the rest of its budget."""
 
-    @field_validator("experiment")
+    @field_validator("experiments", mode="before")
     @classmethod
-    def _check_path(cls, path: str) -> str:
-        if len(path) > 1000 or not is_printable(path):  # It becomes an environment variable.
-            raise ValueError("experiment should be a file's path, such as experiments/mine.yaml.")
-        return path
+    def _one_path_for_each_track(cls, given: Any) -> dict[str, str]:
+        named = given if isinstance(given, dict) else dict.fromkeys(TRACKS, given)
+        paths = {one_of("track", name, TRACKS): path for name, path in named.items()}
+        if not len(named) == len(paths) == len(TRACKS):
+            raise ValueError(
+                f"experiment should name one file for each of {' and '.join(TRACKS)}. "
+                "To use the same file on both tracks, give only its path."
+            )
+        for path in paths.values():  # Each becomes an environment variable.
+            if not isinstance(path, str) or len(path) > 1000 or not is_printable(path):
+                raise ValueError(
+                    "experiment should be a file's path, such as experiments/mine.yaml."
+                )
+        return {track: paths[track] for track in TRACKS}
+
+    def tracks_by_experiment(self) -> dict[str, list[str]]:
+        """Return each distinct experiment, with the tracks that use it."""
+        return {
+            path: [track for track in TRACKS if self.experiments[track] == path]
+            for path in self.experiments.values()
+        }
 
 
 def read_manifest(submission: Path) -> Manifest:

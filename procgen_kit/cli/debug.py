@@ -58,7 +58,8 @@ def run(options: argparse.Namespace) -> int:
     outputs = (options.out or Path("outputs/debug")).resolve()
     outputs.mkdir(parents=True, exist_ok=True)
     environment = environment_for(folder) if folder else Path(sys.prefix)
-    variables = os.environ | judge_variables(PACKAGE_ROOT, manifest.experiment, environment)
+    experiment = manifest.experiments[rules.track]
+    variables = os.environ | judge_variables(PACKAGE_ROOT, experiment, environment)
     variables["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", str(PACKAGE_ROOT))
     library.locate()
     if folder and (status := _run(run_sh("--setup"), folder, variables)):

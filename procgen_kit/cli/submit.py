@@ -101,11 +101,26 @@ def _grader_rules(remote: Remote, manifest: Manifest) -> Rules:
 def _check_kit_submission(
     commit: Commit, manifest: Manifest, changed: set[str], rules: Rules
 ) -> tuple[str, list[str]]:
-    """Check that the experiment is committed, then validate it. Return a description and notes."""
+    """Check each track's experiment. Return a description and notes."""
+    descriptions, notes = [], []
+    experiments = manifest.tracks_by_experiment()
+    for path, tracks in experiments.items():
+        track = rules.track if rules.track in tracks else tracks[0]
+        track_rules = rules.model_copy(update={"track": track})
+        method, more_notes = _check_experiment(commit, path, changed, track_rules)
+        purpose = f" for {track}" if len(experiments) > 1 else ""
+        descriptions.append(f"{path} ({method}){purpose}")
+        notes += more_notes
+    return " and ".join(descriptions), list(dict.fromkeys(notes))
+
+
+def _check_experiment(
+    commit: Commit, path: str, changed: set[str], rules: Rules
+) -> tuple[str, list[str]]:
+    """Check that the experiment is committed, then validate it. Return its method and notes."""
     root = commit.repository.path
-    file = manifests_experiment(root)
-    _, name, document = read_experiment(file)
-    needed = checks.needed_files(root, root / manifest.experiment, document)
+    _, name, document = read_experiment(manifests_experiment(root, rules.track))
+    needed = checks.needed_files(root, root / path, document)
     _raise_if_any(checks.excluded_problems(root, needed))
     _raise_if_any(checks.uncommitted_problems(commit, needed, changed))
     commit.check(rules.max_file_mb)
@@ -120,8 +135,7 @@ def _check_kit_submission(
         *overridden_settings(document, GameSettings.by_rules(rules, rules.games[0], training=True)),
     ]
     notes += checks.game_specific_code(root, plugin_code(root, document))
-    model = experiment.config.model.custom_model
-    return f"{manifest.experiment} ({experiment.run} with {model})", notes
+    return f"{experiment.run} with {experiment.config.model.custom_model}", notes
 
 
 def _notes(remote: Remote, manifest: Manifest, changed: set[str]) -> Iterable[str]:

@@ -50,13 +50,13 @@ class Candidate:
         overrides: Sequence[str] = (),
         isolation: Isolation | None = None,
     ) -> "Candidate":
-        """Plan the evaluation of `file`, or of the experiment that aicrowd.json names.
+        """Plan the evaluation of `file`, or of the track's experiment in aicrowd.json.
 
         `isolation` is needed only for another person's folder.
         """
         git_sandbox = git_sandbox_for(submission, isolation) if isolation else []
         files = _checked_files(submission, rules.max_file_mb, git_sandbox)
-        path = _experiment_path(file, files)
+        path = _experiment_path(file, files, rules.track)
         notes = list(files.left_out)
         document = Document({}, str(path))
         if uses_the_kit(submission):
@@ -98,7 +98,7 @@ def _checked_files(submission: Path, max_mb: float, git_sandbox: Sequence[str]) 
     return files
 
 
-def _experiment_path(given: Path | None, files: SubmissionFiles) -> Path:
+def _experiment_path(given: Path | None, files: SubmissionFiles, track: str) -> Path:
     """Return the experiment's path relative to the submission. Only kit-based agents need one."""
 
     def require_in_snapshot(path: Path, shown: object) -> None:
@@ -113,7 +113,7 @@ def _experiment_path(given: Path | None, files: SubmissionFiles) -> Path:
                 f"The experiment must be inside {files.root}, and must not be ignored by git."
             )
 
-    named = given or read_manifest(display_path(files.root)).experiment
+    named = given or read_manifest(display_path(files.root)).experiments[track]
     path = Path(os.path.normpath(files.root / named))
     if given and given.exists():
         path = given.resolve()

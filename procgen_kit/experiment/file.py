@@ -13,6 +13,7 @@ from evaluator.documents.parser import parse_yaml, read_yaml, refuse_repeats
 from evaluator.documents.settings import fold_case
 from evaluator.documents.text import display_path
 from evaluator.rules.manifest import MANIFEST, read_manifest
+from evaluator.rules.rules import TRACKS
 from procgen_kit.experiment.experiment import TopLevelSettings
 from procgen_kit.experiment.extends import extend
 from procgen_kit.experiment.legacy import is_from_2020
@@ -96,8 +97,8 @@ def experiment_path(given: str | os.PathLike[str] | None, submission: Path) -> P
     return manifests_experiment(submission)
 
 
-def manifests_experiment(submission: Path) -> Path:
-    path = submission / read_manifest(display_path(submission)).experiment
+def manifests_experiment(submission: Path, track: str = TRACKS[0]) -> Path:
+    path = submission / read_manifest(display_path(submission)).experiments[track]
     if not path.is_file():
         raise InputError(
             f"{display_path(submission / MANIFEST)}: experiment is {str(display_path(path))!r}, "

@@ -153,6 +153,25 @@ def test_an_edit_to_a_needed_file_must_be_committed(kit, name):
     assert f"{name} is needed, but has changes that are not committed" in refused(kit, "a")
 
 
+@slow
+def test_the_experiment_of_each_track_is_checked(kit):
+    (kit.path / "aicrowd.json").write_text(
+        '{"experiment": {"sample-efficiency": "experiments/tiny.yaml", '
+        '"generalization": "experiments/few.yaml"}}'
+    )
+    kit.commit_all()
+    assert "'experiments/few.yaml', which is not in the commit" in refused(kit, "a")
+    assert "which is not in the commit" in kit.submit("a")[1]
+    (kit.path / "experiments/few.yaml").write_text("few: {extends: tiny.yaml, config: {lr: -1}}")
+    kit.commit_all()
+    assert "few.yaml:1" in refused(kit, "b")
+    edit(kit, "experiments/few.yaml", "-1", "0.01")
+    kit.commit_all()
+    status, printed = kit.run("submit", "b", "--dry-run")
+    assert status == 0, printed
+    assert "for sample-efficiency and experiments/few.yaml (BatchedPPO" in printed
+
+
 def test_a_needed_file_that_git_ignores_or_lacks_is_named(kit, tmp_path):
     (tmp_path / "weights.pt").touch()
     edit(kit, "experiments/tiny.yaml", "starpilot", f"starpilot\n      w: {tmp_path}/weights.pt")

@@ -59,18 +59,20 @@ def test_two_teams_are_judged_and_ranked_and_each_sees_only_its_own_status(grade
 @slow
 def test_each_track_is_judged_and_a_teams_best_counts_but_never_a_debug_run(grader, team):
     grader.configure(tracks="Generalization, sample-efficiency")
-    team.submit("good", "print(client.terms().game.num_levels)")
+    manifest = '{"experiment": {"sample-efficiency": "all.yaml", "generalization": "few.yaml"}}'
+    report = "import os; print(client.terms().game.num_levels, os.environ['EXPERIMENT'])"
+    team.submit("good", report, **{"aicrowd.json": manifest})
     team.submit("worse", "ACTION = 4")
     assert "no rank" in team.submit("trial", **{"aicrowd.json": '{"debug": true}'})[1]
     grader.work()
     assert team.states() == ["scored"] * 3
-    for track, levels in (("sample-efficiency", "0\n"), ("generalization", "200\n")):
+    for track, log in (("sample-efficiency", "0 all.yaml"), ("generalization", "200 few.yaml")):
         assert [(row["tag"], row["entries"]) for row in grader.rows(track)] == [
             ("submission-good", 2)
         ]
         assert (
             grader.path / f"evaluations/1/{track}/games/starpilot-0/train.log"
-        ).read_text() == levels
+        ).read_text() == f"{log}\n"
     assert [len(result["returns"]) for result in results_of(grader, "3")] == [2]
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from evaluator.rules.manifest import read_manifest
+
 ROOT = Path(__file__).parents[1]
-MANIFEST = json.loads((ROOT / "aicrowd.json").read_text())
-EXPERIMENTS = [MANIFEST.get("experiment", "experiments/impala-baseline.yaml")]  # Add others here.
+EXPERIMENTS = [*read_manifest(ROOT).tracks_by_experiment()]  # Add others here.
 STEPS = 512  # Enough for one short update. It must be at least the number of envs.
 
 
