@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.attention_pool import AttentionPool
 from models.conventions import Conventions, is_policy
 from models.inputs import Inputs
 from models.lstm import LSTM
@@ -17,6 +18,7 @@ class HeadOptions(Conventions):
     centre_gain: PositiveFloat | None = None  # Subtract each channel's mean, then scale by this.
     average_pool: PositiveInt | None = None  # Average-pool the last feature map to N × N.
     feature_norm: bool = False  # Apply layer norm to the flattened convolutional features.
+    attention_heads: PositiveInt | None = None  # Also attention-pool the last feature map.
     hidden_size: PositiveInt = 256  # The width of the dense layer that both heads share.
     dropout: float = Field(default=0.0, ge=0, lt=1)  # Dropout rate after the dense layer.
     previous_action: bool = False  # Also feed the one-hot previous action to the dense layer.
@@ -36,6 +38,11 @@ class ImageNetwork(nn.Module):
             feature_map = self.eval().stages(torch.zeros(1, *inputs.image_shape))
             size = self.flattened(feature_map).shape[1]
         self.feature_norm = nn.LayerNorm(size) if options.feature_norm else nn.Identity()
+        self.attention = None
+        if options.attention_heads:
+            _, channels, height, width = feature_map.shape
+            self.attention = AttentionPool(channels, height, width, options.attention_heads)
+            size += self.attention.output_size
         size += inputs.vector_size + (num_actions if options.previous_action else 0)
         self.hidden = nn.Linear(size, options.hidden_size)
         self.lstm = LSTM(options.hidden_size, options.lstm_size) if options.lstm_size else None
@@ -72,6 +79,8 @@ class ImageNetwork(nn.Module):
         # The CPU kernels need not store a tensor that no variable holds, so `x` is reused.
         x = self.stages(x).relu()
         features = self.feature_norm(self.flattened(x))
+        if self.attention:
+            vectors.append(self.attention(x))
         if self.options.previous_action:
             vectors.append(functional.one_hot(prev_actions.long(), self.policy_head.out_features))
         x = self.hidden(torch.cat([features, *vectors], dim=1)).relu()

@@ -54,6 +54,14 @@ def test_average_pooling_shrinks_the_dense_layer():
     assert [impala(average_pool=n).hidden.in_features for n in (None, 2, 1)] == [2048, 128, 32]
 
 
+@pytest.mark.parametrize(("average_pool", "pooled"), [(None, 2048), (1, 32)])
+def test_attention_heads_feed_the_dense_layer_beside_the_other_features(average_pool, pooled):
+    model = impala(average_pool=average_pool, attention_heads=3)
+    assert model.hidden.in_features == pooled + 3 * (32 + 2)
+    model(torch.randint(256, (2, 64, 64, 3)))[1].sum().backward()
+    assert model.attention.queries.weight.grad.any() and model.attention.position_logits.grad.any()
+
+
 @pytest.mark.parametrize("enabled", [False, True])
 def test_the_previous_action_is_used_only_if_enabled(build, enabled):
     algorithm = build(f"{OPTIONS}.previous_action={enabled}")
