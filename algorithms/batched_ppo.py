@@ -43,6 +43,7 @@ class PPOSettings(OptimizerSettings):
     minibatch_size: PositiveInt = 2048  # The number of env steps in each gradient update.
     shuffle_batch_per_epoch: bool = True  # If false, every epoch reuses the same minibatches.
     gamma: Fraction = 0.999  # The discount factor.
+    gamma_schedule: Schedule | None = None
     lambda_: Fraction = Field(0.95, alias="lambda")  # GAE's λ: 0 is TD(0), 1 is Monte Carlo.
     standardize_advantages: bool = True  # Normalise the advantages within each minibatch.
     clip_param: PositiveFloat = 0.2  # How far an action's probability ratio may move from 1.
@@ -111,7 +112,8 @@ class PPOPolicy(BatchedPolicy):
         """Load `samples` onto the device, and add the advantages and every loss's targets."""
         s = self.settings
         batch = self.network.load(samples)
-        batch["advantages"] = batch_advantages(batch, s.num_envs, s.gamma, s.lambda_)
+        gamma = scheduled(s.gamma, s.gamma_schedule, self.now)
+        batch["advantages"] = batch_advantages(batch, s.num_envs, gamma, s.lambda_)
         batch["value_targets"] = batch["advantages"] + batch["vf_preds"]
         return batch | self.auxiliary.targets(batch, hidden=self.augment.changed_columns(batch))
 
