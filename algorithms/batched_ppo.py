@@ -23,7 +23,7 @@ from torch import Tensor
 from algorithms.auxiliary import AuxiliaryLosses
 from algorithms.optimizers import ModelOptimizer, OptimizerSettings
 from procgen_kit.experiment.listed import Augmentations, AuxiliaryLossList, Entry
-from procgen_kit.experiment.settings import AnyCase, Fraction, Schedule
+from procgen_kit.experiment.settings import AnyCase, Fraction, FractionSchedule, Schedule
 from procgen_kit.learning import losses
 from procgen_kit.learning.advantages import batch_advantages, explained_variance, standardized
 from procgen_kit.learning.network import Columns, averaged
@@ -43,7 +43,7 @@ class PPOSettings(OptimizerSettings):
     minibatch_size: PositiveInt = 2048  # The number of env steps in each gradient update.
     shuffle_batch_per_epoch: bool = True  # If false, every epoch reuses the same minibatches.
     gamma: Fraction = 0.999  # The discount factor.
-    gamma_schedule: Schedule | None = None
+    gamma_schedule: FractionSchedule | None = None
     lambda_: Fraction = Field(0.95, alias="lambda")  # GAE's λ: 0 is TD(0), 1 is Monte Carlo.
     standardize_advantages: bool = True  # Normalise the advantages within each minibatch.
     clip_param: PositiveFloat = 0.2  # How far an action's probability ratio may move from 1.

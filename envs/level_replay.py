@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pydantic import PositiveFloat
 
 from procgen_kit.experiment.settings import Fraction
+from procgen_kit.learning.schedules import scheduled
 from procgen_kit.plugins.catalogue import register_level_sampler
 from procgen_kit.sampling.levels import LevelContext, LevelSampler
 from procgen_kit.sampling.trajectories import Trajectory
@@ -29,6 +30,8 @@ class PrioritizedLevelReplay(LevelSampler):
         super().__init__(context)
         self.temperature, self.staleness_coeff = temperature, staleness_coeff
         self.gamma = getattr(self.settings, "gamma", 0.999)
+        self.gamma_schedule = getattr(self.settings, "gamma_schedule", None)
+        self.now = context.now
         self.lam = getattr(self.settings, "lambda_", 0.95)
         self.scores = np.full(len(self.levels), np.nan)  # NaN until a level's first episode ends.
         self.last_chosen = np.zeros(len(self.levels))  # The value of `episodes` at that time.
@@ -52,11 +55,12 @@ class PrioritizedLevelReplay(LevelSampler):
 
     def on_trajectories(self, trajectories: list[Trajectory]) -> None:
         """Score each level by its latest whole episode's mean absolute GAE: the L1 value loss."""
+        gamma = scheduled(self.gamma, self.gamma_schedule, self.now())
         for trajectory in sorted(trajectories, key=lambda each: each.steps.stop):
             magnitudes = self.unfinished[trajectory.slot]
             if not trajectory.cut_at_start:
                 magnitudes.clear()
-            magnitudes += absolute_advantages(trajectory, self.gamma, self.lam)
+            magnitudes += absolute_advantages(trajectory, gamma, self.lam)
             if not trajectory.cut_at_end:
                 index = self.levels.index(int(trajectory["level_seed"][0]))
                 self.scores[index] = sum(magnitudes) / len(magnitudes)

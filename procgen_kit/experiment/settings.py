@@ -45,6 +45,11 @@ def _check_order(points: Points) -> Points:
 Schedule = Annotated[Points, AfterValidator(_check_order)]
 """Piecewise-linear `[time, value]` points. The value is constant outside their range."""
 
+FractionSchedule = Annotated[
+    tuple[tuple[NonNegativeFloat, Fraction], ...], AfterValidator(_check_order)
+]
+"""A `Schedule` whose values are from 0 to 1."""
+
 EpsilonStyle = Annotated[Literal["tensorflow", "torch"], AnyCase]
 """Whether Adam adds epsilon before (TensorFlow) or after (torch) its bias correction."""
 

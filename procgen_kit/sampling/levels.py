@@ -28,6 +28,8 @@ class LevelContext:
     levels: range
     settings: Any
     np_random: np.random.Generator
+    now: Callable[[], float] = lambda: 0.0
+    """Returns the time at which the policy reads its schedules for the current batch."""
 
 
 class LevelSampler(ABC):
@@ -68,6 +70,7 @@ class RunLevelSamplers:
         make_sampler: Callable[[LevelContext], LevelSampler],
         settings: AlgorithmSettings,
         seeds: np.random.Generator,
+        now: Callable[[], float],
     ) -> None:
         assert settings.level_sampler
         config = settings.env_config
@@ -80,7 +83,7 @@ class RunLevelSamplers:
         ]
         self._games = game_of_each_env(settings)
         self.by_game = {
-            game: make_sampler(LevelContext(game, self._levels, settings, generator))
+            game: make_sampler(LevelContext(game, self._levels, settings, generator, now))
             for game, generator in zip(config.games, seeds.spawn(len(config.games)), strict=True)
         }
         if not all(hasattr(each, "levels") for each in self.by_game.values()):

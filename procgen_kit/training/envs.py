@@ -136,7 +136,7 @@ class TrainingEnvs:
             return None
         (make,) = load_listed([settings.level_sampler], PluginKind.LEVEL_SAMPLER, spec.registry)
         seeds = np.random.default_rng(seed_sequence(spec.seed, Stream.LEVEL_SAMPLER, steps))
-        samplers = RunLevelSamplers(make, settings, seeds)
+        samplers = RunLevelSamplers(make, settings, seeds, lambda: self._policy.now)
         if saved:
             samplers.load_state_dict(saved.get("level_sampler"))
         return samplers

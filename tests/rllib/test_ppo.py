@@ -119,6 +119,21 @@ def test_a_learning_rate_scheduled_to_0_stops_the_weights(build, run):
     assert rates == pytest.approx([1e-3, 5e-4, 0, 0])
 
 
+@pytest.mark.parametrize(("now", "gamma"), [(0, 0.5), (50, 0.7), (200, 0.9)])
+def test_advantages_use_the_scheduled_discount(build, now, gamma):
+    algorithm = build("config.gamma_schedule=[[0, 0.5], [100, 0.9]]", "config.lambda=0")
+    samples, policy = algorithm.algorithm.sample(), algorithm.policy
+    samples["rewards"][:], samples["terminateds"][:] = 0, False
+    samples["vf_preds"][:] = samples["values_bootstrapped"][:] = 1
+    policy.now = now
+    assert policy.with_advantages(samples)["advantages"].numpy() == pytest.approx(gamma - 1)
+
+
+def test_a_scheduled_discount_above_1_is_refused(experiment_from):
+    with pytest.raises(InputError, match=r"gamma_schedule.* less than or equal to 1"):
+        experiment_from("config.gamma_schedule=[[0, 0.99], [1e6, 99.7]]")
+
+
 @both_ppos
 def test_schedules_can_use_seconds(train, run):
     algorithm = train(

@@ -22,6 +22,7 @@ PLR = (*LEAPER, "config.level_sampler=plr")
 class InTurn(LevelSampler):
     def __init__(self, context, offset: int = 0):
         super().__init__(context)
+        self.context = context
         self.offset, self.turn, self.ended, self.played = offset, 0, [], []
 
     def choose(self):
@@ -150,6 +151,17 @@ def test_plr_s_state_is_resumed_and_its_tests_cover_the_training_levels(train, b
         "leaper"
     ]
     assert np.isnan(other.scores).all() and "starts fresh" in capsys.readouterr().out
+
+
+def test_plr_scores_levels_with_the_policy_s_scheduled_discount(build):
+    algorithm = build(*PLR, "config.gamma_schedule=[[0, 0.5], [100, 0.9]]")
+    algorithm.policy.now = 50
+    ones = np.ones((1, 1))
+    batch = {"rewards": 0 * ones, "vf_preds": ones, "values_bootstrapped": ones}
+    batch |= {"episode_starts": ones > 0, "terminateds": ones < 0, "level_seed": 12 * ones}
+    plr = algorithm.envs.level_samplers.by_game["leaper"]
+    plr.on_trajectories(split(batch))
+    assert plr.unfinished[0] == pytest.approx([1 - 0.7])
 
 
 def test_a_sweep_scores_a_sampler_s_run_on_uniformly_drawn_levels(train):
