@@ -91,7 +91,7 @@ def test_a_sampler_that_cannot_be_obeyed_is_refused(experiment_from, override, m
 def test_the_judge_refuses_a_sampler_before_any_training(submission, cli):
     experiment = submission.path / "experiments/tiny.yaml"
     experiment.write_text(experiment.read_text() + "    level_sampler: plr\n")
-    status, printed = cli("evaluate", submission.path)
+    status, printed = cli("evaluate", submission.path, "--no-isolation")
     assert status == 2 and "tiny.yaml:18: the judge chooses the levels" in printed, printed
     assert not (submission.path / "evaluations").exists()
 
