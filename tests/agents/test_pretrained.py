@@ -41,9 +41,11 @@ def test_the_published_runs_used_the_default_recipe_as_it_is_now(experiment_from
         seed_overrides = [] if "cpu-unjudged" in record.parts else ["config.seed=0"]
         recipe = experiment_from(game, *seed_overrides, path=ROOT / "experiments/cpu.yaml")
         expected = recipe.resolved()
-        for key in expected["config"].keys() - stored["config"].keys():  # Added since that run.
-            assert key not in (ROOT / "experiments/cpu.yaml").read_text()
-            del expected["config"][key]
+        configs = [each["config"] for each in (expected, stored)]
+        for now, then in (configs, [each["model"]["custom_model_config"] for each in configs]):
+            for key in now.keys() - then.keys():  # Added since that run.
+                assert key not in (ROOT / "experiments/cpu.yaml").read_text()
+                del now[key]
         for section in ("run", "env", "config", "rollout"):
             assert stored[section] == expected[section], record
 
