@@ -22,6 +22,8 @@ from procgen_kit.runs.metrics import read_metrics
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ROOT / "pretrained/sources.json"
+# Users fine-tune the pretrained agents with this recipe, so they must have its network.
+DEFAULT_RECIPE = "experiments/cpu.yaml"
 STEPS_PER_ROW = 16_384
 
 
@@ -46,7 +48,8 @@ def keep_evaluation(source: EvaluationFolder, kept: EvaluationFolder) -> None:
         for run in RunFolder.newest_first(folder / "outputs" / record.name)[:1]:
             copy = RunFolder(kept.path / run.path.relative_to(source.path))
             keep_run(run, copy, record.plan.experiment)
-            if result.verdict.passed and run.checkpoints() and beats_pretrained(result):
+            can_ship = record.plan.experiment == DEFAULT_RECIPE and result.verdict.passed
+            if can_ship and run.checkpoints() and beats_pretrained(result):
                 ship_agent(Checkpoint.open(run.checkpoints()[-1]), result, kept)
 
 

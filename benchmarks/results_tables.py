@@ -185,6 +185,24 @@ def repeats_table(repeats: Sequence[JudgedRun], others: Sequence[JudgedRun]) -> 
     return markdown([*header, "training return", "in the other run"], map(row, repeats))
 
 
+def other_recipe_table(runs: Sequence[JudgedRun], default: Sequence[JudgedRun]) -> str:
+    """Compare another recipe's runs with the default recipe's runs of the same games."""
+    by_game = {run.result.game: run for run in default}
+    others = [by_game[run.result.game] for run in runs]
+    rows = [
+        [
+            run.result.game,
+            *(judged_score([each]) for each in (run, other)),
+            f"{run.judged:.2f}",
+            f"{run.training:.2f}",
+        ]
+        for run, other in zip(runs, others, strict=True)
+    ]
+    rows.append(["**mean score**", judged_score(runs), judged_score(others), "", ""])
+    header = ["game", "judged score", "`cpu`'s judged score", "judged return", "training return"]
+    return markdown(header, rows)
+
+
 def tables() -> list[str]:
     short, full, repeats = map(judged_runs, ("cpu-1m", "cpu-8m", "cpu-repeats"))
     at_1m: dict[str, Measure] = {
@@ -209,6 +227,7 @@ def tables() -> list[str]:
         returns_table(means, at_8m),
         costs_table(full, [run for run in repeats if run.step_limit == 8_000_000]),
         repeats_table(repeats, [*short, *full]),
+        other_recipe_table(judged_runs("attention-1m"), short),
     ]
 
 
