@@ -195,12 +195,13 @@ def other_recipe_table(runs: Sequence[JudgedRun], default: Sequence[JudgedRun]) 
             *(judged_score([each]) for each in (run, other)),
             f"{run.judged:.2f}",
             f"{run.training:.2f}",
+            f"{run.published(run.step_limit):.2f}",
         ]
         for run, other in zip(runs, others, strict=True)
     ]
-    rows.append(["**mean score**", judged_score(runs), judged_score(others), "", ""])
+    rows.append(["**mean score**", judged_score(runs), judged_score(others), "", "", ""])
     header = ["game", "judged score", "`cpu`'s judged score", "judged return", "training return"]
-    return markdown(header, rows)
+    return markdown([*header, "published PPO's training return"], rows)
 
 
 def tables() -> list[str]:
