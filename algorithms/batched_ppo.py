@@ -43,7 +43,7 @@ class PPOSettings(OptimizerSettings):
     minibatch_size: PositiveInt = 2048  # The number of env steps in each gradient update.
     shuffle_batch_per_epoch: bool = True  # If false, every epoch reuses the same minibatches.
     gamma: Fraction = 0.999  # The discount factor.
-    gamma_schedule: FractionSchedule | None = None
+    gamma_schedule: FractionSchedule | None = None  # [time, value] points that replace gamma.
     lambda_: Fraction = Field(0.95, alias="lambda")  # GAE's λ: 0 is TD(0), 1 is Monte Carlo.
     standardize_advantages: bool = True  # Normalise the advantages within each minibatch.
     clip_param: PositiveFloat = 0.2  # How far an action's probability ratio may move from 1.
@@ -112,8 +112,7 @@ class PPOPolicy(BatchedPolicy):
         """Load `samples` onto the device, and add the advantages and every loss's targets."""
         s = self.settings
         batch = self.network.load(samples)
-        gamma = scheduled(s.gamma, s.gamma_schedule, self.now)
-        batch["advantages"] = batch_advantages(batch, s.num_envs, gamma, s.lambda_)
+        batch["advantages"] = batch_advantages(batch, s.num_envs, self.current_gamma(), s.lambda_)
         batch["value_targets"] = batch["advantages"] + batch["vf_preds"]
         return batch | self.auxiliary.targets(batch, hidden=self.augment.changed_columns(batch))
 
@@ -129,6 +128,7 @@ class PPOPolicy(BatchedPolicy):
             "vf_explained_var": explained_variance(batch["vf_preds"], batch["value_targets"]),
             "cur_lr": lr,
             "entropy_coeff": self.current_entropy_coeff(),
+            "gamma": self.current_gamma(),
         }
 
     def minibatches(self, batch: Columns) -> Iterator[Columns]:
@@ -189,6 +189,9 @@ class PPOPolicy(BatchedPolicy):
     def current_entropy_coeff(self) -> float:
         s = self.settings
         return scheduled(s.entropy_coeff, s.entropy_coeff_schedule, self.now)
+
+    def current_gamma(self) -> float:
+        return scheduled(self.settings.gamma, self.settings.gamma_schedule, self.now)
 
 
 class BatchedPPO(BatchedAlgorithm):

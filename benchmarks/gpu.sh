@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the CUDA tests, both recipes and the training benchmark, which receives any arguments.
+# Run the CUDA tests, the recipes and the training benchmark, which receives any arguments.
 # If PYTHON is set, that interpreter is used and the kit's dependencies are not installed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -17,7 +17,7 @@ raise SystemExit(0 if status.usable else status.problem or "There is no GPU.")'
 "$PYTHON" -m pytest -o addopts=--import-mode=importlib --all tests/learning/test_cuda.py
 
 # The T4 has no bf16, so on a newer GPU only fp16 shows how a recipe would learn under the rules.
-for recipe in cpu strong; do
+for recipe in cpu attention strong; do
   for precision in auto fp16; do
     "$PYTHON" train.py -f "experiments/$recipe.yaml" --local-dir "outputs/gpu-$precision" --seed 0 \
       --set "config.precision=$precision" --set "stop.timesteps_total=${STEPS:-300000}" \

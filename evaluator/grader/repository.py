@@ -14,7 +14,7 @@ from evaluator.documents.parser import MAX_BYTES, parse_json, parse_yaml
 from evaluator.documents.text import is_printable
 from evaluator.grader.unported import unported_problems, unused_set_up
 from evaluator.judging.snapshot import MAX_SOURCE_DEPTH, OUTSIDE_DATA_MARKERS
-from evaluator.rules.manifest import MANIFEST, Manifest
+from evaluator.rules.manifest import MANIFEST, Manifest, manifest_in
 
 TAG_PREFIX = "submission-"
 # Limits a commit's file list: a few kilobytes of nested git trees can list billions of files.
@@ -142,7 +142,7 @@ class Commit:
 
     def manifest(self) -> Manifest:
         text = self.read(MANIFEST)
-        return Manifest() if text is None else parse_json(text, MANIFEST).read_as(Manifest)
+        return Manifest() if text is None else manifest_in(parse_json(text, MANIFEST))
 
     def read(self, name: str) -> bytes | None:
         """Return a small file's content, following symlinks, or None if it does not exist."""

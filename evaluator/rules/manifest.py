@@ -1,18 +1,21 @@
 """Read `aicrowd.json`, the submission's manifest."""
 
+import json
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, Field, field_validator
 
+from evaluator.documents.document import Document
 from evaluator.documents.errors import InputError
 from evaluator.documents.parser import read_json
-from evaluator.documents.settings import Settings, one_of
+from evaluator.documents.settings import Settings, fold_case, one_of
 from evaluator.documents.text import is_printable
 from evaluator.rules.rules import TRACKS
 
 MANIFEST = "aicrowd.json"
+_EACH_TRACK = f'"experiment": {json.dumps(dict.fromkeys(TRACKS, "FILE"))}'
 
 
 class Manifest(Settings):
@@ -40,11 +43,12 @@ class Manifest(Settings):
                 f"experiment should name one file for each of {' and '.join(TRACKS)}. "
                 "To use the same file on both tracks, give only its path."
             )
-        for path in paths.values():  # Each becomes an environment variable.
+        for track, path in paths.items():  # Each becomes an environment variable.
             if not isinstance(path, str) or len(path) > 1000 or not is_printable(path):
-                raise ValueError(
-                    "experiment should be a file's path, such as experiments/mine.yaml."
-                )
+                advice = "should be a file's path, such as experiments/mine.yaml."
+                if isinstance(given, dict):
+                    raise ValueError(f"the experiment for {track} {advice}")
+                raise ValueError(f"experiment {advice} To name two files, write {_EACH_TRACK}.")
         return {track: paths[track] for track in TRACKS}
 
     def tracks_by_experiment(self) -> dict[str, list[str]]:
@@ -58,11 +62,15 @@ class Manifest(Settings):
 def read_manifest(submission: Path) -> Manifest:
     """Read the manifest. An agent not built on the kit may omit it, and gets the defaults."""
     path = submission / MANIFEST
-    if not path.exists():
-        return Manifest()
-    document = read_json(path)
+    return manifest_in(read_json(path)) if path.exists() else Manifest()
+
+
+def manifest_in(document: Document) -> Manifest:
+    """Validate a manifest. Unknown keys are ignored, so refuse those that look like mistakes."""
     manifest = document.read_as(Manifest)
-    for key in document.data:  # Unknown keys are ignored, so this typo would go unnoticed.
-        if key.lower() != "resumable" and get_close_matches(key.lower(), ["resumable"], cutoff=0.8):
-            raise InputError(f"{document.where(key)}: no key {key!r}. Did you mean 'resumable'?")
+    known = Manifest.key_names()
+    for key in (key for key in document.data or () if fold_case(key) not in known):
+        for meant in get_close_matches(fold_case(key), [*known, *TRACKS], n=1, cutoff=0.8):
+            advice = f"Write {_EACH_TRACK}." if meant in TRACKS else f"Did you mean {meant!r}?"
+            raise InputError(f"{document.where(key)}: no key {key!r}. {advice}")
     return manifest

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from evaluator.proxy.server_process import PACKAGE_ROOT
+from evaluator.rules.rules import TRACKS
 from procgen_kit.agents.submission import find_submission, named_submission
 from procgen_kit.experiment.file import ExperimentFile, experiment_path, read_experiment
 from procgen_kit.notes import note
@@ -76,7 +77,7 @@ def add_local_dir(parser: argparse.ArgumentParser) -> None:
 
 
 def add_experiment_to_check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, nargs="?", help="default: the same as for train")
+    parser.add_argument("file", type=Path, nargs="?", help="default: $EXPERIMENT or aicrowd.json's")
     parser.add_argument("--experiment-name", metavar="NAME", help="pick one of the file's several")
     add_overrides(parser)
 
@@ -104,12 +105,12 @@ def submission_folder(options: argparse.Namespace) -> Path:
     return find_submission(given, needs_manifest=False)
 
 
-def experiment_file(options: argparse.Namespace) -> Path:
-    return experiment_path(options.file, submission_folder(options))
+def experiment_file(options: argparse.Namespace, track: str = TRACKS[0]) -> Path:
+    return experiment_path(options.file, submission_folder(options), track)
 
 
-def chosen_experiment(options: argparse.Namespace) -> ExperimentFile:
-    return read_experiment(experiment_file(options), options.experiment_name)
+def chosen_experiment(options: argparse.Namespace, track: str = TRACKS[0]) -> ExperimentFile:
+    return read_experiment(experiment_file(options, track), options.experiment_name)
 
 
 def outputs_folder(options: argparse.Namespace) -> Path:

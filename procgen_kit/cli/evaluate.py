@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--experiment",
         type=Path,
         metavar="FILE",
-        help="default: the one named in aicrowd.json",
+        help="default: the one that aicrowd.json names for the track",
     )
     add("--out", type=Path, metavar="DIR", help="results folder (default: under evaluations/)")
     add_judge_arguments(parser)

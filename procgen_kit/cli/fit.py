@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     submission = arguments.submission_folder(options)
     # Ignore the manifest's `debug` flag: check against the full limits, not those of a quick run.
     rules = chosen_rules(options, read_manifest(submission).model_copy(update={"debug": False}))
-    file = arguments.chosen_experiment(options)
+    file = arguments.chosen_experiment(options, rules.track)
     document = with_overrides(file.document, [*options.overrides, _SLOWEST_GAME])
     registry = PluginRegistry(submission)
 

@@ -72,7 +72,8 @@ def run(options: argparse.Namespace) -> int:
     print(f"{verb} {description}")
     print(f"  at commit {sha[:10]}, as {tag}, to {remote.name}{team}", flush=True)
     if options.smoke:
-        _run_smoke_test(commit, options.smoke)
+        for tracks in manifest.tracks_by_experiment().values():
+            _run_smoke_test(commit, options.smoke, tracks[0])
     if not options.dry_run:
         remote.submit(tag, sha, options.message or description)
         folder = f" --folder {shlex.quote(str(options.folder))}" if options.folder else ""
@@ -107,20 +108,18 @@ def _check_kit_submission(
     for path, tracks in experiments.items():
         track = rules.track if rules.track in tracks else tracks[0]
         track_rules = rules.model_copy(update={"track": track})
-        method, more_notes = _check_experiment(commit, path, changed, track_rules)
+        method, more_notes = _check_experiment(commit, changed, track_rules)
         purpose = f" for {track}" if len(experiments) > 1 else ""
         descriptions.append(f"{path} ({method}){purpose}")
         notes += more_notes
     return " and ".join(descriptions), list(dict.fromkeys(notes))
 
 
-def _check_experiment(
-    commit: Commit, path: str, changed: set[str], rules: Rules
-) -> tuple[str, list[str]]:
-    """Check that the experiment is committed, then validate it. Return its method and notes."""
+def _check_experiment(commit: Commit, changed: set[str], rules: Rules) -> tuple[str, list[str]]:
+    """Check that the track's experiment is committed and valid. Return its method and notes."""
     root = commit.repository.path
-    _, name, document = read_experiment(manifests_experiment(root, rules.track))
-    needed = checks.needed_files(root, root / path, document)
+    path, name, document = read_experiment(manifests_experiment(root, rules.track))
+    needed = checks.needed_files(root, path.absolute(), document)
     _raise_if_any(checks.excluded_problems(root, needed))
     _raise_if_any(checks.uncommitted_problems(commit, needed, changed))
     commit.check(rules.max_file_mb)
@@ -148,12 +147,14 @@ def _notes(remote: Remote, manifest: Manifest, changed: set[str]) -> Iterable[st
         yield f"{remote.name} is not a procgen-kit grader, so one must fetch the tag from it."
 
 
-def _run_smoke_test(commit: Commit, games: str) -> None:
+def _run_smoke_test(commit: Commit, games: str, track: str) -> None:
     parser = argparse.ArgumentParser()
     evaluate.add_arguments(parser)
     with tempfile.TemporaryDirectory(prefix="export-") as export:
         commit.export(Path(export))
-        flags = parser.parse_args([export, "--preset=smoke", f"--games={games}"])
+        flags = parser.parse_args(
+            [export, "--preset=smoke", f"--games={games}", f"--track={track}"]
+        )
         if evaluate.run(flags, evaluations=commit.repository.path / "evaluations"):
             raise Failure("The smoke evaluation failed, so nothing was tagged or pushed.")
 

@@ -9,9 +9,10 @@ import argparse
 
 import yaml
 
+from evaluator.rules.rules import TRACKS
 from procgen_kit.cli import arguments
 from procgen_kit.experiment.experiment import check_experiment
-from procgen_kit.experiment.file import with_overrides
+from procgen_kit.experiment.file import ExperimentFile, read_experiment, with_overrides
 from procgen_kit.experiment.space import is_sweep
 from procgen_kit.notes import note
 from procgen_kit.plugins.catalogue import PluginRegistry
@@ -26,11 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    _, name, document = arguments.chosen_experiment(options)
+    paths = dict.fromkeys(arguments.experiment_file(options, track) for track in TRACKS)
     registry = PluginRegistry(arguments.submission_folder(options))
+    for path in paths:
+        _validate(read_experiment(path, options.experiment_name), registry, options)
+    return 0
+
+
+def _validate(file: ExperimentFile, registry: PluginRegistry, options: argparse.Namespace) -> None:
+    _, name, document = file
     if is_sweep(document := with_overrides(document, options.overrides)):
         print(f"Valid. {describe_plan(make_plan(name, document, registry)[0])}")
-        return 0
+        return
     experiment = check_experiment(name, document, registry)
     from procgen_kit.training.trial import check_trains
 
@@ -40,4 +48,3 @@ def run(options: argparse.Namespace) -> int:
         print(yaml.safe_dump({name: experiment.resolved()}, sort_keys=False), end="")
     else:
         print(f"Valid. {experiment}")
-    return 0

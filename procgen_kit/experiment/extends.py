@@ -14,10 +14,8 @@ def extend(base: Document, own: Document) -> Document:
     """Return `base` with the keys of `own`. Mappings are merged, and other values replaced."""
     config = own.section("config")
     for key in map(fold_case, config.data if isinstance(config.data, dict) else ()):
-        # A value and its schedule are one setting, and the schedule would take precedence.
-        other = key.removesuffix("_schedule") if key.endswith("_schedule") else f"{key}_schedule"
-        if config.section(key).data is not None:
-            base = base.without("config", other)
+        if config.section(key).data is not None:  # An inherited schedule would take precedence.
+            base = base.without("config", f"{key}_schedule")
     merged = base
     for path, value in _changes(base, own, ()):
         merged = merged.replacing(path, value)

@@ -89,15 +89,17 @@ def _read_one_file(path: Path, name: str | None) -> ExperimentFile:
     return ExperimentFile(path, name, document)
 
 
-def experiment_path(given: str | os.PathLike[str] | None, submission: Path) -> Path:
+def experiment_path(
+    given: str | os.PathLike[str] | None, submission: Path, track: str = TRACKS[0]
+) -> Path:
     """Find the experiment's file. A relative path is tried here, then in the submission."""
     if given := given or os.environ.get("EXPERIMENT"):
         inside = submission / given
         return display_path(inside) if inside.exists() and not Path(given).exists() else Path(given)
-    return manifests_experiment(submission)
+    return manifests_experiment(submission, track)
 
 
-def manifests_experiment(submission: Path, track: str = TRACKS[0]) -> Path:
+def manifests_experiment(submission: Path, track: str) -> Path:
     path = submission / read_manifest(display_path(submission)).experiments[track]
     if not path.is_file():
         raise InputError(

@@ -109,5 +109,8 @@ def _likely_fractions(config: Document, settings: AlgorithmSettings) -> Iterator
 def _overridden_by_schedules(config: Document, settings: AlgorithmSettings) -> Iterator[str]:
     for key in settings.key_names():
         if config.section(key).data is not None and config.section(f"{key}_schedule").data:
-            place = config.where(key)
-            yield f"{place}: {key} has no effect when {key}_schedule is set. Remove one."
+            places = config.where(key), config.where(f"{key}_schedule")
+            files = {place.rpartition(":")[0] for place in places}
+            # A value from an extended file is not a mistake, and applies if the schedule is unset.
+            if len(files) == 1 or any(place.startswith("--set ") for place in places):
+                yield f"{places[0]}: {key} has no effect when {key}_schedule is set. Remove one."

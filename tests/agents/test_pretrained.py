@@ -50,6 +50,19 @@ def test_the_published_runs_used_the_default_recipe_as_it_is_now(experiment_from
             assert stored[section] == expected[section], record
 
 
+def test_the_published_runs_used_the_attention_recipe_as_it_is_now(experiment_from):
+    records = list(ROOT.glob("benchmarks/results/attention-*/**/run.json"))
+    assert len(records) >= len(GAMES)
+    for record in records:
+        stored = json.loads(record.read_text())["experiment"]
+        game = f"config.env_config.env_name={stored['config']['env_config']['env_name']}"
+        path = ROOT / "experiments/attention.yaml"
+        expected = experiment_from(game, "config.seed=600", path=path).resolved()
+        expected["config"]["gamma"] = stored["config"]["gamma"]  # The schedule replaces it.
+        for section in ("run", "env", "config", "rollout"):
+            assert stored[section] == expected[section], record
+
+
 @pytest.mark.parametrize("game", GAMES)
 def test_load_opens_each_agent(game):
     agent = procgen_kit.load(FOLDER / f"{game}.npz")

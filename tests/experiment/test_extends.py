@@ -95,3 +95,9 @@ def test_without_time_limits_a_schedule_in_seconds_follows_the_steps(extending):
     assert data["stop"] == {"timesteps_total": 600}
     assert data["config"]["schedule_by"] == "steps"
     assert data["config"]["lr_schedule"] == [[0, 1], [300, 0]]
+
+
+def test_an_inherited_value_applies_again_when_its_schedule_is_unset(experiment_from, root):
+    path = root / "experiments/attention.yaml"
+    assert experiment_from(path=path).notes == ()
+    assert experiment_from("config.gamma_schedule=null", path=path).config.gamma == 0.99

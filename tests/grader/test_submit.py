@@ -255,6 +255,19 @@ def test_a_failed_smoke_run_on_a_clean_export_stops_the_push(team):
 
 
 @slow
+def test_the_experiment_of_each_track_has_a_smoke_run(team):
+    manifest = '{"experiment": {"sample-efficiency": "all.yaml", "generalization": "few.yaml"}}'
+    code = "import os; assert os.environ['EXPERIMENT'] == 'all.yaml', os.environ['EXPERIMENT']"
+    team.commit(code, **{"aicrowd.json": manifest, ".gitignore": "evaluations"})
+    assert "AssertionError: few.yaml" in refused(team, "a", "--smoke=starpilot", code=1)
+
+
+def test_the_grader_refuses_a_misspelt_key_in_the_manifest(team):
+    printed = team.submit("a", **{"aicrowd.json": '{"experiments": "mine.yaml"}'})[1]
+    assert "Did you mean 'experiment'" in printed and team.states() == []
+
+
+@slow
 def test_the_starter_kit_is_submitted_and_learns_a_private_game(grader, kit, submission):
     limits = {"return_min": 0, "return_blind": 1, "return_max": 11}
     private = {"own": {"env_name": "starpilot", "private_range": limits}}

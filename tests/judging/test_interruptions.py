@@ -10,7 +10,6 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from evaluator.documents.errors import InputError
 from evaluator.judging.folder import PROGRESS, EvaluationFolder
 from evaluator.judging.game import store_memory_kill
 from evaluator.judging.task import GameTask
@@ -202,14 +201,6 @@ def test_a_training_that_had_reached_a_limit_gets_only_the_grace_time(agent, int
     allow(agent, "train", "rollout")
     assert cli(*agent.arguments)[0] == 0
     assert starts(agent)[1]["steps_left"] == 0 and starts(agent)[1]["seconds_left"] <= 30
-
-
-def test_a_misspelt_resumable_key_is_refused(tmp_path):
-    (tmp_path / "aicrowd.json").write_text('{"Resumable": true, "authors": []}')
-    assert read_manifest(tmp_path).resumable
-    (tmp_path / "aicrowd.json").write_text('{"resumeable": true}')
-    with pytest.raises(InputError, match="Did you mean 'resumable'"):
-        read_manifest(tmp_path)
 
 
 @pytest.mark.usefixtures("this_environment")

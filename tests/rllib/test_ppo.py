@@ -127,6 +127,7 @@ def test_advantages_use_the_scheduled_discount(build, now, gamma):
     samples["vf_preds"][:] = samples["values_bootstrapped"][:] = 1
     policy.now = now
     assert policy.with_advantages(samples)["advantages"].numpy() == pytest.approx(gamma - 1)
+    assert policy.learn_on_batch(samples)["learner_stats"]["gamma"] == pytest.approx(gamma)
 
 
 def test_a_scheduled_discount_above_1_is_refused(experiment_from):

@@ -22,7 +22,7 @@ PLR = (*LEAPER, "config.level_sampler=plr")
 class InTurn(LevelSampler):
     def __init__(self, context, offset: int = 0):
         super().__init__(context)
-        self.context = context
+        self.context = context  # A sampler that keeps its context must still be saved.
         self.offset, self.turn, self.ended, self.played = offset, 0, [], []
 
     def choose(self):
