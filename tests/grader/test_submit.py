@@ -154,7 +154,7 @@ def test_an_edit_to_a_needed_file_must_be_committed(kit, name):
 
 
 @slow
-def test_the_experiment_of_each_track_is_checked(kit):
+def test_the_experiment_of_each_track_is_checked(kit, submission):
     (kit.path / "aicrowd.json").write_text(
         '{"experiment": {"sample-efficiency": "experiments/tiny.yaml", '
         '"generalization": "experiments/few.yaml"}}'
@@ -164,10 +164,11 @@ def test_the_experiment_of_each_track_is_checked(kit):
     assert "which is not in the commit" in kit.submit("a")[1]
     (kit.path / "experiments/few.yaml").write_text("few: {extends: tiny.yaml, config: {lr: -1}}")
     kit.commit_all()
-    assert "few.yaml:1" in refused(kit, "b")
+    status, printed = submission.run("submit", "b")  # Its plugins need a process of their own.
+    assert status == 2 and "few.yaml:1" in printed
     edit(kit, "experiments/few.yaml", "-1", "0.01")
     kit.commit_all()
-    status, printed = kit.run("submit", "b", "--dry-run")
+    status, printed = submission.run("submit", "b", "--dry-run")
     assert status == 0, printed
     assert "for sample-efficiency and experiments/few.yaml (BatchedPPO" in printed
 
