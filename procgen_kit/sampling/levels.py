@@ -28,7 +28,7 @@ class LevelContext:
     levels: range
     settings: Any
     np_random: np.random.Generator
-    now: Callable[[], float] = lambda: 0.0
+    now: Callable[[], float] = float  # Outside a run, the time is `float()`, which is 0.
     """Returns the time at which the policy reads its schedules for the current batch."""
 
 

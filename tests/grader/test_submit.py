@@ -161,7 +161,7 @@ def test_the_experiment_of_each_track_is_checked(kit, submission):
     )
     kit.commit_all()
     assert "'experiments/few.yaml', which is not in the commit" in refused(kit, "a")
-    assert "which is not in the commit" in kit.submit("a")[1]
+    assert "which is not in the commit" in kit.push(kit.tag("a"))[1]
     (kit.path / "experiments/few.yaml").write_text("few: {extends: tiny.yaml, config: {lr: -1}}")
     kit.commit_all()
     status, printed = submission.run("submit", "b")  # Its plugins need a process of their own.
