@@ -229,6 +229,7 @@ def tables() -> list[str]:
         costs_table(full, [run for run in repeats if run.step_limit == 8_000_000]),
         repeats_table(repeats, [*short, *full]),
         other_recipe_table(judged_runs("attention-1m"), short),
+        other_recipe_table(judged_runs("attention-8m"), full),
     ]
 
 
