@@ -14,8 +14,12 @@ def extend(base: Document, own: Document) -> Document:
     """Return `base` with the keys of `own`. Mappings are merged, and other values replaced."""
     config = own.section("config")
     for key in map(fold_case, config.data if isinstance(config.data, dict) else ()):
-        if config.section(key).data is not None:  # An inherited schedule would take precedence.
-            base = base.without("config", f"{key}_schedule")
+        if config.section(key).data is None:
+            continue
+        base = base.without("config", f"{key}_schedule")  # It would take precedence over `key`.
+        scheduled_key = key.removesuffix("_schedule")
+        if scheduled_key != key and is_search_space(base.section("config", scheduled_key).data):
+            base = base.without("config", scheduled_key)  # The schedule leaves nothing to search.
     merged = base
     for path, value in _changes(base, own, ()):
         merged = merged.replacing(path, value)

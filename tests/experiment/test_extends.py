@@ -101,3 +101,11 @@ def test_an_inherited_value_applies_again_when_its_schedule_is_unset(experiment_
     path = root / "experiments/attention.yaml"
     assert experiment_from(path=path).notes == ()
     assert experiment_from("config.gamma_schedule=null", path=path).config.gamma == 0.99
+
+
+def test_a_schedule_drops_an_inherited_search_over_its_key(extending, tmp_path):
+    search = "search: {extends: base.yaml, config: {gamma: {grid_search: [0.9, 0.99]}}}"
+    (tmp_path / "search.yaml").write_text(search)
+    document = extending("config: {gamma_schedule: [[0, 0.9]]}", extends="search.yaml").document
+    assert document.section("config", "gamma").data is None
+    assert document.section("config", "gamma_schedule").data == [[0, 0.9]]
