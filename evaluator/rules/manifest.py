@@ -15,7 +15,7 @@ from evaluator.documents.text import is_printable
 from evaluator.rules.rules import TRACKS
 
 MANIFEST = "aicrowd.json"
-_EACH_TRACK = f'"experiment": {json.dumps(dict.fromkeys(TRACKS, "FILE"))}'
+_PER_TRACK_FORM = f'"experiment": {json.dumps(dict.fromkeys(TRACKS, "FILE"))}'
 
 
 class Manifest(Settings):
@@ -48,7 +48,7 @@ class Manifest(Settings):
                 advice = "should be a file's path, such as experiments/mine.yaml."
                 if isinstance(given, dict):
                     raise ValueError(f"the experiment for {track} {advice}")
-                raise ValueError(f"experiment {advice} To name two files, write {_EACH_TRACK}.")
+                raise ValueError(f"experiment {advice} To name two files, write {_PER_TRACK_FORM}.")
         return {track: paths[track] for track in TRACKS}
 
     def tracks_by_experiment(self) -> dict[str, list[str]]:
@@ -69,8 +69,10 @@ def manifest_in(document: Document) -> Manifest:
     """Validate a manifest. Unknown keys are ignored, so refuse those that look like mistakes."""
     manifest = document.read_as(Manifest)
     known = Manifest.key_names()
-    for key in (key for key in document.data or () if fold_case(key) not in known):
-        for meant in get_close_matches(fold_case(key), [*known, *TRACKS], n=1, cutoff=0.8):
-            advice = f"Write {_EACH_TRACK}." if meant in TRACKS else f"Did you mean {meant!r}?"
+    for key in document.data or ():
+        matches = get_close_matches(fold_case(key), [*known, *TRACKS], cutoff=0.8)
+        if matches and fold_case(key) not in known:
+            meant = matches[0]
+            advice = f"Write {_PER_TRACK_FORM}." if meant in TRACKS else f"Did you mean {meant!r}?"
             raise InputError(f"{document.where(key)}: no key {key!r}. {advice}")
     return manifest

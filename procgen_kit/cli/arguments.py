@@ -77,7 +77,8 @@ def add_local_dir(parser: argparse.ArgumentParser) -> None:
 
 
 def add_experiment_to_check(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, nargs="?", help="default: $EXPERIMENT or aicrowd.json's")
+    file_help = "the experiment (default: $EXPERIMENT, or what aicrowd.json names)"
+    parser.add_argument("file", type=Path, nargs="?", help=file_help)
     parser.add_argument("--experiment-name", metavar="NAME", help="pick one of the file's several")
     add_overrides(parser)
 

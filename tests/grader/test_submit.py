@@ -164,8 +164,9 @@ def test_the_experiment_of_each_track_is_checked(kit, submission):
     assert "which is not in the commit" in kit.push(kit.tag("a"))[1]
     (kit.path / "experiments/few.yaml").write_text("few: {extends: tiny.yaml, config: {lr: -1}}")
     kit.commit_all()
+    before = state_of(kit)
     status, printed = submission.run("submit", "b")  # Its plugins need a process of their own.
-    assert status == 2 and "few.yaml:1" in printed
+    assert status == 2 and "few.yaml:1" in printed and state_of(kit) == before
     edit(kit, "experiments/few.yaml", "-1", "0.01")
     kit.commit_all()
     status, printed = submission.run("submit", "b", "--dry-run")

@@ -37,7 +37,11 @@ def test_each_track_is_evaluated_with_its_own_experiment(submission, monkeypatch
         ({"generalization": "a.yaml"}, "one file for each of"),
         ({"generalization": "a", "Generalization": "b", "sample-efficiency": "c"}, "one file for"),
         ({"generalisation": "a", "sample-efficiency": "b"}, "Did you mean 'generalization'"),
-        ({"generalization": None, "sample-efficiency": "b"}, "for generalization should be a file"),
+        (
+            {"generalization": None, "sample-efficiency": "b"},
+            "for generalization should be a file's path",
+        ),
+        (["a.yaml", "b.yaml"], "should be a file's path"),
         (["a.yaml", "b.yaml"], 'To name two files, write "experiment": {"sample-efficiency"'),
         ("a\nb", "should be a file's path"),
     ],
