@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,7 +15,8 @@ from procgen_kit.learning.heads import policy_head, value_head
 
 
 class HeadOptions(Conventions):
-    centre_gain: PositiveFloat | None = None  # Subtract each channel's mean, then scale by this.
+    # Subtract each input channel's mean, then scale by this. A list has a gain for each channel.
+    centre_gain: float | tuple[float, ...] | None = None
     average_pool: PositiveInt | None = None  # Average-pool the last feature map to N × N.
     feature_norm: bool = False  # Apply layer norm to the flattened convolutional features.
     attention_heads: PositiveInt | None = None  # Also attention-pool the last feature map.
@@ -25,15 +26,30 @@ class HeadOptions(Conventions):
     zero_value_head: bool = True  # Start with a value of exactly 0 for every observation.
     lstm_size: PositiveInt | None = None  # Add an LSTM. The heads read it and the dense layer.
 
+    @field_validator("centre_gain")
+    @classmethod
+    def _check_gains(cls, gains: Any) -> Any:
+        listed = gains if isinstance(gains, tuple) else (gains,)
+        if gains is not None and min(listed, default=0) <= 0:
+            raise ValueError("give a gain above 0, or a list with one for each input channel.")
+        return gains
+
 
 class ImageNetwork(nn.Module):
     """Applies `stages`, a ReLU, a dense layer and an optional LSTM, then policy and value heads."""
+
+    centre_gain: float | Tensor | None
 
     def __init__(
         self, inputs: Inputs, stages: nn.Module, num_actions: int, options: HeadOptions
     ) -> None:
         super().__init__()
         self.inputs, self.stages, self.options = inputs, stages, options
+        if isinstance(options.centre_gain, tuple):
+            gains = gain_per_channel(options.centre_gain, inputs.image_shape[0])
+            self.register_buffer("centre_gain", gains, persistent=False)
+        else:
+            self.centre_gain = options.centre_gain
         with torch.no_grad():
             feature_map = self.eval().stages(torch.zeros(1, *inputs.image_shape))
             size = self.flattened(feature_map).shape[1]
@@ -75,7 +91,7 @@ class ImageNetwork(nn.Module):
         state: Any = None,
     ) -> tuple[Tensor, ...]:
         """Return logits [B, A], values [B] and, if there is an LSTM, its next state."""
-        x, vectors = self.inputs(observations, self.options.centre_gain)
+        x, vectors = self.inputs(observations, self.centre_gain)
         # The CPU kernels need not store a tensor that no variable holds, so `x` is reused.
         x = self.stages(x).relu()
         features = self.feature_norm(self.flattened(x))
@@ -90,6 +106,15 @@ class ImageNetwork(nn.Module):
         lstm_output, state = self.lstm(x, state, episode_starts)
         x = torch.cat([x, lstm_output], dim=1)
         return self.policy_head(x), self.value_head(x)[:, 0], state
+
+
+def gain_per_channel(gains: tuple[float, ...], channels: int) -> Tensor:
+    if len(gains) != channels:
+        raise ValueError(
+            f"centre_gain lists {len(gains)} gains, but the wrappers give an image of {channels} "
+            f"channels. Give centre_gain as one number or as a list of {channels}."
+        )
+    return torch.tensor(gains)
 
 
 @torch.no_grad()

@@ -31,14 +31,15 @@ class Inputs:
         self.scales = [_scale(each) for each in self.spaces]
 
     def __call__(
-        self, observations: Any, centre_gain: float | None = None
+        self, observations: Any, centre_gain: float | Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         """Return the image [B, C, H, W] and the vectors. Bounded inputs are scaled to within ±1.
 
         With `centre_gain`, each channel of the image is centred, then multiplied by that gain.
+        A tensor [C] has one gain for each channel.
         """
-        gain, centre = centre_gain or 1, centre_gain is not None
-        images, vectors = [], []
+        images: list[Tensor] = []
+        vectors = []
         parts = tree.flatten(observations)
         for x, space, scale in zip(parts, self.spaces, self.scales, strict=True):
             if isinstance(space, spaces.Discrete):
@@ -47,7 +48,11 @@ class Inputs:
                 vectors.append(x.reshape(len(x), -1).float() / scale)
             else:
                 frames = x.movedim((-3, -2), (1, 2)).flatten(3)
-                images.append(normalise_frames(frames, gain / scale, centre))
+                gain = 1 if centre_gain is None else centre_gain
+                if isinstance(gain, Tensor):
+                    first_channel = sum(image.shape[1] for image in images)
+                    gain = gain.narrow(0, first_channel, frames.shape[3])
+                images.append(normalise_frames(frames, gain / scale, centre_gain is not None))
         return torch.cat(images, dim=1) if len(images) > 1 else images[0], vectors
 
 

@@ -108,10 +108,10 @@ def test_a_pool_of_any_size_breaks_ties_as_torch_does(height, width, padding, ce
 )
 def test_frames_through_a_first_layer_and_a_pool_of_any_size(channels, size, padding, ceil, centre):
     frames = torch.randint(256, (10, *size, channels), dtype=torch.uint8)
-    layer = convolution(channels, 32)
+    layer, scales = convolution(channels, 32), torch.linspace(2, 6, channels) / 255
 
     def run():
-        features = layer(normalise_frames(frames, 4 / 255, centre))
+        features = layer(normalise_frames(frames, scales, centre))
         return functional.max_pool2d(features, 3, 2, padding, ceil_mode=ceil)
 
     recorded = assert_matches_torch(run, layer.parameters(), 5e-3)
@@ -123,8 +123,16 @@ def test_normalised_frames_have_their_worked_values(kernels):
     frames = torch.tensor([[[[0, 10], [4, 30]]]], dtype=torch.uint8)  # Two pixels of two channels.
     with OperationRecorder(load_library(), poison=True) if kernels else nullcontext():
         scaled, centred = normalise_frames(frames, 0.5), normalise_frames(frames, 0.5, centre=True)
+        by_channel = normalise_frames(frames, torch.tensor([0.5, 3]), centre=True)
     assert scaled.tolist() == [[[[0, 2]], [[5, 15]]]]
     assert centred.tolist() == [[[[-1, 1]], [[-5, 5]]]]
+    assert by_channel.tolist() == [[[[-1, 1]], [[-30, 30]]]]
+
+
+def test_a_learned_scale_of_the_frames_gets_its_gradient():
+    frames = torch.randint(256, (4, 8, 8, 3), dtype=torch.uint8)
+    layer, scales = convolution(3, 16), torch.full((3,), 1 / 255, requires_grad=True)
+    assert_matches_torch(lambda: layer(normalise_frames(frames, scales)), [scales], 5e-3)
 
 
 def in_place(a, b, x):

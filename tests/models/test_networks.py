@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 
 from models.impala_cnn_torch import Impala, ImpalaOptions
 from models.inputs import Inputs
@@ -82,6 +82,33 @@ def test_centre_gain_makes_the_output_invariant_to_a_uniform_tint(gain):
     model, frames = impala(centre_gain=gain), torch.randint(200, (2, 64, 64, 3))
     tinted = frames + torch.tensor([50, 0, 20])
     assert torch.allclose(model(frames)[1], model(tinted)[1], atol=1e-4) == bool(gain)
+
+
+def test_a_list_of_gains_follows_the_channels_across_a_dict_s_images():
+    space = Dict({name: Box(0, 255, (1, 2, n), np.uint8) for name, n in (("a", 1), ("b", 2))})
+    pixels = torch.tensor([0, 255], dtype=torch.uint8).reshape(1, 1, 2, 1)
+    observations = {"a": pixels, "b": pixels.repeat(1, 1, 1, 2)}
+    image, _ = Inputs(space)(observations, torch.tensor([2.0, 4, 6]))
+    assert torch.allclose(image[0, :, 0], torch.tensor([[-1.0, 1], [-2, 2], [-3, 3]]))
+
+
+def test_a_channel_s_gain_acts_as_a_factor_on_its_weights_and_is_not_stored():
+    listed, plain = impala(centre_gain=[4, 4, 32]), impala(centre_gain=4)
+    plain.load_state_dict(listed.state_dict())
+    plain.stages[0].conv.weight.data[:, 2] *= 8
+    frames = torch.randint(256, (2, 64, 64, 3))
+    assert torch.allclose(listed(frames)[1], plain(frames)[1], atol=1e-4)
+
+
+def test_a_list_of_gains_must_have_one_for_each_channel():
+    with pytest.raises(ValueError, match=r"lists 6 gains.*as one number or as a list of 3"):
+        impala(centre_gain=[4] * 6)
+
+
+@pytest.mark.parametrize("gains", [0, [], [4, 4, -1]])
+def test_every_gain_must_be_positive(gains):
+    with pytest.raises(ValueError, match="give a gain above 0"):
+        impala(centre_gain=gains)
 
 
 @pytest.mark.parametrize("norm", [False, True])

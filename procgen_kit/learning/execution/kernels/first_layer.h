@@ -8,10 +8,12 @@
 
 enum { PIXELS = LANES == 16 ? 16 : 8 };  // Output pixels computed at once, each in a register.
 
-// out = (frames - mean) × scale. `mean` is each frame's mean per channel if `centre`, or else 0.
-static void normalise(const byte *frames, float scale, int centre, FeatureMap out) {
+// out = (frames - mean) × scale. `scale` has one value for each channel. `mean` is each frame's
+// mean per channel if `centre`, or else 0.
+static void normalise(const byte *frames, const float *scale, int centre, FeatureMap out) {
   long row = out.width * out.channels;
-  float means[row];
+  float means[row], scales[row];
+  for (long n = 0; n < row; n++) scales[n] = scale[n % out.channels];
   for (long frame = 0; frame < out.count; frame++, frames += out.height * row) {
     memset(means, 0, sizeof means);
     for (long y = 0; centre && y < out.height; y++)
@@ -25,7 +27,7 @@ static void normalise(const byte *frames, float scale, int centre, FeatureMap ou
     for (long y = 0; y < out.height; y++) {
       float *to = pixel(out, frame, y, 0);
 #pragma omp simd
-      for (long n = 0; n < row; n++) to[n] = (frames[y * row + n] - means[n]) * scale;
+      for (long n = 0; n < row; n++) to[n] = (frames[y * row + n] - means[n]) * scales[n];
     }
   }
 }

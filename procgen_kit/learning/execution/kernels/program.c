@@ -97,7 +97,7 @@ long memory_size(const Program *p, long threads) {
 
 static void run_op(const Operation *op, Chunk chunk, float *filters, Sizes z) {
   if (op->type == NORMALISE)
-    return normalise(bytes(chunk, op->input), *chunk.tensors[op->weight], op->centre,
+    return normalise(bytes(chunk, op->input), chunk.tensors[op->weight], op->centre,
                      feature_map(chunk, op->output));
   FeatureMap in = feature_map(chunk, op->input), mask = feature_map(chunk, op->relu_mask);
   float *scratch = chunk.local + z.scratch, *spare = chunk.local + z.spare;

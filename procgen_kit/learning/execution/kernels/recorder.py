@@ -78,14 +78,15 @@ class OperationRecorder(TorchFunctionMode):
         super().__exit__(*error)
         self._flush()
 
-    def normalise_frames(self, frames: Tensor, scale: float, centre: bool) -> Tensor | None:
-        if not _is_plain(frames, dtype=torch.uint8):
+    def normalise_frames(self, frames: Tensor, scale: Any, centre: bool) -> Tensor | None:
+        if not _is_plain(frames, dtype=torch.uint8) or getattr(scale, "requires_grad", False):
             return None
         _, height, width, channels = frames.shape
         if width * channels > operations.MAX_ROW_FLOATS:
             return None
         source = self._feature_map_id(frames.contiguous().permute(0, 3, 1, 2))
-        scale_id = self._add_input(torch.full((1,), scale, dtype=torch.float32, device="cpu"), (1,))
+        scales = torch.as_tensor(scale, dtype=torch.float32, device="cpu").expand(channels)
+        scale_id = self._add_input(scales.contiguous(), scales.shape)
         shape = channels, height, width
         return self._record(OpType.NORMALISE, shape, source, weight=scale_id, centre=centre)
 
