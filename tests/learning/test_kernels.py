@@ -108,14 +108,15 @@ def test_a_pool_of_any_size_breaks_ties_as_torch_does(height, width, padding, ce
 )
 def test_frames_through_a_first_layer_and_a_pool_of_any_size(channels, size, padding, ceil, centre):
     frames = torch.randint(256, (10, *size, channels), dtype=torch.uint8)
-    layer, scales = convolution(channels, 32), torch.linspace(2, 6, channels) / 255
+    layer = convolution(channels, 32)
+    for scale in (4 / 255, torch.linspace(2, 6, channels) / 255):
 
-    def run():
-        features = layer(normalise_frames(frames, scales, centre))
-        return functional.max_pool2d(features, 3, 2, padding, ceil_mode=ceil)
+        def run(scale=scale):
+            features = layer(normalise_frames(frames, scale, centre))
+            return functional.max_pool2d(features, 3, 2, padding, ceil_mode=ceil)
 
-    recorded = assert_matches_torch(run, layer.parameters(), 5e-3)
-    assert not any("Convolution" in name or "Pool" in name for name in recorded)
+        recorded = assert_matches_torch(run, layer.parameters(), 5e-3)
+        assert not any("Convolution" in name or "Pool" in name for name in recorded)
 
 
 @pytest.mark.parametrize("kernels", [False, True])

@@ -31,7 +31,7 @@ class OpType(IntEnum):
     ELEMENTWISE = 5
     """`input`, zeroed where `relu_mask` <= 0, plus `skip`: a ReLU, a sum or either's gradient."""
     NORMALISE = 6
-    """`uint8` frames as floats, less each channel's mean if `centre`, times its `weight`."""
+    """`uint8` frames as floats: (channel c - its mean if `centre`) × `weight[c]`."""
 
 
 class Operation(NamedTuple):
