@@ -11,6 +11,7 @@ from models.attention_pool import AttentionPool
 from models.conventions import Conventions, is_policy
 from models.inputs import Inputs
 from models.lstm import LSTM
+from models.mirror_sharing import Partners, action_partners, share_convolutions, share_linear
 from procgen_kit.learning.heads import policy_head, value_head
 
 
@@ -25,6 +26,7 @@ class HeadOptions(Conventions):
     previous_action: bool = False  # Also feed the one-hot previous action to the dense layer.
     zero_value_head: bool = True  # Start with a value of exactly 0 for every observation.
     lstm_size: PositiveInt | None = None  # Add an LSTM. The heads read it and the dense layer.
+    mirror_sharing: bool = False  # Share weights between the left and the right of the image.
 
     @field_validator("centre_gain")
     @classmethod
@@ -75,6 +77,31 @@ class ImageNetwork(nn.Module):
         if options.zero_value_head:
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
+        if options.mirror_sharing:
+            self.share_mirrored_weights(feature_map.shape[1:])
+
+    def share_mirrored_weights(self, map_shape: torch.Size) -> None:
+        """Tell each layer which of its inputs and outputs swap when the frame is mirrored."""
+        options = self.options
+        share_convolutions(self.stages)
+        channels, *size = map_shape
+        if options.average_pool:
+            size = [options.average_pool] * 2
+        cells = torch.arange(channels * size[0] * size[1]).double().reshape(1, channels, *size)
+        order, mirrored = (self.flattened(x)[0].long() for x in (cells, cells.flip(1, 3)))
+        inputs = Partners.of(order.argsort()[mirrored])
+        inputs = inputs.then(Partners.unknown(self.inputs.vector_size))
+        if self.attention:
+            inputs = inputs.then(self.attention.share_mirrored_weights())
+        inputs = inputs.then(Partners.unknown(self.hidden.in_features - len(inputs.index)))
+        hidden = Partners.reversed(options.hidden_size)
+        share_linear(self.hidden, inputs, hidden)
+
+        features = hidden.then(Partners.unknown(options.lstm_size or 0))
+        share_linear(self.value_head, features, Partners.reversed(1))
+        actions = self.policy_head.out_features
+        if actions >= 9 and is_policy(actions):
+            share_linear(self.policy_head, features, action_partners(actions))
 
     def flattened(self, x: Tensor) -> Tensor:
         if self.options.average_pool == 1:  # Unlike the pool's, this gradient stays channels-last.

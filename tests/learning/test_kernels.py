@@ -156,6 +156,11 @@ USES = {
     "computed weights": lambda a, b, x: functional.conv2d(
         b(x), 2 * a.weight, a.bias, padding="same"
     ),
+    "mirrored weights": lambda a, b, x: functional.conv2d(
+        b(x), a.weight.lerp(a.weight.flip(3), 0.5), a.bias, padding=1
+    ),
+    "a mirrored feature map": lambda a, b, x: b(a(x).flip(3)),
+    "a blend of feature maps": lambda a, b, x: x.lerp(a(x), 0.3).lerp(end=b(x), weight=0.5),
     "a stride": lambda a, b, x: functional.conv2d(b(x), a.weight, a.bias, stride=2, padding=1),
     "another pool": lambda a, b, x: b(functional.max_pool2d(a(x), 2)),
     "channels first": lambda a, b, x: b(a(x.contiguous()).contiguous().relu()),
@@ -169,6 +174,16 @@ def test_kernels_match_torch_when_mixed_with_other_operations(use):
     assert "FusedSubgraphBackward" in assert_matches_torch(
         lambda: use(a, b, x), [x, *a.parameters(), *b.parameters()]
     )
+
+
+def test_mirror_sharing_leaves_the_convolutions_in_one_subgraph():
+    options = ImpalaOptions(blocks=1, mirror_sharing=True)
+    stages = Impala(Box(0, 255, (64, 64, 3), np.uint8), 15, options).stages
+    with OperationRecorder(load_library()):
+        output = stages(feature_maps(2, 3, 64, 64))
+    earlier = [node.name() for node, _ in output.grad_fn.next_functions if node]
+    assert output.grad_fn.name() == "FusedSubgraphBackward" not in earlier
+    assert sum("Accumulate" in name for name in earlier) == 9  # Every convolution's bias.
 
 
 def test_a_frozen_layer_gets_no_gradient():

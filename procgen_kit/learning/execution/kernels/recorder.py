@@ -2,7 +2,8 @@
 
 Inside `with OperationRecorder(...)`, every torch call is intercepted. A supported call is recorded
 and returns a placeholder: a tensor whose values are not yet computed. Any other call, except a
-shape, dtype or device query, first runs the recorded operations, filling the placeholders in use.
+shape, dtype or device query or some arithmetic on weights, first runs the recorded operations,
+filling the placeholders in use.
 """
 
 import ctypes
@@ -27,6 +28,9 @@ _METADATA_QUERIES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
     *(Tensor.size, Tensor.dim),
 }
+# A layer may compute its filters with these. They change no input, so they need no flush unless
+# they read a placeholder, and the layers before and after stay in one subgraph.
+_WEIGHT_ARITHMETIC = {Tensor.flip, Tensor.lerp}
 
 
 def supports_weight(weight: Tensor) -> bool:
@@ -67,7 +71,10 @@ class OperationRecorder(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in _METADATA_QUERIES:
+        if func in _WEIGHT_ARITHMETIC:
+            if any(map(self._placeholder_id, (*args, *kwargs.values()))):
+                self._flush()
+        elif func not in _METADATA_QUERIES:
             handler = _HANDLERS.get(func)
             if handler and _is_eager() and (result := handler(self, *args, **kwargs)) is not None:
                 return result
