@@ -87,6 +87,10 @@ class Document:
             by_path: dict[Keys, list[ErrorDetails]] = defaultdict(list)
             for error in invalid.errors():
                 by_path[self._path_of(error)].append(error)
+            # If a key takes a number or a list, a bad entry is the problem, and the list is not.
+            for parent in {path[:-1] for path in by_path} & by_path.keys():
+                if all(error["type"] in ("int_type", "float_type") for error in by_path[parent]):
+                    del by_path[parent]
             lines = [
                 f"{self.where(*path)}: {_error_message(settings_class, path, errors)}"
                 for path, errors in list(by_path.items())[:_MAX_PROBLEMS]
@@ -95,18 +99,20 @@ class Document:
 
     def _path_of(self, error: ErrorDetails) -> Keys:
         """Return the error's key path, without the labels that pydantic adds for union members."""
-        path = tuple(map(str, error["loc"]))
         if error["type"] == "missing":
-            return path
-        data = self.data
-        for depth, key in enumerate(error["loc"]):
+            return tuple(map(str, error["loc"]))
+        data, path = self.data, []
+        for key in error["loc"]:
             if isinstance(data, dict) and _matching_key(data, key) in data:
                 data = data[_matching_key(data, key)]
             elif isinstance(data, list) and isinstance(key, int):
                 data = data[key]
+            elif isinstance(data, list) and str(key).startswith("tuple["):
+                continue
             else:
-                return path[:depth]
-        return path
+                break
+            path.append(str(key))
+        return tuple(path)
 
 
 def _entries(data: Any) -> dict[Any, Any] | None:

@@ -38,6 +38,8 @@ def test_every_shipped_experiment_is_valid(root, experiment_from):
         ("model:", "model:\n      custom_model: impala_cnn_troch", 10, "'impala_cnn_torch'?"),
         ("hidden_size", "hiden_size", 10, "Did you mean 'hidden_size'?"),
         ("[4, 4]", "[4, 0]", 10, "channels.1 should be greater than 0, not 0."),
+        ("[4, 4]", "[4, 4], blocks: [1, x]", 10, "blocks.1 should be a valid integer, not 'x'."),
+        ("[4, 4]", "[4, 4], centre_gain: [4, x, 4]", 10, "centre_gain.1 should be a valid number"),
         ("seed: 1", "callbacks: example", 6, "no callbacks named 'example'"),
         ("seed: 1", "gamma: 1.5", 6, "gamma should be less than or equal to 1, not 1.5."),
         ("seed: 1", "lr: fast", 6, "lr should be a valid number, not 'fast'."),
