@@ -143,10 +143,11 @@ class Agent:
         count = int(self.action_space.n)
         space = gymnasium.vector.utils.batch_space(self.observation_space, count)
         inputs = {"obs": space.sample(), "episode_starts": np.zeros(count, bool)}
-        outputs = [
-            torch.column_stack(self._outputs(inputs | {"prev_actions": actions}))
-            for actions in (np.zeros(count, np.int64), np.arange(count))
-        ]
+        outputs = []
+        for actions in (np.zeros(count, np.int64), np.arange(count)):
+            with torch.random.fork_rng([]):  # Noisy layers must draw the same noise in both passes.
+                returned = self._outputs(inputs | {"prev_actions": actions})
+            outputs.append(torch.column_stack(returned))
         return not torch.equal(*outputs)
 
     def _wrapped_envs(

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 
+import procgen_kit
 from evaluator.documents.errors import Failure, InputError
 from procgen_kit.learning.adam import Adam
 from procgen_kit.plugins.catalogue import register_wrapper
@@ -224,3 +225,9 @@ def test_dqn_is_tested_at_the_epsilon_of_its_rollouts(build):
     policy = build(*DQN, "config.epsilon_per_env=true").policy
     policy.exploring = False
     assert policy.epsilons(2).tolist() == pytest.approx([0.02, 0.02])
+
+
+def test_a_loaded_agent_s_noisy_layers_are_not_mistaken_for_a_memory(train):
+    algorithm = train(*RAINBOW, "stop.timesteps_total=64")
+    agent = procgen_kit.load(algorithm.spec.run.path)
+    assert agent.act(agent.observation_space.sample()) in agent.action_space
