@@ -7,7 +7,7 @@ attention head instead picks out positions, and reports their features and their
 import torch
 from torch import Tensor, nn
 
-from models.mirror_sharing import Partners, share_linear
+from models.mirror_sharing import Partners, concatenate, share_linear
 
 _COORDINATE_RANGE = 3.0  # Coordinates from -3 to 3 vary about as much as normalised features do.
 
@@ -30,9 +30,9 @@ class AttentionPool(nn.Module):
         """Pair the heads, and return the partners of the outputs."""
         heads, channels = self.queries.weight.shape
         share_linear(self.queries, Partners.reversed(channels), Partners.reversed(heads))
-        index = torch.arange(2 * heads).reshape(heads, 2).flip(0).flatten()
-        coordinates = Partners(index, torch.tensor([1.0, -1.0]).repeat(heads))
-        return Partners.reversed(heads * channels).then(coordinates)
+        swapped = torch.arange(2 * heads).reshape(heads, 2).flip(0).flatten()
+        coordinates = Partners(swapped, torch.tensor([1.0, -1.0]).repeat(heads))
+        return concatenate(Partners.reversed(heads * channels), coordinates)
 
     def forward(self, feature_map: Tensor) -> Tensor:
         """Return every head's normalised features, then every head's mean row and column."""

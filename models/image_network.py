@@ -11,7 +11,14 @@ from models.attention_pool import AttentionPool
 from models.conventions import Conventions, is_policy
 from models.inputs import Inputs
 from models.lstm import LSTM
-from models.mirror_sharing import Partners, action_partners, share_convolutions, share_linear
+from models.mirror_sharing import (
+    MOVES,
+    Partners,
+    action_partners,
+    concatenate,
+    share_convolutions,
+    share_linear,
+)
 from procgen_kit.learning.heads import policy_head, value_head
 
 
@@ -82,26 +89,30 @@ class ImageNetwork(nn.Module):
 
     def share_mirrored_weights(self, map_shape: torch.Size) -> None:
         """Tell each layer which of its inputs and outputs swap when the frame is mirrored."""
-        options = self.options
+        options, actions = self.options, self.policy_head.out_features
         share_convolutions(self.stages)
-        channels, *size = map_shape
-        if options.average_pool:
-            size = [options.average_pool] * 2
-        cells = torch.arange(channels * size[0] * size[1]).double().reshape(1, channels, *size)
-        order, mirrored = (self.flattened(x)[0].long() for x in (cells, cells.flip(1, 3)))
-        inputs = Partners.of(order.argsort()[mirrored])
-        inputs = inputs.then(Partners.unknown(self.inputs.vector_size))
+        inputs = [self.flattened_partners(map_shape), Partners.unshared(self.inputs.vector_size)]
         if self.attention:
-            inputs = inputs.then(self.attention.share_mirrored_weights())
-        inputs = inputs.then(Partners.unknown(self.hidden.in_features - len(inputs.index)))
+            inputs.append(self.attention.share_mirrored_weights())
+        if options.previous_action:
+            inputs.append(Partners.unshared(actions))
         hidden = Partners.reversed(options.hidden_size)
-        share_linear(self.hidden, inputs, hidden)
+        share_linear(self.hidden, concatenate(*inputs), hidden)
 
-        features = hidden.then(Partners.unknown(options.lstm_size or 0))
+        features = concatenate(hidden, Partners.unshared(options.lstm_size or 0))
         share_linear(self.value_head, features, Partners.reversed(1))
-        actions = self.policy_head.out_features
-        if actions >= 9 and is_policy(actions):
+        if actions >= MOVES and is_policy(actions):
             share_linear(self.policy_head, features, action_partners(actions))
+
+    def flattened_partners(self, map_shape: torch.Size) -> Partners:
+        """Number a pooled feature map's cells, and see where `flattened` puts each partner."""
+        channels, height, width = map_shape
+        if self.options.average_pool:
+            height = width = self.options.average_pool
+        cells = torch.arange(channels * height * width).double().reshape(1, channels, height, width)
+        position_of_cell = self.flattened(cells)[0].argsort()
+        partner_cells = self.flattened(cells.flip(1, 3))[0].long()
+        return Partners.of(position_of_cell[partner_cells])
 
     def flattened(self, x: Tensor) -> Tensor:
         if self.options.average_pool == 1:  # Unlike the pool's, this gradient stays channels-last.

@@ -1,4 +1,4 @@
-"""Weight sharing between left and right, so that what is learned on one side serves the other.
+"""Weight sharing that makes a network equivariant to a left-right flip (van der Pol et al., 2020).
 
 Each unit has a partner whose job is the same in the mirrored frame: unit i of n is paired with unit
 n - 1 - i. A layer computes with the mean of its weights and its partners' mirrored weights. Biases
@@ -11,36 +11,43 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+MOVES = 9  # Procgen's moves are a 3 × 3 grid whose rows are left, neither and right.
+_INITIAL_GAIN = 2**0.5  # The mean of two weights would otherwise start at half the variance.
+
 
 class Partners(NamedTuple):
-    """In the mirrored frame, feature i has the value of feature `index[i]`, times `sign[i]`."""
+    """In the mirrored frame, feature i has the value of feature `indices[i]`, times `signs[i]`.
 
-    index: Tensor
-    sign: Tensor
+    A sign of 0 marks a feature that has no known partner, and whose weights are not shared.
+    """
+
+    indices: Tensor
+    signs: Tensor
 
     @classmethod
-    def of(cls, index: Tensor) -> "Partners":
-        return cls(index, torch.ones(len(index)))
+    def of(cls, indices: Tensor) -> "Partners":
+        return cls(indices, torch.ones(len(indices)))
 
     @classmethod
     def reversed(cls, size: int) -> "Partners":
         return cls.of(torch.arange(size).flip(0))
 
     @classmethod
-    def unknown(cls, size: int) -> "Partners":
-        """Features with no known partner. Their weights are not shared."""
+    def unshared(cls, size: int) -> "Partners":
         return cls(torch.arange(size), torch.zeros(size))
 
-    def then(self, other: "Partners") -> "Partners":
-        """Return the partners of the concatenation of these features and `other`'s."""
-        index = torch.cat([self.index, other.index + len(self.index)])
-        return Partners(index, torch.cat([self.sign, other.sign]))
+
+def concatenate(*parts: Partners) -> Partners:
+    """Return the partners of several vectors' features, once the vectors are concatenated."""
+    indices: list[Tensor] = []
+    for part in parts:
+        indices.append(part.indices + sum(map(len, indices)))
+    return Partners(torch.cat(indices), torch.cat([part.signs for part in parts]))
 
 
 def action_partners(num_actions: int) -> Partners:
-    """Procgen's nine moves are a grid whose rows are left, neither and right."""
-    moves = torch.arange(9).reshape(3, 3).flip(0).flatten()
-    return Partners.of(torch.cat([moves, torch.arange(9, num_actions)]))
+    moves = torch.arange(MOVES).reshape(3, 3).flip(0).flatten()
+    return Partners.of(torch.cat([moves, torch.arange(MOVES, num_actions)]))
 
 
 class MirroredConv2d(nn.Conv2d):
@@ -54,32 +61,36 @@ class MirroredConv2d(nn.Conv2d):
 class MirroredLinear(nn.Linear):
     partner_rows: Tensor
     partner_columns: Tensor
-    column_signs: Tensor
+    own_factors: Tensor
+    partner_factors: Tensor
 
     def forward(self, input: Tensor) -> Tensor:
-        mirrored = self.weight.index_select(0, self.partner_rows)
-        mirrored = mirrored.index_select(1, self.partner_columns) * self.column_signs
-        return functional.linear(input, self.weight.lerp(mirrored, 0.5), self.bias)
+        rows, columns = self.partner_rows, self.partner_columns
+        mirrored = self.weight.index_select(0, rows).index_select(1, columns)
+        weight = (self.weight * self.own_factors).addcmul(mirrored, self.partner_factors)
+        return functional.linear(input, weight, self.bias)
 
 
+@torch.no_grad()
 def share_convolutions(stages: nn.Module) -> None:
     """Make every convolution share its filters. The first one reads the image."""
     convolutions: list[Any] = [each for each in stages.modules() if isinstance(each, nn.Conv2d)]
     for layer in convolutions:
-        _convert(layer, MirroredConv2d)
+        layer.__class__ = MirroredConv2d  # In place, so that the weights keep their names.
+        layer.weight *= _INITIAL_GAIN
         # The axes are output channels, input channels and columns. A colour is its own partner.
         layer.mirrored_axes = (0, 3) if layer is convolutions[0] else (0, 1, 3)
 
 
-def share_linear(layer: nn.Linear, inputs: Partners, outputs: Partners) -> None:
-    _convert(layer, MirroredLinear)
-    layer.register_buffer("partner_rows", outputs.index, persistent=False)
-    layer.register_buffer("partner_columns", inputs.index, persistent=False)
-    layer.register_buffer("column_signs", inputs.sign, persistent=False)
-
-
 @torch.no_grad()
-def _convert(layer: Any, mirrored_class: type[nn.Module]) -> None:
-    """Change the layer's class in place, so that its weights keep their names."""
-    layer.__class__ = mirrored_class
-    layer.weight *= 2**0.5  # The mean of two weights would otherwise start at half the variance.
+def share_linear(layer: nn.Linear, inputs: Partners, outputs: Partners) -> None:
+    layer.__class__ = MirroredLinear
+    layer.weight[:, inputs.signs != 0] *= _INITIAL_GAIN
+    buffers = {
+        "partner_rows": outputs.indices,
+        "partner_columns": inputs.indices,
+        "own_factors": 1 - inputs.signs.abs() / 2,
+        "partner_factors": inputs.signs / 2,
+    }
+    for name, buffer in buffers.items():
+        layer.register_buffer(name, buffer, persistent=False)

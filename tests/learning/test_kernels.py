@@ -182,7 +182,8 @@ def test_mirror_sharing_leaves_the_convolutions_in_one_subgraph():
     with OperationRecorder(load_library()):
         output = stages(feature_maps(2, 3, 64, 64))
     earlier = [node.name() for node, _ in output.grad_fn.next_functions if node]
-    assert output.grad_fn.name() == "FusedSubgraphBackward" not in earlier
+    assert output.grad_fn.name() == "FusedSubgraphBackward"
+    assert "FusedSubgraphBackward" not in earlier
     assert sum("Accumulate" in name for name in earlier) == 9  # Every convolution's bias.
 
 

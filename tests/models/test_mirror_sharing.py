@@ -74,9 +74,15 @@ def test_the_shared_weights_start_with_the_usual_variance():
     assert shared.item() == pytest.approx(plain.item(), rel=0.05)
 
 
+def test_the_previous_action_s_weights_start_and_act_as_they_do_without_sharing():
+    shared, plain = (impala(previous_action=True, mirror_sharing=on).hidden for on in (True, False))
+    x = torch.eye(shared.in_features)[-13:]
+    assert torch.equal(shared(x), plain(x))
+
+
 def test_the_actions_are_paired_as_the_mirror_augmentation_pairs_them():
     _, moves = mirror(torch.zeros(1, 3, 4, 4), share=1)
-    assert action_partners(13).index.tolist() == SWAPPED == [*moves[0].tolist(), 9, 10, 11, 12]
+    assert action_partners(13).indices.tolist() == SWAPPED == [*moves[0].tolist(), 9, 10, 11, 12]
 
 
 @pytest.mark.parametrize("outputs", [5, 256])
