@@ -31,18 +31,6 @@ def test_each_game_has_the_weights_of_a_judged_run_and_no_optimiser_state():
         assert checkpoint.state()["policy"]["optimizers"] == []
 
 
-def assert_same_recipe(stored, expected, *files):
-    """A key that was added since the stored run may differ, unless one of `files` sets it."""
-    text = "".join((ROOT / f"experiments/{name}.yaml").read_text() for name in files)
-    configs = [each["config"] for each in (expected, stored)]
-    for now, then in (configs, [each["model"]["custom_model_config"] for each in configs]):
-        for key in now.keys() - then.keys():
-            assert key not in text
-            del now[key]
-    for section in ("run", "env", "config", "rollout"):
-        assert stored[section] == expected[section]
-
-
 def test_the_published_runs_used_the_default_recipe_as_it_is_now(experiment_from):
     records = list(ROOT.glob("benchmarks/results/cpu-*/**/run.json"))
     assert len(records) > len(GAMES)
@@ -53,7 +41,13 @@ def test_the_published_runs_used_the_default_recipe_as_it_is_now(experiment_from
         seed_overrides = [] if "cpu-unjudged" in record.parts else ["config.seed=0"]
         recipe = experiment_from(game, *seed_overrides, path=ROOT / "experiments/cpu.yaml")
         expected = recipe.resolved()
-        assert_same_recipe(stored, expected, "cpu")
+        configs = [each["config"] for each in (expected, stored)]
+        for now, then in (configs, [each["model"]["custom_model_config"] for each in configs]):
+            for key in now.keys() - then.keys():  # Added since that run.
+                assert key not in (ROOT / "experiments/cpu.yaml").read_text()
+                del now[key]
+        for section in ("run", "env", "config", "rollout"):
+            assert stored[section] == expected[section], record
 
 
 def test_the_published_runs_used_the_attention_recipe_as_it_is_now(experiment_from):
@@ -65,7 +59,10 @@ def test_the_published_runs_used_the_attention_recipe_as_it_is_now(experiment_fr
         path = ROOT / "experiments/attention.yaml"
         expected = experiment_from(game, "config.seed=600", path=path).resolved()
         expected["config"]["gamma"] = stored["config"]["gamma"]  # The schedule replaces it.
-        assert_same_recipe(stored, expected, "cpu", "attention")
+        # These runs record no value for this option, and did not share weights.
+        stored["config"]["model"]["custom_model_config"].setdefault("mirror_sharing", False)
+        for section in ("run", "env", "config", "rollout"):
+            assert stored[section] == expected[section], record
 
 
 @pytest.mark.parametrize("game", GAMES)
