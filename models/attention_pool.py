@@ -31,6 +31,7 @@ class AttentionPool(nn.Module):
         heads, channels = self.queries.weight.shape
         share_linear(self.queries, Partners.reversed(channels), Partners.reversed(heads))
         swapped = torch.arange(2 * heads).reshape(heads, 2).flip(0).flatten()
+        # Mirroring keeps a head's mean row, and negates its mean column.
         coordinates = Partners(swapped, torch.tensor([1.0, -1.0]).repeat(heads))
         return concatenate(Partners.reversed(heads * channels), coordinates)
 

@@ -78,7 +78,8 @@ def share_convolutions(stages: nn.Module) -> None:
     for layer in convolutions:
         layer.__class__ = MirroredConv2d  # In place, so that the weights keep their names.
         layer.weight *= _INITIAL_GAIN
-        # The axes are output channels, input channels and columns. A colour is its own partner.
+        # The axes are output channels, input channels and columns. Mirroring an image does not
+        # reorder its channels, so the first convolution keeps its input axis.
         layer.mirrored_axes = (0, 3) if layer is convolutions[0] else (0, 1, 3)
 
 

@@ -87,7 +87,7 @@ class Document:
             by_path: dict[Keys, list[ErrorDetails]] = defaultdict(list)
             for error in invalid.errors():
                 by_path[self._path_of(error)].append(error)
-            # If a key takes a number or a list, a bad entry is the problem, and the list is not.
+            # If a key takes a number or a list, report a list's bad entry and not "needs a number".
             for parent in {path[:-1] for path in by_path} & by_path.keys():
                 if all(error["type"] in ("int_type", "float_type") for error in by_path[parent]):
                     del by_path[parent]

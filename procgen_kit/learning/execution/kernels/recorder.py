@@ -28,8 +28,8 @@ _METADATA_QUERIES = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
     *(Tensor.size, Tensor.dim),
 }
-# A layer may compute its filters with these. They change no input, so they need no flush unless
-# they read a placeholder, and the layers before and after stay in one subgraph.
+# A layer may compute its filters with these calls. They modify no tensor, so they need a flush only
+# if they read a placeholder. Skipping the flush keeps neighbouring layers in one subgraph.
 _WEIGHT_ARITHMETIC = {Tensor.flip, Tensor.lerp}
 
 
